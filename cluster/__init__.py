@@ -1,0 +1,1 @@
+"""Puts a cluster together: configuration, the Serve application and the `baton` command."""

@@ -1,0 +1,1 @@
+"""The decode role: fetches a prompt's KV and generates the reply."""

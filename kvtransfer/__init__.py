@@ -1,0 +1,1 @@
+"""Moves KV blocks between workers: pairing, tickets, leases and transports."""

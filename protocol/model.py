@@ -1,0 +1,45 @@
+"""The model that routers and workers agree on, and how each of them finds its files."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+
+from protocol.errors import SetupError
+
+# Small enough for every process to fetch: configuration, tokeniser and chat template.
+DESCRIPTION_FILES = ["*config.json", "tokenizer.json", "special_tokens_map.json", "*.jinja"]
+WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    """A hub model at one commit, or, with an empty `revision`, an absolute folder."""
+
+    name: str
+    revision: str = ""
+
+    def folder(self, *, weights: bool = False) -> Path:
+        """The model's folder on this node. Blocks while missing files download."""
+        if not self.revision:
+            return Path(self.name)
+        patterns = DESCRIPTION_FILES + (WEIGHT_FILES if weights else [])
+        return Path(snapshot_download(self.name, revision=self.revision, allow_patterns=patterns))
+
+
+def read_model_json(path: Path, *, required: bool = True) -> dict[str, Any]:
+    """One of a model's JSON files; empty if it is absent and not required."""
+    try:
+        # Given bytes, json detects UTF-16 and skips a byte-order mark.
+        content = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        if required:
+            raise SetupError(f"the model has no {path.name} (looked in {path.parent})") from None
+        return {}
+    except (OSError, ValueError) as error:
+        raise SetupError(f"cannot read {path}: {error}") from None
+    if not isinstance(content, dict):
+        raise SetupError(f"{path} must hold a JSON object")
+    return content

@@ -1,0 +1,1 @@
+"""The HTTP API, all text handling, placement and each request's life."""

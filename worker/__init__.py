@@ -1,0 +1,1 @@
+"""What both worker roles share: work orders in, frames out, and an engine between."""

@@ -1,0 +1,1 @@
+"""One engine interface and its implementations."""

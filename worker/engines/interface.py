@@ -1,0 +1,75 @@
+"""The one interface between a worker and its engine.
+
+It speaks of orders and tokens, not of steps to run or blocks to fill, because TensorRT-LLM keeps
+its scheduler and its memory to itself.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from protocol.worker_pb2 import (
+    Ending,
+    Feature,
+    KvLayout,
+    Load,
+    OrderStart,
+    TokenLogprobs,
+    WorkOrder,
+)
+
+
+@dataclass(frozen=True)
+class EngineInfo:
+    layout: KvLayout
+    max_context_tokens: int
+    total_blocks: int
+    vocab_size: int
+    features: frozenset[Feature] = frozenset()
+    adapters: tuple[str, ...] = ()
+
+
+@dataclass(slots=True)
+class Report:
+    """What happened since the last report: usually one step. It may be empty but for the load."""
+
+    starts: list[OrderStart] = field(default_factory=list)
+    # (order id, token id, log probabilities if the order asked for them)
+    tokens: list[tuple[int, int, TokenLogprobs | None]] = field(default_factory=list)
+    endings: list[Ending] = field(default_factory=list)
+    # Keys from `protocol.block_keys`: True if now cached, False if no longer.
+    block_changes: dict[int, bool] = field(default_factory=dict)
+
+
+class Engine(Protocol):
+    """Every method is called on the worker's event loop, and none may block it.
+
+    An engine is built from an `EngineSpec` and the worker's `kvtransfer.exchange.Exchange`.
+    """
+
+    async def start(self, report: Callable[[Report], None]) -> EngineInfo:
+        """Load, warm up and open the exchange. Raises SetupError for what an operator can mend.
+
+        From then on, call `report` on the event loop whenever there is output or `load` changes.
+        """
+
+    def submit(self, order: WorkOrder) -> None:
+        """Take an order that the worker has checked against `EngineInfo`. Never raises.
+
+        Unless cancelled, the order gets one `OrderStart` with its first token, then exactly one
+        `Ending` with or after its last. An order that fails may get the `Ending` alone.
+        With `hand_off`, it ends as HANDED_OFF after one token, unless that token finishes it.
+        A ticket that cannot be used is a cache miss: the engine computes what it lacks.
+        """
+
+    def cancel(self, order_id: int) -> None:
+        """Stop an order and report nothing more of it. Unknown and ended orders are ignored."""
+
+    def load(self) -> Load:
+        """The load right now, every submitted order included. Cheap: it is read for each frame."""
+
+    def check_health(self) -> None:
+        """Raise if the engine cannot go on."""
+
+    async def close(self) -> None:
+        """Stop, and free the device. Repeatable, and bounded in time."""

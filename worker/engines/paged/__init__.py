@@ -1,0 +1,1 @@
+"""The scheduler and block pool that `builtin` and `sim` share."""
