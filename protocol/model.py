@@ -29,6 +29,33 @@ class ModelSource:
         return Path(snapshot_download(self.name, revision=self.revision, allow_patterns=patterns))
 
 
+@dataclass(frozen=True)
+class ModelLimits:
+    """What every engine's model states in the same way, whatever its architecture."""
+
+    vocab_size: int
+    max_context_tokens: int | None
+    # The main one first.
+    eos_token_ids: tuple[int, ...]
+
+    @classmethod
+    def read(cls, folder: Path) -> "ModelLimits":
+        config = read_model_json(folder / "config.json")
+        # Multimodal checkpoints nest their language model's configuration.
+        config = config | (config.get("text_config") or {})
+        generation = read_model_json(folder / "generation_config.json", required=False)
+        eos_token_ids: list[int] = []
+        for stated in (config.get("eos_token_id"), generation.get("eos_token_id")):
+            eos_token_ids += [stated] if isinstance(stated, int) else stated or []
+        if not isinstance(config.get("vocab_size"), int):
+            raise SetupError(f"{folder / 'config.json'} states no vocab_size")
+        return cls(
+            config["vocab_size"],
+            config.get("max_position_embeddings"),
+            tuple(dict.fromkeys(eos_token_ids)),
+        )
+
+
 def read_model_json(path: Path, *, required: bool = True) -> dict[str, Any]:
     """One of a model's JSON files; empty if it is absent and not required."""
     try:

@@ -6,7 +6,8 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from protocol.model import ModelSource
-from protocol.settings import Count, PositiveFloat, PositiveInt, Settings
+from protocol.settings import Count, PositiveInt, Settings
+from worker.engines.sim.settings import SimSettings
 
 EngineName = Literal["auto", "trtllm", "builtin", "sim"]
 RoleName = Literal["prefill", "decode"]
@@ -14,12 +15,7 @@ Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 Weights = Literal["checkpoint", "random"]
 
 
-class SimSettings(Settings):
-    step_ms: Annotated[float, msgspec.Meta(ge=0)] = 7
-    prefill_tokens_per_s: PositiveFloat = 45_000
-
-
-class PoolSettings(Settings):
+class PoolSettings(Settings, frozen=True):
     role: RoleName
     engine: EngineName | None = None
     min_replicas: Count = 1

@@ -1,0 +1,2 @@
+class TransferError(Exception):
+    """KV could not be had from a peer. To the caller this is a cache miss."""

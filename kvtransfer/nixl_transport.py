@@ -1,0 +1,192 @@
+"""One-sided reads of a peer's blocks over NIXL."""
+
+import asyncio
+import os
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvtransfer.errors import TransferError
+from kvtransfer.memory import BlockMemory
+from protocol.transfer_pb2 import NixlRegion
+
+T = TypeVar("T")
+
+# With NIXL's default of 0 its progress thread spins a whole core, and is no faster.
+_PROGRESS_DELAY_US = 100_000
+# A GPU copy ends sooner than the event loop's shortest sleep, so the thread polls this long
+# itself before it lets other reads have their turn.
+_POLL_TURN_S = 0.002
+# A read this old has a peer in trouble, and is not worth a busy thread.
+_STALLED_AFTER_S = 1.0
+_STALLED_POLL_S = 0.02
+
+
+@dataclass(frozen=True)
+class RemoteMemory:
+    agent_name: str
+    region: NixlRegion
+
+
+class NixlTransport:
+    """The agent is not thread-safe, and its calls can block: one thread makes them all."""
+
+    def __init__(self, worker_id: str, memory: BlockMemory) -> None:
+        self._worker_id = worker_id
+        self._memory = memory
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="nixl")
+        self._users_by_agent: Counter[str] = Counter()
+        self._nixl: Any = None
+        self._agent: Any = None
+
+    async def open(self) -> NixlRegion:
+        """Register our memory, and return what a peer needs to read it."""
+        return await self._call(self._open)
+
+    async def connect(self, region: NixlRegion) -> RemoteMemory:
+        return await self._call(lambda: self._connect(region))
+
+    async def disconnect(self, remote: RemoteMemory) -> None:
+        """Forget the peer's metadata and mappings, once no read needs them."""
+        await self._call(lambda: self._drop_user(remote.agent_name))
+
+    async def read(self, remote: RemoteMemory, source: Sequence[int], into: Sequence[int]) -> float:
+        """Copy blocks, and return the seconds it took. Never cancel this: until it ends, by
+        returning or raising, NIXL may write to `into`."""
+        request = _Request(remote, merge_runs(source, into))
+        try:
+            await self._call(lambda: self._post(request))
+            while request.seconds is None:
+                if time.perf_counter() - request.started_s > _STALLED_AFTER_S:
+                    await asyncio.sleep(_STALLED_POLL_S)
+                await self._call(lambda: self._poll(request))
+            return request.seconds
+        finally:
+            # Not awaited: the reader has no need to wait for tidying.
+            self._thread.submit(self._finish, request)
+
+    async def close(self) -> None:
+        await self._call(lambda: setattr(self, "_agent", None))
+        self._thread.shutdown(wait=False)
+
+    async def _call(self, function: Callable[[], T]) -> T:
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._thread, function)
+        except Exception as error:  # NIXL's exceptions share no base class
+            raise TransferError(f"NIXL: {type(error).__name__}: {error}") from error
+
+    def _open(self) -> NixlRegion:
+        # Otherwise UCX turns CUDA IPC reads off wherever it sees no NVLink: 0.5 GB/s, not 1,000.
+        os.environ.setdefault("UCX_CUDA_IPC_ENABLE_GET_ZCOPY", "on")
+        os.environ.setdefault("NIXL_LOG_LEVEL", "WARN")
+        # The bindings, because the Python wrapper has no way to set the progress delay.
+        from nixl import _bindings as nixl
+
+        memory = self._memory
+        if memory.gpu_index is not None:
+            import torch
+
+            # UCX uses the calling thread's CUDA context, and a new thread has none.
+            torch.cuda.set_device(memory.gpu_index)
+            torch.cuda.current_stream().query()
+        config = nixl.nixlAgentConfig()
+        # Without the holder's progress thread, a read of host memory never finishes.
+        config.useProgThread = True
+        config.pthrDelay = _PROGRESS_DELAY_US
+        self._nixl, self._agent = nixl, nixl.nixlAgent(self._worker_id, config)
+        self._agent.createBackend("UCX", {})
+        whole = (memory.address, memory.total_blocks * memory.block_bytes, memory.gpu_index or 0)
+        self._agent.registerMem(nixl.nixlRegDList(self._segment(memory.gpu_index), [(*whole, "")]))
+        return NixlRegion(
+            agent_metadata=self._agent.getLocalMD(),
+            address=memory.address,
+            gpu_index=memory.gpu_index,
+        )
+
+    def _connect(self, region: NixlRegion) -> RemoteMemory:
+        name = self._agent.loadRemoteMD(region.agent_metadata)
+        name = name.decode() if isinstance(name, bytes) else name
+        self._users_by_agent[name] += 1
+        return RemoteMemory(name, region)
+
+    def _drop_user(self, agent_name: str) -> None:
+        self._users_by_agent[agent_name] -= 1
+        if not self._users_by_agent[agent_name]:
+            del self._users_by_agent[agent_name]
+            self._agent.invalidateRemoteMD(agent_name)
+
+    def _post(self, request: "_Request") -> None:
+        request.started_s = time.perf_counter()
+        name, region = request.remote.agent_name, request.remote.region
+        self._users_by_agent[name] += 1
+        source, into, lengths = request.runs.T
+        remote_gpu = region.gpu_index if region.HasField("gpu_index") else None
+        request.handle = self._agent.createXferReq(
+            self._nixl.NIXL_READ,
+            self._descriptors(self._memory.address, self._memory.gpu_index, into, lengths),
+            self._descriptors(region.address, remote_gpu, source, lengths),
+            name,
+        )
+        self._agent.postXferReq(request.handle)
+        self._poll(request)
+
+    def _poll(self, request: "_Request") -> None:
+        turn_ends_s = time.perf_counter() + _POLL_TURN_S
+        # A failed transfer raises.
+        while self._agent.getXferStatus(request.handle) != self._nixl.NIXL_SUCCESS:
+            if time.perf_counter() > turn_ends_s:
+                return
+            os.sched_yield()
+        request.seconds = time.perf_counter() - request.started_s
+
+    def _finish(self, request: "_Request") -> None:
+        try:
+            if request.handle is not None:
+                self._agent.releaseXferReq(request.handle)
+        finally:
+            self._drop_user(request.remote.agent_name)
+
+    def _descriptors(
+        self,
+        address: int,
+        gpu_index: int | None,
+        first_blocks: NDArray[np.uint64],
+        lengths: NDArray[np.uint64],
+    ) -> Any:
+        block_bytes = np.uint64(self._memory.block_bytes)
+        rows = np.full((len(lengths), 3), gpu_index or 0, dtype=np.uint64)
+        rows[:, 0] = np.uint64(address) + first_blocks * block_bytes
+        rows[:, 1] = lengths * block_bytes
+        return self._nixl.nixlXferDList(self._segment(gpu_index), rows)
+
+    def _segment(self, gpu_index: int | None) -> Any:
+        return self._nixl.DRAM_SEG if gpu_index is None else self._nixl.VRAM_SEG
+
+
+@dataclass
+class _Request:
+    remote: RemoteMemory
+    runs: NDArray[np.uint64]
+    started_s: float = 0
+    handle: int | None = None
+    seconds: float | None = None
+
+
+def merge_runs(source: Sequence[int], into: Sequence[int]) -> NDArray[np.uint64]:
+    """Rows of (first source block, first target block, blocks), as few as can be.
+
+    Each piece costs NIXL 6 to 8 µs, more than copying a 4 MiB block on a GPU does.
+    """
+    runs: list[list[int]] = []
+    for theirs, ours in sorted(zip(source, into, strict=True)):
+        if runs and (theirs - runs[-1][0], ours - runs[-1][1]) == (runs[-1][2],) * 2:
+            runs[-1][2] += 1
+        else:
+            runs.append([theirs, ours, 1])
+    return np.array(runs, dtype=np.uint64)

@@ -1,0 +1,101 @@
+"""The reader's side of a transfer: one other worker, and the way to its blocks."""
+
+import asyncio
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+import grpc
+
+from kvtransfer.errors import TransferError
+from kvtransfer.memory import BlockMemory
+from kvtransfer.nixl_transport import NixlTransport, RemoteMemory
+from kvtransfer.settings import TransferSettings
+from protocol import transfer_pb2 as pb
+from protocol.logs import log
+from protocol.rpc import credentials, open_channel
+from protocol.transfer_pb2_grpc import TransferStub
+from protocol.worker_pb2 import KvLayout
+
+
+class Peer:
+    """Every method raises TransferError, and nothing else, when the peer fails it."""
+
+    def __init__(
+        self,
+        worker_id: str,
+        address: str,
+        secret: str,
+        settings: TransferSettings,
+        nixl: NixlTransport | None,
+    ) -> None:
+        self.worker_id = worker_id
+        self._settings = settings
+        self._nixl = nixl
+        self._channel = open_channel(address)
+        self._stub = TransferStub(self._channel)
+        self._call_options = {"metadata": credentials(secret), "timeout": settings.timeout_s}
+        self._remote: RemoteMemory | None = None
+
+    @property
+    def transport(self) -> str:
+        return "nixl" if self._remote else "grpc"
+
+    async def pair(self, layout: KvLayout) -> None:
+        request = pb.PairRequest(worker_id=self.worker_id, layout=layout)
+        with _as_transfer_error():
+            reply = await self._stub.Pair(request, **self._call_options)
+        if self._nixl is None or not reply.HasField("nixl"):
+            return
+        try:
+            self._remote = await self._nixl.connect(reply.nixl)
+        except TransferError as error:
+            if self._settings.transport == "nixl":
+                raise
+            log.warning("KV from worker %s will come over gRPC: %s", self.worker_id, error)
+
+    async def read(
+        self, ticket: pb.Ticket, skip_blocks: int, memory: BlockMemory, into: Sequence[int]
+    ) -> float:
+        """Copy the ticket's blocks after the first `skip_blocks`. Returns the seconds it took."""
+        if self._nixl and self._remote:
+            return await self._nixl.read(self._remote, ticket.blocks[skip_blocks:], into)
+        started_s = time.perf_counter()
+        request = pb.ReadRequest(lease=ticket.lease, skip_blocks=skip_blocks)
+        with _as_transfer_error():
+            call = self._stub.Read(request, **self._call_options)
+            for block in into:
+                piece = await call.read()
+                data = piece.data if isinstance(piece, pb.BlockBytes) else b""
+                if len(data) != memory.block_bytes:
+                    call.cancel()
+                    raise TransferError("the peer sent less than its ticket promised")
+                await asyncio.to_thread(memory.write, block, data)
+        return time.perf_counter() - started_s
+
+    async def release(self, lease: pb.LeaseName) -> bool:
+        """End the lease. True if it held until now."""
+        with _as_transfer_error():
+            return bool((await self._stub.Release(lease, **self._call_options)).held)
+
+    async def wait_until_gone(self) -> None:
+        await self._channel.wait_for_state_change(grpc.ChannelConnectivity.READY)
+
+    async def close(self) -> None:
+        # With a grace period, calls under way end with their own error and are not cancelled.
+        await self._channel.close(grace=self._settings.timeout_s)
+        if self._nixl and self._remote:
+            remote, self._remote = self._remote, None
+            # NIXL drops a dead peer's metadata by itself, and then objects to being asked.
+            with suppress(TransferError):
+                await self._nixl.disconnect(remote)
+
+
+@contextmanager
+def _as_transfer_error() -> Iterator[None]:
+    try:
+        yield
+    except grpc.aio.AioRpcError as error:
+        raise TransferError(error.details() or error.code().name) from None
+    except grpc.aio.UsageError:
+        raise TransferError("the peer is gone") from None

@@ -1,0 +1,44 @@
+"""The holder's side of a transfer: the gRPC service that readers call."""
+
+import asyncio
+from typing import Any
+
+import grpc
+
+from kvtransfer.leases import LeaseTable
+from kvtransfer.memory import BlockMemory
+from kvtransfer.pairing import layout_mismatch
+from protocol import transfer_pb2 as pb
+from protocol.worker_pb2 import KvLayout
+
+
+class TransferService:
+    def __init__(self, worker_id: str, leases: LeaseTable) -> None:
+        self._worker_id = worker_id
+        self._leases = leases
+        # Known once the engine has loaded, which is before any ticket exists.
+        self.layout = KvLayout()
+        self.memory: BlockMemory | None = None
+        self.nixl_region: pb.NixlRegion | None = None
+
+    async def Pair(self, request: pb.PairRequest, context: Any) -> pb.PairReply:
+        if request.worker_id != self._worker_id:
+            await context.abort(grpc.StatusCode.NOT_FOUND, "another worker has this address now")
+        if mismatch := layout_mismatch(request.layout, self.layout):
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, f"cannot pair: {mismatch}")
+        return pb.PairReply(nixl=self.nixl_region)
+
+    async def Read(self, request: pb.ReadRequest, context: Any) -> None:
+        ours = request.lease.worker_id == self._worker_id
+        lease = self._leases.get(request.lease.order_id) if ours else None
+        if lease is None or self.memory is None:
+            await context.abort(grpc.StatusCode.NOT_FOUND, "the lease has ended")
+            return
+        for block in lease.blocks[request.skip_blocks :]:
+            await context.write(
+                pb.BlockBytes(data=await asyncio.to_thread(self.memory.read, block))
+            )
+
+    async def Release(self, request: pb.LeaseName, _context: Any) -> pb.ReleaseReply:
+        ours = request.worker_id == self._worker_id
+        return pb.ReleaseReply(held=ours and self._leases.release(request.order_id))

@@ -1,0 +1,15 @@
+"""The one logger of every Baton process. Prompts and replies are never written to it."""
+
+import logging
+
+log = logging.getLogger("baton")
+
+
+def log_to_stderr() -> None:
+    """Ray collects a replica's standard error, but sets up no logger of ours."""
+    if not log.handlers:
+        handler = logging.StreamHandler()
+        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+        log.addHandler(handler)
+        log.setLevel(logging.INFO)
+        log.propagate = False

@@ -1,0 +1,121 @@
+"""Both ends of the stream between a router and a worker.
+
+Each end writes from one task, and whatever gathers during a write leaves as one message.
+"""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import grpc
+
+from protocol import worker_pb2 as pb
+from protocol.rpc import credentials, open_channel
+from protocol.worker_pb2_grpc import WorkerStub
+
+# How long load and block events may wait for a frame that has to go anyway.
+COALESCE_S = 0.05
+_HELLO_TIMEOUT_S = 10
+
+
+class RouterEnd:
+    def __init__(self, address: str, secret: str) -> None:
+        self._address = address
+        self._credentials = credentials(secret)
+        self._pending = pb.Commands()
+        self._has_pending = asyncio.Event()
+
+    def send(self, command: pb.Command) -> None:
+        self._pending.commands.append(command)
+        self._has_pending.set()
+
+    async def run(self, on_frame: Callable[[pb.Frame], None]) -> None:
+        """Deliver frames for as long as the stream lasts, then raise ConnectionError."""
+        async with open_channel(self._address) as channel:
+            call = WorkerStub(channel).Connect(metadata=self._credentials)
+            writer = asyncio.create_task(self._write(call))
+            try:
+                frame = await asyncio.wait_for(call.read(), _HELLO_TIMEOUT_S)
+                while isinstance(frame, pb.Frame):
+                    on_frame(frame)
+                    frame = await call.read()
+            except grpc.aio.AioRpcError as error:
+                raise ConnectionError(error.details()) from None
+            except TimeoutError:
+                raise ConnectionError("the worker did not answer") from None
+            finally:
+                writer.cancel()
+                # A failed write shows in the read too, which has the reason.
+                await asyncio.gather(writer, return_exceptions=True)
+        raise ConnectionError("the worker closed the stream")
+
+    async def _write(self, call: Any) -> None:
+        while True:
+            await self._has_pending.wait()
+            self._has_pending.clear()
+            commands, self._pending = self._pending, pb.Commands()
+            await call.write(commands)
+
+
+class Session(Protocol):
+    """A worker's dealings with one router."""
+
+    def handle(self, command: pb.Command) -> None: ...
+
+    def take_frame(self) -> pb.Frame | None:
+        """All that is waiting to be sent; None once the stream should end."""
+
+    def close(self) -> None: ...
+
+
+# Tells the stream that a frame is waiting, and whether it is urgent.
+Notify = Callable[[bool], None]
+
+
+class WorkerEnd:
+    """The servicer of `Worker.Connect`."""
+
+    def __init__(self, open_session: Callable[[Notify], Session]) -> None:
+        self._open_session = open_session
+
+    async def Connect(self, _requests: object, context: Any) -> None:
+        alarm = _Alarm()
+        session = self._open_session(alarm.notify)
+        reader = asyncio.create_task(self._read(context, session))
+        reader.add_done_callback(lambda _: alarm.notify(True))
+        try:
+            while not reader.done() and (frame := session.take_frame()) is not None:
+                await context.write(frame)
+                await alarm.wait()
+            if reader.done():
+                reader.result()
+        finally:
+            reader.cancel()
+            session.close()
+
+    @staticmethod
+    async def _read(context: Any, session: Session) -> None:
+        while isinstance(message := await context.read(), pb.Commands):
+            for command in message.commands:
+                session.handle(command)
+
+
+class _Alarm:
+    """Rings at once for what is urgent, and after COALESCE_S for the rest."""
+
+    def __init__(self) -> None:
+        self._ringing = asyncio.Event()
+        self._timer: asyncio.TimerHandle | None = None
+
+    def notify(self, urgent: bool) -> None:
+        if urgent:
+            self._ringing.set()
+        elif self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(COALESCE_S, self._ringing.set)
+
+    async def wait(self) -> None:
+        await self._ringing.wait()
+        self._ringing.clear()
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None

@@ -1,0 +1,98 @@
+"""The one owner of a worker's KV blocks: who uses them, what they hold, and which goes next."""
+
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+
+
+class BlockPool:
+    """A block is used (has references), evictable (none, but holds a known prefix) or empty."""
+
+    def __init__(self, total_blocks: int) -> None:
+        self.total_blocks = total_blocks
+        self._references = [0] * total_blocks
+        self._key_of: list[int | None] = [None] * total_blocks
+        self._block_of: dict[int, int] = {}
+        self._empty = list(reversed(range(total_blocks)))
+        # Least recently used first.
+        self._evictable: OrderedDict[int, None] = OrderedDict()
+        self._changes: dict[int, bool] = {}
+
+    @property
+    def free_blocks(self) -> int:
+        return len(self._empty) + len(self._evictable)
+
+    @property
+    def used_blocks(self) -> int:
+        return self.total_blocks - self.free_blocks
+
+    @property
+    def cached_blocks(self) -> int:
+        return len(self._block_of)
+
+    def match(self, keys: Iterable[int]) -> list[int]:
+        """The blocks of the longest cached prefix of `keys`. Takes no reference."""
+        blocks = []
+        for key in keys:
+            if (block := self._block_of.get(key)) is None:
+                break
+            blocks.append(block)
+        return blocks
+
+    def count_unused(self, blocks: Iterable[int]) -> int:
+        """By how much retaining these would lower `free_blocks`."""
+        return sum(block in self._evictable for block in blocks)
+
+    def retain(self, blocks: Iterable[int]) -> None:
+        for block in blocks:
+            self._evictable.pop(block, None)
+            self._references[block] += 1
+
+    def allocate(self, count: int) -> list[int]:
+        """Blocks with one reference each. There must be that many `free_blocks`."""
+        assert count <= self.free_blocks
+        # Sorted, so that neighbours in a sequence are neighbours in memory and move as one piece.
+        blocks = sorted(self._empty.pop() if self._empty else self._evict() for _ in range(count))
+        for block in blocks:
+            self._references[block] = 1
+        return blocks
+
+    def release(self, blocks: Sequence[int]) -> None:
+        # Last block first, so that a prefix outlives what follows it.
+        for block in reversed(blocks):
+            assert self._references[block] > 0
+            self._references[block] -= 1
+            if self._references[block]:
+                continue
+            if self._key_of[block] is None:
+                self._empty.append(block)
+            else:
+                self._evictable[block] = None
+
+    def commit(self, block: int, key: int) -> None:
+        """Record that a used block is full, and holds the KV that `key` stands for."""
+        twin = self._block_of.get(key)
+        if twin is None:
+            self._changes[key] = True
+        elif twin in self._evictable:
+            # The key moves to the block in use, lest it be evicted before the keys that follow it.
+            del self._evictable[twin]
+            self._key_of[twin] = None
+            self._empty.append(twin)
+        else:
+            return
+        self._key_of[block] = key
+        self._block_of[key] = block
+
+    def take_changes(self) -> dict[int, bool]:
+        """Keys stored (True) and removed (False) since the last call."""
+        changes, self._changes = self._changes, {}
+        return changes
+
+    def _evict(self) -> int:
+        block, _ = self._evictable.popitem(last=False)
+        key = self._key_of[block]
+        assert key is not None
+        self._key_of[block] = None
+        del self._block_of[key]
+        self._changes[key] = False
+        return block

@@ -1,0 +1,19 @@
+"""What sets a prefill worker apart from a decode worker. Either can serve any order."""
+
+from typing import Protocol
+
+from protocol.worker_pb2 import Load
+from worker.engines.interface import EngineInfo
+from worker.settings import Batching, RoleName
+
+
+class Role(Protocol):
+    @property
+    def name(self) -> RoleName: ...
+
+    @property
+    def batching(self) -> Batching:
+        """The default, where the pool's settings are silent."""
+
+    def has_room(self, load: Load, info: EngineInfo) -> bool:
+        """Whether one more order may join the queue."""
