@@ -1,0 +1,142 @@
+"""The CPU path, in plain PyTorch. It is also the reference for the Triton kernels."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import rms_norm, scaled_dot_product_attention, silu
+
+from worker.engines.builtin.architecture import Architecture
+from worker.engines.builtin.forward import forward, sampled_rows
+from worker.engines.builtin.kv_pool import KvPool
+from worker.engines.builtin.sampling import Draws, sample
+from worker.engines.builtin.weights import Weights
+from worker.engines.paged.runner import Chunk
+
+
+@dataclass(frozen=True)
+class _Group:
+    """Chunks of one length and similar contexts, which attend in one padded call."""
+
+    rows: Tensor  # [chunk, query]
+    context: Tensor  # [key or value, chunk, KV head, context]: vectors of the pool's first layer
+    visible: Tensor  # [chunk, 1, query, context]
+
+
+@dataclass(frozen=True)
+class TorchStep:
+    tokens: Tensor
+    rotations: Tensor  # [row, 1, head_dim]
+    destinations: Tensor  # [row, key or value, KV head]: vectors of the pool's first layer
+    groups_by_window: dict[int | None, list[_Group]]
+
+
+class TorchOps:
+    """Treats the pool as a list of head-sized vectors, so that any gather is one index_select."""
+
+    def __init__(self, model: Architecture, pool: KvPool, rotations: Tensor) -> None:
+        self._model = model
+        self._rotations = rotations
+        self._block_tokens = pool.block_tokens
+        self._vectors = pool.values.view(-1, model.head_dim)
+        self._layer_vectors = 2 * model.kv_heads * pool.block_tokens
+        self._head_offsets = torch.arange(0, self._layer_vectors, pool.block_tokens).view(2, -1)
+
+    def plan(self, chunks: Sequence[Chunk]) -> TorchStep:
+        positions = [torch.arange(c.start, c.start + len(c.tokens)) for c in chunks]
+        slots = torch.cat([self._slots(c, p) for c, p in zip(chunks, positions, strict=True)])
+        return TorchStep(
+            tokens=torch.tensor([token for chunk in chunks for token in chunk.tokens]),
+            rotations=self._rotations[torch.cat(positions), None],
+            destinations=slots[:, None, None] + self._head_offsets,
+            groups_by_window={w: self._groups(chunks, w) for w in set(self._model.windows)},
+        )
+
+    def add_norm(self, update: Tensor, residual: Tensor, weight: Tensor) -> Tensor:
+        return rms_norm(residual.add_(update), weight.shape, weight, self._model.norm_eps)
+
+    def silu_mul(self, gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.chunk(2, dim=1)
+        return silu(gate).mul_(up)
+
+    def attend(self, qkv: Tensor, qk_norm: Tensor | None, layer: int, step: TorchStep) -> Tensor:
+        model = self._model
+        heads = qkv.view(len(qkv), -1, model.head_dim)
+        queries, keys, _ = heads.split_with_sizes([model.heads, model.kv_heads, model.kv_heads], 1)
+        if qk_norm is not None:
+            for part, weight in zip((queries, keys), qk_norm, strict=True):
+                part.copy_(rms_norm(part, weight.shape, weight, model.norm_eps))
+        _rotate(heads[:, : -model.kv_heads], step.rotations)
+        vectors = self._vectors[layer * self._layer_vectors :]
+        vectors[step.destinations.flatten(1)] = heads[:, model.heads :]
+
+        out = qkv.new_empty(queries.shape)
+        for group in step.groups_by_window[model.windows[layer]]:
+            context = vectors.index_select(0, group.context.view(-1)).view(*group.context.shape, -1)
+            out[group.rows] = _attention(queries[group.rows], context[0], context[1], group.visible)
+        return out.flatten(1)
+
+    def _slots(self, chunk: Chunk, positions: Tensor) -> Tensor:
+        """Each position's first vector: that of the first key head in the first layer."""
+        blocks = torch.tensor(chunk.blocks)[positions // self._block_tokens]
+        return blocks * (self._model.layers * self._layer_vectors) + positions % self._block_tokens
+
+    def _groups(self, chunks: Sequence[Chunk], window: int | None) -> list[_Group]:
+        members: defaultdict[tuple[int, int], list[tuple[Chunk, int, range]]] = defaultdict(list)
+        row = 0
+        for chunk in chunks:
+            first_seen = max(0, chunk.start - window + 1) if window else 0
+            seen = range(first_seen, chunk.start + len(chunk.tokens))
+            # Contexts within a factor of two share a group, which bounds the padding.
+            members[len(chunk.tokens), len(seen).bit_length()].append((chunk, row, seen))
+            row += len(chunk.tokens)
+        return [self._group(group, window) for group in members.values()]
+
+    def _group(self, members: list[tuple[Chunk, int, range]], window: int | None) -> _Group:
+        queries = torch.arange(len(members[0][0].tokens))
+        columns = torch.arange(max(len(seen) for _, _, seen in members))
+        rows, slots, visible = [], [], []
+        for chunk, row, seen in members:
+            positions = seen.start + columns
+            rows.append(row + queries)
+            # Padding repeats the last position: a mask would not hide NaN in an unused slot.
+            slots.append(self._slots(chunk, positions.clamp(max=seen[-1])))
+            own = chunk.start + queries[:, None]
+            causal = positions <= own
+            visible.append(causal & (positions > own - window) if window else causal)
+        context = torch.stack(slots)[None, :, None, :] + self._head_offsets[:, None, :, None]
+        return _Group(torch.stack(rows), context.contiguous(), torch.stack(visible)[:, None])
+
+
+def _rotate(heads: Tensor, rotations: Tensor) -> None:
+    first, second = heads.chunk(2, dim=-1)
+    cos, sin = rotations.chunk(2, dim=-1)
+    heads.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1))
+
+
+def _attention(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor) -> Tensor:
+    """Queries and the result are [chunk, query, head, head_dim]."""
+    chunks, query_count, _, head_dim = queries.shape
+    if query_count == 1:
+        # Heads that share a KV head pose as its queries, so that it is read once.
+        grouped = queries.view(chunks, keys.shape[1], -1, head_dim)
+        return scaled_dot_product_attention(grouped, keys, values, visible).reshape(queries.shape)
+    by_head = queries.transpose(1, 2)
+    out = scaled_dot_product_attention(by_head, keys, values, visible, enable_gqa=True)
+    return out.transpose(1, 2)
+
+
+class CpuBackend:
+    def __init__(self, weights: Weights, ops: TorchOps) -> None:
+        self._weights = weights
+        self._ops = ops
+
+    def logits(self, chunks: Sequence[Chunk]) -> Tensor:
+        step = self._ops.plan(chunks)
+        hidden = forward(self._weights, self._ops, step.tokens, step)
+        return self._weights.head(hidden[sampled_rows(chunks)])
+
+    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+        return sample(logits, draws)

@@ -1,0 +1,282 @@
+# mypy: disable-error-code="no-untyped-def, untyped-decorator"
+"""Attention over paged KV, by online softmax.
+
+Every size that a kernel takes is a constant of the model, and all that changes between steps is in
+the step's records. Each kernel is therefore compiled once, and can be replayed in a CUDA graph.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from worker.engines.builtin.cuda.step import PART_FIELDS, TILE_FIELDS, Step
+
+# Stands for minus infinity in a running maximum, where a true one would give inf - inf.
+_NO_SCORE = tl.constexpr(-1e30)
+# The least size of a matrix instruction's operands.
+_LEAST_TILE = 16
+_MERGE_TILE = 8
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """Launch shapes. Stages count the load of block numbers as well as that of KV."""
+
+    prefill_rows: int = 128
+    prefill_keys: int = 64
+    prefill_warps: int = 8
+    prefill_stages: int = 3
+    decode_keys: int = 64
+    decode_warps: int = 4
+    decode_stages: int = 3
+    decode_programs_per_sm: int = 4
+
+    @classmethod
+    def choose(cls, head_bytes: int, shared_memory_bytes: int) -> Self:
+        """The defaults suit 16-bit heads of up to 128 on an A100 or H100. Others need less room."""
+        if head_bytes <= 256 and shared_memory_bytes >= 160 * 1024:
+            return cls()
+        rows, keys = (64, 32) if head_bytes <= 512 else (16, 16)
+        return cls(rows, keys, prefill_warps=4, prefill_stages=2, decode_keys=keys)
+
+
+def attend(qkv: Tensor, kv: Tensor, window: int | None, step: Step, tiling: Tiling) -> Tensor:
+    """Each row's queries over its sequence's part of one layer's `kv`. Padding rows are not set."""
+    _, _, kv_heads, block_tokens, head_dim = kv.shape
+    heads = qkv.shape[1] // head_dim - 2 * kv_heads
+    group = heads // kv_heads
+    dim_tile = max(_LEAST_TILE, triton.next_power_of_2(head_dim))
+    out = qkv.new_empty(qkv.shape[0], heads * head_dim)
+    shape = {
+        "SCALE": math.log2(math.e) / math.sqrt(head_dim),
+        "WINDOW": window or 0,
+        "BLOCK_STRIDE": kv.stride(0),
+        "BLOCK_TOKENS": block_tokens,
+        "KV_HEADS": kv_heads,
+        "GROUP": group,
+        "HEAD_DIM": head_dim,
+        "DIM_TILE": dim_tile,
+    }
+    if tiles := step.tiles.shape[0]:
+        _prefill[(tiles * heads,)](
+            *(qkv, kv, step.tiles, step.block_tables, out),
+            **shape,
+            TILE_FIELDS=TILE_FIELDS,
+            QUERY_TILE=tiling.prefill_rows,
+            KEY_TILE=tiling.prefill_keys,
+            num_warps=tiling.prefill_warps,
+            num_stages=tiling.prefill_stages,
+        )
+    if parts := step.parts.shape[0]:
+        partials = qkv.new_empty(parts, heads, dim_tile, dtype=torch.float32)
+        log_sums = qkv.new_empty(parts, heads, dtype=torch.float32)
+        _decode[(parts * kv_heads,)](
+            *(qkv, kv, step.parts, step.block_tables, partials, log_sums),
+            **shape,
+            PART_FIELDS=PART_FIELDS,
+            QUERY_TILE=max(_LEAST_TILE, triton.next_power_of_2(group)),
+            KEY_TILE=tiling.decode_keys,
+            num_warps=tiling.decode_warps,
+            num_stages=tiling.decode_stages,
+        )
+        _merge[(parts, heads)](
+            *(step.parts, partials, log_sums, out),
+            *(PART_FIELDS, heads, head_dim, dim_tile, _MERGE_TILE),
+            num_warps=1,
+        )
+    return out
+
+
+@triton.jit
+def _prefill(
+    qkv,
+    kv,
+    tiles,
+    block_tables,
+    out,
+    SCALE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    DIM_TILE: tl.constexpr,
+    TILE_FIELDS: tl.constexpr,
+    QUERY_TILE: tl.constexpr,
+    KEY_TILE: tl.constexpr,
+):
+    """A program takes one head of one tile of a chunk's rows."""
+    HEADS: tl.constexpr = KV_HEADS * GROUP
+    tile, head = tiles + tl.program_id(0) // HEADS * TILE_FIELDS, tl.program_id(0) % HEADS
+    first_row, row_count, first_position = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2)
+    table = block_tables + tl.load(tile + 3)
+    offsets, dims = tl.arange(0, QUERY_TILE), tl.arange(0, DIM_TILE)[None, :]
+    rows = (first_row + offsets).to(tl.int64)[:, None]
+    inside = (offsets[:, None] < row_count) & (dims < HEAD_DIM)
+    queries = tl.load(qkv + (rows * (HEADS + 2 * KV_HEADS) + head) * HEAD_DIM + dims, inside, 0.0)
+    positions = first_position + offsets
+    keys = kv + head // GROUP * BLOCK_TOKENS * HEAD_DIM
+
+    state = _empty_state(QUERY_TILE, DIM_TILE)
+    if WINDOW:
+        start = tl.maximum(first_position - WINDOW + 1, 0)
+    else:
+        # Every query sees all of the whole tiles before the first one, so those need no mask.
+        start = first_position // KEY_TILE * KEY_TILE
+        state = _scan(
+            state, queries, positions, keys, table, 0, start,
+            False, SCALE, WINDOW, BLOCK_STRIDE, BLOCK_TOKENS, KV_HEADS, HEAD_DIM, KEY_TILE,
+        )  # fmt: skip
+    weighted, total, _ = _scan(
+        state, queries, positions, keys, table, start, first_position + row_count,
+        True, SCALE, WINDOW, BLOCK_STRIDE, BLOCK_TOKENS, KV_HEADS, HEAD_DIM, KEY_TILE,
+    )  # fmt: skip
+    tl.store(out + (rows * HEADS + head) * HEAD_DIM + dims, weighted / total[:, None], inside)
+
+
+@triton.jit
+def _decode(
+    qkv,
+    kv,
+    parts,
+    block_tables,
+    partials,
+    log_sums,
+    SCALE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    DIM_TILE: tl.constexpr,
+    PART_FIELDS: tl.constexpr,
+    QUERY_TILE: tl.constexpr,
+    KEY_TILE: tl.constexpr,
+):
+    """A program reads one KV head of one part of a context, for all the heads that share it."""
+    HEADS: tl.constexpr = KV_HEADS * GROUP
+    number, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
+    part = parts + number * PART_FIELDS
+    row, length, table = tl.load(part).to(tl.int64), tl.load(part + 1), tl.load(part + 2)
+    index, count = tl.load(part + 3), tl.load(part + 4)
+    if count == 0:
+        return
+    first_seen = tl.maximum(length - WINDOW, 0) if WINDOW else 0
+    key_tiles = tl.cdiv(length - first_seen, KEY_TILE)
+    start = first_seen + key_tiles * index // count * KEY_TILE
+    end = tl.minimum(first_seen + key_tiles * (index + 1) // count * KEY_TILE, length)
+
+    offsets, dims = tl.arange(0, QUERY_TILE), tl.arange(0, DIM_TILE)[None, :]
+    heads, in_group = kv_head * GROUP + offsets, offsets < GROUP
+    query_at = qkv + (row * (HEADS + 2 * KV_HEADS) + heads[:, None]) * HEAD_DIM + dims
+    queries = tl.load(query_at, in_group[:, None] & (dims < HEAD_DIM), 0.0)
+    positions = tl.zeros([QUERY_TILE], tl.int32) + end - 1
+    keys = kv + kv_head * BLOCK_TOKENS * HEAD_DIM
+    weighted, total, peak = _scan(
+        _empty_state(QUERY_TILE, DIM_TILE), queries, positions, keys, block_tables + table,
+        start, end, True, SCALE, 0, BLOCK_STRIDE, BLOCK_TOKENS, KV_HEADS, HEAD_DIM, KEY_TILE,
+    )  # fmt: skip
+    at = number * HEADS + heads
+    tl.store(partials + at[:, None] * DIM_TILE + dims, weighted / total[:, None], in_group[:, None])
+    tl.store(log_sums + at, peak + tl.log2(total), in_group)
+
+
+@triton.jit
+def _merge(
+    parts,
+    partials,
+    log_sums,
+    out,
+    PART_FIELDS: tl.constexpr,
+    HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    DIM_TILE: tl.constexpr,
+    PART_TILE: tl.constexpr,
+):
+    """The program of a context's first part averages all its parts, by their softmax sums."""
+    number, head = tl.program_id(0), tl.program_id(1)
+    part = parts + number * PART_FIELDS
+    row, index, count = tl.load(part).to(tl.int64), tl.load(part + 3), tl.load(part + 4)
+    if index != 0 or count == 0:
+        return
+    dims = tl.arange(0, DIM_TILE)
+    weighted = tl.zeros([DIM_TILE], tl.float32)
+    total, peak = tl.zeros([], tl.float32), tl.full([], _NO_SCORE, tl.float32)
+    for first in range(0, count, PART_TILE):
+        indices = first + tl.arange(0, PART_TILE)
+        at, inside = (number + indices) * HEADS + head, indices < count
+        logs = tl.load(log_sums + at, inside, float("-inf"))
+        outputs = tl.load(partials + at[:, None] * DIM_TILE + dims[None, :], inside[:, None], 0.0)
+        new_peak = tl.maximum(peak, tl.max(logs))
+        weights, decay = tl.exp2(logs - new_peak), tl.exp2(peak - new_peak)
+        weighted = weighted * decay + tl.sum(outputs * weights[:, None], 0)
+        total, peak = total * decay + tl.sum(weights), new_peak
+    tl.store(out + (row * HEADS + head) * HEAD_DIM + dims, weighted / total, dims < HEAD_DIM)
+
+
+@triton.jit
+def _empty_state(QUERY_TILE: tl.constexpr, DIM_TILE: tl.constexpr):
+    """For each query: its weighted values, its weights' total, and its peak score in base 2.
+
+    The first real score decays the total to 0. Until then it is 1, so an empty part can divide.
+    """
+    weighted = tl.zeros([QUERY_TILE, DIM_TILE], tl.float32)
+    total = tl.full([QUERY_TILE], 1.0, tl.float32)
+    return weighted, total, tl.full([QUERY_TILE], _NO_SCORE, tl.float32)
+
+
+@triton.jit
+def _scan(
+    state,
+    queries,
+    query_positions,
+    keys,
+    table,
+    start,
+    end,
+    MASKED: tl.constexpr,
+    SCALE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    KEY_TILE: tl.constexpr,
+):
+    """Fold positions `start` to `end` into `state`. Nothing past `end` is read: it may be NaN."""
+    weighted, total, peak = state
+    dims = tl.arange(0, queries.shape[1])[None, :]
+    for first in range(start, end, KEY_TILE):
+        positions = first + tl.arange(0, KEY_TILE)
+        readable = dims < HEAD_DIM
+        if MASKED:
+            blocks = tl.load(table + positions // BLOCK_TOKENS, positions < end, 0)
+            readable = readable & (positions < end)[:, None]
+        else:
+            blocks = tl.load(table + positions // BLOCK_TOKENS)
+        slots = blocks.to(tl.int64) * BLOCK_STRIDE + positions % BLOCK_TOKENS * HEAD_DIM
+        at = keys + slots[:, None] + dims
+        key_tile = tl.load(at, readable, 0.0)
+        value_tile = tl.load(at + KV_HEADS * BLOCK_TOKENS * HEAD_DIM, readable, 0.0)
+
+        scores = tl.dot(queries, tl.trans(key_tile), input_precision="ieee")
+        if MASKED:
+            distance = query_positions[:, None] - positions[None, :]
+            visible = distance >= 0
+            if WINDOW:
+                visible = visible & (distance < WINDOW)
+            scores = tl.where(visible, scores, float("-inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)
+        weights, decay = tl.exp2(scores * SCALE - new_peak[:, None]), tl.exp2(peak - new_peak)
+        total, peak = total * decay + tl.sum(weights, 1), new_peak
+        weighted = tl.dot(
+            weights.to(queries.dtype), value_tile, weighted * decay[:, None], input_precision="ieee"
+        )
+    return weighted, total, peak

@@ -1,0 +1,112 @@
+"""The `Runner` of the builtin engine: a model, its KV pool and its sampler on one device."""
+
+from collections.abc import Sequence
+
+import psutil
+import torch
+from torch import Tensor
+
+from protocol.errors import SetupError
+from protocol.worker_pb2 import Sampling
+from worker.engines.builtin.architecture import Architecture
+from worker.engines.builtin.cpu import CpuBackend, TorchOps
+from worker.engines.builtin.forward import Backend
+from worker.engines.builtin.kv_pool import KvPool
+from worker.engines.builtin.rope import rotation_table
+from worker.engines.builtin.sampling import Draws
+from worker.engines.builtin.sizing import Footprint, dtype_name
+from worker.engines.builtin.weight_sources import Checkpoint, RandomWeights, WeightSource
+from worker.engines.builtin.weights import load_weights
+from worker.engines.paged.runner import Chunk
+from worker.settings import EngineSpec
+
+
+class BuiltinRunner:
+    def __init__(self, spec: EngineSpec) -> None:
+        """Load the model and warm up. Raises SetupError if the model or the device will not do."""
+        folder = spec.model.folder(weights=spec.weights == "checkpoint")
+        model = Architecture.read(folder)
+        source: WeightSource = RandomWeights() if spec.weights == "random" else Checkpoint(folder)
+        self.vocab_size = model.vocab_size
+        self.kv_dtype = dtype_name(spec)
+        self._device = _device(spec)
+        dtype = getattr(torch, self.kv_dtype)
+        blocks = Footprint.of(spec, model).pool_blocks(_usable_bytes(spec))
+        try:
+            self.weights = load_weights(model, source, dtype, self._device)
+            self.memory = KvPool(model, blocks, spec.block_tokens, dtype, self._device)
+            self._backend = self._build_backend(spec, model)
+            self._warm_up(spec)
+        except (MemoryError, torch.OutOfMemoryError):
+            raise SetupError(
+                f"{self._device} ran out of memory for the model and "
+                f"{blocks * spec.block_tokens} tokens of KV: set a lower kv_cache_tokens, "
+                "or stop other processes that use the device"
+            ) from None
+
+    @torch.inference_mode()
+    def run(self, chunks: Sequence[Chunk]) -> list[int]:
+        if not chunks:
+            return []
+        logits = self.logits(chunks)
+        if len(logits):
+            # A GPU is still in the forward pass, so preparing the draws costs the step nothing.
+            tokens = self._backend.sample(logits, Draws.of(chunks, self.vocab_size))
+            return tokens.cpu().tolist()  # Waits for the whole step, without the GIL.
+        if self._device.type == "cuda":
+            torch.cuda.current_stream().synchronize()
+        return []
+
+    @torch.inference_mode()
+    def logits(self, chunks: Sequence[Chunk]) -> Tensor:
+        """`run` up to the logits: a row for each chunk with `sampling`. A GPU is not awaited."""
+        return self._backend.logits(chunks)
+
+    @torch.inference_mode()
+    def _build_backend(self, spec: EngineSpec, model: Architecture) -> Backend:
+        rotations = rotation_table(model.rope, model.head_dim, spec.max_context_tokens)
+        if not spec.gpus:
+            return CpuBackend(self.weights, TorchOps(model, self.memory, rotations))
+        # CPU builds of torch come without Triton.
+        from worker.engines.builtin.cuda.backend import CudaBackend
+
+        return CudaBackend(spec, model, self.weights, self.memory, rotations.to(self._device))
+
+    def _warm_up(self, spec: EngineSpec) -> None:
+        """Run every kernel. On a GPU, also load cuBLAS's code for steps of each magnitude."""
+        sampling = Sampling(temperature=1, top_p=0.9, top_k=2)
+
+        def chunk(tokens: int) -> Chunk:
+            # Nothing is cached yet, so every position may overwrite block 0.
+            return Chunk([0] * tokens, 0, [0] * -(-tokens // spec.block_tokens), sampling, [0])
+
+        tokens = min(spec.batching.step_tokens, spec.max_context_tokens)
+        sequences = min(spec.batching.step_tokens, spec.batching.max_sequences)
+        if not spec.gpus:
+            tokens, sequences = min(tokens, 2), 1
+        for halvings in range(tokens.bit_length()):
+            self.run([chunk(tokens >> halvings)])
+        for halvings in range(sequences.bit_length()):
+            self.run([chunk(1)] * (sequences >> halvings))
+
+
+def _device(spec: EngineSpec) -> torch.device:
+    if not spec.gpus:
+        return torch.device("cpu")
+    if spec.gpus > 1:
+        raise SetupError(f"the builtin engine uses at most one GPU a worker, not {spec.gpus:g}")
+    if not torch.cuda.is_available():
+        raise SetupError(
+            f"the worker was given a GPU, but torch {torch.__version__} finds none: "
+            "install a CUDA build of torch, or set gpus_per_worker to 0"
+        )
+    return torch.device("cuda", 0)
+
+
+def _usable_bytes(spec: EngineSpec) -> int:
+    if not spec.gpus:
+        return psutil.virtual_memory().total
+    torch.cuda.empty_cache()
+    free_bytes, total_bytes = torch.cuda.mem_get_info()
+    # The share is of the whole card, so workers that start together need not agree on an order.
+    return min(free_bytes, int(spec.gpus * total_bytes))

@@ -1,0 +1,109 @@
+"""How much memory a worker needs and how large its KV pool is. Free of torch."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from protocol.errors import SetupError
+from worker.engines.builtin.architecture import Architecture
+from worker.settings import EngineSpec
+
+GIB = 2**30
+_VALUE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
+# The CUDA context, library workspaces and graphs; on the CPU, the interpreter with torch loaded.
+_GPU_RUNTIME_BYTES = 2 * GIB
+_CPU_RUNTIME_BYTES = GIB // 4
+# Host memory is shared with everything else, so the default pool there is modest.
+_CPU_POOL_CONTEXTS = 4
+_CPU_POOL_BYTES = GIB
+
+
+def dtype_name(spec: EngineSpec) -> str:
+    """The type of weights, activations and KV."""
+    if spec.dtype != "auto":
+        return spec.dtype
+    return "bfloat16" if spec.gpus else "float32"
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """One worker's memory, by what it holds."""
+
+    weight_bytes: int
+    working_bytes: int
+    block_bytes: int
+    least_blocks: int
+    # Whether the pool also takes whatever memory is left.
+    pool_grows: bool
+
+    @classmethod
+    def of(cls, spec: EngineSpec, architecture: Architecture) -> Self:
+        value_bytes = _VALUE_BYTES[dtype_name(spec)]
+        block_bytes = spec.block_tokens * architecture.kv_values_per_token * value_bytes
+        context_blocks = -(-spec.max_context_tokens // spec.block_tokens)
+        if spec.pool.kv_cache_tokens:
+            blocks = -(-spec.pool.kv_cache_tokens // spec.block_tokens)
+        elif spec.gpus:
+            blocks = context_blocks
+        else:
+            blocks = max(
+                1, min(_CPU_POOL_CONTEXTS * context_blocks, _CPU_POOL_BYTES // block_bytes)
+            )
+        return cls(
+            weight_bytes=architecture.parameter_count * value_bytes,
+            working_bytes=_working_bytes(spec, architecture, value_bytes),
+            block_bytes=block_bytes,
+            least_blocks=blocks,
+            pool_grows=bool(spec.gpus) and not spec.pool.kv_cache_tokens,
+        )
+
+    @property
+    def least_bytes(self) -> int:
+        return self.weight_bytes + self.working_bytes + self.least_blocks * self.block_bytes
+
+    def pool_blocks(self, memory_bytes: int) -> int:
+        """The pool's size for a worker that may use `memory_bytes` in all."""
+        if memory_bytes < self.least_bytes:
+            raise SetupError(self._shortfall(memory_bytes))
+        spare_blocks = (memory_bytes - self.least_bytes) // self.block_bytes
+        return self.least_blocks + (spare_blocks if self.pool_grows else 0)
+
+    def _shortfall(self, memory_bytes: int) -> str:
+        if self.weight_bytes >= memory_bytes:
+            remedy = "use a smaller model or dtype"
+        elif self.weight_bytes + self.working_bytes >= memory_bytes:
+            remedy = "lower step_tokens and max_sequences, use a smaller model"
+        elif self.pool_grows:
+            remedy = "lower max_context_tokens"
+        else:
+            remedy = "set a lower kv_cache_tokens"
+        return (
+            f"a worker needs {self.least_bytes / GIB:.2f} GiB of memory "
+            f"(weights {self.weight_bytes / GIB:.2f}, "
+            f"KV cache {self.least_blocks * self.block_bytes / GIB:.2f}, "
+            f"working room {self.working_bytes / GIB:.2f}) but has {memory_bytes / GIB:.2f} GiB: "
+            f"{remedy}, or give each worker more memory"
+        )
+
+
+def check_fit(spec: EngineSpec, memory_bytes: int) -> int:
+    """The least bytes that one worker needs. Raises SetupError if that exceeds `memory_bytes`."""
+    footprint = Footprint.of(spec, Architecture.read(spec.model.folder()))
+    footprint.pool_blocks(memory_bytes)
+    return footprint.least_bytes
+
+
+def _working_bytes(spec: EngineSpec, architecture: Architecture, value_bytes: int) -> int:
+    row_values = (
+        4 * architecture.hidden_size
+        + architecture.qkv_size
+        + architecture.query_size
+        + 3 * architecture.intermediate_size
+    )
+    step_values = (
+        spec.batching.step_tokens * row_values
+        + spec.batching.max_sequences * architecture.vocab_size
+    )
+    rope_bytes = spec.max_context_tokens * architecture.head_dim * 4
+    runtime_bytes = _GPU_RUNTIME_BYTES if spec.gpus else _CPU_RUNTIME_BYTES
+    # Twice a step's tensors, as an allocator that has seen many shapes holds more than is live.
+    return 2 * step_values * value_bytes + rope_bytes + runtime_bytes
