@@ -6,13 +6,43 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from protocol.model import ModelSource
-from protocol.settings import Count, PositiveInt, Settings
+from protocol.settings import Count, PositiveFloat, PositiveInt, Settings
 from worker.engines.sim.settings import SimSettings
 
 EngineName = Literal["auto", "trtllm", "builtin", "sim"]
 RoleName = Literal["prefill", "decode"]
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 Weights = Literal["checkpoint", "random"]
+KvDtype = Literal["auto", "fp8", "nvfp4"]
+
+_TRTLLM_ONLY_KEYS = (
+    "tensor_parallel",
+    "pipeline_parallel",
+    "expert_parallel",
+    "kv_dtype",
+    "host_kv_cache_gib",
+    "cuda_graphs",
+    "chunked_prefill",
+    "speculation",
+    "adapters",
+    "engine_dir",
+    "engine_args",
+)
+
+
+class SpeculationSettings(Settings, frozen=True):
+    method: Literal["ngram", "eagle3", "mtp", "draft"]
+    # How many tokens are proposed at each step.
+    draft_tokens: PositiveInt = 3
+    # eagle3 and draft: a hub id or a folder.
+    model: str | None = None
+    # ngram: the longest run of tokens that is looked up.
+    ngram_tokens: PositiveInt = 3
+
+    def __post_init__(self) -> None:
+        needs_model = self.method in ("eagle3", "draft")
+        if needs_model != bool(self.model):
+            raise ValueError(f"{self.method} {'needs a' if needs_model else 'takes no'} `model`")
 
 
 class PoolSettings(Settings, frozen=True):
@@ -26,7 +56,47 @@ class PoolSettings(Settings, frozen=True):
     kv_cache_tokens: PositiveInt | None = None
     step_tokens: PositiveInt | None = None
     max_sequences: PositiveInt | None = None
+    tensor_parallel: PositiveInt = 1
+    pipeline_parallel: PositiveInt = 1
+    # Spreads experts over the GPUs of `tensor_parallel`, and so takes no more of them.
+    expert_parallel: PositiveInt = 1
+    # auto: what the checkpoint was quantised for, else the model's dtype.
+    kv_dtype: KvDtype = "auto"
+    # Host memory, for each GPU, that keeps blocks evicted from it.
+    host_kv_cache_gib: PositiveFloat | None = None
+    # None leaves it to the engine and the role.
+    cuda_graphs: bool | None = None
+    chunked_prefill: bool = True
+    speculation: SpeculationSettings | None = None
+    # LoRA adapters: the name that clients ask for, and a hub id or a folder.
+    adapters: dict[str, str] = msgspec.field(default_factory=dict)
+    # A folder that trtllm-build made from the model.
+    engine_dir: str | None = None
     engine_args: dict[str, Any] = msgspec.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.tensor_parallel % self.expert_parallel:
+            raise ValueError(
+                f"expert_parallel ({self.expert_parallel}) must divide "
+                f"tensor_parallel ({self.tensor_parallel})"
+            )
+        if self.parallel_gpus > 1 and 0 < (self.gpus_per_worker or 0) < self.parallel_gpus:
+            raise ValueError(
+                f"gpus_per_worker ({self.gpus_per_worker:g}) is less than "
+                f"tensor_parallel x pipeline_parallel ({self.parallel_gpus})"
+            )
+        if not all((*self.adapters, *self.adapters.values())):
+            raise ValueError("each of adapters needs a name, and a hub id or a folder")
+
+    @property
+    def parallel_gpus(self) -> int:
+        """How many GPUs one worker's model is spread over."""
+        return self.tensor_parallel * self.pipeline_parallel
+
+    def trtllm_only_keys(self) -> list[str]:
+        """The keys that are set, and that no other engine honours."""
+        unset = PoolSettings(role=self.role)
+        return [key for key in _TRTLLM_ONLY_KEYS if getattr(self, key) != getattr(unset, key)]
 
 
 @dataclass(frozen=True)

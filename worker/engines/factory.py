@@ -19,6 +19,10 @@ def resolve_engine(name: EngineName, has_gpu: bool) -> EngineName:
 
 def create_engine(spec: EngineSpec, exchange: Exchange) -> Engine:
     spec = dataclasses.replace(spec, name=resolve_engine(spec.name, spec.gpus > 0))
+    if spec.name == "trtllm":
+        from worker.engines.trtllm.engine import TrtllmEngine
+
+        return TrtllmEngine(spec, exchange)
     return PagedEngine(spec, exchange, _build_runner)
 
 

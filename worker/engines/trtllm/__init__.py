@@ -1,0 +1,1 @@
+"""The TensorRT-LLM engine: an adapter over the library's `LLM` API."""

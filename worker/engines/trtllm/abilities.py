@@ -1,0 +1,75 @@
+"""What one loaded `LLM` really does. The library accepts many options that it then ignores."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+from protocol import worker_pb2 as pb
+from worker.engines.trtllm.library import Library
+from worker.settings import PoolSettings
+
+# Dividing logits by less than this overflows, and the draw is as good as greedy anyway.
+_MIN_TEMPERATURE = 1e-5
+
+
+def is_greedy(sampling: pb.Sampling) -> bool:
+    return sampling.temperature < _MIN_TEMPERATURE or sampling.top_k == 1
+
+
+@dataclass(frozen=True)
+class Abilities:
+    features: frozenset[pb.Feature]
+    # False where speculation makes every request greedy.
+    samples: bool
+    # Whether log probabilities include a drawn token that is not among the likeliest.
+    scores_drawn_token: bool
+    # 1.2 shuts down if it gets a context-only request while its overlap scheduler is on.
+    sends_kv: bool
+    # Without the first token's log probabilities, a generation-only request fails an assertion.
+    transfers_logprobs: bool
+    max_transfer_tokens: int | None
+
+    @classmethod
+    def of(cls, pool: PoolSettings, args: Mapping[str, Any], library: Library) -> Self:
+        # These methods draw inside the model, past the sampler and its options.
+        own_sampler = pool.speculation is not None and pool.speculation.method != "ngram"
+        cpp_sampler = bool(pool.engine_dir) or args.get("sampler_type") == "TRTLLMSampler"
+        # Without this field, presence and frequency penalties would count the prompt.
+        skips_prompt = "prompt_ignore_length" in library.sampling_fields
+        penalises = skips_prompt and (cpp_sampler or library.applies_penalties)
+        supported = {
+            pb.FEATURE_GRAMMAR: args["guided_decoding_backend"] is not None,
+            pb.FEATURE_LOGIT_BIAS: not own_sampler,
+            pb.FEATURE_LOGPROBS: not own_sampler and not cpp_sampler,
+            pb.FEATURE_PENALTIES: not own_sampler and penalises,
+        }
+        speculation = args.get("speculative_config")
+        return cls(
+            features=frozenset(feature for feature, has in supported.items() if has),
+            samples=not own_sampler
+            or getattr(speculation, "allow_advanced_sampling", _drafts_apart(pool)),
+            scores_drawn_token="logprobs_mode" in library.sampling_fields,
+            sends_kv=args.get("disable_overlap_scheduler", True),
+            transfers_logprobs="first_gen_log_probs" in library.hand_off_fields,
+            max_transfer_tokens=args["cache_transceiver_config"]["max_tokens_in_buffer"],
+        )
+
+    def refusal(self, order: pb.WorkOrder) -> str | None:
+        """Why the order cannot be honoured, where a feature flag is too coarse to say it."""
+        if is_greedy(order.sampling):
+            return None
+        if not self.samples:
+            return "this worker's speculative decoding supports only temperature 0"
+        if order.sampling.HasField("top_logprobs") and not self.scores_drawn_token:
+            return "this release of TensorRT-LLM supports logprobs only at temperature 0"
+        return None
+
+    def can_transfer(self, order: pb.WorkOrder, tokens: int) -> bool:
+        if order.sampling.HasField("top_logprobs") and not self.transfers_logprobs:
+            return False
+        return tokens <= (self.max_transfer_tokens or tokens)
+
+
+def _drafts_apart(pool: PoolSettings) -> bool:
+    """Releases without `allow_advanced_sampling` run a draft model apart, and sample as usual."""
+    return pool.speculation is not None and pool.speculation.method == "draft"

@@ -1,0 +1,159 @@
+"""Turns the library's KV events into changes of our block keys. It does no I/O.
+
+The library's hashes are its own, and its events name neither salt nor adapter. A block whose parent
+is known takes its key from the parent's. Any other is looked for in recent orders, and is left out
+unless exactly one key fits: a missing key costs a cache hit, a wrong one would mix up tenants.
+"""
+
+from array import array
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from protocol.block_keys import block_keys, root_key
+from protocol.logs import log
+from protocol.worker_pb2 import WorkOrder
+
+# An order's events trail its end by a poll or two.
+_REMEMBER_S = 5.0
+_TOKEN_BYTES = array("I").itemsize
+
+
+@dataclass(frozen=True, eq=False)
+class Prompt:
+    data: bytes
+    # The root key, then a key for each full block.
+    chain: list[int]
+
+
+class BlockIndex:
+    def __init__(self, block_tokens: int, clock: Callable[[], float]) -> None:
+        # The size of the GPU's pool, once the library has announced it.
+        self.gpu_blocks: int | None = None
+        self._block_tokens = block_tokens
+        self._clock = clock
+        # By the library's hash: the block's key, after those of ancestors whose hash is unknown.
+        self._keys_of: dict[int | str, Sequence[int]] = {}
+        self._holders: Counter[int] = Counter()
+        self._changes: dict[int, bool] = {}
+        self._prompts: set[Prompt] = set()
+        self._ended: deque[tuple[float, Prompt]] = deque()
+        self._next_event = 0
+        self._window_tokens = 0
+
+    def __len__(self) -> int:
+        return len(self._holders)
+
+    def expect(self, order: WorkOrder) -> Prompt:
+        """Note an order whose blocks may be stored. Pass the result to `retire` when it ends."""
+        root = root_key(order.cache_salt, order.adapter)
+        tokens = array("I", order.tokens)
+        prompt = Prompt(tokens.tobytes(), [root, *block_keys(tokens, self._block_tokens, root)])
+        self._prompts.add(prompt)
+        return prompt
+
+    def retire(self, prompt: Prompt) -> None:
+        self._ended.append((self._clock() + _REMEMBER_S, prompt))
+
+    def cached_tokens(self, prompt: Prompt, input_tokens: int) -> int:
+        """How much of the prompt's first `input_tokens` is cached. The last token never is."""
+        blocks = 0
+        reusable = (input_tokens - 1) // self._block_tokens
+        while blocks < reusable and prompt.chain[blocks + 1] in self._holders:
+            blocks += 1
+        return blocks * self._block_tokens
+
+    def apply(self, events: Sequence[Mapping[str, Any]]) -> dict[int, bool]:
+        """Returns the keys that are now cached (True), and those that no longer are."""
+        for event in events:
+            # With attention data parallelism each rank has a cache, and ids, of its own.
+            if not event.get("attention_dp_rank"):
+                self._apply(event)
+        while self._ended and self._ended[0][0] < self._clock():
+            self._prompts.discard(self._ended.popleft()[1])
+        changes, self._changes = self._changes, {}
+        return changes
+
+    def _apply(self, event: Mapping[str, Any]) -> None:
+        if event["event_id"] != self._next_event and self._keys_of:
+            log.warning("TensorRT-LLM dropped KV events; this worker's prefix index starts afresh")
+            # Any block may have been evicted in the gap, and there is no snapshot to ask for.
+            for block_hash in list(self._keys_of):
+                self._remove(block_hash)
+        self._next_event = event["event_id"] + 1
+        # Layers with a shorter attention window have a pool of their own, which forgets sooner.
+        window_tokens = event.get("window_size") or 0
+        if window_tokens < self._window_tokens:
+            return
+        self._window_tokens = window_tokens
+        data = event["data"]
+        match data["type"]:
+            case "created":
+                self.gpu_blocks = data["num_blocks_per_cache_level"][0]
+            case "stored":
+                self._store(data["parent_hash"], data["blocks"])
+            case "removed":
+                for block_hash in data["block_hashes"]:
+                    self._remove(block_hash)
+
+    def _store(self, parent_hash: int | str | None, blocks: Sequence[Mapping[str, Any]]) -> None:
+        tokens = array("I", [token["token_id"] for block in blocks for token in block["tokens"]])
+        if len(tokens) < self._block_tokens:
+            return
+        if parent_hash is not None and parent_hash in self._keys_of:
+            parent = self._keys_of[parent_hash][-1]
+        elif chain := self._find_chain(tokens, at_root=parent_hash is None):
+            parent = chain[-1]
+            if parent_hash is not None:
+                # Blocks are evicted leaf first, so the ancestors last as long as the parent.
+                self._add(parent_hash, chain[1:])
+        else:
+            return
+        # A last, partial block gets no key.
+        for block, key in zip(blocks, block_keys(tokens, self._block_tokens, parent), strict=False):
+            self._add(block["block_hash"], (key,))
+
+    def _find_chain(self, tokens: "array[int]", *, at_root: bool) -> list[int] | None:
+        """The keys that lead up to these tokens, if recent orders leave only one choice."""
+        data = tokens.tobytes()
+        chains = {}
+        for prompt in self._prompts:
+            for position in (0,) if at_root else self._later_positions(prompt, data):
+                rest = prompt.data[position * self._block_tokens * _TOKEN_BYTES :]
+                # Either may go on: the prompt into another event, the event into the reply.
+                if rest.startswith(data) or data.startswith(rest):
+                    chains[prompt.chain[position]] = prompt.chain[: position + 1]
+        first_block = tokens[: self._block_tokens]
+        # A block that is cached already is not stored again.
+        fitting = [
+            chain
+            for parent, chain in chains.items()
+            if block_keys(first_block, self._block_tokens, parent)[0] not in self._holders
+        ]
+        return fitting[0] if len(fitting) == 1 else None
+
+    def _later_positions(self, prompt: Prompt, data: bytes) -> Iterator[int]:
+        block_bytes = self._block_tokens * _TOKEN_BYTES
+        offset = prompt.data.find(data[:block_bytes], block_bytes)
+        while offset > 0:
+            position, misaligned = divmod(offset, block_bytes)
+            if not misaligned:
+                yield position
+            offset = prompt.data.find(data[:block_bytes], (position + 1) * block_bytes)
+
+    def _add(self, block_hash: int | str, keys: Sequence[int]) -> None:
+        if block_hash in self._keys_of:
+            return
+        self._keys_of[block_hash] = keys
+        for key in keys:
+            self._holders[key] += 1
+            if self._holders[key] == 1:
+                self._changes[key] = True
+
+    def _remove(self, block_hash: int | str) -> None:
+        for key in self._keys_of.pop(block_hash, ()):
+            self._holders[key] -= 1
+            if not self._holders[key]:
+                del self._holders[key]
+                self._changes[key] = False

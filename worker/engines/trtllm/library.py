@@ -1,0 +1,71 @@
+"""Imports TensorRT-LLM, and finds out what this release can do by looking at it."""
+
+import dataclasses
+import importlib
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from protocol.errors import SetupError
+from worker.engines.trtllm.preflight import INSTALL_HINT, require_library
+
+
+@dataclass(frozen=True)
+class Library:
+    # The module `tensorrt_llm.llmapi`.
+    api: Any
+    version: str
+    sampling_fields: frozenset[str]
+    hand_off_fields: frozenset[str]
+    # Older samplers accept penalties and ignore them.
+    applies_penalties: bool
+
+    @classmethod
+    def load(cls) -> Self:
+        """Blocks for up to a minute."""
+        require_library()
+        # Newer releases report usage to NVIDIA unless told not to.
+        os.environ.setdefault("TRTLLM_NO_USAGE_STATS", "1")
+        try:
+            package = importlib.import_module("tensorrt_llm")
+            api = importlib.import_module("tensorrt_llm.llmapi")
+        except (ImportError, OSError, RuntimeError) as error:
+            raise SetupError(
+                f"TensorRT-LLM is installed but does not import ({one_line(error)}): {INSTALL_HINT}"
+            ) from error
+        if "kv_transfer_timeout_ms" not in api.CacheTransceiverConfig.model_fields:
+            raise SetupError(
+                f"TensorRT-LLM {package.__version__} would hold an unread hand-off for ever: "
+                "install 1.2.1 or later"
+            )
+        sampler = Path(package.__path__[0]) / "_torch" / "pyexecutor" / "sampler"
+        return cls(
+            api=api,
+            version=package.__version__,
+            sampling_fields=_field_names(api.SamplingParams),
+            hand_off_fields=_field_names(api.DisaggregatedParams),
+            applies_penalties=(sampler / "penalties.py").exists(),
+        )
+
+    def llm_class(self, *, built: bool) -> Any:
+        if not built:
+            return self.api.LLM
+        try:
+            return importlib.import_module("tensorrt_llm._tensorrt_engine").LLM
+        except ImportError:
+            raise SetupError(
+                f"engine_dir: TensorRT-LLM {self.version} no longer loads folders from "
+                "trtllm-build; remove the key to serve the checkpoint itself"
+            ) from None
+
+    def logprob(self, value: float, rank: int | None) -> Any:
+        return importlib.import_module("tensorrt_llm.executor.result").Logprob(value, rank)
+
+
+def one_line(error: BaseException) -> str:
+    return " ".join(str(error).split())[:400] or type(error).__name__
+
+
+def _field_names(cls: Any) -> frozenset[str]:
+    return frozenset(field.name for field in dataclasses.fields(cls))

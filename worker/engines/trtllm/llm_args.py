@@ -1,0 +1,123 @@
+"""The arguments of the library's `LLM`, from a pool's settings and its role."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from kvtransfer.settings import TransferSettings
+from worker.engines.trtllm.adapters import Adapter, fetch_folder, lora_config
+from worker.engines.trtllm.engine_args import merge
+from worker.engines.trtllm.library import Library
+from worker.settings import EngineSpec, SpeculationSettings
+
+# Several seconds of the busiest worker's events; an overflow empties its part of the prefix index.
+_EVENT_BUFFER_EVENTS = 100_000
+
+
+def llm_args(
+    spec: EngineSpec,
+    folder: Path,
+    transfer: TransferSettings,
+    adapters: Mapping[str, Adapter],
+    library: Library,
+) -> dict[str, Any]:
+    """Blocks while a draft model downloads."""
+    pool = spec.pool
+    step_tokens = spec.batching.step_tokens
+    if not pool.chunked_prefill:
+        step_tokens = max(step_tokens, spec.max_context_tokens)
+    args: dict[str, Any] = {
+        "tensor_parallel_size": pool.tensor_parallel,
+        "pipeline_parallel_size": pool.pipeline_parallel,
+        "max_seq_len": spec.max_context_tokens,
+        "max_num_tokens": step_tokens,
+        "max_batch_size": min(spec.batching.max_sequences, step_tokens),
+        "enable_chunked_prefill": pool.chunked_prefill,
+        "guided_decoding_backend": "xgrammar",
+        "kv_cache_config": _kv_cache_config(spec),
+        "cache_transceiver_config": {
+            "backend": "NIXL",
+            # A longer prompt's transfer can wedge both workers.
+            "max_tokens_in_buffer": spec.max_context_tokens,
+            "kv_transfer_timeout_ms": math.ceil(hold_s(transfer) * 1000),
+        },
+    }
+    if pool.engine_dir:
+        args |= {"model": pool.engine_dir, "tokenizer": str(folder)}
+    else:
+        args |= {"model": str(folder)} | _checkpoint_args(spec, args["max_batch_size"])
+    if adapters:
+        args["lora_config"] = lora_config(adapters)
+    args = merge(args, pool.engine_args)
+    if pool.speculation:
+        extra = args.get("speculative_config", {})
+        args["speculative_config"] = _speculative_config(pool.speculation, extra, library.api)
+    return args
+
+
+def hold_s(transfer: TransferSettings) -> float:
+    """How long the library keeps unread KV: enough for a reader that comes at the last moment."""
+    return transfer.lease_s + transfer.timeout_s
+
+
+def _kv_cache_config(spec: EngineSpec) -> dict[str, Any]:
+    pool = spec.pool
+    config: dict[str, Any] = {
+        "tokens_per_block": spec.block_tokens,
+        "enable_block_reuse": True,
+        "event_buffer_max_size": _EVENT_BUFFER_EVENTS,
+        "dtype": pool.kv_dtype,
+    }
+    if pool.kv_cache_tokens:
+        config["max_tokens"] = pool.kv_cache_tokens
+    if pool.host_kv_cache_gib:
+        config["host_cache_size"] = int(pool.host_kv_cache_gib * 2**30)
+    return config
+
+
+def _checkpoint_args(spec: EngineSpec, max_batch_size: int) -> dict[str, Any]:
+    """Those that only the PyTorch backend takes."""
+    pool = spec.pool
+    decodes = pool.role == "decode"
+    # Graphs serve decode steps only, and 1.2 cannot apply an adapter inside one.
+    graphs = decodes and not pool.adapters if pool.cuda_graphs is None else pool.cuda_graphs
+    drafts_between_steps = pool.speculation and pool.speculation.method in ("ngram", "draft")
+    args: dict[str, Any] = {
+        "dtype": spec.dtype,
+        "max_input_len": spec.max_context_tokens,
+        "enable_iter_perf_stats": True,
+        "disable_overlap_scheduler": not decodes or bool(drafts_between_steps),
+        "cuda_graph_config": (
+            {"max_batch_size": max_batch_size, "enable_padding": True} if graphs else None
+        ),
+    }
+    if spec.weights == "random":
+        args["load_format"] = "dummy"
+    if pool.expert_parallel > 1:
+        args["moe_expert_parallel_size"] = pool.expert_parallel
+        args["moe_tensor_parallel_size"] = pool.tensor_parallel // pool.expert_parallel
+    return args
+
+
+def _speculative_config(settings: SpeculationSettings, extra: Mapping[str, Any], api: Any) -> Any:
+    """An object, because 1.2 ignores the `decoding_type` of a mapping."""
+    config_class = {
+        "ngram": api.NGramDecodingConfig,
+        "eagle3": getattr(api, "Eagle3DecodingConfig", None) or api.EagleDecodingConfig,
+        "mtp": api.MTPDecodingConfig,
+        "draft": api.DraftTargetDecodingConfig,
+    }[settings.method]
+    fields = config_class.model_fields
+    values: dict[str, Any] = {"max_draft_len": settings.draft_tokens}
+    if settings.model:
+        key = "speculative_model" if "speculative_model" in fields else "speculative_model_dir"
+        values[key] = str(fetch_folder(settings.model, "speculation.model"))
+    if settings.method == "ngram":
+        values["max_matching_ngram_size"] = settings.ngram_tokens
+    elif "allow_advanced_sampling" in fields:
+        values["allow_advanced_sampling"] = True
+    # Where this still has a default, it overrides max_draft_len.
+    if getattr(fields.get("num_nextn_predict_layers"), "default", None):
+        values["num_nextn_predict_layers"] = settings.draft_tokens
+    return config_class(**values | dict(extra))

@@ -1,0 +1,111 @@
+"""An order's sampling as the library's `SamplingParams`, and its log probabilities as ours."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from xxhash import xxh3_64_intdigest
+
+from protocol.worker_pb2 import Grammar, Sampling, TokenLogprobs, WorkOrder
+from worker.engines.trtllm.abilities import is_greedy
+
+# Far below any logit, yet finite in float16.
+_BANNED_BIAS = -3e4
+
+
+@dataclass(frozen=True)
+class Leg:
+    """One request to the library. Most orders take just one."""
+
+    inputs: list[int]
+    max_tokens: int
+    # How many tokens of the reply were drawn before this request draws its first.
+    drawn_before: int
+    ban_stops: bool = False
+    # The library's DisaggregatedParams, for either side of a hand-off.
+    hand_off: Any = None
+
+
+def sampling_params(api: Any, order: WorkOrder, leg: Leg, vocab_size: int) -> Any:
+    """New for each request, as the library mutates it."""
+    sampling = order.sampling
+    stops = list(sampling.stop_token_ids)
+    generated = len(leg.inputs) - order.prompt_tokens
+    values: dict[str, Any] = {
+        "max_tokens": leg.max_tokens,
+        "detokenize": False,
+        # Left unset, the library would add the model's own end-of-sequence tokens.
+        "end_id": stops[0] if stops else 0,
+        "ignore_eos": not stops,
+        "stop_token_ids": stops[1:] or None,
+        "include_stop_str_in_output": True,
+        "return_perf_metrics": leg.hand_off is not None,
+    }
+    if stops and sampling.min_tokens > generated:
+        values["min_tokens"] = min(sampling.min_tokens - generated, leg.max_tokens)
+    values |= _draw(sampling, leg, vocab_size) | _penalties(order)
+    if sampling.HasField("top_logprobs"):
+        # 1.2 reads 0 as none at all.
+        values["logprobs"] = max(sampling.top_logprobs, 1)
+    bias = dict(sampling.logit_bias) | dict.fromkeys(stops if leg.ban_stops else (), _BANNED_BIAS)
+    if bias:
+        values["embedding_bias"] = _bias_tensor(bias, vocab_size)
+    if order.HasField("grammar"):
+        values["guided_decoding"] = _guide(api, order.grammar)
+    return api.SamplingParams(**values)
+
+
+def token_logprobs(entry: Mapping[int, Any], token: int, sampling: Sampling) -> TokenLogprobs:
+    """`entry` has the likeliest tokens, and maybe the drawn one besides."""
+    ranked = sorted(entry, key=lambda each: -entry[each].logprob)
+    top = ranked[: sampling.top_logprobs]
+    return TokenLogprobs(
+        # Where it is left out the draw was greedy, and it tied with the likeliest.
+        logprob=entry[token if token in entry else ranked[0]].logprob,
+        top_token_ids=top,
+        top_logprobs=[entry[each].logprob for each in top],
+    )
+
+
+def _draw(sampling: Sampling, leg: Leg, vocab_size: int) -> dict[str, Any]:
+    if is_greedy(sampling):
+        return {"temperature": 0.0, "top_k": 1}
+    return {
+        "temperature": sampling.temperature,
+        # The library reads 0 as greedy.
+        "top_p": sampling.top_p or 1.0,
+        "top_k": sampling.top_k if sampling.top_k < vocab_size else 0,
+        "seed": _seed(sampling.seed, leg.drawn_before),
+    }
+
+
+def _seed(seed: int, drawn_before: int) -> int:
+    """Each request restarts its seed's stream, so a continuation must not repeat the seed.
+
+    The library keeps seeds in a signed tensor.
+    """
+    return xxh3_64_intdigest(drawn_before.to_bytes(8, "little"), seed=seed) >> 1
+
+
+def _penalties(order: WorkOrder) -> dict[str, Any]:
+    names = ("presence_penalty", "frequency_penalty", "repetition_penalty")
+    values = {name: value for name in names if (value := getattr(order.sampling, name))}
+    # This also keeps the counts of a resumed stream, whose reply so far is part of the input.
+    return values | {"prompt_ignore_length": order.prompt_tokens} if values else {}
+
+
+def _bias_tensor(bias: Mapping[int, float], vocab_size: int) -> Any:
+    import torch  # the library has imported it already
+
+    tensor = torch.zeros(vocab_size, dtype=torch.float32)
+    tensor[list(bias)] = torch.tensor(list(bias.values()), dtype=torch.float32)
+    return tensor
+
+
+def _guide(api: Any, grammar: Grammar) -> Any:
+    match grammar.WhichOneof("kind"):
+        case "json_schema":
+            return api.GuidedDecodingParams(json=grammar.json_schema)
+        case "regex":
+            return api.GuidedDecodingParams(regex=grammar.regex)
+    return api.GuidedDecodingParams(json_object=True)
