@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import snapshot_download
+from tokenizers import Tokenizer
 
 from protocol.errors import SetupError
 
@@ -70,3 +71,16 @@ def read_model_json(path: Path, *, required: bool = True) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise SetupError(f"{path} must hold a JSON object")
     return content
+
+
+def load_tokenizer(folder: Path) -> Tokenizer:
+    path = folder / "tokenizer.json"
+    content = json.dumps(read_model_json(path))
+    try:
+        tokenizer = Tokenizer.from_str(content)
+    except Exception as error:  # the library raises nothing narrower
+        raise SetupError(f"cannot read {path}: {error}") from None
+    # Left over from training in some checkpoints, and would cut prompts short in silence.
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer

@@ -139,10 +139,11 @@ class RouterSession:
                 self._resend_snapshot()
 
     def add_token(self, order_id: int, token: int, logprobs: pb.TokenLogprobs | None) -> None:
+        if logprobs is not None:
+            logprobs.token_index = len(self._token_ids)
+            self.frame.logprobs.append(logprobs)
         self._order_ids.append(order_id)
         self._token_ids.append(token)
-        if logprobs is not None:
-            self.frame.logprobs.append(logprobs)
 
     def add_event(self, event: pb.BlockEvent) -> None:
         self._unsent_keys += len(event.stored) + len(event.removed)

@@ -2,9 +2,8 @@
 
 from pathlib import Path
 
-from tokenizers import Tokenizer
-
 from protocol.errors import SetupError
+from protocol.model import load_tokenizer
 
 _WORDS = """
     about after again air all also and animal answer any around ask back because before begin
@@ -23,7 +22,7 @@ _WORDS = """
 
 def word_tokens(folder: Path) -> list[int]:
     """Those of the words above that are one token, the space before them included."""
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer = load_tokenizer(folder)
 
     def encode(text: str) -> list[int]:
         return list(tokenizer.encode(text, add_special_tokens=False).ids)

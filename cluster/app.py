@@ -1,0 +1,82 @@
+"""The Ray Serve application: `cluster.app:build`."""
+
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray import serve
+
+from cluster.blueprint import Blueprint, draw_blueprint
+from cluster.config import Config
+from cluster.config_file import parse_config, read_config
+from cluster.hardware import local_gpus, usable_cores
+from cluster.preflight import check_blueprint
+from cluster.secret import cluster_secret
+from decode.deployment import DecodeDeployment
+from prefill.deployment import PrefillDeployment
+from protocol.errors import SetupError
+from router.deployment import RouterDeployment
+from worker.server import WorkerSpec
+
+_DEPLOYMENTS: dict[str, Any] = {"prefill": PrefillDeployment, "decode": DecodeDeployment}
+# Serve's default of 5 would queue the sixth stream. Admission is the workers' business.
+_ROUTER_MAX_REQUESTS = 100_000
+# Serve's default of 20 s would cut the streams of a router that is being removed.
+_ROUTER_DRAIN_S = 24 * 3600
+_REPLICA_ENVIRONMENT = {
+    # gRPC's asyncio layer works with one event loop in a process, and Serve uses it too.
+    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+}
+
+
+def build(args: dict[str, Any]) -> serve.Application:
+    """`args` has the keys of the configuration file, or the one key `config` with a file's path."""
+    gpu_count = ray.cluster_resources().get("GPU", 0) if ray.is_initialized() else len(local_gpus())
+    blueprint = draw_blueprint(_config(args), int(gpu_count))
+    check_blueprint(blueprint)
+    pools = [_pool(spec, blueprint) for spec in blueprint.pools]
+    router: Any = RouterDeployment
+    application: serve.Application = router.options(
+        name="router",
+        num_replicas=blueprint.router.settings.min_replicas,
+        max_ongoing_requests=_ROUTER_MAX_REQUESTS,
+        graceful_shutdown_timeout_s=_ROUTER_DRAIN_S,
+        logging_config={"enable_access_log": False},
+        ray_actor_options={"num_cpus": 0, "runtime_env": {"env_vars": _REPLICA_ENVIRONMENT}},
+    ).bind(blueprint.router, cluster_secret, pools)
+    return application
+
+
+def _config(args: dict[str, Any]) -> Config:
+    if "config" not in args:
+        return parse_config(args)
+    if len(args) > 1:
+        raise SetupError("give either config=FILE or the configuration's keys, not both")
+    return read_config(Path(args["config"]))
+
+
+def _pool(spec: WorkerSpec, blueprint: Blueprint) -> Any:
+    pool = spec.engine.pool
+    # Ray would give each worker one thread.
+    threads = max(1, usable_cores() // blueprint.worker_count)
+    actor_options = {
+        "num_cpus": 0,
+        "num_gpus": spec.engine.gpus,
+        "runtime_env": {"env_vars": _REPLICA_ENVIRONMENT | {"OMP_NUM_THREADS": str(threads)}},
+    }
+    if pool.accelerator:
+        actor_options["accelerator_type"] = pool.accelerator
+    return (
+        _DEPLOYMENTS[pool.role]
+        .options(
+            name=spec.pool_name,
+            num_replicas=pool.min_replicas,
+            # Every router asks for the address at once when it starts.
+            max_ongoing_requests=1000,
+            logging_config={"enable_access_log": False},
+            ray_actor_options=actor_options,
+        )
+        .bind(spec, cluster_secret)
+    )

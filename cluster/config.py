@@ -1,0 +1,55 @@
+"""The configuration: each package's settings, composed into one document."""
+
+import re
+
+import msgspec
+
+from kvtransfer.settings import TransferSettings
+from protocol.settings import PositiveInt, Settings
+from router.settings import RouterSettings
+from worker.engines.sim.settings import SimSettings
+from worker.settings import Dtype, EngineName, PoolSettings, Weights
+
+_BLOCK_TOKENS = (4, 8, 16, 32, 64, 128, 256, 512)
+# Pool names end up in Serve's deployment names, in worker ids and in file names.
+_POOL_NAME = re.compile(r"(?!router$)[A-Za-z0-9][A-Za-z0-9_-]{0,39}")
+
+
+def _default_pools() -> dict[str, PoolSettings]:
+    return {"prefill": PoolSettings(role="prefill"), "decode": PoolSettings(role="decode")}
+
+
+class Config(Settings, frozen=True):
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    revision: str | None = None
+    served_name: str | None = None
+    engine: EngineName = "auto"
+    dtype: Dtype = "auto"
+    weights: Weights = "checkpoint"
+    max_context_tokens: PositiveInt | None = None
+    block_tokens: int = 32
+    router: RouterSettings = RouterSettings()
+    pools: dict[str, PoolSettings] = msgspec.field(default_factory=_default_pools)
+    transfer: TransferSettings = TransferSettings()
+    sim: SimSettings = SimSettings()
+
+    def __post_init__(self) -> None:
+        if not self.model.strip():
+            raise ValueError("model is empty")
+        if self.block_tokens not in _BLOCK_TOKENS:
+            raise ValueError("block_tokens must be a power of two from 4 to 512")
+        for name in self.pools:
+            if not _POOL_NAME.fullmatch(name):
+                raise ValueError(
+                    f"a pool cannot be named {name!r}: use up to 40 letters, digits, - and _, "
+                    "and not 'router'"
+                )
+        for key, section in self.scaled_sections().items():
+            if section.max_replicas is not None and section.max_replicas < section.min_replicas:
+                raise ValueError(f"{key}.max_replicas is below its min_replicas")
+        if not any(pool.min_replicas for pool in self.pools.values()):
+            raise ValueError("there is no worker: give a pool a min_replicas of 1 or more")
+
+    def scaled_sections(self) -> dict[str, RouterSettings | PoolSettings]:
+        """Each section that has replicas, by its path in the file."""
+        return {"router": self.router} | {f"pools.{name}": p for name, p in self.pools.items()}

@@ -1,0 +1,148 @@
+"""Reads the configuration as people write it, and says in one line what is wrong with it."""
+
+import difflib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import yaml
+from msgspec import inspect
+
+from cluster.config import Config
+from protocol.errors import SetupError
+
+MAX_FILE_BYTES = 1 << 20
+_ROLES = ("prefill", "decode")
+
+
+def read_config(path: Path | None) -> Config:
+    """The configuration in a YAML or JSON file; with no file, the defaults."""
+    if path is None:
+        return Config()
+    document = read_yaml(path)
+    try:
+        return parse_config(document)
+    except SetupError as error:
+        raise SetupError(f"{path}: {error}") from None
+
+
+def parse_config(document: object) -> Config:
+    """Null and empty sections stand for their defaults; numbers may be quoted."""
+    if not isinstance(document, Mapping | None):
+        raise SetupError("the configuration must be a mapping of keys to values")
+    document = dict(document or {})
+    if isinstance(pools := document.get("pools"), Mapping):
+        document["pools"] = {name: _with_role(name, pool) for name, pool in pools.items()} or None
+    config: Config = _convert(document, inspect.type_info(Config), "")
+    return config
+
+
+def override(
+    config: Config, keys: Mapping[str, Any], router: Mapping[str, Any], workers: Mapping[str, Any]
+) -> Config:
+    """Apply flags, of which None stands for one not given. `workers` has a count for each role."""
+    document = msgspec.to_builtins(config)
+    if keys.get("model") not in (None, config.model):
+        # That commit belongs to the other model.
+        document["revision"] = None
+    document |= {key: value for key, value in keys.items() if value is not None}
+    document["router"] |= {key: value for key, value in router.items() if value is not None}
+    for role, count in workers.items():
+        if count is None:
+            continue
+        pools = [pool for pool in document["pools"].values() if pool["role"] == role]
+        if len(pools) > 1 or (not pools and role in document["pools"]):
+            raise SetupError(f"--{role} cannot tell which pool is meant; set min_replicas instead")
+        pool = pools[0] if pools else document["pools"].setdefault(role, {})
+        pool |= {"min_replicas": count, "max_replicas": count}
+    return parse_config(document)
+
+
+def read_yaml(path: Path) -> object:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise SetupError(f"cannot read {path}: {error.strerror}") from None
+    if len(data) > MAX_FILE_BYTES:
+        raise SetupError(f"{path} is over {MAX_FILE_BYTES >> 20} MiB: not a configuration file")
+    try:
+        # Given bytes, the loader detects UTF-16 and skips a byte-order mark.
+        documents = [each for each in yaml.load_all(data, _Loader) if each is not None]
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        hint = " (indent with spaces, not tabs)" if "'\\t'" in str(error.problem) else ""
+        raise SetupError(f"{path}{line}: {error.problem}{hint}") from None
+    except yaml.reader.ReaderError as error:
+        raise SetupError(f"{path} is not UTF-8 text, at byte {error.position}") from None
+    except (RecursionError, ValueError, TypeError) as error:
+        raise SetupError(f"{path} cannot be read as YAML: {error}") from None
+    if len(documents) > 1:
+        raise SetupError(f"{path} holds {len(documents)} YAML documents, where one is expected")
+    return documents[0] if documents else None
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a repeated key, of which PyYAML would keep the last without a word."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if key.value in seen:
+                problem = f"the key {key.value!r} is given twice"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+            seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def _with_role(name: object, pool: object) -> object:
+    if name in _ROLES and isinstance(pool, Mapping | None):
+        return {"role": name, **(pool or {})}
+    return pool or {}
+
+
+def _convert(value: object, kind: inspect.Type, path: str) -> Any:
+    """Sections are converted one by one, as msgspec's own errors leave out a mapping's keys."""
+    options = kind.types if isinstance(kind, inspect.UnionType) else (kind,)
+    options = tuple(each for each in options if not isinstance(each, inspect.NoneType))
+    for option in options:
+        match option:
+            case inspect.StructType() if isinstance(value, Mapping):
+                return _convert_section(value, option, path)
+            case inspect.DictType() if isinstance(value, Mapping):
+                return {
+                    str(key): _convert(each, option.value_type, f"{path}{key}.")
+                    for key, each in value.items()
+                }
+            case inspect.ListType() if isinstance(value, list):
+                return [
+                    _convert(each, option.item_type, f"{path}{index}.")
+                    for index, each in enumerate(value)
+                ]
+            case inspect.StrType() if type(value) is int and len(options) == 1:
+                return str(value)
+            case inspect.LiteralType() if value not in option.values and len(options) == 1:
+                choices = ", ".join(map(str, option.values))
+                raise SetupError(f"{path[:-1]} is {value!r}, but must be one of: {choices}")
+    return value
+
+
+def _convert_section(section: Mapping[Any, Any], kind: inspect.StructType, path: str) -> Any:
+    types = {field.encode_name: field.type for field in kind.fields}
+    for key in section:
+        if key not in types:
+            nearest = difflib.get_close_matches(str(key), types, n=1)
+            hint = f"did you mean {nearest[0]!r}?" if nearest else f"known: {', '.join(types)}"
+            raise SetupError(f"unknown key {f'{path}{key}'!r}; {hint}")
+    values = {
+        key: _convert(value, types[key], f"{path}{key}.")
+        for key, value in section.items()
+        if value is not None
+    }
+    try:
+        return msgspec.convert(values, kind.cls, strict=False)
+    except msgspec.ValidationError as error:
+        problem, _, key = str(error).partition(" - at `$.")
+        where = f"{path}{key}".rstrip(".`")
+        raise SetupError(f"{where}: {problem}" if where else problem) from None

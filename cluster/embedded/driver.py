@@ -1,0 +1,178 @@
+"""The process that runs Ray for `baton serve`. Its working folder is the cluster's own."""
+
+import json
+import logging
+import os
+import re
+import shlex
+import shutil
+import socket
+import sys
+import threading
+import time
+from http.client import HTTPConnection, HTTPException
+from pathlib import Path
+from typing import NoReturn
+
+import msgspec
+import ray
+from ray import serve
+from ray.serve.schema import ServeDeploySchema
+
+from cluster.config import Config
+from cluster.config_file import read_config
+from cluster.console import say
+from cluster.embedded.environment import REAL_HOME
+from cluster.embedded.launcher import FAILURE_FILE
+from cluster.embedded.processes import adopt_orphans, kill_descendants
+from protocol.errors import SetupError
+
+_APP_NAME = "baton"
+# Nothing of ours goes through Ray's object store, which would take 30% of memory.
+_OBJECT_STORE_BYTES = 128 << 20
+_POLL_S = 0.25
+_PROGRESS_INTERVAL_S = 15
+# Once every replica runs, the routers need only a discovery round or two.
+_CONNECT_TIMEOUT_S = 60
+_WATCH_INTERVAL_S = 5
+
+
+def main() -> NoReturn:
+    adopt_orphans()
+    threading.Thread(target=_end_with_launcher, daemon=True).start()
+    try:
+        config = read_config(Path("config.json"))
+        _start_ray(config, gpu_count=int(sys.argv[1]))
+        _deploy(config)
+        _wait_for_replicas()
+        _wait_for_workers(config)
+        _announce(config)
+        # Raises if Ray's head processes die.
+        while any(node["Alive"] for node in ray.nodes()):
+            time.sleep(_WATCH_INTERVAL_S)
+        raise SetupError("Ray's node died")
+    except Exception as error:
+        Path(FAILURE_FILE).write_text(_last_line(str(error)) or type(error).__name__)
+    # Ray's exit handlers would wait for processes that the launcher is about to end.
+    os._exit(1)
+
+
+def _end_with_launcher() -> NoReturn:
+    os.read(sys.stdin.fileno(), 1)
+    kill_descendants()
+    shutil.rmtree(Path.cwd(), ignore_errors=True)
+    os._exit(1)
+
+
+def _start_ray(config: Config, gpu_count: int) -> None:
+    say("Starting Ray")
+    ray.init(
+        address="local",
+        num_gpus=gpu_count,
+        object_store_memory=_OBJECT_STORE_BYTES,
+        include_dashboard=False,
+        logging_level=logging.ERROR,
+        namespace="serve",
+        runtime_env={
+            "env_vars": {"HOME": os.environ[REAL_HOME]},
+            "worker_process_setup_hook": "cluster.embedded.loopback.confine",
+        },
+        _temp_dir=str(Path.cwd()),
+    )
+    resources = ray.cluster_resources()
+    for name, pool in config.pools.items():
+        wanted = pool.accelerator if pool.min_replicas else None
+        if wanted and f"accelerator_type:{wanted}" not in resources:
+            raise SetupError(f"pools.{name}.accelerator is {wanted}, and this machine has none")
+
+
+def _deploy(config: Config) -> None:
+    host = socket.getaddrinfo(config.router.host, None, type=socket.SOCK_STREAM)[0][4][0]
+    serve.start(http_options={"host": host, "port": config.router.port})
+    application = {
+        "name": _APP_NAME,
+        "import_path": "cluster.app:build",
+        "args": msgspec.to_builtins(config),
+    }
+    # The public way to submit a declarative config is the dashboard, which we leave off.
+    client = serve.context._get_global_client()
+    assert client is not None
+    client.deploy_apps(ServeDeploySchema.model_validate({"applications": [application]}))
+
+
+def _wait_for_replicas() -> None:
+    """It has no deadline, as a large model may load for many minutes; a failure ends it at once."""
+    say("Starting the router, and loading the model on each worker")
+    started_s = time.monotonic()
+    next_report_s = _PROGRESS_INTERVAL_S
+    while True:
+        application = serve.status().applications[_APP_NAME]
+        if application.status == "RUNNING":
+            return
+        for name, deployment in application.deployments.items():
+            # Serve would try again many times, to fail in the same way.
+            if "failed to start" in deployment.message:
+                raise SetupError(f"{name} failed to start: {_last_line(deployment.message)}")
+        if application.status == "DEPLOY_FAILED":
+            raise SetupError(application.message)
+        if time.monotonic() - started_s > next_report_s:
+            waiting = [name for name, d in application.deployments.items() if d.status != "HEALTHY"]
+            say(f"  {next_report_s} s: waiting for {', '.join(waiting) or 'Serve'}")
+            next_report_s += _PROGRESS_INTERVAL_S
+        time.sleep(_POLL_S)
+
+
+def _wait_for_workers(config: Config) -> None:
+    """Until every router, asked through the public port, has a stream to every worker."""
+    expected = sum(pool.min_replicas for pool in config.pools.values())
+    deadline_s = time.monotonic() + _CONNECT_TIMEOUT_S
+    complete_answers = 0
+    # HAProxy takes idle routers in turn.
+    while complete_answers < config.router.min_replicas:
+        if _connected_workers(config) == expected:
+            complete_answers += 1
+            continue
+        if time.monotonic() > deadline_s:
+            raise SetupError("the workers started, but the router cannot reach them all")
+        complete_answers = 0
+        time.sleep(_POLL_S)
+
+
+def _connected_workers(config: Config) -> int:
+    connection = HTTPConnection(_local_host(config), config.router.port, timeout=10)
+    try:
+        connection.request("GET", "/v1/cluster")
+        return len(json.load(connection.getresponse())["workers"])
+    except (OSError, HTTPException, ValueError, KeyError):
+        return 0
+    finally:
+        connection.close()
+
+
+def _announce(config: Config) -> None:
+    host = _local_host(config)
+    url = f"http://{f'[{host}]' if ':' in host else host}:{config.router.port}"
+    body = {
+        "model": config.served_name,
+        "messages": [{"role": "user", "content": "What is the capital of France?"}],
+        "max_tokens": 32,
+    }
+    say(
+        f"\nBaton is ready at {url}/v1 (Ctrl-C stops it). Try:\n\n"
+        f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json' "
+        f"-H 'X-Baton-Trace: 1' -d {shlex.quote(json.dumps(body))}\n"
+    )
+
+
+def _local_host(config: Config) -> str:
+    return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(config.router.host, config.router.host)
+
+
+def _last_line(text: str) -> str:
+    """The end of a traceback, which is its cause, less the name of our own exception."""
+    lines = text.strip().splitlines() or [""]
+    return re.sub(r"protocol\.errors\.SetupError: |\x1b\[[0-9;]*m", "", lines[-1])
+
+
+if __name__ == "__main__":
+    main()

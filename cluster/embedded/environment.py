@@ -1,0 +1,71 @@
+"""The environment that keeps an embedded Ray private, quiet and apart from any other."""
+
+import os
+import resource
+import secrets
+import site
+import socket
+from contextlib import ExitStack
+from pathlib import Path
+
+from cluster.serve_environment import serve_environment
+
+# Where the driver finds the home folder that replicas are given back.
+REAL_HOME = "BATON_REAL_HOME"
+
+_PORT_SETTINGS = (
+    "RAY_SERVE_HAPROXY_METRICS_PORT",
+    "RAY_SERVE_HAPROXY_STATS_PORT",
+    "RAY_SERVE_FALLBACK_PROXY_HTTP_PORT",
+    "RAY_SERVE_FALLBACK_PROXY_GRPC_PORT",
+)
+_FILE_SETTINGS = {
+    "RAY_SERVE_HAPROXY_CONFIG_FILE_LOC": "haproxy.cfg",
+    "RAY_SERVE_HAPROXY_SOCKET_PATH": "admin.sock",
+    "RAY_SERVE_HAPROXY_EXPORTER_SOCKET_PATH": "exporter.sock",
+    "RAY_SERVE_HAPROXY_METRICS_SOCKET_PATH": "metrics.sock",
+    "RAY_SERVE_HAPROXY_SERVER_STATE_BASE": "",
+    "RAY_SERVE_HAPROXY_SERVER_STATE_FILE": "server-state",
+}
+
+
+def prepare_environment(folder: Path) -> dict[str, str]:
+    """Sets up the cluster's private folder, and returns the environment to start Ray in."""
+    # Unless this file is in its home, Ray asks three metadata addresses which cloud it is on.
+    (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
+    _, open_files_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (open_files_limit, open_files_limit))
+    # The operator's own settings win over these.
+    defaults = {
+        **serve_environment(open_files_limit),
+        **dict(zip(_PORT_SETTINGS, map(str, _free_ports(len(_PORT_SETTINGS))), strict=True)),
+        **{name: str(folder / file) for name, file in _FILE_SETTINGS.items()},
+        "UCX_NET_DEVICES": "lo",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+        "PYTHONUSERBASE": site.getuserbase(),
+        "RAY_DEDUP_LOGS": "0",
+        # Replicas have environments of their own, so spare workers would never be used.
+        "RAY_enable_worker_prestart": "0",
+    }
+    fixed = {
+        REAL_HOME: str(Path.home()),
+        "HOME": str(folder),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        # Despite its name, this keeps Ray's own servers on loopback.
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        # Under `uv run`, Ray would copy the working folder and install it for each replica.
+        "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+        "PYTHONUNBUFFERED": "1",
+        "no_proxy": ",".join(filter(None, [os.environ.get("no_proxy"), "127.0.0.1,localhost"])),
+    }
+    return defaults | dict(os.environ) | fixed
+
+
+def _free_ports(count: int) -> list[int]:
+    with ExitStack() as stack:
+        servers = [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
+        ]
+        return [server.getsockname()[1] for server in servers]

@@ -1,0 +1,122 @@
+"""`baton serve`: checks, fetches the model, and then watches over the process that runs Ray.
+
+Ray runs in a child because it reads its environment on import, takes over the signal handlers and
+can block them in native code. This process stays free to answer Ctrl-C at any moment.
+"""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from types import FrameType
+
+import msgspec
+
+from cluster.blueprint import Blueprint, draw_blueprint
+from cluster.config import Config
+from cluster.console import say
+from cluster.embedded.environment import prepare_environment
+from cluster.embedded.processes import adopt_orphans, kill_descendants
+from cluster.hardware import Gpu, available_host_bytes, local_gpus
+from cluster.model_files import fetch_weights
+from cluster.preflight import check_blueprint, check_gpus, check_memory, check_port
+from protocol.errors import SetupError
+from worker.engines.trtllm.preflight import require_library
+
+# The driver writes here why it gave up.
+FAILURE_FILE = "failure.txt"
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+# Ray and HAProxy put sockets deep in the folder, and a socket's path has 107 bytes at most.
+_MAX_TEMP_PATH_CHARS = 8
+
+
+def serve(config: Config) -> None:
+    """Run a cluster until a signal stops it. Raises SetupError if it cannot start or go on."""
+    for number in _STOP_SIGNALS:
+        # Under nohup the hang-up is ignored, and must stay so.
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, _interrupt)
+    try:
+        gpus = local_gpus()
+        _run(config, _prepare(config, gpus), gpus)
+    except KeyboardInterrupt:
+        say("Stopped.")
+
+
+def _interrupt(_number: int, _frame: FrameType | None) -> None:
+    _ignore_signals()
+    raise KeyboardInterrupt
+
+
+def _ignore_signals() -> None:
+    """A second Ctrl-C must not cut the tidying short."""
+    for number in _STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+
+
+def _prepare(config: Config, gpus: list[Gpu]) -> Blueprint:
+    check_port(config.router.host, config.router.port)
+    if any(
+        (p.engine or config.engine) == "trtllm" for p in config.pools.values() if p.min_replicas
+    ):
+        require_library()
+    say(f"Finding {config.model}")
+    blueprint = draw_blueprint(config, len(gpus))
+    check_blueprint(blueprint)
+    check_gpus(blueprint, gpus)
+    check_memory(blueprint, gpus, available_host_bytes())
+    for spec in blueprint.pools:
+        engine = spec.engine
+        device = f"{engine.gpus:g} GPU each" if engine.gpus else "the CPU"
+        say(f"Pool {spec.pool_name}: {engine.pool.min_replicas} x {engine.name} engine on {device}")
+    for key, section in config.scaled_sections().items():
+        if (section.max_replicas or 0) > section.min_replicas:
+            say(f"Note: {key} stays at min_replicas; Baton does not scale it to max_replicas")
+    if config.weights == "checkpoint" and any(s.engine.name != "sim" for s in blueprint.pools):
+        say("Fetching the weights")
+        fetch_weights(blueprint.router.model)
+    return blueprint
+
+
+def _run(config: Config, blueprint: Blueprint, gpus: list[Gpu]) -> None:
+    model = blueprint.router.model
+    pinned = msgspec.structs.replace(
+        config,
+        model=model.name,
+        revision=model.revision or None,
+        served_name=blueprint.router.served_name,
+    )
+    short = len(tempfile.gettempdir()) <= _MAX_TEMP_PATH_CHARS
+    folder = Path(tempfile.mkdtemp(prefix="baton-", dir=None if short else "/tmp"))
+    keep_logs = False
+    adopt_orphans()
+    try:
+        (folder / "config.json").write_bytes(msgspec.json.encode(pinned))
+        # In its own folder, where no `router.py` of the user's can shadow our packages; in its own
+        # session, so that Ctrl-C comes to us alone. Its standard input tells it if we are killed.
+        driver = subprocess.Popen(
+            [sys.executable, "-m", "cluster.embedded.driver", str(len(gpus))],
+            cwd=folder,
+            env=prepare_environment(folder) | {"PYTHONPATH": _python_path()},
+            stdin=subprocess.PIPE,
+            start_new_session=True,
+        )
+        status = driver.wait()
+        keep_logs = True
+        failure = folder / FAILURE_FILE
+        cause = failure.read_text() if failure.exists() else f"Ray exited with status {status}"
+        raise SetupError(f"{cause} (logs: {folder}/session_latest/logs)")
+    finally:
+        _ignore_signals()
+        kill_descendants()
+        if not keep_logs:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _python_path() -> str:
+    """Ours, made independent of the working folder."""
+    entries = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    return os.pathsep.join(str(Path(entry).resolve()) for entry in entries if entry)

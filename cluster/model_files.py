@@ -1,0 +1,70 @@
+"""Pins the configured model to one commit and fetches it, with errors an operator can act on."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import (
+    GatedRepoError,
+    HFValidationError,
+    LocalEntryNotFoundError,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
+)
+from huggingface_hub.utils.tqdm import disable_progress_bars, enable_progress_bars
+
+from protocol.errors import SetupError
+from protocol.model import DESCRIPTION_FILES, ModelSource
+
+
+def resolve_model(name: str, revision: str | None) -> ModelSource:
+    """Fetches the small files only, so that a model we cannot run fails before its weights come."""
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        return ModelSource(str(folder.resolve()))
+    if name.startswith((".", "/", "~")) or folder.exists():
+        raise SetupError(f"the model {name!r} is not a folder")
+    # Every later look at these files would draw a bar too.
+    _show_progress(False)
+    with _hub_errors(name, revision):
+        snapshot = snapshot_download(name, revision=revision, allow_patterns=DESCRIPTION_FILES)
+    # The hub's cache names a snapshot after its commit.
+    return ModelSource(name, Path(snapshot).name)
+
+
+def fetch_weights(model: ModelSource) -> None:
+    _show_progress(True)
+    with _hub_errors(model.name, model.revision):
+        folder = model.folder(weights=True)
+    if not any(folder.glob("*.safetensors")) and not any(folder.glob("*.engine")):
+        raise SetupError(
+            f"the model {model.name!r} has no safetensors weights; "
+            "to run it without any, set weights: random"
+        )
+
+
+def _show_progress(show: bool) -> None:
+    # The hub's client warns if it is asked for what its own setting has decided.
+    if "HF_HUB_DISABLE_PROGRESS_BARS" not in os.environ:
+        (enable_progress_bars if show else disable_progress_bars)()
+
+
+@contextmanager
+def _hub_errors(name: str, revision: str | None) -> Iterator[None]:
+    try:
+        yield
+    except GatedRepoError:
+        cause = "is gated: accept its terms on the hub and set HF_TOKEN"
+    except RevisionNotFoundError:
+        cause = f"has no revision {revision!r}"
+    except (RepositoryNotFoundError, HFValidationError):
+        cause = "is neither a folder nor on the hub (if it is private, set HF_TOKEN)"
+    except LocalEntryNotFoundError:
+        cause = "is neither a folder nor in the local cache, and the hub did not supply it"
+    except Exception as error:  # the hub's client passes on those of its HTTP library
+        cause = f"could not be downloaded: {str(error).strip().partition(chr(10))[0]}"
+    else:
+        return
+    raise SetupError(f"the model {name!r} {cause}")

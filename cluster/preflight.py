@@ -1,0 +1,96 @@
+"""Finds what would keep a cluster from starting, before Ray takes its time over it."""
+
+import errno
+import math
+import socket
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from cluster.blueprint import Blueprint
+from cluster.hardware import Gpu
+from protocol.errors import SetupError
+from router.text.codec import Codec
+from worker.engines.builtin.architecture import Architecture
+from worker.engines.builtin.sizing import check_fit
+from worker.engines.sim.words import word_tokens
+from worker.engines.trtllm.preflight import check_pools
+from worker.server import WorkerSpec
+
+_GIB = 1 << 30
+# Ray's own processes, Serve's controller and a router.
+_RAY_BYTES = 3 * _GIB // 2
+
+
+def check_blueprint(blueprint: Blueprint) -> None:
+    """What is wrong on any machine."""
+    folder = blueprint.router.model.folder()
+    for spec in blueprint.pools:
+        engine = spec.engine
+        with _naming(spec):
+            if engine.name != "trtllm" and (keys := engine.pool.trtllm_only_keys()):
+                raise SetupError(f"{keys[0]} needs engine: trtllm, and this is {engine.name}")
+            if engine.gpus > 1 and (engine.name != "trtllm" or engine.gpus % 1):
+                raise SetupError("gpus_per_worker above 1 must be whole, and needs engine: trtllm")
+        if engine.name == "builtin":
+            Architecture.read(folder)
+        elif engine.name == "sim":
+            word_tokens(folder)
+    if pools := {s.pool_name: s.engine for s in blueprint.pools if s.engine.name == "trtllm"}:
+        check_pools(pools)
+    Codec(folder)
+
+
+def check_gpus(blueprint: Blueprint, gpus: Sequence[Gpu]) -> None:
+    """Packs the workers onto the GPUs, as one that fits nowhere would wait for ever."""
+    shares = [s.engine.gpus for s in blueprint.pools for _ in range(s.engine.pool.min_replicas)]
+    needed = sum(math.ceil(share) for share in shares if share >= 1)
+    room: list[float] = []
+    for share in sorted((each for each in shares if 0 < each < 1), reverse=True):
+        room.sort()
+        if not room or room[-1] < share - 1e-9:
+            room.append(1)
+        room[-1] -= share
+    if needed + len(room) > len(gpus):
+        raise SetupError(
+            f"the pools need {needed + len(room)} GPU(s) and this machine has {len(gpus)}: "
+            "lower min_replicas or gpus_per_worker (a fraction shares a GPU, 0 uses the CPU)"
+        )
+
+
+def check_memory(blueprint: Blueprint, gpus: Sequence[Gpu], host_bytes: int) -> None:
+    needed_bytes = _RAY_BYTES
+    for spec in blueprint.pools:
+        engine = spec.engine
+        if engine.name != "builtin":
+            continue
+        with _naming(spec):
+            if engine.gpus:
+                check_fit(engine, int(min(gpu.free_bytes for gpu in gpus) * engine.gpus))
+            else:
+                needed_bytes += engine.pool.min_replicas * check_fit(engine, host_bytes)
+    if needed_bytes > host_bytes:
+        raise SetupError(
+            f"Ray and the workers need {needed_bytes / _GIB:.1f} GiB of memory and "
+            f"{host_bytes / _GIB:.1f} GiB is available: use fewer workers, a smaller model "
+            "or a lower kv_cache_tokens"
+        )
+
+
+def check_port(host: str, port: int) -> None:
+    try:
+        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        socket.create_server(address, family=family).close()
+    except (OSError, UnicodeError) as error:
+        if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
+            raise SetupError(
+                f"port {port} on {host} is taken; choose another with --port"
+            ) from None
+        raise SetupError(f"cannot listen on {host}, port {port}: {error}") from None
+
+
+@contextmanager
+def _naming(spec: WorkerSpec) -> Iterator[None]:
+    try:
+        yield
+    except SetupError as error:
+        raise SetupError(f"pools.{spec.pool_name}: {error}") from None

@@ -1,0 +1,1 @@
+"""The HTTP routes, and OpenAI's request and reply formats."""

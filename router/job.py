@@ -1,0 +1,78 @@
+"""One request's state while the cluster works on it."""
+
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
+
+from protocol import worker_pb2 as pb
+from protocol.errors import RequestError
+from router.worker_view import Booking, WorkerView
+
+FinishReason = Literal["stop", "length"]
+
+
+class Listener(Protocol):
+    """Gets tokens, then one call of `on_finish` or `on_error`, unless it cancels the job first."""
+
+    def on_token(self, token: int, logprobs: pb.TokenLogprobs | None) -> None: ...
+
+    def on_finish(self, reason: FinishReason) -> None: ...
+
+    def on_error(self, error: RequestError) -> None: ...
+
+
+@dataclass(slots=True)
+class Trace:
+    """The path that a request took, as `X-Baton-Trace` shows it."""
+
+    prefill_worker: str | None = None
+    decode_worker: str | None = None
+    transferred_tokens: int = 0
+    transport: str | None = None
+    queue_ms: float = 0
+    prefill_ms: float = 0
+    transfer_ms: float = 0
+    migrations: int = 0
+    accepted_draft_tokens: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Leg:
+    """One order of a job, on one worker."""
+
+    worker: WorkerView
+    order_id: int
+    hand_off: bool
+
+
+@dataclass(frozen=True, slots=True)
+class HeldKv:
+    leg: Leg
+    ticket: bytes
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    # The first order, less its id. `max_tokens` of 0 stands for whatever the worker has room for.
+    template: pb.WorkOrder
+    listener: Listener
+    keys: list[int] = field(default_factory=list)
+    generated: list[int] = field(default_factory=list)
+    # Prompt tokens that no worker had to compute.
+    cached_tokens: int = 0
+    trace: Trace = field(default_factory=Trace)
+    leg: Leg | None = None
+    # The decode worker, from its choosing until the hand-off.
+    reserved: tuple[WorkerView, Booking] | None = None
+    # From the hand-off until the decode worker's first token.
+    held: HeldKv | None = None
+    # Workers that refused or failed this job.
+    avoid: set[str] = field(default_factory=set)
+
+    def finish_reason(self) -> FinishReason | None:
+        """Whether the tokens so far are the whole reply."""
+        sampling = self.template.sampling
+        if not self.generated:
+            return None
+        if self.generated[-1] in sampling.stop_token_ids:
+            return "stop"
+        return "length" if len(self.generated) >= sampling.max_tokens else None

@@ -1,0 +1,38 @@
+"""Cuts streamed text at the first stop string, however the text is divided."""
+
+from collections.abc import Sequence
+
+
+class StopStrings:
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = stops
+        self._held = ""
+        self.matched = False
+
+    def push(self, text: str) -> str:
+        """The text that can no longer be part of a stop string. Not to be called once matched."""
+        if not self._stops:
+            return text
+        text = self._held + text
+        # The one that is complete first wins, as it would if text came a character at a time.
+        matches = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
+        if matches:
+            self.matched, self._held = True, ""
+            return text[: min(matches)[1]]
+        safe_chars = min(_possible_start(text, stop) for stop in self._stops)
+        self._held = text[safe_chars:]
+        return text[:safe_chars]
+
+    def flush(self) -> str:
+        held, self._held = self._held, ""
+        return held
+
+
+def _possible_start(text: str, stop: str) -> int:
+    """Where the longest end of `text` that begins `stop` starts; its length if there is none."""
+    at = max(0, len(text) - len(stop) + 1)
+    while (at := text.find(stop[0], at)) >= 0:
+        if stop.startswith(text[at:]):
+            return at
+        at += 1
+    return len(text)

@@ -1,0 +1,102 @@
+"""A real `baton serve`, started as its user would start it."""
+
+import fcntl
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import urllib.request
+from contextlib import contextmanager
+from pathlib import Path
+
+import openai
+import psutil
+import yaml
+
+from tests.support.waiting import wait_until
+
+BATON = [sys.executable, "-P", "-m", "cluster.cli"]
+_START_DEADLINE_S = 280
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+@contextmanager
+def one_cluster_at_a_time():
+    """Two starting together starve a small machine, also from different test runs."""
+    with Path(tempfile.gettempdir(), f"baton-tests-{os.getuid()}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+class Cluster:
+    def __init__(self, process, port, log_path):
+        self.process = process
+        self.port = port
+        self.url = f"http://127.0.0.1:{port}"
+        self.client = openai.OpenAI(
+            base_url=f"{self.url}/v1",
+            api_key="unused",
+            max_retries=0,
+            default_headers={"X-Baton-Trace": "1"},
+        )
+        self._log_path = log_path
+
+    @property
+    def output(self):
+        return self._log_path.read_text()
+
+    def get(self, path):
+        with urllib.request.urlopen(self.url + path, timeout=30) as response:
+            return json.load(response)
+
+    def workers(self, role=None):
+        return [each for each in self.get("/v1/cluster")["workers"] if role in (None, each["role"])]
+
+    def wait_until_idle(self):
+        held = ("active_requests", "used_blocks", "leases")
+        wait_until(lambda: not any(worker[key] for worker in self.workers() for key in held))
+
+    def processes(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+    def wait_until_ready(self):
+        def is_ready():
+            assert self.process.poll() is None, self.output
+            return "Baton is ready" in self.output
+
+        wait_until(is_ready, _START_DEADLINE_S)
+
+    def stop(self, number=signal.SIGTERM):
+        self.process.send_signal(number)
+        return self.process.wait(60)
+
+
+@contextmanager
+def run_cluster(folder, config, *, env=None, command=BATON, wait=True):
+    """Runs `baton serve` in `folder`, on a free port, with `config` as its file."""
+    (folder / "baton.yaml").write_text(yaml.safe_dump(config))
+    log_path = folder / "baton.log"
+    with one_cluster_at_a_time(), log_path.open("w") as log:
+        port = free_port()
+        process = subprocess.Popen(
+            [*command, "serve", "-c", "baton.yaml", "--port", str(port)],
+            cwd=folder,
+            env=os.environ | (env or {}),
+            stdout=log,
+            stderr=subprocess.STDOUT,
+        )
+        cluster = Cluster(process, port, log_path)
+        try:
+            if wait:
+                cluster.wait_until_ready()
+            yield cluster
+        finally:
+            cluster.client.close()
+            cluster.stop()
