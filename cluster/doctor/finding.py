@@ -1,0 +1,22 @@
+"""One thing that the doctor found."""
+
+from dataclasses import dataclass
+from typing import Literal, Self
+
+
+@dataclass(frozen=True)
+class Finding:
+    level: Literal["ok", "warn", "fail"]
+    topic: str
+    detail: str
+    # Empty only if all is well, or the detail says what to do.
+    remedy: str = ""
+
+    @classmethod
+    def of_error(cls, topic: str, error: Exception) -> Self:
+        """For a SetupError, whose one line has its own remedy."""
+        return cls("fail", topic, " ".join(str(error).split()))
+
+    def __str__(self) -> str:
+        line = f"{self.level:<5}{self.topic}: {self.detail}"
+        return f"{line}\n     remedy: {self.remedy}" if self.remedy else line
