@@ -11,7 +11,7 @@ GIB = 2**30
 _VALUE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 # The CUDA context, library workspaces and graphs; on the CPU, the interpreter with torch loaded.
 _GPU_RUNTIME_BYTES = 2 * GIB
-_CPU_RUNTIME_BYTES = GIB // 4
+_CPU_RUNTIME_BYTES = GIB // 2
 # Host memory is shared with everything else, so the default pool there is modest.
 _CPU_POOL_CONTEXTS = 4
 _CPU_POOL_BYTES = GIB

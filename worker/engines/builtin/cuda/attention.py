@@ -25,24 +25,25 @@ _MERGE_TILE = 8
 
 @dataclass(frozen=True)
 class Tiling:
-    """Launch shapes. Stages count the load of block numbers as well as that of KV."""
+    """Launch shapes. The defaults were measured on an H100, with bfloat16 heads of 128."""
 
     prefill_rows: int = 128
-    prefill_keys: int = 64
+    prefill_keys: int = 128
     prefill_warps: int = 8
     prefill_stages: int = 3
     decode_keys: int = 64
     decode_warps: int = 4
     decode_stages: int = 3
-    decode_programs_per_sm: int = 4
+    decode_programs_per_sm: int = 2
 
     @classmethod
-    def choose(cls, head_bytes: int, shared_memory_bytes: int) -> Self:
-        """The defaults suit 16-bit heads of up to 128 on an A100 or H100. Others need less room."""
-        if head_bytes <= 256 and shared_memory_bytes >= 160 * 1024:
-            return cls()
-        rows, keys = (64, 32) if head_bytes <= 512 else (16, 16)
-        return cls(rows, keys, prefill_warps=4, prefill_stages=2, decode_keys=keys)
+    def choose(cls, head_dim: int, dtype: torch.dtype, shared_memory_bytes: int) -> Self:
+        """Wider values, wider heads and smaller GPUs get tiles that need less shared memory."""
+        if dtype.itemsize > 2 or head_dim > 128:
+            return cls(32, 16, prefill_warps=4, prefill_stages=2, decode_keys=16)
+        if shared_memory_bytes < 200 * 1024:
+            return cls(64, 64, prefill_warps=4)
+        return cls()
 
 
 def attend(qkv: Tensor, kv: Tensor, window: int | None, step: Step, tiling: Tiling) -> Tensor:

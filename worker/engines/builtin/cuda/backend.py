@@ -31,8 +31,9 @@ class CudaBackend:
     ) -> None:
         self._device = pool.values.device
         gpu = torch.cuda.get_device_properties(self._device)
-        head_bytes = model.head_dim * pool.values.element_size()
-        tiling = Tiling.choose(head_bytes, gpu.shared_memory_per_multiprocessor)
+        tiling = Tiling.choose(
+            model.head_dim, pool.values.dtype, gpu.shared_memory_per_multiprocessor
+        )
         decode_programs = gpu.multi_processor_count * tiling.decode_programs_per_sm
         self._weights = weights
         self._ops = TritonOps(model, pool, rotations, tiling)
