@@ -1,0 +1,40 @@
+import os
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+
+import pytest
+import torch
+
+# Read as each kernel is defined, so it is set before anything here can import Triton.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+from triton.runtime import JITFunction, interpreter
+
+from tests.support.tiny_models import save_tiny_model
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory: pytest.TempPathFactory) -> Callable[[str], Path]:
+    """A family's tiny checkpoint, shared between tests: do not change its files."""
+    return cache(lambda family: save_tiny_model(tmp_path_factory.mktemp(family), family))
+
+
+@pytest.fixture(autouse=not torch.cuda.is_available())
+def _working_interpreter(monkeypatch: pytest.MonkeyPatch) -> None:
+    patch_tensor = interpreter._patch_lang_tensor
+    interpreted = cache(interpreter.InterpretedFunction)
+
+    def patch_with_index(tensor, scope):
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
+    def call_interpreted(self, *args, **kwargs):
+        return interpreted(self.fn)(*args, **kwargs)
+
+    # Triton 3.6 takes a loop bound as int() of a 1-D array, which numpy 2.4 refuses.
+    monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch_with_index)
+    # Another folder's tests may have imported Triton first, through transformers. Its own library
+    # (tl.sum and the like) is then defined for the compiler.
+    monkeypatch.setattr(JITFunction, "__call__", call_interpreted)

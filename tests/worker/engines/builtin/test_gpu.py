@@ -1,0 +1,77 @@
+"""What only a GPU can show: the tuned bfloat16 path, warm-up, large pools and sharing."""
+
+import math
+import random
+
+import pytest
+import torch
+import triton
+from transformers import AutoModelForCausalLM
+
+from protocol.worker_pb2 import Sampling
+from tests.support.tiny_models import FAMILIES, reference_logits, save_tiny_model
+from tests.worker.engines.builtin.helpers import (
+    GREEDY,
+    ON_GPU,
+    error_over_mixed_steps,
+    generate,
+    make_spec,
+    relative_error,
+    scattered_tables,
+)
+from worker.engines.builtin.runner import BuiltinRunner
+from worker.engines.paged.runner import Chunk
+
+pytestmark = pytest.mark.skipif(not ON_GPU, reason="needs a CUDA GPU")
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_bfloat16_logits_are_as_close_as_transformers_own(tmp_path, family):
+    shape = {"hidden_size": 512, "num_attention_heads": 8, "head_dim": 128}
+    folder = save_tiny_model(tmp_path, family, **shape)
+    tokens = random.Random(0).choices(range(512), k=1000)
+    peer = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
+    with torch.inference_mode():
+        peer_logits = peer(torch.tensor([tokens])).logits[0]
+    peer_error = relative_error(peer_logits, reference_logits(folder, tokens))
+
+    runner = BuiltinRunner(make_spec(folder, 4096, gpus=1, block_tokens=32))
+    runner.memory.values.fill_(math.nan)
+    error = error_over_mixed_steps(runner.logits, folder, [1, 32, 33, 700, 1000], 32, 128, 200)
+    print(f"{family}: worst relative error {error:.4f}; transformers' {peer_error:.4f}")
+    assert error < 1.25 * peer_error
+
+
+def test_nothing_compiles_after_warm_up(tmp_path, monkeypatch):
+    # A shape of its own, so that no other test has compiled its kernels.
+    folder = save_tiny_model(tmp_path, "qwen3", hidden_size=80, head_dim=40, vocab_size=515)
+    compiled = []
+    hook = "jit_post_compile_hook"
+    monkeypatch.setattr(triton.knobs.runtime, hook, lambda **call: compiled.append(call["repr"]))
+    runner = BuiltinRunner(make_spec(folder, gpus=1))
+    assert compiled
+    compiled.clear()
+    for count in (1, 2, 3, 16, 17, 24):
+        prompts = [[7] * (1 + row) for row in range(count)]
+        for sampling in (GREEDY, Sampling(temperature=0.5, top_k=count, top_p=0.5)):
+            generate(runner.run, prompts, scattered_tables([30] * count, 4, 512), 3, sampling)
+    assert compiled == []
+
+
+def test_two_half_gpu_workers_fit_and_reach_their_last_blocks(tiny):
+    spec = make_spec(tiny("llama"), kv_cache_tokens=None, gpus=0.5)
+    total_bytes = torch.cuda.mem_get_info()[1]
+    for runner in [BuiltinRunner(spec), BuiltinRunner(spec)]:
+        blocks = runner.memory.total_blocks
+        assert 0.3 < blocks * runner.memory.block_bytes / total_bytes < 0.5
+        logits = [
+            torch.cat(
+                [
+                    runner.logits([Chunk([3, 4, 5, 6, 7], 0, table, GREEDY)]),
+                    runner.logits([Chunk([8], 5, table, GREEDY)]),
+                ]
+            )
+            for table in ([0, 1], [blocks - 1, blocks - 2])
+        ]
+        assert torch.equal(*logits)
+        assert runner.memory.read(blocks - 1) == runner.memory.read(0)

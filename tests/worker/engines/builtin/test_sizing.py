@@ -1,0 +1,49 @@
+import pytest
+
+from benchmarks.llama_8b import write_config
+from tests.worker.engines.builtin.helpers import make_spec, one_line_error
+from worker.engines.builtin.architecture import Architecture
+from worker.engines.builtin.sizing import GIB, Footprint, check_fit
+
+
+def footprint(spec):
+    return Footprint.of(spec, Architecture.read(spec.model.folder()))
+
+
+@pytest.fixture
+def llama_8b(tmp_path):
+    return write_config(tmp_path)
+
+
+def test_the_least_bytes_are_exactly_enough(llama_8b):
+    spec = make_spec(llama_8b, kv_cache_tokens=8192, gpus=1)
+    least = check_fit(spec, 80 * GIB)
+    assert least - footprint(spec).working_bytes == 2 * 8_030_261_248 + GIB
+    assert check_fit(spec, least) == least
+    with one_line_error(r"weights 14\.96, KV cache 1\.00.*kv_cache_tokens"):
+        check_fit(spec, least - 1)
+
+
+@pytest.mark.parametrize(
+    ("memory_gib", "remedy"),
+    [(8, "smaller model"), (16, "step_tokens"), (24, "max_context_tokens")],
+)
+def test_the_remedy_fits_the_shortfall(llama_8b, memory_gib, remedy):
+    spec = make_spec(llama_8b, kv_cache_tokens=None, gpus=1, max_context_tokens=131_072)
+    with one_line_error(f"has {memory_gib}.00 GiB.*{remedy}"):
+        check_fit(spec, memory_gib * GIB)
+
+
+def test_a_gpu_pool_takes_what_is_left_unless_its_size_is_set(llama_8b):
+    sizes = footprint(make_spec(llama_8b, kv_cache_tokens=None, gpus=0.5))
+    used = (
+        sizes.weight_bytes + sizes.working_bytes + sizes.pool_blocks(40 * GIB) * sizes.block_bytes
+    )
+    assert 0 <= 40 * GIB - used < sizes.block_bytes
+    assert footprint(make_spec(llama_8b, kv_cache_tokens=41, gpus=1)).pool_blocks(40 * GIB) == 11
+
+
+@pytest.mark.parametrize(("context_tokens", "pool_tokens"), [(256, 1024), (8192, 4096)])
+def test_a_cpu_pool_holds_four_contexts_within_a_gibibyte(llama_8b, context_tokens, pool_tokens):
+    spec = make_spec(llama_8b, kv_cache_tokens=None, max_context_tokens=context_tokens)
+    assert footprint(spec).pool_blocks(500 * GIB) * spec.block_tokens == pool_tokens
