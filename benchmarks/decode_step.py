@@ -7,8 +7,6 @@ wait for its tokens. Its floor is the model's matrix products alone, replayed fr
 plus the KV bytes at 3.0 TB/s (decode) or cuDNN's causal attention (prefill).
 """
 
-import argparse
-import json
 import random
 import statistics
 import tempfile
@@ -19,6 +17,7 @@ from pathlib import Path
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from benchmarks.figures import argument_parser, save
 from benchmarks.llama_8b import write_config
 from protocol.model import ModelSource
 from protocol.worker_pb2 import Sampling
@@ -135,11 +134,7 @@ def start_runner(folder: Path) -> BuiltinRunner:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Time the builtin engine's steps on a GPU.")
-    default_output = Path(__file__).parent / "results" / "decode_step.json"
-    parser.add_argument("--output", type=Path, default=default_output)
-    output = parser.parse_args().output
-
+    output = argument_parser("decode_step", __doc__).parse_args().output
     with tempfile.TemporaryDirectory() as folder:
         model = Architecture.read(write_config(Path(folder)))
         runner = start_runner(Path(folder))
@@ -157,10 +152,7 @@ def main() -> None:
     attention_ms = cudnn_attention_ms(model, sequences, tokens)
     steps[f"prefill_{sequences}x{tokens}"] = measure(runner, chunks, attention_ms, repeats=5)
 
-    for name, figures in steps.items():
-        print(f"{name:16}", *(f"{key} {value:7.2f} " for key, value in figures.items()))
-    results = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__, "steps": steps}
-    output.write_text(json.dumps(results, indent=2) + "\n")
+    save({"gpu": torch.cuda.get_device_name(), "torch": torch.__version__, "steps": steps}, output)
 
 
 if __name__ == "__main__":

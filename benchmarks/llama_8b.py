@@ -3,6 +3,8 @@
 import json
 from pathlib import Path
 
+from tokenizers import Tokenizer, models, pre_tokenizers
+
 CONFIG = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",
@@ -34,4 +36,15 @@ def write_config(folder: Path) -> Path:
     """Write config.json into `folder`, and return the folder."""
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(CONFIG, indent=2) + "\n")
+    return folder
+
+
+def write_model(folder: Path) -> Path:
+    """The configuration, and a made-up tokeniser of the same size with a word for each token."""
+    write_config(folder)
+    vocabulary = {f"w{token}": token for token in range(CONFIG["vocab_size"])}
+    tokenizer = Tokenizer(models.WordLevel(vocabulary, unk_token="w0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "chat_template.jinja").write_text("{{ messages | join(' ', 'content') }}")
     return folder

@@ -54,7 +54,7 @@ def override(
         pools = [pool for pool in document["pools"].values() if pool["role"] == role]
         if len(pools) > 1 or (not pools and role in document["pools"]):
             raise SetupError(f"--{role} cannot tell which pool is meant; set min_replicas instead")
-        pool = pools[0] if pools else document["pools"].setdefault(role, {})
+        pool = pools[0] if pools else document["pools"].setdefault(role, {"role": role})
         pool |= {"min_replicas": count, "max_replicas": count}
     return parse_config(document)
 

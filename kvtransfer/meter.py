@@ -8,8 +8,10 @@ from protocol.logs import log
 # UCX falls back to TCP without a word, and then moves about 0.5 GB/s between GPUs.
 SLOW_GPU_GB_PER_S = 5.0
 SLOW_HOST_GB_PER_S = 0.25
-# Less than this measures latency, not speed.
-_WINDOW_BYTES = 32 << 20
+# A smaller transfer measures latency, not speed.
+_LEAST_JUDGED_BYTES = 8 << 20
+# Enough that one delayed transfer of that size raises no warning.
+_WINDOW_BYTES = 64 << 20
 _LOG_INTERVAL_S = 60
 
 
@@ -43,6 +45,8 @@ class TransferMeter:
         if totals.transfers == 1:
             # It pays for connecting, so it is shown but not judged.
             log.info("first KV transfer over %s: %s", transport, _describe(totals))
+            return
+        if size_bytes < _LEAST_JUDGED_BYTES:
             return
         window = self._windows.setdefault(transport, Totals())
         window.add(size_bytes, seconds)

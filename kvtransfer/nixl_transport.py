@@ -82,19 +82,13 @@ class NixlTransport:
             raise TransferError(f"NIXL: {type(error).__name__}: {error}") from error
 
     def _open(self) -> NixlRegion:
-        # Otherwise UCX turns CUDA IPC reads off wherever it sees no NVLink: 0.5 GB/s, not 1,000.
-        os.environ.setdefault("UCX_CUDA_IPC_ENABLE_GET_ZCOPY", "on")
+        memory = self._memory
+        if memory.gpu_index is not None:
+            _prepare_for_gpu(memory.gpu_index)
         os.environ.setdefault("NIXL_LOG_LEVEL", "WARN")
         # The bindings, because the Python wrapper has no way to set the progress delay.
         from nixl import _bindings as nixl
 
-        memory = self._memory
-        if memory.gpu_index is not None:
-            import torch
-
-            # UCX uses the calling thread's CUDA context, and a new thread has none.
-            torch.cuda.set_device(memory.gpu_index)
-            torch.cuda.current_stream().query()
         config = nixl.nixlAgentConfig()
         # Without the holder's progress thread, a read of host memory never finishes.
         config.useProgThread = True
@@ -176,6 +170,16 @@ class _Request:
     started_s: float = 0
     handle: int | None = None
     seconds: float | None = None
+
+
+def _prepare_for_gpu(gpu_index: int) -> None:
+    import torch
+
+    # Otherwise UCX turns CUDA IPC reads off wherever it sees no NVLink: 0.5 GB/s, not 1,000.
+    os.environ.setdefault("UCX_CUDA_IPC_ENABLE_GET_ZCOPY", "on")
+    # UCX uses the calling thread's CUDA context, and a new thread has none.
+    torch.cuda.synchronize(gpu_index)
+    torch.cuda.set_device(gpu_index)
 
 
 def merge_runs(source: Sequence[int], into: Sequence[int]) -> NDArray[np.uint64]:

@@ -1,6 +1,7 @@
 """The one logger of every Baton process. Prompts and replies are never written to it."""
 
 import logging
+import sys
 
 log = logging.getLogger("baton")
 
@@ -8,7 +9,8 @@ log = logging.getLogger("baton")
 def log_to_stderr() -> None:
     """Ray collects a replica's standard error, but sets up no logger of ours."""
     if not log.handlers:
-        handler = logging.StreamHandler()
+        # The real one: Serve may have replaced sys.stderr with a file of its own.
+        handler = logging.StreamHandler(sys.__stderr__)
         handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
         log.addHandler(handler)
         log.setLevel(logging.INFO)

@@ -1,5 +1,6 @@
 """The process that runs Ray for `baton serve`. Its working folder is the cluster's own."""
 
+import io
 import json
 import logging
 import os
@@ -12,7 +13,7 @@ import threading
 import time
 from http.client import HTTPConnection, HTTPException
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, TextIO
 
 import msgspec
 import ray
@@ -39,6 +40,7 @@ _WATCH_INTERVAL_S = 5
 
 def main() -> NoReturn:
     adopt_orphans()
+    sys.stderr = _WithoutServeChatter(sys.stderr)
     threading.Thread(target=_end_with_launcher, daemon=True).start()
     try:
         config = read_config(Path("config.json"))
@@ -55,6 +57,24 @@ def main() -> NoReturn:
         Path(FAILURE_FILE).write_text(_last_line(str(error)) or type(error).__name__)
     # Ray's exit handlers would wait for processes that the launcher is about to end.
     os._exit(1)
+
+
+class _WithoutServeChatter(io.TextIOBase):
+    """Passes on what routers and workers log. What Serve says of itself stays in its log files."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+        self._partial_line = ""
+
+    def write(self, text: str) -> int:
+        *lines, self._partial_line = (self._partial_line + text).split("\n")
+        for line in lines:
+            if not re.match(r"(\x1b\[\d+m)*\(ServeController |INFO .* serve \d+ --", line):
+                print(line, file=self._stream, flush=True)
+        return len(text)
+
+    def fileno(self) -> int:
+        return self._stream.fileno()
 
 
 def _end_with_launcher() -> NoReturn:

@@ -40,10 +40,13 @@ def prepare_environment(folder: Path) -> dict[str, str]:
         **serve_environment(open_files_limit),
         **dict(zip(_PORT_SETTINGS, map(str, _free_ports(len(_PORT_SETTINGS))), strict=True)),
         **{name: str(folder / file) for name, file in _FILE_SETTINGS.items()},
+        # The default, a syslog address, has HAProxy open UDP sockets on every interface.
+        "RAY_SERVE_HAPROXY_LOG_TARGET": os.devnull,
         "UCX_NET_DEVICES": "lo",
         "HF_HUB_DISABLE_TELEMETRY": "1",
         "PYTHONUSERBASE": site.getuserbase(),
         "RAY_DEDUP_LOGS": "0",
+        "RAY_COLOR_PREFIX": "0",
         # Replicas have environments of their own, so spare workers would never be used.
         "RAY_enable_worker_prestart": "0",
     }

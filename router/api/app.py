@@ -148,6 +148,8 @@ def _describe(worker: WorkerView) -> Json:
         "leases": load.leases,
         "computed_prompt_tokens": load.computed_prompt_tokens,
         "preemptions": load.preemptions,
+        "received_bytes": load.received_bytes,
+        "copy_s": load.copy_s,
     }
 
 

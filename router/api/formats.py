@@ -76,7 +76,8 @@ class ReplyFormat(ABC):
         }
         reply: Json = {**self._head, "choices": [choice]}
         if self._trace and piece.finish_reason:
-            reply["baton"] = msgspec.to_builtins(self._job.trace)
+            trace = msgspec.to_builtins(self._job.trace)
+            reply["baton"] = {k: round(v, 3) if k.endswith("_ms") else v for k, v in trace.items()}
         return reply
 
     def _usage(self) -> Json:

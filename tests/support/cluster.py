@@ -36,10 +36,10 @@ def one_cluster_at_a_time():
 
 
 class Cluster:
-    def __init__(self, process, port, log_path):
+    def __init__(self, process, host, port, log_path):
         self.process = process
         self.port = port
-        self.url = f"http://127.0.0.1:{port}"
+        self.url = f"http://{host}:{port}"
         self.client = openai.OpenAI(
             base_url=f"{self.url}/v1",
             api_key="unused",
@@ -92,7 +92,9 @@ def run_cluster(folder, config, *, env=None, command=BATON, wait=True):
             stdout=log,
             stderr=subprocess.STDOUT,
         )
-        cluster = Cluster(process, port, log_path)
+        cluster = Cluster(
+            process, config.get("router", {}).get("host", "127.0.0.1"), port, log_path
+        )
         try:
             if wait:
                 cluster.wait_until_ready()
@@ -100,3 +102,11 @@ def run_cluster(folder, config, *, env=None, command=BATON, wait=True):
         finally:
             cluster.client.close()
             cluster.stop()
+
+
+def plant_shadowing_modules(folder):
+    """A user's own modules, with the names of ours."""
+    (folder / "worker").mkdir()
+    for name in ("router.py", "cluster.py", "protocol.py", "worker/__init__.py"):
+        (folder / name).write_text(f"raise SystemExit('the user\\'s {name} was imported')\n")
+    return folder

@@ -59,6 +59,11 @@ def make_order(prompt, generated=(), *, hand_off=False, ticket=b"", cache_salt="
     )
 
 
+def is_idle(load):
+    waiting = (load.active_requests, load.queued_tokens, load.wanted_blocks)
+    return not any((*waiting, load.used_blocks, load.leases))
+
+
 @dataclass
 class Outcome:
     order_id: int
@@ -96,12 +101,7 @@ class WorkerClient:
         return outcome
 
     async def wait_until_idle(self):
-        def is_idle():
-            load = self.load
-            held = (load.active_requests, load.queued_tokens, load.wanted_blocks, load.leases)
-            return not any(held) and not load.used_blocks
-
-        await eventually(is_idle)
+        await eventually(lambda: is_idle(self.load))
 
     async def close(self):
         self.task.cancel()

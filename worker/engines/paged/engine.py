@@ -77,6 +77,9 @@ class PagedEngine:
     def load(self) -> Load:
         load = self._scheduler.load()
         load.leases = len(self._exchange.leases)
+        for totals in self._exchange.meter.totals.values():
+            load.received_bytes += totals.bytes
+            load.copy_s += totals.seconds
         return load
 
     def check_health(self) -> None:

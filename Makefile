@@ -1,0 +1,52 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PROTOC := $(BIN)/python -m grpc_tools.protoc -I. protocol/*.proto
+
+.PHONY: serve test test-slow test-oldest lint format stubs
+
+# make serve ARGS="--engine sim --decode 2"
+serve: .venv/.serve
+	@exec $(BIN)/baton serve $(ARGS)
+
+test: .venv/.dev
+	$(BIN)/pytest $(ARGS)
+
+test-slow: .venv/.dev
+	$(BIN)/pytest -m slow $(ARGS)
+
+# At the versions that stable TensorRT-LLM pins.
+test-oldest: .venv-oldest/.dev
+	.venv-oldest/bin/pytest tests/router tests/cluster tests/worker/engines/trtllm $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	@fresh=$$(mktemp -d) && trap 'rm -r "$$fresh"' EXIT \
+	&& $(PROTOC) --python_out=$$fresh --pyi_out=$$fresh --grpc_python_out=$$fresh \
+	&& for stub in $$fresh/protocol/*; do \
+		cmp $$stub protocol/$${stub##*/} || { echo "The stubs are stale: run make stubs"; exit 1; }; \
+	done
+
+format: .venv/.dev
+	$(BIN)/ruff check --fix --exit-zero --quiet .
+	$(BIN)/ruff format .
+
+stubs: .venv/.dev
+	$(PROTOC) --python_out=. --pyi_out=. --grpc_python_out=.
+
+.venv/bin/python .venv-oldest/bin/python:
+	$(PYTHON) -m venv $(@:/bin/python=)
+
+.venv/.serve: pyproject.toml constraints.txt | .venv/bin/python
+	$(BIN)/pip install --constraint constraints.txt --editable .
+	@touch $@
+
+.venv/.dev: pyproject.toml constraints.txt | .venv/bin/python
+	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	@touch $@ .venv/.serve
+
+.venv-oldest/.dev: pyproject.toml constraints-oldest.txt | .venv-oldest/bin/python
+	.venv-oldest/bin/pip install --constraint constraints-oldest.txt --editable '.[dev]'
+	@touch $@

@@ -1,0 +1,175 @@
+"""Two exchanges over real gRPC and real NIXL, moving host memory."""
+
+import asyncio
+import sys
+
+import numpy as np
+import pytest
+
+from kvtransfer.errors import TransferError
+from kvtransfer.exchange import Exchange, parse_ticket
+from kvtransfer.nixl_transport import merge_runs
+from kvtransfer.peer import Peer
+from kvtransfer.settings import TransferSettings
+from protocol.errors import SetupError
+from protocol.rpc import create_server
+from protocol.transfer_pb2_grpc import add_TransferServicer_to_server
+from protocol.worker_pb2 import KvLayout
+from tests.support.waiting import eventually
+
+TRANSPORTS = ["nixl", "grpc"]
+
+
+class HostMemory:
+    block_bytes = 1 << 16
+    total_blocks = 16
+    gpu_index = None
+
+    def __init__(self, seed):
+        shape = (self.total_blocks, self.block_bytes)
+        self.blocks = np.random.default_rng(seed).integers(256, size=shape, dtype=np.uint8)
+        self.address = self.blocks.ctypes.data
+
+    def read(self, block):
+        return self.blocks[block].tobytes()
+
+    def write(self, block, data):
+        self.blocks[block] = np.frombuffer(data, np.uint8)
+
+
+class Side:
+    def __init__(self, number, settings):
+        self.server, address = create_server("127.0.0.1", "secret")
+        self.exchange = Exchange(f"worker-{number}", address, "secret", settings)
+        self.memory = HostMemory(number)
+        self.events = []
+        add_TransferServicer_to_server(self.exchange.service, self.server)
+
+    def offer(self, blocks):
+        ticket = self.exchange.offer(1, 10, lambda: self.events.append("ended"), blocks=blocks)
+        return parse_ticket(ticket)
+
+    async def pull(self, ticket, into, skip_blocks=0):
+        return await self.exchange.pull(
+            ticket, skip_blocks, into, lambda: self.events.append("settled")
+        )
+
+
+@pytest.fixture
+async def open_side():
+    sides = []
+
+    async def start(transport="auto", layout=None, **settings):
+        side = Side(len(sides), TransferSettings(transport=transport, **settings))
+        sides.append(side)
+        await side.server.start()
+        await side.exchange.open(KvLayout(**layout or {}), side.memory)
+        return side
+
+    yield start
+    for side in sides:
+        await side.server.stop(None)
+        await side.exchange.close()
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
+async def test_only_the_blocks_that_the_reader_lacks_move(open_side, transport):
+    holder, reader = await open_side(transport), await open_side(transport)
+    expected = reader.memory.blocks.copy()
+    expected[[4, 5, 0, 15]] = holder.memory.blocks[[7, 8, 2, 11]]
+    pulled = await reader.pull(holder.offer([3, 7, 8, 2, 11]), [4, 5, 0, 15], skip_blocks=1)
+    assert pulled.transport == transport
+    assert np.array_equal(reader.memory.blocks, expected)
+    assert (holder.events, reader.events) == (["ended"], ["settled"])
+    assert reader.exchange.meter.totals[transport].bytes == 4 * HostMemory.block_bytes
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
+async def test_a_read_that_outlives_its_lease_is_refused(open_side, transport, monkeypatch):
+    holder, reader = await open_side(transport), await open_side(transport)
+    read = Peer.read
+
+    async def read_then_lapse(*arguments):
+        seconds = await read(*arguments)
+        holder.exchange.leases.release(1)
+        return seconds
+
+    monkeypatch.setattr(Peer, "read", read_then_lapse)
+    with pytest.raises(TransferError, match="lease ended"):
+        await reader.pull(holder.offer([1]), [2])
+
+
+async def test_a_copy_that_times_out_keeps_its_blocks_until_it_stops(open_side, monkeypatch):
+    holder, reader = await open_side(), await open_side(timeout_s=0.5)
+    ticket = holder.offer([1])
+    await reader.exchange.pair(ticket)
+    unstuck = asyncio.Event()
+
+    async def stuck_read(*_):
+        await unstuck.wait()
+        return 1.0
+
+    monkeypatch.setattr(Peer, "read", stuck_read)
+    with pytest.raises(TransferError, match="no end after"):
+        await reader.pull(ticket, [2])
+    assert reader.events == []
+    unstuck.set()
+    await eventually(lambda: reader.events == ["settled"])
+
+
+async def test_an_unread_lease_expires_on_an_idle_worker(open_side):
+    holder = await open_side(lease_s=0.05)
+    holder.offer([1])
+    await eventually(lambda: holder.events == ["ended"])
+
+
+@pytest.mark.parametrize(
+    ("layout", "field"),
+    [
+        ({"revision": "b"}, "revision"),
+        ({"kv_dtype": "float16"}, "kv_dtype"),
+        ({"block_tokens": 64}, "block_tokens"),
+        ({"details": {"weights": "random"}}, "weights"),
+    ],
+)
+async def test_unlike_workers_do_not_pair_and_the_field_is_named(open_side, layout, field):
+    holder, reader = await open_side("grpc", layout), await open_side("grpc")
+    with pytest.raises(TransferError, match=f"{field} differs"):
+        await reader.pull(holder.offer([1]), [2])
+
+
+async def test_a_new_worker_does_not_answer_for_an_old_one_at_its_address(open_side):
+    holder, reader = await open_side("grpc"), await open_side("grpc")
+    ticket = holder.offer([1])
+    ticket.lease.worker_id = "its predecessor"
+    with pytest.raises(TransferError, match="another worker"):
+        await reader.pull(ticket, [2])
+    assert holder.events == []
+
+
+async def test_a_peer_that_has_gone_is_forgotten(open_side):
+    holder, reader = await open_side(), await open_side()
+    ticket = holder.offer([1])
+    peer = await reader.exchange.pair(ticket)
+    assert peer.transport == "nixl"
+    await holder.server.stop(None)
+    await eventually(lambda: peer.transport != "nixl")
+    with pytest.raises(TransferError):
+        await reader.exchange.pair(ticket)
+
+
+async def test_without_nixl_blocks_move_over_grpc_unless_nixl_is_required(
+    open_side, monkeypatch, caplog
+):
+    reader = await open_side()
+    monkeypatch.setitem(sys.modules, "nixl", None)
+    holder = await open_side()
+    assert "far slower than NIXL" in caplog.text
+    assert (await reader.pull(holder.offer([1]), [2])).transport == "grpc"
+    with pytest.raises(SetupError, match="transport is nixl"):
+        await open_side("nixl")
+
+
+def test_neighbouring_blocks_merge_into_one_piece():
+    runs = merge_runs(source=[5, 3, 4, 9, 10], into=[2, 0, 1, 3, 7])
+    assert runs.tolist() == [[3, 0, 3], [9, 3, 1], [10, 7, 1]]

@@ -1,0 +1,19 @@
+from protocol.worker_pb2 import BlockEvent, Snapshot
+from router.prefix_index import PrefixIndex
+
+
+def test_it_follows_events_and_asks_once_for_a_snapshot_after_a_gap():
+    index = PrefixIndex()
+    index.restore(Snapshot(next_event=5, keys=[1, 2]))
+    assert index.apply(BlockEvent(number=5, stored=[3, 4]))
+    assert index.apply(BlockEvent(number=6, removed=[4]))
+    assert [index.cached_blocks(keys) for keys in ([1, 2, 3, 4, 5], [1, 9], [9], [])] == [
+        3,
+        1,
+        0,
+        0,
+    ]
+    assert [index.apply(BlockEvent(number=number)) for number in (8, 9)] == [False, True]
+    index.restore(Snapshot(next_event=10, keys=[1]))
+    assert index.cached_blocks([1, 2, 3]) == 1
+    assert not index.apply(BlockEvent(number=11))

@@ -1,0 +1,101 @@
+"""A router on a real HTTP port and its workers, all in the test's process: a cluster less Ray."""
+
+import asyncio
+import socket
+from dataclasses import dataclass
+
+import aiohttp
+import openai
+import uvicorn
+
+from router.server import RouterServer
+from router.settings import RouterSettings, RouterSpec
+from tests.support.waiting import eventually
+from tests.support.word_model import ids_of
+from tests.support.workers import SECRET, is_idle, start_worker
+
+MODEL = "tiny"
+
+
+@dataclass
+class Reply:
+    tokens: list
+    trace: dict
+    cached_tokens: int
+
+
+class Stack:
+    def __init__(self, *specs, **settings):
+        self._specs = specs
+        self._settings = RouterSettings(**settings)
+        self.workers = []
+
+    async def __aenter__(self):
+        engine = self._specs[0].engine
+        spec = RouterSpec(
+            model=engine.model,
+            served_name=MODEL,
+            max_context_tokens=engine.max_context_tokens,
+            block_tokens=engine.block_tokens,
+            settings=self._settings,
+        )
+        self.router = RouterServer(spec, SECRET, _no_other_routers)
+        listener = socket.create_server(("127.0.0.1", 0))
+        self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        self._server = uvicorn.Server(uvicorn.Config(self.router.app, log_config=None))
+        self._serving = asyncio.create_task(self._server.serve([listener]))
+        self.http = aiohttp.ClientSession(self.url)
+        self.client = openai.AsyncOpenAI(
+            base_url=f"{self.url}/v1",
+            api_key="unused",
+            max_retries=0,
+            default_headers={"X-Baton-Trace": "1"},
+        )
+        for each in self._specs:
+            await self.add_worker(each)
+        return self
+
+    async def __aexit__(self, *_):
+        await self.client.close()
+        await self.http.close()
+        await self.router.connections.close()
+        self._server.should_exit = True
+        await self._serving
+        for worker in self.workers:
+            await worker.close()
+
+    async def add_worker(self, spec):
+        self.workers.append(worker := await start_worker(spec))
+        self.router.connections.connect([worker.address])
+        await eventually(lambda: worker.worker_id in self.router.dispatcher.workers)
+        return worker
+
+    def worker(self, id_or_role):
+        return next(each for each in self.workers if each.worker_id.startswith(id_or_role))
+
+    def load(self, id_or_role):
+        return self.worker(id_or_role).engine.load()
+
+    async def complete(self, prompt, max_tokens=8, **options):
+        return await self.client.completions.create(
+            model=MODEL, prompt=prompt, max_tokens=max_tokens, **{"temperature": 0} | options
+        )
+
+    async def greedy(self, prompt, max_tokens=8):
+        reply = await self.complete(prompt, max_tokens, extra_body={"ignore_eos": True})
+        cached_tokens = reply.usage.prompt_tokens_details.cached_tokens
+        return Reply(ids_of(reply.choices[0].text), reply.baton, cached_tokens)
+
+    async def wait_until_idle(self):
+        views = self.router.dispatcher.workers
+        await eventually(
+            lambda: (
+                all(is_idle(self.load(each)) for each in views)
+                and not any(view.requests or view.queued_tokens for view in views.values())
+                and all(view.free_blocks == view.hello.total_blocks for view in views.values())
+            )
+        )
+
+
+async def _no_other_routers():
+    return []
