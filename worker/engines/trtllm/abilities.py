@@ -21,6 +21,7 @@ class Abilities:
     features: frozenset[pb.Feature]
     # False where speculation makes every request greedy.
     samples: bool
+    honours_seed: bool
     # Whether log probabilities include a drawn token that is not among the likeliest.
     scores_drawn_token: bool
     # 1.2 shuts down if it gets a context-only request while its overlap scheduler is on.
@@ -48,6 +49,7 @@ class Abilities:
             features=frozenset(feature for feature, has in supported.items() if has),
             samples=not own_sampler
             or getattr(speculation, "allow_advanced_sampling", _drafts_apart(pool)),
+            honours_seed=not own_sampler and (cpp_sampler or library.applies_seeds),
             scores_drawn_token="logprobs_mode" in library.sampling_fields,
             sends_kv=args.get("disable_overlap_scheduler", True),
             transfers_logprobs="first_gen_log_probs" in library.hand_off_fields,

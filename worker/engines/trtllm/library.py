@@ -18,8 +18,9 @@ class Library:
     version: str
     sampling_fields: frozenset[str]
     hand_off_fields: frozenset[str]
-    # Older samplers accept penalties and ignore them.
+    # Older samplers accept penalties and seeds, and ignore them.
     applies_penalties: bool
+    applies_seeds: bool
 
     @classmethod
     def load(cls) -> Self:
@@ -46,6 +47,7 @@ class Library:
             sampling_fields=_field_names(api.SamplingParams),
             hand_off_fields=_field_names(api.DisaggregatedParams),
             applies_penalties=(sampler / "penalties.py").exists(),
+            applies_seeds=(sampler / "seed_manager.py").exists(),
         )
 
     def llm_class(self, *, built: bool) -> Any:

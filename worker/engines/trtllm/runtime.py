@@ -6,6 +6,7 @@ from typing import Any
 
 from kvtransfer.settings import TransferSettings
 from protocol.errors import SetupError
+from protocol.logs import log
 from protocol.model import ModelLimits
 from protocol.worker_pb2 import Sampling, WorkOrder
 from worker.engines.trtllm.abilities import Abilities
@@ -47,6 +48,8 @@ class Runtime:
         except (ValueError, RuntimeError) as error:
             raise SetupError(f"TensorRT-LLM did not start: {one_line(error)}") from error
         self.abilities = Abilities.of(spec.pool, args, library)
+        if not self.abilities.honours_seed:
+            log.warning("TensorRT-LLM %s ignores a request's seed in this pool", library.version)
 
     def warm_up(self) -> None:
         """Must come before `poll`, and from a thread with no event loop.

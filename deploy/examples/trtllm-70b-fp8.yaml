@@ -1,0 +1,19 @@
+# A 70B FP8 model: prefill on four H100s, which is bound by compute, and decode on two H200s,
+# one worker each, which is bound by memory. The nodes need RDMA between them.
+model: nvidia/Llama-3.3-70B-Instruct-FP8
+engine: trtllm
+max_context_tokens: 32768
+pools:
+  prefill:
+    role: prefill
+    accelerator: H100
+    tensor_parallel: 4
+    kv_dtype: fp8
+    step_tokens: 16384
+    host_kv_cache_gib: 64
+  decode:
+    role: decode
+    accelerator: H200
+    min_replicas: 2
+    kv_dtype: fp8
+    max_sequences: 128

@@ -1,0 +1,1 @@
+"""The library has this file from the release on whose sampler applies seeds."""

@@ -1,0 +1,151 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from cluster.config_file import parse_config, read_config
+from protocol.errors import SetupError
+from tests.support.word_model import save_weightless_model
+from tests.support.workers import worker_spec
+from tests.worker.engines.trtllm.helpers import save_built_folder
+from worker.engines.trtllm.preflight import check_pools
+from worker.settings import PoolSettings, SpeculationSettings
+
+EXAMPLES = sorted((Path(__file__).parents[4] / "deploy" / "examples").glob("trtllm-*.yaml"))
+
+
+@pytest.fixture
+def model(tmp_path):
+    shape = {"num_attention_heads": 24, "num_key_value_heads": 6, "hidden_size": 96}
+    return save_weightless_model(tmp_path / "model", **shape)
+
+
+def check(model, prefill=None, decode=None, **fields):
+    pools = {"prefill": prefill, "decode": decode}
+    check_pools(
+        {
+            role: worker_spec(model, role, "trtllm", pool=pool, **fields).engine
+            for role, pool in pools.items()
+        }
+    )
+
+
+def engine_args(**args):
+    return {"engine_args": args}
+
+
+@pytest.mark.parametrize(
+    ("pool", "message"),
+    [
+        ({"tensor_parallel": 5}, "tensor_parallel .* 24 heads"),
+        ({"tensor_parallel": 4}, "tensor_parallel .* 6 KV heads"),
+        ({"pipeline_parallel": 3}, "pipeline_parallel .* 2 layers"),
+        ({"tensor_parallel": 2, "expert_parallel": 2}, "expert_parallel needs a mixture"),
+        (
+            engine_args(tensor_parallel_size=2),
+            "engine_args.tensor_parallel_size .* tensor_parallel",
+        ),
+        (engine_args(cache_transceiver_config=None), "engine_args.cache_transceiver_config must"),
+        (
+            engine_args(cache_transceiver_config={"kv_transfer_timeout_ms": None}),
+            "engine_args.cache_transceiver_config.kv_transfer_timeout_ms is not allowed",
+        ),
+        (engine_args(disable_overlap_scheduler=False), "engine_args.disable_overlap_scheduler"),
+        (engine_args(speculative_config={}), "engine_args.speculative_config only adds"),
+        ({"engine_dir": "/no/such/folder"}, "engine_dir: .* has no config.json"),
+    ],
+)
+def test_a_pool_that_cannot_work_is_refused_by_its_key(model, pool, message):
+    with pytest.raises(SetupError, match=f"^pools.prefill: {message}"):
+        check(model, prefill=pool)
+
+
+@pytest.mark.parametrize(
+    ("prefill", "decode", "key"),
+    [
+        ({"kv_dtype": "fp8"}, None, "kv_dtype"),
+        (None, {"speculation": SpeculationSettings("mtp")}, "speculation"),
+        ({"tensor_parallel": 2}, {"tensor_parallel": 3}, "tensor_parallel"),
+        ({"adapters": {"sql": "a/b"}}, {"adapters": {"sql": "a/c"}}, "adapters.sql"),
+        (
+            engine_args(cache_transceiver_config={"transceiver_runtime": "CPP"}),
+            None,
+            "engine_args.cache_transceiver_config.transceiver_runtime",
+        ),
+    ],
+)
+def test_pools_that_cannot_exchange_kv_are_refused_by_the_key(model, prefill, decode, key):
+    with pytest.raises(SetupError, match=f"pools prefill and decode cannot exchange KV: {key}"):
+        check(model, prefill, decode)
+
+
+def test_an_fp8_checkpoint_makes_auto_mean_fp8(model):
+    pools = (
+        {"tensor_parallel": 12},
+        {"kv_dtype": "fp8", "speculation": SpeculationSettings("ngram")},
+    )
+    with pytest.raises(SetupError, match="kv_dtype differs"):
+        check(model, *pools)
+    quantisation = {"quantization": {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8"}}
+    (model / "hf_quant_config.json").write_text(json.dumps(quantisation))
+    check(model, *pools)
+
+
+def test_a_shared_gpu_needs_a_pool_size(model):
+    with pytest.raises(SetupError, match="needs kv_cache_tokens"):
+        check(model, {"kv_cache_tokens": None}, gpus=0.5)
+
+
+@pytest.mark.parametrize(
+    ("built", "message"),
+    [
+        ({"max_seq_len": 2048}, "max_context_tokens is 4096, .* max_seq_len 2048"),
+        ({"max_batch_size": 8}, "max_sequences is 16"),
+        ({"max_num_tokens": 32}, "step_tokens is 64"),
+        ({"mapping": {"tp_size": 2}}, "tensor_parallel is 1, .* for 2"),
+        ({"plugins": {"tokens_per_block": 64}}, "block_tokens is 16"),
+        ({"plugins": {"use_paged_context_fmha": False}}, "--use_paged_context_fmha"),
+    ],
+)
+def test_a_built_folders_limits_are_checked(model, tmp_path, built, message):
+    pool = {"engine_dir": save_built_folder(tmp_path / "built", **built)}
+    with pytest.raises(SetupError, match=message):
+        check(model, pool, pool)
+
+
+@pytest.mark.parametrize(
+    ("pool", "message"),
+    [
+        ({"tensor_parallel": 4, "expert_parallel": 3}, "expert_parallel"),
+        ({"tensor_parallel": 4, "gpus_per_worker": 2}, "gpus_per_worker"),
+        ({"speculation": {"method": "eagle3"}}, "needs a `model`"),
+        ({"speculation": {"method": "ngram", "model": "a/b"}}, "takes no `model`"),
+        ({"adapters": {"": "a/b"}}, "adapters"),
+    ],
+)
+def test_keys_that_contradict_each_other_are_refused(pool, message):
+    with pytest.raises(SetupError, match=message):
+        parse_config({"pools": {"decode": pool}})
+
+
+def test_a_pool_knows_its_gpus_and_the_keys_that_need_this_engine():
+    pool = PoolSettings("decode", tensor_parallel=4, pipeline_parallel=2, step_tokens=64)
+    assert pool.parallel_gpus == 8
+    assert pool.trtllm_only_keys() == ["tensor_parallel", "pipeline_parallel"]
+
+
+def test_the_examples_pass_for_a_model_of_their_shape(tmp_path):
+    shape = {"num_attention_heads": 64, "num_key_value_heads": 8, "num_hidden_layers": 32}
+    model = save_weightless_model(tmp_path, **shape)
+    assert len(EXAMPLES) == 2
+    for path in EXAMPLES:
+        pools = read_config(path).pools
+        check(model, *({k: getattr(p, k) for k in p.trtllm_only_keys()} for p in pools.values()))
+
+
+def test_the_checks_import_neither_torch_nor_the_library():
+    program = "import sys, worker.engines.trtllm.preflight; print(*sys.modules)"
+    imported = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    assert not {"torch", "tensorrt_llm"} & set(imported)
