@@ -30,6 +30,17 @@ def logits(state: int, params: SamplingParams12) -> dict[int, float]:
     return scores
 
 
+def greedy_reply(prompt: Sequence[int], count: int) -> list[int]:
+    """What a test should expect, with no executor or adapter in between."""
+    reply: list[int] = []
+    state = advance(0, prompt)
+    for _ in range(count):
+        scores = logits(state, SamplingParams12())
+        reply.append(max(scores, key=scores.__getitem__))
+        state = advance(state, reply[-1:])
+    return reply
+
+
 def penalise(scores: dict[int, float], tokens: Sequence[int], params: SamplingParams12) -> None:
     counts = Counter(tokens[params.prompt_ignore_length or 0 :])
     for token in scores.keys() & set(tokens):

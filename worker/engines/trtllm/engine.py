@@ -122,7 +122,8 @@ class TrtllmEngine:
         try:
             if runtime is not None:
                 await asyncio.sleep(self._copies_end_s - time.monotonic())
-                await asyncio.wait_for(self._thread.call(runtime.shutdown), SHUTDOWN_TIMEOUT_S)
+                async with asyncio.timeout(SHUTDOWN_TIMEOUT_S):
+                    await self._thread.call(runtime.shutdown)
         except Exception as error:
             log.warning("TensorRT-LLM did not shut down cleanly: %r", error)
         finally:

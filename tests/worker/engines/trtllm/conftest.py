@@ -2,6 +2,7 @@ from functools import partial
 
 import pytest
 
+from tests.support.waiting import eventually
 from tests.support.workers import worker_spec
 from tests.trtllm_standin import VARIANTS, installed
 from tests.worker.engines.trtllm.helpers import executor_of
@@ -33,6 +34,7 @@ async def start(connect, spec_for):
 
     async def start_worker(role, **options):
         worker = await connect(spec_for(role, **options))
+        await eventually(lambda: worker.frames)
         executors.append(executor_of(worker))
         return worker
 

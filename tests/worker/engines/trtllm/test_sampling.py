@@ -2,6 +2,7 @@ import pytest
 
 from protocol import worker_pb2 as pb
 from tests.support.workers import hand_off, make_order, random_prompt
+from tests.trtllm_standin.model import greedy_reply
 from tests.worker.engines.trtllm.helpers import (
     executor_of,
     features_of,
@@ -15,6 +16,10 @@ PROMPT = random_prompt(40)
 
 async def reply(worker, generated=(), prompt=PROMPT, **sampling):
     return (await worker.run(make_order(prompt, generated, **sampling))).tokens
+
+
+async def test_each_token_of_the_librarys_growing_output_is_reported_once(decode):
+    assert await reply(decode) == greedy_reply(PROMPT, 12)
 
 
 async def test_with_no_stop_token_nothing_stops_a_reply(decode):
