@@ -122,5 +122,10 @@ class Llm13(Llm12):
     _ARGS = configs.Args13
     _NEWER = True
 
+    def get_stats(self, timeout: float | None = 2) -> list[dict]:
+        if self._executor.paused:
+            raise TimeoutError("the rank did not answer the RPC in time")
+        return super().get_stats(timeout)
+
     def _check_health(self) -> bool:
         return self._executor is not None and self._executor._error_queue.empty()

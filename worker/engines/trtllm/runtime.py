@@ -1,6 +1,7 @@
 """One loaded `LLM`. Only `generate` may be called on the event loop: everything else blocks."""
 
 import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -85,9 +86,8 @@ class Runtime:
         # On 1.2, a read that finds a buffer empty shuts it until the next request comes.
         if reopen := getattr(executor, "_maybe_initialize_iteration_results", None):
             reopen()
-        # With a timeout, 1.2 returns only once no step has run for that long.
-        events = self._llm.get_kv_cache_events(timeout=0)
-        steps = [step for step in self._llm.get_stats(timeout=0) if not step.get("attentionDpRank")]
+        events = _drain(self._llm.get_kv_cache_events)
+        steps = [step for step in _drain(self._llm.get_stats) if not step.get("attentionDpRank")]
         return Polled(events, (steps[-1].get("kvCacheStats") if steps else None) or {})
 
     def shutdown(self) -> None:
@@ -103,3 +103,12 @@ class Runtime:
         # On 1.2 a dead rank shows only here, until the next request finds it.
         errors = getattr(executor, "_error_queue", None)
         return errors is None or bool(errors.empty())
+
+
+def _drain(read: Callable[..., list[dict[str, Any]]]) -> list[dict[str, Any]]:
+    try:
+        # With a timeout, 1.2 returns only once no step has run for that long.
+        return read(timeout=0)
+    except Exception as error:  # 1.3 gives a rank one second to answer, which a busy one can miss
+        log.warning("a read of TensorRT-LLM's events or statistics failed: %s", one_line(error))
+        return []

@@ -101,6 +101,13 @@ async def test_a_dead_rank_fails_every_order_and_the_health_check(decode):
         decode.server.engine.check_health()
 
 
+@only_1_3
+async def test_a_rank_too_busy_to_give_statistics_is_not_dead(decode, caplog):
+    executor_of(decode).paused = True
+    await eventually(lambda: "did not answer" in caplog.text)
+    decode.server.engine.check_health()
+
+
 async def test_silence_is_a_failure_only_while_orders_wait(decode, monkeypatch):
     monkeypatch.setattr(engine, "STALL_TIMEOUT_S", 0)
     decode.server.engine.check_health()
