@@ -69,7 +69,7 @@ class _WithoutServeChatter(io.TextIOBase):
     def write(self, text: str) -> int:
         *lines, self._partial_line = (self._partial_line + text).split("\n")
         for line in lines:
-            if not re.match(r"(\x1b\[\d+m)*\(ServeController |INFO .* serve \d+ --", line):
+            if not re.match(r"(\x1b\[\d+m)*\(ServeController ", line):
                 print(line, file=self._stream, flush=True)
         return len(text)
 
@@ -108,6 +108,7 @@ def _start_ray(config: Config, gpu_count: int) -> None:
 
 def _deploy(config: Config) -> None:
     host = socket.getaddrinfo(config.router.host, None, type=socket.SOCK_STREAM)[0][4][0]
+    logging.getLogger("ray.serve").addFilter(lambda record: record.levelno > logging.INFO)
     serve.start(http_options={"host": host, "port": config.router.port})
     application = {
         "name": _APP_NAME,
