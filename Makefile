@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PROTOC := $(BIN)/python -m grpc_tools.protoc -I. protocol/*.proto
 
-.PHONY: serve test test-slow test-oldest lint format stubs
+.PHONY: serve test test-slow test-clients test-oldest lint format stubs
 
 # make serve ARGS="--engine sim --decode 2"
 serve: .venv/.serve
@@ -13,6 +13,10 @@ test: .venv/.dev
 
 test-slow: .venv/.dev
 	$(BIN)/pytest -m slow $(ARGS)
+
+# Other projects' clients, in an environment of their own, against a live cluster.
+test-clients: .venv/.dev .venv-clients/.installed
+	$(BIN)/pytest -m clients $(ARGS)
 
 # At the versions that stable TensorRT-LLM pins.
 test-oldest: .venv-oldest/.dev
@@ -36,7 +40,7 @@ format: .venv/.dev
 stubs: .venv/.dev
 	$(PROTOC) --python_out=. --pyi_out=. --grpc_python_out=.
 
-.venv/bin/python .venv-oldest/bin/python:
+.venv/bin/python .venv-oldest/bin/python .venv-clients/bin/python:
 	$(PYTHON) -m venv $(@:/bin/python=)
 
 .venv/.serve: pyproject.toml constraints.txt | .venv/bin/python
@@ -49,4 +53,8 @@ stubs: .venv/.dev
 
 .venv-oldest/.dev: pyproject.toml constraints-oldest.txt | .venv-oldest/bin/python
 	.venv-oldest/bin/pip install --constraint constraints-oldest.txt --editable '.[dev]'
+	@touch $@
+
+.venv-clients/.installed: tests/clients/requirements.txt | .venv-clients/bin/python
+	.venv-clients/bin/pip install --requirement $<
 	@touch $@

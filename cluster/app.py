@@ -1,5 +1,7 @@
 """The Ray Serve application: `cluster.app:build`."""
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +13,13 @@ from cluster.config import Config
 from cluster.config_file import parse_config, read_config
 from cluster.hardware import local_gpus, usable_cores
 from cluster.preflight import check_blueprint
-from cluster.secret import cluster_secret
+from cluster.secret import cluster_access
 from decode.deployment import DecodeDeployment
 from prefill.deployment import PrefillDeployment
 from protocol.errors import SetupError
+from protocol.rpc import Access
 from router.deployment import RouterDeployment
+from worker.draining import DRAIN_TIMEOUT_S
 from worker.server import WorkerSpec
 
 _DEPLOYMENTS: dict[str, Any] = {"prefill": PrefillDeployment, "decode": DecodeDeployment}
@@ -23,6 +27,8 @@ _DEPLOYMENTS: dict[str, Any] = {"prefill": PrefillDeployment, "decode": DecodeDe
 _ROUTER_MAX_REQUESTS = 100_000
 # Serve's default of 20 s would cut the streams of a router that is being removed.
 _ROUTER_DRAIN_S = 24 * 3600
+# For a drained worker to free its GPUs.
+_CLOSE_S = 30
 _REPLICA_ENVIRONMENT = {
     # gRPC's asyncio layer works with one event loop in a process, and Serve uses it too.
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
@@ -34,9 +40,11 @@ _REPLICA_ENVIRONMENT = {
 def build(args: dict[str, Any]) -> serve.Application:
     """`args` has the keys of the configuration file, or the one key `config` with a file's path."""
     gpu_count = ray.cluster_resources().get("GPU", 0) if ray.is_initialized() else len(local_gpus())
-    blueprint = draw_blueprint(_config(args), int(gpu_count))
+    config = _config(args)
+    blueprint = draw_blueprint(config, int(gpu_count))
+    get_access = partial(cluster_access, config.tls)
     check_blueprint(blueprint)
-    pools = [_pool(spec, blueprint) for spec in blueprint.pools]
+    pools = [_pool(spec, blueprint, get_access) for spec in blueprint.pools]
     router: Any = RouterDeployment
     application: serve.Application = router.options(
         name="router",
@@ -45,7 +53,7 @@ def build(args: dict[str, Any]) -> serve.Application:
         graceful_shutdown_timeout_s=_ROUTER_DRAIN_S,
         logging_config={"enable_access_log": False},
         ray_actor_options={"num_cpus": 0, "runtime_env": {"env_vars": _REPLICA_ENVIRONMENT}},
-    ).bind(blueprint.router, cluster_secret, pools)
+    ).bind(blueprint.router, get_access, pools)
     return application
 
 
@@ -57,7 +65,7 @@ def _config(args: dict[str, Any]) -> Config:
     return read_config(Path(args["config"]))
 
 
-def _pool(spec: WorkerSpec, blueprint: Blueprint) -> Any:
+def _pool(spec: WorkerSpec, blueprint: Blueprint, get_access: Callable[[], Access]) -> Any:
     pool = spec.engine.pool
     # Ray would give each worker one thread.
     threads = max(1, usable_cores() // blueprint.worker_count)
@@ -75,8 +83,9 @@ def _pool(spec: WorkerSpec, blueprint: Blueprint) -> Any:
             num_replicas=pool.min_replicas,
             # Every router asks for the address at once when it starts.
             max_ongoing_requests=1000,
+            graceful_shutdown_timeout_s=DRAIN_TIMEOUT_S + _CLOSE_S,
             logging_config={"enable_access_log": False},
             ray_actor_options=actor_options,
         )
-        .bind(spec, cluster_secret)
+        .bind(spec, get_access)
     )

@@ -65,6 +65,8 @@ def draw_blueprint(config: Config, gpu_count: int) -> Blueprint:
         max_context_tokens=max(spec.engine.max_context_tokens for spec in specs),
         block_tokens=config.block_tokens,
         settings=config.router,
+        api=config.api,
+        tenants=tuple(config.tenants),
     )
     return Blueprint(router, specs)
 

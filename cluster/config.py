@@ -5,8 +5,11 @@ import re
 import msgspec
 
 from kvtransfer.settings import TransferSettings
+from protocol.rpc import TlsSettings
 from protocol.settings import PositiveInt, Settings
+from router.api.settings import ApiSettings
 from router.settings import RouterSettings
+from router.tenants.settings import TenantSettings
 from worker.engines.sim.settings import SimSettings
 from worker.settings import Dtype, EngineName, PoolSettings, Weights
 
@@ -29,8 +32,11 @@ class Config(Settings, frozen=True):
     max_context_tokens: PositiveInt | None = None
     block_tokens: int = 32
     router: RouterSettings = RouterSettings()
+    api: ApiSettings = ApiSettings()
+    tenants: list[TenantSettings] = msgspec.field(default_factory=list)
     pools: dict[str, PoolSettings] = msgspec.field(default_factory=_default_pools)
     transfer: TransferSettings = TransferSettings()
+    tls: TlsSettings | None = None
     sim: SimSettings = SimSettings()
 
     def __post_init__(self) -> None:

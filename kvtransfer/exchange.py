@@ -1,8 +1,9 @@
 """All that an engine needs to offer its KV to other workers and to fetch theirs."""
 
 import asyncio
-import time
+import random
 from collections.abc import Callable, Coroutine, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -14,14 +15,17 @@ from kvtransfer.memory import BlockMemory
 from kvtransfer.meter import SLOW_GPU_GB_PER_S, SLOW_HOST_GB_PER_S, TransferMeter
 from kvtransfer.nixl_transport import NixlTransport
 from kvtransfer.peer import Peer
-from kvtransfer.service import TransferService
+from kvtransfer.service import Lend, TransferService
 from kvtransfer.settings import TransferSettings
 from protocol.errors import SetupError
 from protocol.logs import log
-from protocol.transfer_pb2 import LeaseName, Ticket
-from protocol.worker_pb2 import KvLayout
+from protocol.transfer_pb2 import LeaseName, LendRequest, Ticket
+from protocol.worker_pb2 import KvLayout, Lender
 
 T = TypeVar("T")
+
+# A copy that has taken this long may be waiting on a holder or a link that has gone.
+_PING_AFTER_S = 1.0
 
 
 @dataclass(frozen=True)
@@ -42,28 +46,39 @@ class Exchange:
     """One for each worker, used on its event loop."""
 
     def __init__(
-        self, worker_id: str, address: str, secret: str, settings: TransferSettings
+        self,
+        worker_id: str,
+        address: str,
+        settings: TransferSettings,
+        open_peer: Callable[[str, str], Peer],
+        rng: random.Random,
     ) -> None:
+        """`open_peer` takes another worker's id and address."""
+        self._clock = asyncio.get_running_loop().time
         self.settings = settings
-        self.leases = LeaseTable(time.monotonic, settings.lease_s)
+        self.leases = LeaseTable(self._clock, settings.lease_s)
         self.service = TransferService(worker_id, self.leases)
-        self.meter = TransferMeter(time.monotonic, SLOW_GPU_GB_PER_S)
+        self.meter = TransferMeter(self._clock, SLOW_GPU_GB_PER_S)
         self._worker_id = worker_id
         self._address = address
-        self._secret = secret
+        self._open_peer = open_peer
+        self._rng = rng
         self._nixl: NixlTransport | None = None
         self._peers: dict[str, asyncio.Task[Peer]] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
 
-    async def open(self, layout: KvLayout, memory: BlockMemory | None) -> None:
+    async def open(
+        self, layout: KvLayout, memory: BlockMemory | None, lend: Lend | None = None
+    ) -> None:
         """`memory` is None for an engine that moves the bytes itself."""
+        self.service.lend = lend
         self.service.layout = layout
         self.service.memory = memory
         self._spawn(self._expire_leases())
         if memory is None:
             return
         if memory.gpu_index is None:
-            self.meter = TransferMeter(time.monotonic, SLOW_HOST_GB_PER_S)
+            self.meter = TransferMeter(self._clock, SLOW_HOST_GB_PER_S)
         if self.settings.transport != "grpc":
             await self._open_nixl(memory)
 
@@ -91,10 +106,22 @@ class Exchange:
 
     async def pair(self, ticket: Ticket) -> Peer:
         """The ticket's holder, once it is known to be compatible. Raises TransferError."""
-        holder_id = ticket.lease.worker_id
-        if holder_id not in self._peers:
-            self._peers[holder_id] = self._spawn(self._connect(holder_id, ticket.address))
-        return await asyncio.shield(self._peers[holder_id])
+        return await self._peer(ticket.lease.worker_id, ticket.address)
+
+    async def borrow(
+        self, lender: Lender, keys: Sequence[int], skip_blocks: int, *, wait: bool
+    ) -> Ticket:
+        """A ticket for as much of a prefix as the lender has. Raises TransferError."""
+        peer = await self._peer(lender.worker_id, lender.address)
+        lease = LeaseName(worker_id=lender.worker_id, order_id=self._rng.getrandbits(64))
+        return await peer.lend(
+            LendRequest(lease=lease, keys=keys, skip_blocks=skip_blocks, wait=wait)
+        )
+
+    async def give_back(self, ticket: Ticket) -> None:
+        """End a lease unread. If the holder cannot be told, its timer does it."""
+        with suppress(TransferError):
+            await (await self.pair(ticket)).release(ticket.lease)
 
     async def pull(
         self, ticket: Ticket, skip_blocks: int, into: Sequence[int], on_settled: Callable[[], None]
@@ -106,10 +133,17 @@ class Exchange:
         """
         task = self._spawn(self._pull(ticket, skip_blocks, into))
         task.add_done_callback(lambda _: on_settled())
-        await asyncio.wait([task], timeout=self.settings.timeout_s)
-        if not task.done():
-            raise TransferError(f"no end after {self.settings.timeout_s:g} s")
-        return task.result()
+        deadline_s = self._clock() + self.settings.timeout_s
+        while (left_s := deadline_s - self._clock()) > 0:
+            await asyncio.wait([task], timeout=min(left_s, _PING_AFTER_S))
+            if not task.done() and left_s > _PING_AFTER_S:
+                ping = self._spawn(self._ping(ticket))
+                await asyncio.wait([task, ping], return_when=asyncio.FIRST_COMPLETED)
+                if not task.done():
+                    ping.result()
+            if task.done():
+                return task.result()
+        raise TransferError(f"no end after {self.settings.timeout_s:g} s")
 
     async def close(self) -> None:
         for task in self._tasks:
@@ -144,10 +178,18 @@ class Exchange:
         self.meter.record(pulled.transport, len(into) * memory.block_bytes, pulled.copy_s)
         return pulled
 
+    async def _ping(self, ticket: Ticket) -> None:
+        await (await self.pair(ticket)).ping()
+
+    async def _peer(self, worker_id: str, address: str) -> Peer:
+        if worker_id not in self._peers:
+            self._peers[worker_id] = self._spawn(self._connect(worker_id, address))
+        return await asyncio.shield(self._peers[worker_id])
+
     async def _connect(self, worker_id: str, address: str) -> Peer:
-        peer = Peer(worker_id, address, self._secret, self.settings, self._nixl)
+        peer = self._open_peer(worker_id, address)
         try:
-            await peer.pair(self.service.layout)
+            await peer.pair(self.service.layout, self._nixl)
         except BaseException:
             await self._forget(peer)
             raise

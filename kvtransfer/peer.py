@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from typing import Any, Protocol
 
 import grpc
 
@@ -13,57 +14,84 @@ from kvtransfer.nixl_transport import NixlTransport, RemoteMemory
 from kvtransfer.settings import TransferSettings
 from protocol import transfer_pb2 as pb
 from protocol.logs import log
-from protocol.rpc import credentials, open_channel
+from protocol.rpc import Access
 from protocol.transfer_pb2_grpc import TransferStub
 from protocol.worker_pb2 import KvLayout
 
+# A worker's event loop is never busy for this long, whatever its engine does.
+ANSWER_S = 3.0
 
-class Peer:
+
+class Peer(Protocol):
     """Every method raises TransferError, and nothing else, when the peer fails it."""
 
+    worker_id: str
+
+    @property
+    def transport(self) -> str: ...
+
+    async def pair(self, layout: KvLayout, nixl: NixlTransport | None) -> None: ...
+
+    async def lend(self, request: pb.LendRequest) -> pb.Ticket: ...
+
+    async def read(
+        self, ticket: pb.Ticket, skip_blocks: int, memory: BlockMemory, into: Sequence[int]
+    ) -> float:
+        """Copy the ticket's blocks after the first `skip_blocks`. Returns the seconds it took."""
+
+    async def release(self, lease: pb.LeaseName) -> bool:
+        """End the lease. True if it held until now."""
+
+    async def ping(self) -> None: ...
+
+    async def wait_until_gone(self) -> None: ...
+
+    async def close(self) -> None: ...
+
+
+class GrpcPeer:
     def __init__(
-        self,
-        worker_id: str,
-        address: str,
-        secret: str,
-        settings: TransferSettings,
-        nixl: NixlTransport | None,
+        self, access: Access, settings: TransferSettings, worker_id: str, address: str
     ) -> None:
         self.worker_id = worker_id
         self._settings = settings
-        self._nixl = nixl
-        self._channel = open_channel(address)
+        self._metadata = access.metadata
+        self._channel = access.open_channel(address)
         self._stub = TransferStub(self._channel)
-        self._call_options = {"metadata": credentials(secret), "timeout": settings.timeout_s}
+        self._nixl: NixlTransport | None = None
         self._remote: RemoteMemory | None = None
 
     @property
     def transport(self) -> str:
         return "nixl" if self._remote else "grpc"
 
-    async def pair(self, layout: KvLayout) -> None:
+    async def pair(self, layout: KvLayout, nixl: NixlTransport | None) -> None:
         request = pb.PairRequest(worker_id=self.worker_id, layout=layout)
-        with _as_transfer_error():
-            reply = await self._stub.Pair(request, **self._call_options)
-        if self._nixl is None or not reply.HasField("nixl"):
+        reply = await self._ask(self._stub.Pair, request)
+        if nixl is None or not reply.HasField("nixl"):
             return
         try:
-            self._remote = await self._nixl.connect(reply.nixl)
+            self._nixl, self._remote = nixl, await nixl.connect(reply.nixl)
         except TransferError as error:
             if self._settings.transport == "nixl":
                 raise
             log.warning("KV from worker %s will come over gRPC: %s", self.worker_id, error)
 
+    async def lend(self, request: pb.LendRequest) -> pb.Ticket:
+        ticket: pb.Ticket = await self._ask(self._stub.Lend, request)
+        return ticket
+
     async def read(
         self, ticket: pb.Ticket, skip_blocks: int, memory: BlockMemory, into: Sequence[int]
     ) -> float:
-        """Copy the ticket's blocks after the first `skip_blocks`. Returns the seconds it took."""
         if self._nixl and self._remote:
             return await self._nixl.read(self._remote, ticket.blocks[skip_blocks:], into)
         started_s = time.perf_counter()
         request = pb.ReadRequest(lease=ticket.lease, skip_blocks=skip_blocks)
         with _as_transfer_error():
-            call = self._stub.Read(request, **self._call_options)
+            call = self._stub.Read(
+                request, metadata=self._metadata, timeout=self._settings.timeout_s
+            )
             for block in into:
                 piece = await call.read()
                 data = piece.data if isinstance(piece, pb.BlockBytes) else b""
@@ -74,9 +102,10 @@ class Peer:
         return time.perf_counter() - started_s
 
     async def release(self, lease: pb.LeaseName) -> bool:
-        """End the lease. True if it held until now."""
-        with _as_transfer_error():
-            return bool((await self._stub.Release(lease, **self._call_options)).held)
+        return bool((await self._ask(self._stub.Release, lease)).held)
+
+    async def ping(self) -> None:
+        await self._ask(self._stub.Ping, pb.Nothing())
 
     async def wait_until_gone(self) -> None:
         await self._channel.wait_for_state_change(grpc.ChannelConnectivity.READY)
@@ -89,6 +118,10 @@ class Peer:
             # NIXL drops a dead peer's metadata by itself, and then objects to being asked.
             with suppress(TransferError):
                 await self._nixl.disconnect(remote)
+
+    async def _ask(self, method: Any, request: Any) -> Any:
+        with _as_transfer_error():
+            return await method(request, metadata=self._metadata, timeout=ANSWER_S)
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """The holder's side of a transfer: the gRPC service that readers call."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import grpc
@@ -11,6 +12,8 @@ from kvtransfer.pairing import layout_mismatch
 from protocol import transfer_pb2 as pb
 from protocol.worker_pb2 import KvLayout
 
+Lend = Callable[[pb.LendRequest], Awaitable[pb.Ticket]]
+
 
 class TransferService:
     def __init__(self, worker_id: str, leases: LeaseTable) -> None:
@@ -20,6 +23,7 @@ class TransferService:
         self.layout = KvLayout()
         self.memory: BlockMemory | None = None
         self.nixl_region: pb.NixlRegion | None = None
+        self.lend: Lend | None = None
 
     async def Pair(self, request: pb.PairRequest, context: Any) -> pb.PairReply:
         if request.worker_id != self._worker_id:
@@ -27,6 +31,11 @@ class TransferService:
         if mismatch := layout_mismatch(request.layout, self.layout):
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, f"cannot pair: {mismatch}")
         return pb.PairReply(nixl=self.nixl_region)
+
+    async def Lend(self, request: pb.LendRequest, _context: Any) -> pb.Ticket:
+        if self.lend is None or request.lease.worker_id != self._worker_id:
+            return pb.Ticket()
+        return await self.lend(request)
 
     async def Read(self, request: pb.ReadRequest, context: Any) -> None:
         ours = request.lease.worker_id == self._worker_id
@@ -42,3 +51,6 @@ class TransferService:
     async def Release(self, request: pb.LeaseName, _context: Any) -> pb.ReleaseReply:
         ours = request.worker_id == self._worker_id
         return pb.ReleaseReply(held=ours and self._leases.release(request.order_id))
+
+    async def Ping(self, request: pb.Nothing, _context: Any) -> pb.Nothing:
+        return request

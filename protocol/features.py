@@ -14,6 +14,16 @@ def required_features(order: pb.WorkOrder) -> dict[pb.Feature, str]:
             required[pb.FEATURE_PENALTIES] = penalty
     if sampling.logit_bias:
         required[pb.FEATURE_LOGIT_BIAS] = "logit_bias"
+    if sampling.prompt_logprobs:
+        required[pb.FEATURE_PROMPT_LOGPROBS] = "echo"
+    # Neither matters to a greedy draw.
+    if sampling.temperature and sampling.top_k != 1:
+        if sampling.seeded:
+            required[pb.FEATURE_SEED] = "seed"
+        if sampling.min_p:
+            required[pb.FEATURE_MIN_P] = "min_p"
     if order.HasField("grammar"):
         required[pb.FEATURE_GRAMMAR] = "response_format"
+        if order.grammar.HasField("lark"):
+            required[pb.FEATURE_LARK] = "tool_choice"
     return required

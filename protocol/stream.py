@@ -10,18 +10,20 @@ from typing import Any, Protocol
 import grpc
 
 from protocol import worker_pb2 as pb
-from protocol.rpc import credentials, open_channel
+from protocol.rpc import Access
 from protocol.worker_pb2_grpc import WorkerStub
 
 # How long load and block events may wait for a frame that has to go anyway.
 COALESCE_S = 0.05
+# A worker with nothing to say sends a frame this often, so that its silence means something.
+HEARTBEAT_S = 0.5
 _HELLO_TIMEOUT_S = 10
 
 
 class RouterEnd:
-    def __init__(self, address: str, secret: str) -> None:
+    def __init__(self, address: str, access: Access) -> None:
         self._address = address
-        self._credentials = credentials(secret)
+        self._access = access
         self._pending = pb.Commands()
         self._has_pending = asyncio.Event()
 
@@ -31,11 +33,12 @@ class RouterEnd:
 
     async def run(self, on_frame: Callable[[pb.Frame], None]) -> None:
         """Deliver frames for as long as the stream lasts, then raise ConnectionError."""
-        async with open_channel(self._address) as channel:
-            call = WorkerStub(channel).Connect(metadata=self._credentials)
+        async with self._access.open_channel(self._address) as channel:
+            call = WorkerStub(channel).Connect(metadata=self._access.metadata)
             writer = asyncio.create_task(self._write(call))
             try:
-                frame = await asyncio.wait_for(call.read(), _HELLO_TIMEOUT_S)
+                async with asyncio.timeout(_HELLO_TIMEOUT_S):
+                    frame = await call.read()
                 while isinstance(frame, pb.Frame):
                     on_frame(frame)
                     frame = await call.read()
@@ -92,6 +95,7 @@ class WorkerEnd:
         finally:
             reader.cancel()
             session.close()
+            alarm.stop()
 
     @staticmethod
     async def _read(context: Any, session: Session) -> None:
@@ -101,21 +105,36 @@ class WorkerEnd:
 
 
 class _Alarm:
-    """Rings at once for what is urgent, and after COALESCE_S for the rest."""
+    """Rings at once for what is urgent, and for the rest at most once in COALESCE_S.
+
+    The first change after a quiet spell goes at once: other routers are placing by it.
+    """
 
     def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
         self._ringing = asyncio.Event()
+        self._rang_s = self._loop.time()
         self._timer: asyncio.TimerHandle | None = None
+        self._heartbeat = self._loop.call_later(HEARTBEAT_S, self._beat)
 
     def notify(self, urgent: bool) -> None:
-        if urgent:
+        if urgent or self._loop.time() >= self._rang_s + COALESCE_S:
             self._ringing.set()
         elif self._timer is None:
-            self._timer = asyncio.get_running_loop().call_later(COALESCE_S, self._ringing.set)
+            self._timer = self._loop.call_at(self._rang_s + COALESCE_S, self._ringing.set)
 
     async def wait(self) -> None:
         await self._ringing.wait()
         self._ringing.clear()
+        self._rang_s = self._loop.time()
         if self._timer is not None:
             self._timer.cancel()
             self._timer = None
+
+    def stop(self) -> None:
+        self._heartbeat.cancel()
+
+    def _beat(self) -> None:
+        self._heartbeat = self._loop.call_later(HEARTBEAT_S, self._beat)
+        if self._loop.time() - self._rang_s > HEARTBEAT_S / 2:
+            self._ringing.set()

@@ -53,6 +53,18 @@ class NixlRegion(_message.Message):
     gpu_index: int
     def __init__(self, agent_metadata: _Optional[bytes] = ..., address: _Optional[int] = ..., gpu_index: _Optional[int] = ...) -> None: ...
 
+class LendRequest(_message.Message):
+    __slots__ = ("lease", "keys", "skip_blocks", "wait")
+    LEASE_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    SKIP_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    WAIT_FIELD_NUMBER: _ClassVar[int]
+    lease: LeaseName
+    keys: _containers.RepeatedScalarFieldContainer[int]
+    skip_blocks: int
+    wait: bool
+    def __init__(self, lease: _Optional[_Union[LeaseName, _Mapping]] = ..., keys: _Optional[_Iterable[int]] = ..., skip_blocks: _Optional[int] = ..., wait: _Optional[bool] = ...) -> None: ...
+
 class ReadRequest(_message.Message):
     __slots__ = ("lease", "skip_blocks")
     LEASE_FIELD_NUMBER: _ClassVar[int]
@@ -72,3 +84,7 @@ class ReleaseReply(_message.Message):
     HELD_FIELD_NUMBER: _ClassVar[int]
     held: bool
     def __init__(self, held: _Optional[bool] = ...) -> None: ...
+
+class Nothing(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...

@@ -39,6 +39,11 @@ class TransferStub:
                 request_serializer=protocol_dot_transfer__pb2.PairRequest.SerializeToString,
                 response_deserializer=protocol_dot_transfer__pb2.PairReply.FromString,
                 _registered_method=True)
+        self.Lend = channel.unary_unary(
+                '/baton.v1.Transfer/Lend',
+                request_serializer=protocol_dot_transfer__pb2.LendRequest.SerializeToString,
+                response_deserializer=protocol_dot_transfer__pb2.Ticket.FromString,
+                _registered_method=True)
         self.Read = channel.unary_stream(
                 '/baton.v1.Transfer/Read',
                 request_serializer=protocol_dot_transfer__pb2.ReadRequest.SerializeToString,
@@ -49,6 +54,11 @@ class TransferStub:
                 request_serializer=protocol_dot_transfer__pb2.LeaseName.SerializeToString,
                 response_deserializer=protocol_dot_transfer__pb2.ReleaseReply.FromString,
                 _registered_method=True)
+        self.Ping = channel.unary_unary(
+                '/baton.v1.Transfer/Ping',
+                request_serializer=protocol_dot_transfer__pb2.Nothing.SerializeToString,
+                response_deserializer=protocol_dot_transfer__pb2.Nothing.FromString,
+                _registered_method=True)
 
 
 class TransferServicer:
@@ -56,6 +66,13 @@ class TransferServicer:
 
     def Pair(self, request, context):
         """Once for each pair of workers. FAILED_PRECONDITION names the field that differs.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Lend(self, request, context):
+        """Leases cached blocks. With none to lend, the ticket has no blocks and there is no lease.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -75,6 +92,13 @@ class TransferServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Ping(self, request, context):
+        """Tells a slow copy from one whose holder or link has gone.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_TransferServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -82,6 +106,11 @@ def add_TransferServicer_to_server(servicer, server):
                     servicer.Pair,
                     request_deserializer=protocol_dot_transfer__pb2.PairRequest.FromString,
                     response_serializer=protocol_dot_transfer__pb2.PairReply.SerializeToString,
+            ),
+            'Lend': grpc.unary_unary_rpc_method_handler(
+                    servicer.Lend,
+                    request_deserializer=protocol_dot_transfer__pb2.LendRequest.FromString,
+                    response_serializer=protocol_dot_transfer__pb2.Ticket.SerializeToString,
             ),
             'Read': grpc.unary_stream_rpc_method_handler(
                     servicer.Read,
@@ -92,6 +121,11 @@ def add_TransferServicer_to_server(servicer, server):
                     servicer.Release,
                     request_deserializer=protocol_dot_transfer__pb2.LeaseName.FromString,
                     response_serializer=protocol_dot_transfer__pb2.ReleaseReply.SerializeToString,
+            ),
+            'Ping': grpc.unary_unary_rpc_method_handler(
+                    servicer.Ping,
+                    request_deserializer=protocol_dot_transfer__pb2.Nothing.FromString,
+                    response_serializer=protocol_dot_transfer__pb2.Nothing.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -121,6 +155,33 @@ class Transfer:
             '/baton.v1.Transfer/Pair',
             protocol_dot_transfer__pb2.PairRequest.SerializeToString,
             protocol_dot_transfer__pb2.PairReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Lend(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.Transfer/Lend',
+            protocol_dot_transfer__pb2.LendRequest.SerializeToString,
+            protocol_dot_transfer__pb2.Ticket.FromString,
             options,
             channel_credentials,
             insecure,
@@ -175,6 +236,33 @@ class Transfer:
             '/baton.v1.Transfer/Release',
             protocol_dot_transfer__pb2.LeaseName.SerializeToString,
             protocol_dot_transfer__pb2.ReleaseReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Ping(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.Transfer/Ping',
+            protocol_dot_transfer__pb2.Nothing.SerializeToString,
+            protocol_dot_transfer__pb2.Nothing.FromString,
             options,
             channel_credentials,
             insecure,

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Iterable
 
 from protocol.logs import log
+from protocol.rpc import Access
 from protocol.stream import RouterEnd
 from protocol.worker_pb2 import Frame
 from router.dispatcher import Dispatcher
@@ -11,9 +12,9 @@ from router.worker_view import WorkerView
 
 
 class Connections:
-    def __init__(self, dispatcher: Dispatcher, secret: str) -> None:
+    def __init__(self, dispatcher: Dispatcher, access: Access) -> None:
         self._dispatcher = dispatcher
-        self._secret = secret
+        self._access = access
         self._streams: dict[str, asyncio.Task[None]] = {}
 
     def connect(self, addresses: Iterable[str]) -> None:
@@ -28,7 +29,7 @@ class Connections:
         await asyncio.gather(*self._streams.values(), return_exceptions=True)
 
     async def _run(self, address: str) -> None:
-        stream = RouterEnd(address, self._secret)
+        stream = RouterEnd(address, self._access)
         worker: WorkerView | None = None
 
         def on_frame(frame: Frame) -> None:

@@ -10,6 +10,7 @@ from ray.serve.handle import DeploymentHandle
 from ray.util import get_node_ip_address
 
 from protocol.logs import log, log_to_stderr
+from protocol.rpc import Access
 from router.api.formats import Json
 from router.server import RouterServer
 from router.settings import RouterSpec
@@ -23,7 +24,7 @@ _BROADCAST_TIMEOUT_S = 3
 @serve.ingress()
 class RouterDeployment:
     async def __init__(  # type: ignore[misc]
-        self, spec: RouterSpec, get_secret: Callable[[], str], pools: list[DeploymentHandle[Any]]
+        self, spec: RouterSpec, get_access: Callable[[], Access], pools: list[DeploymentHandle[Any]]
     ) -> None:
         log_to_stderr()
         context = serve.get_replica_context()
@@ -33,7 +34,7 @@ class RouterDeployment:
             "pid": os.getpid(),
         }
         self._routers = serve.get_deployment_handle(context.deployment, context.app_name)
-        self._server = RouterServer(spec, get_secret(), self._list_routers)
+        self._server = RouterServer(spec, get_access(), self._list_routers)
         self._discovery = [asyncio.create_task(self._discover(pool)) for pool in pools]
 
     def __serve_build_asgi_app__(self) -> Any:

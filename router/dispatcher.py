@@ -13,6 +13,7 @@ from protocol import worker_pb2 as pb
 from protocol.block_keys import block_keys, root_key
 from protocol.errors import RequestError
 from protocol.features import required_features
+from protocol.tokens import order_tokens, pack_tokens
 from router.job import FinishReason, HeldKv, Job, Leg
 from router.placement import Choice, Need, Placement
 from router.refusals import explain_unplaceable, overloaded
@@ -37,7 +38,7 @@ class Dispatcher:
     def submit(self, job: Job) -> None:
         order = job.template
         root = root_key(order.cache_salt, order.adapter)
-        job.keys = block_keys(order.tokens, self._block_tokens, root)
+        job.keys = block_keys(order_tokens(order), self._block_tokens, root)
         self._place(job)
 
     def cancel(self, job: Job) -> None:
@@ -83,6 +84,7 @@ class Dispatcher:
         trace.queue_ms += start.queue_ms
         if not job.generated:
             job.cached_tokens = start.cached_tokens
+            job.prompt_logprobs = list(start.prompt_logprobs)
             trace.prefill_ms = start.prefill_ms
         if job.leg.hand_off:
             trace.prefill_worker = job.leg.worker.id
@@ -171,7 +173,7 @@ class Dispatcher:
         command = pb.Command(start=job.template)
         order = command.start
         order.order_id = self._rng.randrange(*_ORDER_IDS)
-        order.tokens.extend(job.generated)
+        order.packed_tokens += pack_tokens(job.generated)
         order.hand_off = hand_off
         if job.held is not None:
             order.ticket = job.held.ticket

@@ -55,6 +55,8 @@ class Job:
     # The first order, less its id. `max_tokens` of 0 stands for whatever the worker has room for.
     template: pb.WorkOrder
     listener: Listener
+    # From the first order that gave a token, if the template asks for them.
+    prompt_logprobs: list[pb.TokenLogprobs] = field(default_factory=list)
     keys: list[int] = field(default_factory=list)
     generated: list[int] = field(default_factory=list)
     # Prompt tokens that no worker had to compute.

@@ -3,8 +3,10 @@
 import random
 from collections.abc import Awaitable, Callable
 
+from protocol.rpc import Access
 from router.api.app import Api
 from router.api.formats import Json
+from router.api.status import StatusRoutes
 from router.connections import Connections
 from router.dispatcher import Dispatcher
 from router.placement import Placement
@@ -14,10 +16,11 @@ from router.text.codec import Codec
 
 class RouterServer:
     def __init__(
-        self, spec: RouterSpec, secret: str, list_routers: Callable[[], Awaitable[list[Json]]]
+        self, spec: RouterSpec, access: Access, list_routers: Callable[[], Awaitable[list[Json]]]
     ) -> None:
         rng = random.Random()
         placement = Placement(spec.settings.policy, spec.settings.split, spec.block_tokens, rng)
         self.dispatcher = Dispatcher(placement, spec.block_tokens, rng)
-        self.connections = Connections(self.dispatcher, secret)
-        self.app = Api(spec, Codec(spec.model.folder()), self.dispatcher, list_routers).app
+        self.connections = Connections(self.dispatcher, access)
+        status = StatusRoutes(self.dispatcher, list_routers)
+        self.app = Api(spec, Codec(spec.model.folder()), self.dispatcher, status).app

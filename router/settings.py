@@ -7,6 +7,8 @@ import msgspec
 
 from protocol.model import ModelSource
 from protocol.settings import PositiveInt, Settings
+from router.api.settings import ApiSettings
+from router.tenants.settings import TenantSettings
 
 Policy = Literal["kv", "round_robin", "least_loaded"]
 Split = Literal["always", "never"]
@@ -29,3 +31,5 @@ class RouterSpec:
     max_context_tokens: int
     block_tokens: int
     settings: RouterSettings
+    api: ApiSettings = ApiSettings()  # noqa: RUF009 (frozen)
+    tenants: tuple[TenantSettings, ...] = ()

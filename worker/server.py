@@ -1,13 +1,16 @@
 """A whole worker behind one gRPC port. It knows nothing of Ray."""
 
 import os
+import random
 import secrets
 from dataclasses import dataclass
+from functools import partial
 
 from kvtransfer.exchange import Exchange
+from kvtransfer.peer import GrpcPeer
 from kvtransfer.settings import TransferSettings
 from protocol.logs import log
-from protocol.rpc import create_server
+from protocol.rpc import Access
 from protocol.stream import WorkerEnd
 from protocol.transfer_pb2_grpc import add_TransferServicer_to_server
 from protocol.worker_pb2 import Hello
@@ -24,27 +27,39 @@ class WorkerSpec:
     engine: EngineSpec
     transfer: TransferSettings
 
+    def identity(self, worker_id: str, node: str, address: str) -> Hello:
+        return Hello(
+            worker_id=worker_id,
+            pool=self.pool_name,
+            node=node,
+            pid=os.getpid(),
+            address=address,
+            step_tokens=self.engine.batching.step_tokens,
+            max_sequences=self.engine.batching.max_sequences,
+        )
+
 
 class WorkerServer:
     """Build it on the event loop that is to run it."""
 
-    def __init__(self, spec: WorkerSpec, role: Role, host: str, secret: str) -> None:
+    def __init__(self, spec: WorkerSpec, role: Role, host: str, access: Access) -> None:
         self.worker_id = f"{spec.pool_name}-{secrets.token_hex(4)}"
-        self._identity = Hello(
-            worker_id=self.worker_id, pool=spec.pool_name, node=host, pid=os.getpid()
+        self._server, self.address = access.create_server(host)
+        self._identity = spec.identity(self.worker_id, host, self.address)
+        open_peer = partial(GrpcPeer, access, spec.transfer)
+        self.exchange = Exchange(
+            self.worker_id, self.address, spec.transfer, open_peer, random.Random()
         )
-        self._server, self.address = create_server(host, secret)
-        self.exchange = Exchange(self.worker_id, self.address, secret, spec.transfer)
         self.engine = create_engine(spec.engine, self.exchange)
-        self._worker = Worker(self.engine, role, self.exchange.leases)
+        self.worker = Worker(self.engine, role, self.exchange.leases)
         add_TransferServicer_to_server(self.exchange.service, self._server)
-        add_WorkerServicer_to_server(WorkerEnd(self._worker.open_session), self._server)
+        add_WorkerServicer_to_server(WorkerEnd(self.worker.open_session), self._server)
 
     async def start(self) -> None:
         """Returns once the engine is loaded and warm; no caller is answered before."""
-        await self._worker.start(self._identity)
+        await self.worker.start(self._identity)
         await self._server.start()
-        info = self._worker.info
+        info = self.worker.info
         log.info(
             "worker %s is ready: %s engine, KV for %d tokens in %s",
             self.worker_id,

@@ -7,6 +7,7 @@ import msgspec
 
 from protocol.model import ModelSource
 from protocol.settings import Count, PositiveFloat, PositiveInt, Settings
+from worker.engines.sim.profile import Profile
 from worker.engines.sim.settings import SimSettings
 
 EngineName = Literal["auto", "trtllm", "builtin", "sim"]
@@ -56,6 +57,8 @@ class PoolSettings(Settings, frozen=True):
     kv_cache_tokens: PositiveInt | None = None
     step_tokens: PositiveInt | None = None
     max_sequences: PositiveInt | None = None
+    # For the sim engine and the planner, in place of `sim.profile`.
+    profile: str | None = None
     tensor_parallel: PositiveInt = 1
     pipeline_parallel: PositiveInt = 1
     # Spreads experts over the GPUs of `tensor_parallel`, and so takes no more of them.
@@ -122,3 +125,4 @@ class EngineSpec:
     # 0 is the CPU; a fraction is that share of one GPU's memory.
     gpus: float = 0
     sim: SimSettings = SimSettings()  # noqa: RUF009 (frozen)
+    profile: Profile | None = None

@@ -6,15 +6,18 @@ input ends; the reader is given those tickets, and answers with its speed in GB/
 
 import asyncio
 import os
+import random
 import sys
+from functools import partial
 
 import numpy as np
 
 from kvtransfer.errors import TransferError
 from kvtransfer.exchange import Exchange, parse_ticket
+from kvtransfer.peer import GrpcPeer
 from kvtransfer.settings import TransferSettings
 from protocol.errors import SetupError
-from protocol.rpc import create_server
+from protocol.rpc import Access
 from protocol.transfer_pb2_grpc import add_TransferServicer_to_server
 from protocol.worker_pb2 import KvLayout
 
@@ -64,9 +67,12 @@ async def _read(exchange: Exchange, memory: _HostMemory, tickets: list[str]) -> 
 
 
 async def _main(side: str, secret: str, tickets: list[str]) -> None:
-    server, address = create_server("127.0.0.1", secret)
+    access = Access(secret)
+    server, address = access.create_server("127.0.0.1")
     settings = TransferSettings(transport="nixl", timeout_s=15)
-    exchange = Exchange(f"doctor-{side}-{os.getpid()}", address, secret, settings)
+    open_peer = partial(GrpcPeer, access, settings)
+    name = f"doctor-{side}-{os.getpid()}"
+    exchange = Exchange(name, address, settings, open_peer, random.Random())
     add_TransferServicer_to_server(exchange.service, server)
     memory = _HostMemory()
     try:

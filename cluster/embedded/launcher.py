@@ -59,6 +59,8 @@ def _ignore_signals() -> None:
 
 def _prepare(config: Config, gpus: list[Gpu]) -> Blueprint:
     check_port(config.router.host, config.router.port)
+    if config.tls:
+        config.tls.check()
     if any(
         (p.engine or config.engine) == "trtllm" for p in config.pools.values() if p.min_replicas
     ):

@@ -2,7 +2,6 @@
 
 import random
 import time
-from collections.abc import Awaitable, Callable
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -11,18 +10,19 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from protocol.errors import RequestError
+from protocol.tokens import order_tokens
 from protocol.worker_pb2 import WorkOrder
 from router.api.bodies import Body, ChatBody, CompletionBody, parse_body
-from router.api.formats import ChatFormat, CompletionFormat, Json, ReplyFormat
+from router.api.formats import ChatFormat, CompletionFormat, ReplyFormat
 from router.api.orders import OrderBuilder
 from router.api.responses import GenerationResponse, error_response, json_response
+from router.api.status import StatusRoutes
 from router.dispatcher import Dispatcher
 from router.generation import Generation
 from router.settings import RouterSpec
 from router.text.codec import Codec
 from router.text.detokenizer import Detokenizer
 from router.text.stop_strings import StopStrings
-from router.worker_view import WorkerView
 
 # A million tokens of escaped text fit.
 MAX_BODY_BYTES = 16 << 20
@@ -36,12 +36,11 @@ class Api:
         spec: RouterSpec,
         codec: Codec,
         dispatcher: Dispatcher,
-        list_routers: Callable[[], Awaitable[list[Json]]],
+        status: StatusRoutes,
     ) -> None:
         self._spec = spec
         self._codec = codec
         self._dispatcher = dispatcher
-        self._list_routers = list_routers
         self._orders = OrderBuilder(codec, spec.max_context_tokens, random.Random())
         self._started_at = int(time.time())
         self.app = Starlette(
@@ -49,9 +48,9 @@ class Api:
                 Route("/v1/chat/completions", self._chat, methods=["POST"]),
                 Route("/v1/completions", self._complete, methods=["POST"]),
                 Route("/v1/models", self._models),
-                Route("/v1/cluster", self._cluster),
-                Route("/health", self._health),
-                Route("/ready", self._ready),
+                Route("/v1/cluster", status.cluster),
+                Route("/health", status.health),
+                Route("/ready", status.ready),
             ],
             exception_handlers=dict.fromkeys(
                 (RequestError, HTTPException, ClientDisconnect, Exception), _on_error
@@ -70,7 +69,7 @@ class Api:
         adapter = self._adapter(body.model)
         order = await self._orders.for_completion(body)
         order.adapter = adapter
-        context = order.tokens[-_CONTEXT_TOKENS:]
+        context = order_tokens(order)[-_CONTEXT_TOKENS:].tolist()
         return self._generate(request, body, order, CompletionFormat, context)
 
     def _generate(
@@ -116,41 +115,6 @@ class Api:
         }
         models = [{"id": name, **model} for name in self._model_names()]
         return json_response({"object": "list", "data": models})
-
-    async def _cluster(self, _request: Request) -> Response:
-        routers = await self._list_routers()
-        workers = [_describe(worker) for _, worker in sorted(self._dispatcher.workers.items())]
-        return json_response({"workers": workers, "routers": routers})
-
-    async def _health(self, _request: Request) -> Response:
-        return json_response({"status": "ok"})
-
-    async def _ready(self, _request: Request) -> Response:
-        if not self._dispatcher.workers:
-            raise RequestError("no worker is ready", status=503, code="not_ready")
-        return json_response({"status": "ready"})
-
-
-def _describe(worker: WorkerView) -> Json:
-    hello, load = worker.hello, worker.report
-    return {
-        "id": worker.id,
-        "pool": hello.pool,
-        "role": hello.role,
-        "engine": hello.layout.engine,
-        "state": "ready",
-        "node": hello.node,
-        "pid": hello.pid,
-        "active_requests": worker.requests,
-        "used_blocks": load.used_blocks,
-        "cached_blocks": load.cached_blocks,
-        "total_blocks": hello.total_blocks,
-        "leases": load.leases,
-        "computed_prompt_tokens": load.computed_prompt_tokens,
-        "preemptions": load.preemptions,
-        "received_bytes": load.received_bytes,
-        "copy_s": load.copy_s,
-    }
 
 
 async def _read_body(request: Request) -> bytes:

@@ -6,6 +6,7 @@ import msgspec
 
 from protocol import worker_pb2 as pb
 from protocol.errors import RequestError
+from protocol.tokens import pack_tokens
 from router.api.bodies import Body, ChatBody, CompletionBody, ResponseFormat
 from router.refusals import too_long
 from router.text.codec import Codec
@@ -64,6 +65,7 @@ class OrderBuilder:
             top_k=1 if body.top_p == 0 else min(max(0, body.top_k or 0), self._codec.vocab_size),
             # Chosen here, so that every worker that serves the request draws the same tokens.
             seed=self._rng.getrandbits(64) if body.seed is None else body.seed % (1 << 64),
+            seeded=body.seed is not None,
             max_tokens=max_tokens,
             min_tokens=body.min_tokens,
             stop_token_ids=[*eos_token_ids, *(body.stop_token_ids or [])],
@@ -74,7 +76,7 @@ class OrderBuilder:
             top_logprobs=top_logprobs,
         )
         return pb.WorkOrder(
-            tokens=tokens,
+            packed_tokens=pack_tokens(tokens),
             prompt_tokens=len(tokens),
             sampling=sampling,
             grammar=_grammar(body.response_format),

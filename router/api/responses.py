@@ -1,6 +1,7 @@
 """Writes replies to the client, and stops the work if the client goes."""
 
 import asyncio
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -30,7 +31,8 @@ def json_response(
 
 
 def error_response(error: RequestError) -> Response:
-    retry = {"retry-after": "1"} if error.status in (429, 503) else None
+    wait_s = max(1, math.ceil(error.retry_after_s))
+    retry = {"retry-after": str(wait_s)} if error.status in (429, 503) else None
     return json_response(error_body(error), error.status, retry)
 
 

@@ -1,7 +1,9 @@
 """Two exchanges over real gRPC and real NIXL, moving host memory."""
 
 import asyncio
+import random
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -9,13 +11,13 @@ import pytest
 from kvtransfer.errors import TransferError
 from kvtransfer.exchange import Exchange, parse_ticket
 from kvtransfer.nixl_transport import merge_runs
-from kvtransfer.peer import Peer
+from kvtransfer.peer import GrpcPeer
 from kvtransfer.settings import TransferSettings
 from protocol.errors import SetupError
-from protocol.rpc import create_server
 from protocol.transfer_pb2_grpc import add_TransferServicer_to_server
 from protocol.worker_pb2 import KvLayout
 from tests.support.waiting import eventually
+from tests.support.workers import ACCESS
 
 TRANSPORTS = ["nixl", "grpc"]
 
@@ -39,8 +41,9 @@ class HostMemory:
 
 class Side:
     def __init__(self, number, settings):
-        self.server, address = create_server("127.0.0.1", "secret")
-        self.exchange = Exchange(f"worker-{number}", address, "secret", settings)
+        self.server, address = ACCESS.create_server("127.0.0.1")
+        open_peer = partial(GrpcPeer, ACCESS, settings)
+        self.exchange = Exchange(f"worker-{number}", address, settings, open_peer, random.Random())
         self.memory = HostMemory(number)
         self.events = []
         add_TransferServicer_to_server(self.exchange.service, self.server)
@@ -87,14 +90,14 @@ async def test_only_the_blocks_that_the_reader_lacks_move(open_side, transport):
 @pytest.mark.parametrize("transport", TRANSPORTS)
 async def test_a_read_that_outlives_its_lease_is_refused(open_side, transport, monkeypatch):
     holder, reader = await open_side(transport), await open_side(transport)
-    read = Peer.read
+    read = GrpcPeer.read
 
     async def read_then_lapse(*arguments):
         seconds = await read(*arguments)
         holder.exchange.leases.release(1)
         return seconds
 
-    monkeypatch.setattr(Peer, "read", read_then_lapse)
+    monkeypatch.setattr(GrpcPeer, "read", read_then_lapse)
     with pytest.raises(TransferError, match="lease ended"):
         await reader.pull(holder.offer([1]), [2])
 
@@ -109,7 +112,7 @@ async def test_a_copy_that_times_out_keeps_its_blocks_until_it_stops(open_side, 
         await unstuck.wait()
         return 1.0
 
-    monkeypatch.setattr(Peer, "read", stuck_read)
+    monkeypatch.setattr(GrpcPeer, "read", stuck_read)
     with pytest.raises(TransferError, match="no end after"):
         await reader.pull(ticket, [2])
     assert reader.events == []

@@ -12,7 +12,7 @@ from router.server import RouterServer
 from router.settings import RouterSettings, RouterSpec
 from tests.support.waiting import eventually
 from tests.support.word_model import ids_of
-from tests.support.workers import SECRET, is_idle, start_worker
+from tests.support.workers import ACCESS, is_idle, start_worker
 
 MODEL = "tiny"
 
@@ -39,7 +39,7 @@ class Stack:
             block_tokens=engine.block_tokens,
             settings=self._settings,
         )
-        self.router = RouterServer(spec, SECRET, _no_other_routers)
+        self.router = RouterServer(spec, ACCESS, _no_other_routers)
         listener = socket.create_server(("127.0.0.1", 0))
         self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         self._server = uvicorn.Server(uvicorn.Config(self.router.app, log_config=None))
@@ -74,7 +74,7 @@ class Stack:
         return next(each for each in self.workers if each.worker_id.startswith(id_or_role))
 
     def load(self, id_or_role):
-        return self.worker(id_or_role).engine.load()
+        return self.worker(id_or_role).worker.load()
 
     async def complete(self, prompt, max_tokens=8, **options):
         return await self.client.completions.create(

@@ -9,13 +9,15 @@ from cluster.blueprint import ROLES
 from kvtransfer.settings import TransferSettings
 from protocol import worker_pb2 as pb
 from protocol.model import ModelLimits, ModelSource
+from protocol.rpc import Access
 from protocol.stream import RouterEnd
+from protocol.tokens import pack_tokens
 from tests.support.waiting import eventually
 from worker.engines.sim.settings import SimSettings
 from worker.server import WorkerServer, WorkerSpec
 from worker.settings import Batching, EngineSpec, PoolSettings
 
-SECRET = "the test cluster's secret"
+ACCESS = Access("the test cluster's secret")
 BLOCK_TOKENS = 16
 _order_ids = itertools.count(1 << 40)
 
@@ -37,7 +39,7 @@ def worker_spec(folder, role, engine="sim", *, transfer=None, pool=None, **engin
 
 
 async def start_worker(spec):
-    server = WorkerServer(spec, ROLES[spec.engine.pool.role], "127.0.0.1", SECRET)
+    server = WorkerServer(spec, ROLES[spec.engine.pool.role], "127.0.0.1", ACCESS)
     await server.start()
     return server
 
@@ -50,7 +52,7 @@ def random_prompt(length, seed=0):
 def make_order(prompt, generated=(), *, hand_off=False, ticket=b"", cache_salt="", **sampling):
     return pb.WorkOrder(
         order_id=next(_order_ids),
-        tokens=[*prompt, *generated],
+        packed_tokens=pack_tokens([*prompt, *generated]),
         prompt_tokens=len(prompt),
         hand_off=hand_off,
         ticket=ticket,
@@ -76,18 +78,18 @@ class Outcome:
 class WorkerClient:
     """Sends orders to one worker, and keeps everything that it answers."""
 
-    def __init__(self, server, secret=SECRET):
+    def __init__(self, server, access=ACCESS):
         self.server = server
         self.frames = []
         self.cached_keys = set()
         self._outcomes = {}
-        self._stream = RouterEnd(server.address, secret)
+        self._stream = RouterEnd(server.address, access)
         self.send = self._stream.send
         self.task = asyncio.create_task(self._stream.run(self._on_frame))
 
     @property
     def load(self):
-        return self.server.engine.load()
+        return self.server.worker.load()
 
     def start(self, order):
         outcome = self._outcomes[order.order_id] = Outcome(order.order_id)

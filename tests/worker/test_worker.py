@@ -1,6 +1,5 @@
 import asyncio
 import math
-import threading
 
 import pytest
 
@@ -19,12 +18,20 @@ async def worker(connect, word_model):
 
 
 @pytest.fixture
-def held_steps(monkeypatch):
-    """No step ends until this is set."""
-    go, run = threading.Event(), SimRunner.run
-    monkeypatch.setattr(SimRunner, "run", lambda *arguments: go.wait() and run(*arguments))
-    yield go
-    go.set()
+def hold_steps(monkeypatch):
+    """Once this is called, no step ends until the event that it returns is set."""
+
+    def hold():
+        go, run = asyncio.Event(), SimRunner.run
+
+        async def run_when_told(*arguments):
+            await go.wait()
+            return await run(*arguments)
+
+        monkeypatch.setattr(SimRunner, "run", run_when_told)
+        return go
+
+    return hold
 
 
 @pytest.mark.parametrize(
@@ -82,9 +89,10 @@ async def test_a_router_that_goes_away_leaves_no_order_and_no_lease(worker):
 
 
 async def test_a_worker_answers_during_a_step_and_a_full_decode_queue_says_busy(
-    held_steps, connect, word_model
+    hold_steps, connect, word_model
 ):
     worker = await connect(worker_spec(word_model, "decode", pool={"kv_cache_tokens": 64}))
+    held_steps = hold_steps()
     outcomes = [worker.start(make_order(random_prompt(50, n))) for n in range(12)]
     await eventually(lambda: outcomes[-1].ending)
     assert outcomes[-1].ending.reason == pb.Ending.BUSY
@@ -93,9 +101,10 @@ async def test_a_worker_answers_during_a_step_and_a_full_decode_queue_says_busy(
     assert sum(each.ending.reason == pb.Ending.LENGTH for each in outcomes) == MAX_QUEUED_POOLFULS
 
 
-async def test_a_full_prefill_queue_says_busy(held_steps, connect, word_model, monkeypatch):
+async def test_a_full_prefill_queue_says_busy(hold_steps, connect, word_model, monkeypatch):
     monkeypatch.setattr(prefill_role, "MAX_QUEUED_TOKENS", 150)
     worker = await connect(worker_spec(word_model, "prefill"))
+    hold_steps()
     outcomes = [worker.start(make_order(random_prompt(100, n))) for n in range(3)]
     await eventually(lambda: outcomes[-1].ending)
     assert [each.ending and each.ending.reason for each in outcomes] == [None, None, pb.Ending.BUSY]

@@ -1,12 +1,14 @@
-"""Chooses and builds a pool's engine. Each is imported only if chosen, as some take seconds."""
+"""Chooses and builds a pool's engine."""
 
 import dataclasses
 from importlib.util import find_spec
 
 from kvtransfer.exchange import Exchange
+from worker.engines.builtin.threaded import ThreadedRunner
 from worker.engines.interface import Engine
 from worker.engines.paged.engine import PagedEngine
 from worker.engines.paged.runner import Runner
+from worker.engines.sim.runner import SimRunner
 from worker.settings import EngineName, EngineSpec
 
 
@@ -23,14 +25,5 @@ def create_engine(spec: EngineSpec, exchange: Exchange) -> Engine:
         from worker.engines.trtllm.engine import TrtllmEngine
 
         return TrtllmEngine(spec, exchange)
-    return PagedEngine(spec, exchange, _build_runner)
-
-
-def _build_runner(spec: EngineSpec) -> Runner:
-    if spec.name == "sim":
-        from worker.engines.sim.runner import SimRunner
-
-        return SimRunner(spec)
-    from worker.engines.builtin.runner import BuiltinRunner
-
-    return BuiltinRunner(spec)
+    runner: Runner = SimRunner.for_spec(spec) if spec.name == "sim" else ThreadedRunner(spec)
+    return PagedEngine(spec, exchange, runner)

@@ -60,6 +60,9 @@ class Engine(Protocol):
         `Ending` with or after its last. An order that fails may get the `Ending` alone.
         With `hand_off`, it ends as HANDED_OFF after one token, unless that token finishes it.
         A ticket that cannot be used is a cache miss: the engine computes what it lacks.
+
+        Only an engine with FEATURE_FETCH gets an order with a `lender`, or one that awaits a
+        hand-over. That one is submitted again, with one more token and a ticket, when it comes.
         """
 
     def cancel(self, order_id: int) -> None:

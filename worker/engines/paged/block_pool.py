@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
+from itertools import islice
 
 
 class BlockPool:
@@ -50,49 +51,55 @@ class BlockPool:
     def allocate(self, count: int) -> list[int]:
         """Blocks with one reference each. There must be that many `free_blocks`."""
         assert count <= self.free_blocks
-        # Sorted, so that neighbours in a sequence are neighbours in memory and move as one piece.
-        blocks = sorted(self._empty.pop() if self._empty else self._evict() for _ in range(count))
+        kept = max(0, len(self._empty) - count)
+        blocks = self._empty[kept:]
+        del self._empty[kept:]
+        blocks += self._evict(count - len(blocks))
         for block in blocks:
             self._references[block] = 1
-        return blocks
+        # Sorted, so that neighbours in a sequence are neighbours in memory and move as one piece.
+        return sorted(blocks)
 
     def release(self, blocks: Sequence[int]) -> None:
+        references, key_of = self._references, self._key_of
         # Last block first, so that a prefix outlives what follows it.
         for block in reversed(blocks):
-            assert self._references[block] > 0
-            self._references[block] -= 1
-            if self._references[block]:
-                continue
-            if self._key_of[block] is None:
+            references[block] = left = references[block] - 1
+            if left:
+                assert left > 0
+            elif key_of[block] is None:
                 self._empty.append(block)
             else:
                 self._evictable[block] = None
 
-    def commit(self, block: int, key: int) -> None:
-        """Record that a used block is full, and holds the KV that `key` stands for."""
-        twin = self._block_of.get(key)
-        if twin is None:
-            self._changes[key] = True
-        elif twin in self._evictable:
-            # The key moves to the block in use, lest it be evicted before the keys that follow it.
-            del self._evictable[twin]
-            self._key_of[twin] = None
-            self._empty.append(twin)
-        else:
-            return
-        self._key_of[block] = key
-        self._block_of[key] = block
+    def commit(self, blocks: Sequence[int], keys: Sequence[int]) -> None:
+        """Record that used blocks are full, and hold the KV that the keys stand for."""
+        block_of, key_of = self._block_of, self._key_of
+        for block, key in zip(blocks, keys, strict=True):
+            twin = block_of.get(key)
+            if twin is None:
+                self._changes[key] = True
+            elif twin in self._evictable:
+                # The key moves to the block in use, lest it be evicted before the keys after it.
+                del self._evictable[twin]
+                key_of[twin] = None
+                self._empty.append(twin)
+            else:
+                continue
+            key_of[block] = key
+            block_of[key] = block
 
     def take_changes(self) -> dict[int, bool]:
         """Keys stored (True) and removed (False) since the last call."""
         changes, self._changes = self._changes, {}
         return changes
 
-    def _evict(self) -> int:
-        block, _ = self._evictable.popitem(last=False)
-        key = self._key_of[block]
-        assert key is not None
-        self._key_of[block] = None
-        del self._block_of[key]
-        self._changes[key] = False
-        return block
+    def _evict(self, count: int) -> list[int]:
+        blocks = list(islice(self._evictable, count))
+        for block in blocks:
+            key = self._key_of[block]
+            assert key is not None
+            self._key_of[block] = None
+            del self._evictable[block], self._block_of[key]
+            self._changes[key] = False
+        return blocks

@@ -1,73 +1,85 @@
 """An engine made of the scheduler, a runner and the worker's exchange."""
 
 import asyncio
-import time
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Coroutine
 from functools import partial
+from typing import Any
 
 from kvtransfer.errors import TransferError
 from kvtransfer.exchange import Exchange, parse_ticket
 from protocol.logs import log
+from protocol.tokens import order_length
 from protocol.transfer_pb2 import Ticket
-from protocol.worker_pb2 import Ending, KvLayout, Load, WorkOrder
+from protocol.worker_pb2 import FEATURE_FETCH, FEATURE_SEED, Ending, KvLayout, Load, WorkOrder
 from worker.engines.interface import EngineInfo, Report
-from worker.engines.paged.runner import Runner
-from worker.engines.paged.scheduler import Fetch, Scheduler
+from worker.engines.paged.inbound import Borrow, Fetch
+from worker.engines.paged.lending import Lending
+from worker.engines.paged.runner import GrammarError, Runner, StepWork
+from worker.engines.paged.scheduler import Plan, Scheduler
+from worker.engines.paged.sequence import TokenSequence
+from worker.engines.paged.step_timer import StepTimer
 from worker.settings import EngineSpec
+
+# Routers leave a stuck worker at once. Replacing it can take minutes, so that waits to be sure.
+_REPLACE_AFTER_STALL_S = 30
 
 
 class PagedEngine:
-    """The scheduler lives on the event loop, and so needs no lock. Only the runner has a thread."""
+    """Everything here lives on the event loop, and so needs no lock."""
 
-    _runner: Runner
+    scheduler_type = Scheduler
     _scheduler: Scheduler
+    _lending: Lending
     _report: Callable[[Report], None]
 
-    def __init__(
-        self, spec: EngineSpec, exchange: Exchange, build_runner: Callable[[EngineSpec], Runner]
-    ) -> None:
+    def __init__(self, spec: EngineSpec, exchange: Exchange, runner: Runner) -> None:
         self._spec = spec
         self._exchange = exchange
-        self._build_runner = build_runner
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="runner")
+        self._runner = runner
+        self._clock = asyncio.get_running_loop().time
+        self._timer = StepTimer(self._clock)
         self._has_work = asyncio.Event()
         self._tasks: set[asyncio.Task[None]] = set()
         self._failure: Exception | None = None
 
     async def start(self, report: Callable[[Report], None]) -> EngineInfo:
         spec = self._spec
-        loop = asyncio.get_running_loop()
         self._report = report
-        self._runner = await loop.run_in_executor(self._thread, self._build_runner, spec)
-        memory = self._runner.memory
-        self._scheduler = Scheduler(
-            memory.total_blocks, spec.block_tokens, spec.batching, time.monotonic, self._offer
+        model = await self._runner.open()
+        memory = model.memory
+        context_tokens = min(spec.max_context_tokens, memory.total_blocks * spec.block_tokens)
+        step_tokens = min(spec.batching.step_tokens, context_tokens)
+        await self._timer.calibrate(self._runner, spec.block_tokens, step_tokens)
+        self._scheduler = self.scheduler_type(
+            memory.total_blocks, spec.block_tokens, spec.batching, self._clock, self._offer
         )
+        self._lending = Lending(self._scheduler.pool, spec.block_tokens, self._offer, self._changed)
         layout = KvLayout(
             engine=spec.name,
             model=spec.model.name,
             revision=spec.model.revision,
-            kv_dtype=self._runner.kv_dtype,
+            kv_dtype=model.kv_dtype,
             block_tokens=spec.block_tokens,
             block_bytes=memory.block_bytes,
             details={"weights": spec.weights},
         )
-        await self._exchange.open(layout, memory)
-        self._tasks.add(asyncio.create_task(self._run_steps()))
-        pool_tokens = memory.total_blocks * spec.block_tokens
+        await self._exchange.open(layout, memory, self._lending.lend)
+        self._spawn(self._run_steps())
         return EngineInfo(
             layout=layout,
-            max_context_tokens=min(spec.max_context_tokens, pool_tokens),
+            max_context_tokens=context_tokens,
             total_blocks=memory.total_blocks,
-            vocab_size=self._runner.vocab_size,
+            vocab_size=model.vocab_size,
+            features=model.features | {FEATURE_SEED, FEATURE_FETCH},
         )
 
     def submit(self, order: WorkOrder) -> None:
         if self._failure is not None:
             self._report(Report(endings=[_failed(order.order_id)]))
             return
-        self._scheduler.add(order, _usable_ticket(order))
+        sequence = self._scheduler.add(order, _usable_ticket(order))
+        if sequence.awaits_grammar:
+            self._spawn(self._prepare(sequence))
         self._changed()
 
     def cancel(self, order_id: int) -> None:
@@ -80,46 +92,94 @@ class PagedEngine:
         for totals in self._exchange.meter.totals.values():
             load.received_bytes += totals.bytes
             load.copy_s += totals.seconds
+        load.pace.CopyFrom(self._timer.meter.pace)
+        load.token_gap_s = self._timer.meter.token_gap_s
+        if self._failure is not None or self._timer.stalled_s:
+            load.state = Load.STUCK
         return load
 
     def check_health(self) -> None:
         if self._failure is not None:
             raise RuntimeError("an engine step failed") from self._failure
+        if self._timer.stalled_s > _REPLACE_AFTER_STALL_S:
+            raise RuntimeError("an engine step does not end")
 
     async def close(self) -> None:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
-        self._thread.shutdown(wait=False)
+        self._runner.close()
 
     async def _run_steps(self) -> None:
-        loop = asyncio.get_running_loop()
         try:
             while True:
                 self._has_work.clear()
                 plan = self._scheduler.plan()
-                self._start_fetches()
+                self._start_errands()
                 if plan is None:
+                    self._timer.meter.forget_gaps()
                     await self._has_work.wait()
-                    continue
-                drawn = await loop.run_in_executor(self._thread, self._runner.run, plan.chunks)
-                self._report(self._scheduler.apply(drawn))
+                else:
+                    self._publish(await self._step(plan))
         except Exception as error:
             # A device that failed once cannot be trusted: the health check gets us replaced.
             log.exception("an engine step failed")
             self._failure = error
-            self._report(Report(endings=[_failed(each) for each in self._scheduler.order_ids()]))
+            order_ids = self._scheduler.order_ids()
+            for order_id in order_ids:
+                self._scheduler.cancel(order_id)
+            self._report(Report(endings=[_failed(each) for each in order_ids]))
+
+    async def _step(self, plan: Plan) -> Report:
+        work = StepWork.of(plan.chunks)
+        self._timer.begin(work)
+        drawn = await self._runner.run(plan.chunks)
+        self._timer.end(work)
+        return self._scheduler.apply(drawn)
+
+    def _publish(self, report: Report) -> None:
+        self._lending.note(report.block_changes)
+        self._report(report)
 
     def _changed(self) -> None:
-        self._start_fetches()
+        self._start_errands()
         self._has_work.set()
-        self._report(Report(block_changes=self._scheduler.pool.take_changes()))
+        self._publish(Report(block_changes=self._scheduler.pool.take_changes()))
 
-    def _start_fetches(self) -> None:
-        for fetch in self._scheduler.take_fetches():
-            task = asyncio.create_task(self._fetch(fetch))
-            self._tasks.add(task)
-            task.add_done_callback(self._tasks.discard)
+    async def _prepare(self, sequence: TokenSequence) -> None:
+        assert sequence.history is not None
+        try:
+            await self._runner.prepare(sequence.history)
+            sequence.awaits_grammar = False
+        except GrammarError as error:
+            if not sequence.ended:
+                self._scheduler.cancel(sequence.order_id)
+                ending = Ending(order_id=sequence.order_id, reason=Ending.REJECTED)
+                ending.detail = str(error)
+                self._report(Report(endings=[ending]))
+        self._changed()
+
+    # ---- Other workers' KV ----
+
+    def _start_errands(self) -> None:
+        for errand in self._scheduler.take_errands():
+            self._spawn(self._fetch(errand) if isinstance(errand, Fetch) else self._borrow(errand))
+
+    async def _borrow(self, borrow: Borrow) -> None:
+        ticket = None
+        try:
+            ticket = await self._exchange.borrow(
+                borrow.lender, borrow.keys, borrow.skip_blocks, wait=borrow.wait
+            )
+        except TransferError as error:
+            log.warning("worker %s lends no KV: %s", borrow.lender.worker_id, error)
+        used = self._scheduler.inbound.lent(borrow, ticket)
+        if used or not borrow.wait or ticket is None:
+            self._changed()
+        else:
+            self._start_errands()
+        if ticket is not None and ticket.blocks and not used:
+            await self._exchange.give_back(ticket)
 
     async def _fetch(self, fetch: Fetch) -> None:
         on_settled = partial(self._release_blocks, fetch.into)
@@ -131,16 +191,21 @@ class PagedEngine:
             log.warning("KV transfer failed, so the prompt is computed again: %s", error)
             self._scheduler.fetch_failed(fetch)
         else:
-            self._scheduler.fetch_succeeded(fetch, pulled.transport)
+            self._scheduler.fetch_succeeded(fetch, pulled.transport, pulled.copy_s)
         self._changed()
 
-    def _offer(self, order_id: int, tokens: int, blocks: list[int]) -> bytes:
+    def _offer(self, lease_id: int, tokens: int, blocks: list[int]) -> bytes:
         on_end = partial(self._release_blocks, blocks)
-        return self._exchange.offer(order_id, tokens, on_end, blocks=blocks)
+        return self._exchange.offer(lease_id, tokens, on_end, blocks=blocks)
 
     def _release_blocks(self, blocks: list[int]) -> None:
-        self._scheduler.release_blocks(blocks)
+        self._scheduler.pool.release(blocks)
         self._changed()
+
+    def _spawn(self, coroutine: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(coroutine)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
 
 
 def _usable_ticket(order: WorkOrder) -> Ticket | None:
@@ -148,7 +213,7 @@ def _usable_ticket(order: WorkOrder) -> Ticket | None:
         ticket = parse_ticket(order.ticket)
     except TransferError:
         return None
-    return ticket if 0 < ticket.tokens < len(order.tokens) else None
+    return ticket if 0 < ticket.tokens < order_length(order) else None
 
 
 def _failed(order_id: int) -> Ending:

@@ -1,18 +1,30 @@
 """What the scheduler asks of whatever runs the model."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
 
 from kvtransfer.memory import BlockMemory
-from protocol.worker_pb2 import Sampling
+from protocol.pace import attention_of
+from protocol.worker_pb2 import Feature, Sampling, TokenLogprobs, WorkOrder
+
+
+@dataclass(slots=True, eq=False)
+class History:
+    """For an order that asks for more than a plain draw. It lasts as long as the order does."""
+
+    order: WorkOrder
+    # The prompt and the reply so far. It grows between steps.
+    tokens: Sequence[int]
+    # The runner's own, such as a grammar's state.
+    state: Any = None
 
 
 @dataclass(slots=True)
 class Chunk:
     """One sequence's part of a step: compute `tokens`, which sit at positions `start` onwards."""
 
-    tokens: list[int]
+    tokens: Sequence[int]
     start: int
     # Position p lives in slot p % block_tokens of blocks[p // block_tokens]. The list may run past
     # the chunk. Slots past the chunk's end hold anything, NaN too.
@@ -21,23 +33,69 @@ class Chunk:
     sampling: Sampling | None
     # Tokens that the draw must not give.
     banned_tokens: Sequence[int] = ()
+    history: History | None = None
+
+
+@dataclass(slots=True)
+class Drawn:
+    """A step's results. The mappings are keyed by a chunk's place in the step."""
+
+    # One for each chunk that has `sampling`.
+    tokens: list[int]
+    logprobs: dict[int, TokenLogprobs] = field(default_factory=dict)
+    # While a prompt is scored: for each of the chunk's tokens, of the prompt token that follows it.
+    prompt_logprobs: dict[int, list[TokenLogprobs]] = field(default_factory=dict)
+    # Why an order cannot go on, in words for its client. Its token is ignored.
+    faults: dict[int, str] = field(default_factory=dict)
+
+
+class StepWork(NamedTuple):
+    """What a step's time depends on."""
+
+    streams: int
+    context_tokens: int
+    prefill_tokens: int
+    attention: int
+
+    @classmethod
+    def of(cls, chunks: Sequence[Chunk]) -> "StepWork":
+        streams = context_tokens = prefill_tokens = attention = 0
+        for chunk in chunks:
+            if (tokens := len(chunk.tokens)) == 1:
+                streams += 1
+                context_tokens += chunk.start + 1
+            else:
+                prefill_tokens += tokens
+                attention += attention_of(chunk.start, tokens)
+        return cls(streams, context_tokens, prefill_tokens, attention)
+
+
+@dataclass(frozen=True)
+class RunnerInfo:
+    memory: BlockMemory
+    kv_dtype: str
+    vocab_size: int
+    features: frozenset[Feature] = frozenset()
+
+
+class GrammarError(Exception):
+    """An order's grammar cannot be used. The message is meant for its client."""
 
 
 class Runner(Protocol):
-    """Built and run on one thread, away from the event loop. It is warm once built."""
+    """Called on the worker's event loop, which it must not block."""
 
-    @property
-    def memory(self) -> BlockMemory: ...
+    async def open(self) -> RunnerInfo:
+        """Load the model and warm up. Raises SetupError for what an operator can mend."""
 
-    @property
-    def kv_dtype(self) -> str: ...
+    async def prepare(self, history: History) -> None:
+        """Compile an order's grammar, while steps go on. Raises GrammarError."""
 
-    @property
-    def vocab_size(self) -> int: ...
-
-    def run(self, chunks: Sequence[Chunk]) -> list[int]:
-        """Write the chunks' KV, and return a token for each chunk that has `sampling`.
+    async def run(self, chunks: Sequence[Chunk]) -> Drawn:
+        """Write the chunks' KV, and draw a token for each chunk that has `sampling`.
 
         The chunks keep within the spec's `batching`. On return the KV is in memory, where another
         process may read it; no block outside the chunks' positions has been written.
         """
+
+    def close(self) -> None: ...

@@ -4,18 +4,26 @@ A step is three calls: `plan`, the runner's `run`, and `apply`. Orders may come 
 start and end, between any two of them.
 """
 
-from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from protocol.block_keys import blocks_for
+from protocol.pace import attention_of
+from protocol.tokens import order_tokens
 from protocol.transfer_pb2 import Ticket
-from protocol.worker_pb2 import Ending, Load, WorkOrder
+from protocol.worker_pb2 import Ending, Load, TokenLogprobs, WorkOrder
 from worker.engines.interface import Report
 from worker.engines.paged.block_pool import BlockPool
-from worker.engines.paged.runner import Chunk
-from worker.engines.paged.sequence import TokenSequence
+from worker.engines.paged.inbound import Borrow, Fetch, Inbound
+from worker.engines.paged.runner import Chunk, Drawn
+from worker.engines.paged.sequence import Demand, TokenSequence
+from worker.engines.paged.turns import Turns
 from worker.settings import Batching
+
+# A larger step is hardly more efficient, so one that ends a prompt takes on no more than this.
+_EFFICIENT_STEP_TOKENS = 2048
+# Less than this is computed twice sooner than it is waited for.
+_WORTH_SHARING_TOKENS = 256
 
 
 @dataclass(slots=True)
@@ -24,27 +32,8 @@ class Plan:
     chunks: list[Chunk] = field(default_factory=list)
 
 
-@dataclass(slots=True)
-class Fetch:
-    """Blocks to fill from a ticket. They have a reference of their own, because a copy can outlast
-    its order: pass them to `release_blocks` once it has certainly stopped."""
-
-    sequence: TokenSequence
-    ticket: Ticket
-    skip_blocks: int
-    into: list[int]
-
-
-@dataclass(slots=True)
-class _Demand:
-    """What a waiting sequence will cost, going by the cache as it was when it began to wait."""
-
-    tokens: int
-    blocks: int
-
-
 # Takes an order's id, its computed tokens and their blocks, and returns a ticket.
-# The blocks stay in use until they are passed to `release_blocks`.
+# The blocks stay in use until they are released in the pool.
 Offer = Callable[[int, int, list[int]], bytes]
 
 
@@ -62,24 +51,31 @@ class Scheduler:
         self._batching = batching
         self._clock = clock
         self._offer = offer
+        self._turns = Turns()
         self._sequences: dict[int, TokenSequence] = {}
         # Each sequence is in one of these three. Running ones are oldest first.
-        self._waiting: OrderedDict[TokenSequence, _Demand] = OrderedDict()
-        self._receiving: set[TokenSequence] = set()
+        self._waiting: dict[TokenSequence, Demand] = {}
+        self.inbound = Inbound(self.pool, block_tokens, self._run)
         self._running: dict[TokenSequence, None] = {}
-        self._waiting_total = _Demand(0, 0)
-        self._waiting_tickets = 0
-        self._new_fetches: list[Fetch] = []
+        # Those of the running that owe more than the token that they drew last.
+        self._prefilling: dict[TokenSequence, None] = {}
+        self._waiting_total = Demand()
         self._step: Plan | None = None
         self._free_after_step: list[TokenSequence] = []
+        self._context_tokens = 0
         self._computed_prompt_tokens = 0
         self._preemptions = 0
 
-    def add(self, order: WorkOrder, ticket: Ticket | None) -> None:
+    def add(self, order: WorkOrder, ticket: Ticket | None) -> TokenSequence:
         """The order must fit the pool by itself, and the ticket cover fewer than all its tokens."""
+        if (sequence := self._sequences.get(order.order_id)) is not None:
+            self._hand_over(sequence, order, ticket)
+            return sequence
         sequence = TokenSequence(order, ticket, self._block_tokens, self._clock())
         self._sequences[sequence.order_id] = sequence
+        self._context_tokens += 0 if sequence.hand_off else sequence.length
         self._enqueue(sequence)
+        return sequence
 
     def cancel(self, order_id: int) -> None:
         if (sequence := self._sequences.get(order_id)) is None:
@@ -93,48 +89,65 @@ class Scheduler:
     def order_ids(self) -> list[int]:
         return list(self._sequences)
 
-    def release_blocks(self, blocks: list[int]) -> None:
-        self.pool.release(blocks)
-
     def load(self) -> Load:
-        # Every running sequence owes the token that it drew last; that is no queue.
-        owed_tokens = sum(len(each.tokens) - each.computed - 1 for each in self._running)
+        tokens, attention, blocks = self._waiting_total
+        for sequence in self._prefilling:
+            tokens += sequence.owed_tokens
+            attention += attention_of(sequence.computed, sequence.owed_tokens)
+        for sequence in self.inbound:
+            demand = self._demand(sequence, sequence.committed_blocks)
+            tokens, attention = tokens + demand.tokens, attention + demand.attention
         return Load(
             active_requests=len(self._sequences),
-            queued_tokens=self._waiting_total.tokens + owed_tokens,
+            queued_tokens=tokens,
+            queued_attention=attention,
+            context_tokens=self._context_tokens,
             used_blocks=self.pool.used_blocks,
             cached_blocks=self.pool.cached_blocks,
-            wanted_blocks=self._waiting_total.blocks,
+            wanted_blocks=blocks,
             computed_prompt_tokens=self._computed_prompt_tokens,
             preemptions=self._preemptions,
         )
 
     # ---- Fetching ----
 
-    def take_fetches(self) -> list[Fetch]:
-        """Fetches to start now. They need blocks but no part of a step, so they wait for none."""
-        self._admit(Plan(), budget_tokens=0)
-        fetches, self._new_fetches = self._new_fetches, []
-        return fetches
+    def take_errands(self) -> list[Borrow | Fetch]:
+        """What to ask of other workers now. It needs no part of a step, so it waits for none."""
+        if any(each.has_source for each in self._waiting):
+            self._fill(Plan(), budget_tokens=0)
+        return self.inbound.take_errands()
 
-    def fetch_succeeded(self, fetch: Fetch, transport: str) -> None:
+    def fetch_succeeded(self, fetch: Fetch, transport: str, copy_s: float) -> None:
         sequence = fetch.sequence
-        if sequence.ended:
+        if not self.inbound.is_awaited(fetch):
             return
-        assert sequence.start is not None
-        sequence.start.transferred_tokens = fetch.ticket.tokens - sequence.computed
-        sequence.start.transport = transport
-        sequence.start.transfer_ms = sequence.end_stage_ms(self._clock())
+        start = sequence.start
+        assert start is not None
+        start.transferred_tokens += fetch.ticket.tokens - sequence.computed
+        start.transport = transport
+        start.copy_ms += copy_s * 1e3
+        if not sequence.awaits_hand_over:
+            start.transfer_ms += sequence.end_stage_ms(self._clock())
         sequence.computed = fetch.ticket.tokens
         self._commit(sequence)
-        self._receiving.remove(sequence)
-        self._running[sequence] = None
+        self.inbound.advance(sequence)
 
     def fetch_failed(self, fetch: Fetch) -> None:
         """A cache miss. The sequence gets other blocks, as the copy may still write to these."""
-        if not fetch.sequence.ended:
-            self._receiving.remove(fetch.sequence)
-            self._requeue(fetch.sequence)
+        sequence = fetch.sequence
+        if self.inbound.is_awaited(fetch):
+            assert sequence.start is not None
+            sequence.start.transfer_failed = True
+            sequence.lender = None
+            self.inbound.discard(sequence)
+            self._requeue(sequence)
+
+    def _hand_over(self, sequence: TokenSequence, order: WorkOrder, ticket: Ticket | None) -> None:
+        sequence.tokens.append(order_tokens(order)[-1])
+        sequence.ticket, sequence.lender, sequence.awaits_hand_over = ticket, None, False
+        # Until now it was the prefill that the client waited for.
+        sequence.end_stage_ms(self._clock())
+        self.inbound.handed_over(sequence)
 
     # ---- Stepping ----
 
@@ -143,46 +156,43 @@ class Scheduler:
         assert self._step is None
         plan = Plan()
         # Streams first, so that a long prompt slows them but never stalls them.
-        prefilling = []
         for sequence in list(self._running):
-            if sequence.owed_tokens > 1:
-                prefilling.append(sequence)
-            elif self._make_room(sequence):
-                self._schedule(plan, sequence, 1)
-        budget_tokens = self._batching.step_tokens - len(plan.chunks)
-        for sequence in prefilling:
-            if budget_tokens > 0 and sequence in self._running:
-                budget_tokens -= self._schedule(plan, sequence, budget_tokens)
-        self._admit(plan, budget_tokens)
+            if sequence not in self._prefilling and self._make_room(sequence):
+                plan.sequences.append(sequence)
+                plan.chunks.append(sequence.next_chunk(1))
+        if self._waiting or self._prefilling:
+            self._fill(plan, self._batching.step_tokens - len(plan.chunks))
         self._step = plan if plan.chunks else None
         return self._step
 
-    def apply(self, drawn_tokens: list[int]) -> Report:
+    def apply(self, drawn: Drawn) -> Report:
         """Take the result of the planned step."""
         assert self._step is not None
         plan, self._step = self._step, None
         report = Report()
-        drawn = iter(drawn_tokens)
-        for sequence, chunk in zip(plan.sequences, plan.chunks, strict=True):
-            token = None if chunk.sampling is None else next(drawn)
+        for index, scores in drawn.prompt_logprobs.items():
+            if (start := plan.sequences[index].start) is not None:
+                start.prompt_logprobs.extend(scores)
+        for index, fault in drawn.faults.items():
+            if not (sequence := plan.sequences[index]).ended:
+                self._end(sequence)
+                self._free_after_step.append(sequence)
+                ending = Ending(order_id=sequence.order_id, reason=Ending.REJECTED, detail=fault)
+                report.endings.append(ending)
+        tokens = iter(drawn.tokens)
+        for index, (sequence, chunk) in enumerate(zip(plan.sequences, plan.chunks, strict=True)):
             sequence.computed += len(chunk.tokens)
             if chunk.start < sequence.prompt_tokens:
                 prompt_end = min(sequence.computed, sequence.prompt_tokens)
                 self._computed_prompt_tokens += prompt_end - chunk.start
             if sequence.computed // self._block_tokens > sequence.committed_blocks:
                 self._commit(sequence)
-            if token is not None and not sequence.ended:
-                self._take_token(sequence, token, report)
+            if chunk.sampling is not None:
+                self._take_token(sequence, next(tokens), drawn.logprobs.get(index), report)
         while self._free_after_step:
             self._free(self._free_after_step.pop())
         report.block_changes = self.pool.take_changes()
         return report
-
-    def _schedule(self, plan: Plan, sequence: TokenSequence, most_tokens: int) -> int:
-        chunk = sequence.next_chunk(most_tokens)
-        plan.sequences.append(sequence)
-        plan.chunks.append(chunk)
-        return len(chunk.tokens)
 
     def _make_room(self, sequence: TokenSequence) -> bool:
         """Find a slot for the sequence's last token. False if it is, or was just, preempted."""
@@ -191,6 +201,7 @@ class Scheduler:
         while sequence in self._running and not self.pool.free_blocks:
             # The youngest has the least to compute again, and is not yet in this plan.
             youngest, _ = self._running.popitem()
+            self._prefilling.pop(youngest, None)
             self._preemptions += 1
             self._requeue(youngest)
         if sequence not in self._running:
@@ -198,12 +209,18 @@ class Scheduler:
         sequence.blocks += self.pool.allocate(1)
         return True
 
-    def _take_token(self, sequence: TokenSequence, token: int, report: Report) -> None:
+    def _take_token(
+        self, sequence: TokenSequence, token: int, logprobs: TokenLogprobs | None, report: Report
+    ) -> None:
+        if sequence.ended:
+            return
+        self._prefilling.pop(sequence, None)
         if sequence.start is not None:
             sequence.start.prefill_ms = sequence.end_stage_ms(self._clock())
             report.starts.append(sequence.start)
             sequence.start = None
-        report.tokens.append((sequence.order_id, token, None))
+        report.tokens.append((sequence.order_id, token, logprobs))
+        self._context_tokens += not sequence.hand_off
         if (reason := sequence.append(token)) is None:
             return
         ending = Ending(order_id=sequence.order_id, reason=reason)
@@ -216,30 +233,38 @@ class Scheduler:
 
     # ---- Admitting ----
 
-    def _admit(self, plan: Plan, budget_tokens: int) -> None:
-        """Admit in order of arrival. Only a fetch may pass those that wait for a step's tokens."""
-        if not self._waiting or (budget_tokens <= 0 and not self._waiting_tickets):
-            return
-        for sequence in list(self._waiting):
-            if budget_tokens <= 0 and sequence.ticket is None:
-                continue
-            if not self._reserve(sequence):
-                return
-            ticket, sequence.ticket = sequence.ticket, None
-            if ticket is not None and ticket.tokens > sequence.computed:
-                self._receive(sequence, ticket)
-                continue
-            self._running[sequence] = None
-            if budget_tokens > 0:
-                budget_tokens -= self._schedule(plan, sequence, budget_tokens)
+    def _fill(self, plan: Plan, budget_tokens: int) -> None:
+        """Spend the budget on prompts in their turn. None gets blocks while one ahead waits."""
+        has_room = True
+        spent_tokens = 0
+        for sequence in self._turns.in_order([*self._prefilling, *self._waiting]):
+            if sequence in self._waiting:
+                if has_room and (spent_tokens < budget_tokens or sequence.has_source):
+                    has_room = self._admit(sequence)
+                if sequence not in self._running:
+                    continue
+            if spent_tokens < budget_tokens:
+                chunk = sequence.next_chunk(budget_tokens - spent_tokens)
+                plan.sequences.append(sequence)
+                plan.chunks.append(chunk)
+                spent_tokens += len(chunk.tokens)
+                self._turns.charge(sequence.tenant, len(chunk.tokens))
+                if chunk.sampling is not None:
+                    budget_tokens = min(budget_tokens, _EFFICIENT_STEP_TOKENS)
 
-    def _reserve(self, sequence: TokenSequence) -> bool:
-        """Give a waiting sequence blocks for all its tokens: no two can then stall half-way."""
-        admitted = len(self._running) + len(self._receiving)
+    def _admit(self, sequence: TokenSequence) -> bool:
+        """Give a sequence blocks for all its tokens, so that no two can stall half-way.
+
+        False if there is no room. One that waits for something else is passed over.
+        """
+        admitted = len(self._running) + len(self.inbound)
         if admitted >= self._batching.max_sequences:
             return False
-        cached = self.pool.match(sequence.reusable_keys())
-        new_blocks = blocks_for(len(sequence.tokens), self._block_tokens) - len(cached)
+        keys = sequence.reusable_keys()
+        cached = self.pool.match(keys)
+        if sequence.awaits_grammar or self._is_coming(sequence, keys, len(cached)):
+            return True
+        new_blocks = blocks_for(sequence.length, self._block_tokens) - len(cached)
         # A block is left for each of the others to grow into, or they would preempt this one.
         if new_blocks + self.pool.count_unused(cached) + admitted > self.pool.free_blocks:
             return False
@@ -253,48 +278,59 @@ class Scheduler:
             sequence.start.cached_tokens = sequence.computed
             sequence.start.queue_ms = sequence.end_stage_ms(self._clock())
         sequence.was_admitted = True
+        self.inbound.advance(sequence)
         return True
 
-    def _receive(self, sequence: TokenSequence, ticket: Ticket) -> None:
-        skip_blocks = sequence.committed_blocks
-        into = sequence.blocks[skip_blocks : blocks_for(ticket.tokens, self._block_tokens)]
-        self.pool.retain(into)
-        self._receiving.add(sequence)
-        self._new_fetches.append(Fetch(sequence, ticket, skip_blocks, into))
+    def _is_coming(self, sequence: TokenSequence, keys: list[int], cached_blocks: int) -> bool:
+        """Whether another sequence is about to put more of this prefix in the cache."""
+        index = cached_blocks + _WORTH_SHARING_TOKENS // self._block_tokens
+        # One that can fetch the prefix does not wait for it to be computed.
+        others = self.inbound if sequence.has_source else (*self._prefilling, *self.inbound)
+        return index < len(keys) and any(
+            not other.awaits_hand_over
+            and other.committed_blocks <= index
+            and other.keys()[index : index + 1] == [keys[index]]
+            for other in others
+        )
+
+    def _run(self, sequence: TokenSequence) -> None:
+        self._running[sequence] = None
+        if sequence.owed_tokens > 1:
+            self._prefilling[sequence] = None
+
+    def _demand(self, sequence: TokenSequence, cached_blocks: int) -> Demand:
+        known_tokens = cached_blocks * self._block_tokens
+        if sequence.awaits_hand_over or (sequence.is_streaming and sequence in self.inbound):
+            known_tokens = len(sequence.tokens)
+        elif sequence.ticket is not None:
+            known_tokens = max(known_tokens, sequence.ticket.tokens)
+        elif sequence.lender is not None:
+            known_tokens = max(known_tokens, sequence.lender.blocks * self._block_tokens)
+        tokens = max(0, len(sequence.tokens) - known_tokens)
+        new_blocks = blocks_for(sequence.length, self._block_tokens) - cached_blocks
+        return Demand(tokens, attention_of(known_tokens, tokens), new_blocks)
 
     def _enqueue(self, sequence: TokenSequence) -> None:
-        cached_blocks = len(self.pool.match(sequence.reusable_keys()))
-        known_tokens = cached_blocks * self._block_tokens
-        if sequence.ticket is not None:
-            known_tokens = max(known_tokens, sequence.ticket.tokens)
-            self._waiting_tickets += 1
-        length = len(sequence.tokens)
-        demand = _Demand(
-            length - known_tokens, blocks_for(length, self._block_tokens) - cached_blocks
-        )
+        demand = self._demand(sequence, len(self.pool.match(sequence.reusable_keys())))
         self._waiting[sequence] = demand
-        self._waiting_total.tokens += demand.tokens
-        self._waiting_total.blocks += demand.blocks
+        self._waiting_total = Demand(*map(int.__add__, self._waiting_total, demand))
 
     def _dequeue(self, sequence: TokenSequence) -> None:
         if (demand := self._waiting.pop(sequence, None)) is not None:
-            self._waiting_total.tokens -= demand.tokens
-            self._waiting_total.blocks -= demand.blocks
-            self._waiting_tickets -= sequence.ticket is not None
+            self._waiting_total = Demand(*map(int.__sub__, self._waiting_total, demand))
 
     def _requeue(self, sequence: TokenSequence) -> None:
         self._free(sequence)
+        if sequence.start is not None:
+            del sequence.start.prompt_logprobs[:]
         self._enqueue(sequence)
-        self._waiting.move_to_end(sequence, last=False)
 
     # ---- Blocks ----
 
     def _commit(self, sequence: TokenSequence) -> None:
-        keys = sequence.keys()
-        full_blocks = sequence.computed // self._block_tokens
-        for index in range(sequence.committed_blocks, full_blocks):
-            self.pool.commit(sequence.blocks[index], keys[index])
-        sequence.committed_blocks = full_blocks
+        full = slice(sequence.committed_blocks, sequence.computed // self._block_tokens)
+        self.pool.commit(sequence.blocks[full], sequence.keys()[full])
+        sequence.committed_blocks = full.stop
 
     def _free(self, sequence: TokenSequence) -> None:
         self.pool.release(sequence.blocks)
@@ -304,6 +340,8 @@ class Scheduler:
     def _end(self, sequence: TokenSequence) -> None:
         sequence.ended = True
         del self._sequences[sequence.order_id]
+        self._context_tokens -= 0 if sequence.hand_off else sequence.length
         self._dequeue(sequence)
-        self._receiving.discard(sequence)
+        self.inbound.discard(sequence)
         self._running.pop(sequence, None)
+        self._prefilling.pop(sequence, None)

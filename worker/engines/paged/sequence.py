@@ -1,9 +1,21 @@
 """One order's progress through a paged engine."""
 
+from typing import NamedTuple
+
 from protocol.block_keys import block_keys, root_key
+from protocol.features import required_features
+from protocol.tokens import order_tokens
 from protocol.transfer_pb2 import Ticket
-from protocol.worker_pb2 import Ending, OrderStart, WorkOrder
-from worker.engines.paged.runner import Chunk
+from protocol.worker_pb2 import FEATURE_SEED, Ending, Lender, OrderStart, WorkOrder
+from worker.engines.paged.runner import Chunk, History
+
+
+class Demand(NamedTuple):
+    """What a sequence will cost, going by the cache as it was when it began to wait."""
+
+    tokens: int = 0
+    attention: int = 0
+    blocks: int = 0
 
 
 class TokenSequence:
@@ -16,10 +28,18 @@ class TokenSequence:
         self, order: WorkOrder, ticket: Ticket | None, block_tokens: int, now_s: float
     ) -> None:
         self.order_id = order.order_id
-        self.tokens = list(order.tokens)
+        self.tokens = order_tokens(order)
         self.prompt_tokens = order.prompt_tokens
+        self.max_length = order.prompt_tokens + order.sampling.max_tokens
         self.hand_off = order.hand_off
+        self.priority = order.priority
+        self.tenant = order.tenant
+        self.due_s = now_s + order.due_in_ms / 1e3
+        # Where KV can be had. Each is cleared once it has been tried.
         self.ticket = ticket
+        self.lender: Lender | None = order.lender if order.lender.blocks else None
+        self.awaits_hand_over = order.awaits_hand_over
+        self.awaits_grammar = order.HasField("grammar")
         self.computed = 0
         self.blocks: list[int] = []
         # How many of `blocks` the pool knows by their keys.
@@ -29,43 +49,62 @@ class TokenSequence:
         # None once it has been reported, with the first token.
         self.start: OrderStart | None = OrderStart(order_id=order.order_id)
         self.stage_began_s = now_s
+        is_plain = required_features(order).keys() <= {FEATURE_SEED}
+        self.history = None if is_plain else History(order, self.tokens)
         self._sampling = order.sampling
         self._stop_tokens = tuple(order.sampling.stop_token_ids)
         self._min_length = order.prompt_tokens + order.sampling.min_tokens
-        self._max_length = order.prompt_tokens + order.sampling.max_tokens
         self._block_tokens = block_tokens
         self._root_key = root_key(order.cache_salt, order.adapter)
         self._keys: list[int] = []
 
     @property
+    def length(self) -> int:
+        """With the token that a hand-over will bring."""
+        return len(self.tokens) + self.awaits_hand_over
+
+    @property
     def owed_tokens(self) -> int:
         return len(self.tokens) - self.computed
+
+    @property
+    def is_streaming(self) -> bool:
+        """Whether its client has had a token, and now waits for the next."""
+        return len(self.tokens) > self.prompt_tokens
+
+    @property
+    def has_source(self) -> bool:
+        """Whether its KV is to come from another worker, for which it needs no part of a step."""
+        return self.ticket is not None or self.lender is not None or self.awaits_hand_over
 
     def keys(self) -> list[int]:
         """A key for each full block of the tokens so far."""
         keys = self._keys
-        unhashed = self.tokens[len(keys) * self._block_tokens :]
-        if len(unhashed) >= self._block_tokens:
+        if len(self.tokens) // self._block_tokens > len(keys):
+            unhashed = self.tokens[len(keys) * self._block_tokens :]
             keys += block_keys(unhashed, self._block_tokens, keys[-1] if keys else self._root_key)
         return keys
 
     def reusable_keys(self) -> list[int]:
+        if self._sampling.prompt_logprobs and self.length == self.prompt_tokens:
+            return []
         # The last token is always computed: the next one is drawn from its logits.
-        return self.keys()[: (len(self.tokens) - 1) // self._block_tokens]
+        return self.keys()[: (self.length - 1) // self._block_tokens]
 
     def next_chunk(self, most_tokens: int) -> Chunk:
         start, length = self.computed, len(self.tokens)
+        tokens = self.tokens[start : start + most_tokens]
         if start + most_tokens < length:
-            return Chunk(self.tokens[start : start + most_tokens], start, self.blocks, None)
+            return Chunk(tokens, start, self.blocks, None, (), self.history)
         banned = self._stop_tokens if length < self._min_length else ()
-        return Chunk(self.tokens[start:], start, self.blocks, self._sampling, banned)
+        return Chunk(tokens, start, self.blocks, self._sampling, banned, self.history)
 
     def append(self, token: int) -> Ending.Reason | None:
         """Add a drawn token. Returns why the order ends with it, if it does."""
         self.tokens.append(token)
         if token in self._stop_tokens:
             return Ending.STOP
-        if len(self.tokens) >= self._max_length:
+        if len(self.tokens) >= self.max_length:
             return Ending.LENGTH
         return Ending.HANDED_OFF if self.hand_off else None
 

@@ -1,34 +1,54 @@
 """Runs the simulated model at the pace of a real one."""
 
-import time
+import asyncio
 from collections.abc import Sequence
 
 from protocol.block_keys import blocks_for
 from protocol.model import ModelLimits
-from worker.engines.paged.runner import Chunk
+from worker.engines.paged.runner import Chunk, Drawn, GrammarError, History, RunnerInfo, StepWork
 from worker.engines.sim.model import SimModel
 from worker.engines.sim.words import word_tokens
 from worker.settings import EngineSpec
 
 _DEFAULT_KV_CACHE_TOKENS = 1 << 20
+# An event loop's timers ring up to this much late. The next step makes up for it.
+_TIMER_SLACK_S = 0.002
+
+
+def pool_blocks(spec: EngineSpec) -> int:
+    default_tokens = spec.profile.kv_cache_tokens if spec.profile else _DEFAULT_KV_CACHE_TOKENS
+    return blocks_for(spec.pool.kv_cache_tokens or default_tokens, spec.block_tokens)
 
 
 class SimRunner:
-    kv_dtype = "uint64"
+    """It needs no thread, so one process can hold many."""
 
-    def __init__(self, spec: EngineSpec) -> None:
+    def __init__(self, spec: EngineSpec, words: Sequence[int], vocab_size: int) -> None:
+        self._model = SimModel(pool_blocks(spec), spec.block_tokens, words)
+        self._timing = spec.profile or spec.sim
+        self._vocab_size = vocab_size
+        self._step_ends_s = 0.0
+
+    @classmethod
+    def for_spec(cls, spec: EngineSpec) -> "SimRunner":
         folder = spec.model.folder()
-        kv_cache_tokens = spec.pool.kv_cache_tokens or _DEFAULT_KV_CACHE_TOKENS
-        total_blocks = blocks_for(kv_cache_tokens, spec.block_tokens)
-        self._model = SimModel(total_blocks, spec.block_tokens, word_tokens(folder))
-        self._timing = spec.sim
-        self.memory = self._model.memory
-        self.vocab_size = ModelLimits.read(folder).vocab_size
+        return cls(spec, word_tokens(folder), ModelLimits.read(folder).vocab_size)
 
-    def run(self, chunks: Sequence[Chunk]) -> list[int]:
-        started_s = time.monotonic()
-        drawn = self._model.run(chunks)
-        prefill_tokens = sum(len(chunk.tokens) - 1 for chunk in chunks)
-        step_s = self._timing.step_ms / 1e3 + prefill_tokens / self._timing.prefill_tokens_per_s
-        time.sleep(max(0, started_s + step_s - time.monotonic()))
+    async def open(self) -> RunnerInfo:
+        return RunnerInfo(self._model.memory, "uint64", self._vocab_size)
+
+    async def prepare(self, history: History) -> None:
+        raise GrammarError("the sim engine does not support grammars")
+
+    async def run(self, chunks: Sequence[Chunk]) -> Drawn:
+        clock = asyncio.get_running_loop().time
+        began_s = clock()
+        if began_s - self._step_ends_s < _TIMER_SLACK_S:
+            began_s = self._step_ends_s
+        self._step_ends_s = began_s + self._timing.step_s(StepWork.of(chunks))
+        drawn = Drawn(self._model.run(chunks))
+        await asyncio.sleep(self._step_ends_s - clock())
         return drawn
+
+    def close(self) -> None:
+        pass

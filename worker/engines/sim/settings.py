@@ -5,8 +5,14 @@ from typing import Annotated
 import msgspec
 
 from protocol.settings import PositiveFloat, Settings
+from worker.engines.paged.runner import StepWork
 
 
 class SimSettings(Settings, frozen=True):
     step_ms: Annotated[float, msgspec.Meta(ge=0)] = 7
     prefill_tokens_per_s: PositiveFloat = 45_000
+    # A shipped profile's name, or a file that `baton profile` wrote. It replaces the two above.
+    profile: str | None = None
+
+    def step_s(self, work: StepWork) -> float:
+        return self.step_ms / 1e3 + work.prefill_tokens / self.prefill_tokens_per_s

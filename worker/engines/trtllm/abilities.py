@@ -21,7 +21,6 @@ class Abilities:
     features: frozenset[pb.Feature]
     # False where speculation makes every request greedy.
     samples: bool
-    honours_seed: bool
     # Whether log probabilities include a drawn token that is not among the likeliest.
     scores_drawn_token: bool
     # 1.2 shuts down if it gets a context-only request while its overlap scheduler is on.
@@ -43,13 +42,13 @@ class Abilities:
             pb.FEATURE_LOGIT_BIAS: not own_sampler,
             pb.FEATURE_LOGPROBS: not own_sampler and not cpp_sampler,
             pb.FEATURE_PENALTIES: not own_sampler and penalises,
+            pb.FEATURE_SEED: not own_sampler and (cpp_sampler or library.applies_seeds),
         }
         speculation = args.get("speculative_config")
         return cls(
             features=frozenset(feature for feature, has in supported.items() if has),
             samples=not own_sampler
             or getattr(speculation, "allow_advanced_sampling", _drafts_apart(pool)),
-            honours_seed=not own_sampler and (cpp_sampler or library.applies_seeds),
             scores_drawn_token="logprobs_mode" in library.sampling_fields,
             sends_kv=args.get("disable_overlap_scheduler", True),
             transfers_logprobs="first_gen_log_probs" in library.hand_off_fields,

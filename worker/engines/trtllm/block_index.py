@@ -13,11 +13,11 @@ from typing import Any
 
 from protocol.block_keys import block_keys, root_key
 from protocol.logs import log
+from protocol.tokens import TOKEN_BYTES, order_tokens
 from protocol.worker_pb2 import WorkOrder
 
 # An order's events trail its end by a poll or two.
 _REMEMBER_S = 5.0
-_TOKEN_BYTES = array("I").itemsize
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +48,7 @@ class BlockIndex:
     def expect(self, order: WorkOrder) -> Prompt:
         """Note an order whose blocks may be stored. Pass the result to `retire` when it ends."""
         root = root_key(order.cache_salt, order.adapter)
-        tokens = array("I", order.tokens)
+        tokens = order_tokens(order)
         prompt = Prompt(tokens.tobytes(), [root, *block_keys(tokens, self._block_tokens, root)])
         self._prompts.add(prompt)
         return prompt
@@ -120,7 +120,7 @@ class BlockIndex:
         chains = {}
         for prompt in self._prompts:
             for position in (0,) if at_root else self._later_positions(prompt, data):
-                rest = prompt.data[position * self._block_tokens * _TOKEN_BYTES :]
+                rest = prompt.data[position * self._block_tokens * TOKEN_BYTES :]
                 # Either may go on: the prompt into another event, the event into the reply.
                 if rest.startswith(data) or data.startswith(rest):
                     chains[prompt.chain[position]] = prompt.chain[: position + 1]
@@ -134,7 +134,7 @@ class BlockIndex:
         return fitting[0] if len(fitting) == 1 else None
 
     def _later_positions(self, prompt: Prompt, data: bytes) -> Iterator[int]:
-        block_bytes = self._block_tokens * _TOKEN_BYTES
+        block_bytes = self._block_tokens * TOKEN_BYTES
         offset = prompt.data.find(data[:block_bytes], block_bytes)
         while offset > 0:
             position, misaligned = divmod(offset, block_bytes)

@@ -9,11 +9,15 @@ from kvtransfer.exchange import Exchange
 from protocol.block_keys import blocks_for
 from protocol.errors import SetupError
 from protocol.logs import log
+from protocol.pace import attention_of
+from protocol.tokens import order_length
 from protocol.worker_pb2 import Ending, Load, WorkOrder
 from worker.engines.interface import EngineInfo, Report
+from worker.engines.stall import stall_limit_s
 from worker.engines.trtllm.block_index import BlockIndex
 from worker.engines.trtllm.order_run import OrderRun
 from worker.engines.trtllm.outbox import Outbox
+from worker.engines.trtllm.pacing import Pacing
 from worker.engines.trtllm.runtime import Runtime
 from worker.engines.trtllm.threads import DaemonThread
 from worker.settings import EngineSpec
@@ -40,6 +44,7 @@ class TrtllmEngine:
         self._runtime: Runtime | None = None
         self._index = BlockIndex(spec.block_tokens, time.monotonic)
         self._runs: dict[int, tuple[OrderRun, asyncio.Task[None]]] = {}
+        self._pacing = Pacing(time.monotonic)
         self._poller: asyncio.Task[None] | None = None
         self._failure: Exception | None = None
         self._total_blocks = 0
@@ -51,7 +56,7 @@ class TrtllmEngine:
 
     async def start(self, report: Callable[[Report], None]) -> EngineInfo:
         spec = self._spec
-        self._outbox = Outbox(report)
+        self._outbox = Outbox(partial(self._publish, report))
         self._runtime = runtime = await self._thread.call(
             partial(Runtime, spec, self._exchange.settings)
         )
@@ -77,8 +82,9 @@ class TrtllmEngine:
         if not self._runs:
             self._busy_since_s = time.monotonic()
         prompt = self._index.expect(order)
-        cached_tokens = self._index.cached_tokens(prompt, len(order.tokens) - bool(order.ticket))
+        cached_tokens = self._index.cached_tokens(prompt, order_length(order) - bool(order.ticket))
         run = OrderRun(order, cached_tokens, self._runtime, self._exchange, self._outbox)
+        self._pacing.add(run)
         task = asyncio.create_task(self._run(run))
         task.add_done_callback(lambda _: self._index.retire(prompt))
         self._runs[order.order_id] = run, task
@@ -89,26 +95,42 @@ class TrtllmEngine:
             self._forget(order_id).cancel()
 
     def load(self) -> Load:
+        meter = self._pacing.meter
         load = Load(
             active_requests=len(self._runs),
             used_blocks=min(max(self._used_blocks, self._leased_blocks), self._total_blocks),
             cached_blocks=len(self._index),
             leases=len(self._exchange.leases),
             computed_prompt_tokens=self._computed_prompt_tokens,
+            pace=meter.pace,
+            token_gap_s=meter.token_gap_s if self._runs else 0,
         )
+        for totals in self._exchange.meter.totals.values():
+            load.received_bytes += totals.bytes
+            load.copy_s += totals.seconds
         # Counted here, as the library's statistics lag a burst by a step and a poll.
+        computing = False
         for run, _ in self._runs.values():
             load.computed_prompt_tokens += run.computed_prompt_tokens
+            load.context_tokens += 0 if run.order.hand_off else run.length
+            computing |= run.started
             if not run.started:
-                new_tokens = len(run.order.tokens) - run.cached_tokens
-                load.queued_tokens += 1 if run.awaits_kv else new_tokens
+                new_tokens = run.given_tokens - run.cached_tokens
+                owed_tokens = 1 if run.awaits_kv else new_tokens
+                load.queued_tokens += owed_tokens
+                load.queued_attention += attention_of(run.length - owed_tokens, owed_tokens)
                 load.wanted_blocks += blocks_for(new_tokens, self._spec.block_tokens)
+        # Only a stream is sure to get a token from each step; a prompt may be waiting for blocks.
+        expected_s = meter.decode_s(load.context_tokens) + meter.prefill_s(
+            load.queued_tokens, load.queued_attention
+        )
+        if self._failure is not None or (computing and self._silent_s > stall_limit_s(expected_s)):
+            load.state = Load.STUCK
         return load
 
     def check_health(self) -> None:
-        silent_s = time.monotonic() - max(self._outbox.last_output_s, self._busy_since_s)
-        if self._runs and silent_s > STALL_TIMEOUT_S:
-            self._fail(TimeoutError(f"no output for {silent_s:.0f} s"))
+        if self._runs and self._silent_s > STALL_TIMEOUT_S:
+            self._fail(TimeoutError(f"no output for {self._silent_s:.0f} s"))
         if self._failure is not None:
             raise RuntimeError(f"TensorRT-LLM failed: {self._failure}") from self._failure
 
@@ -129,6 +151,15 @@ class TrtllmEngine:
         finally:
             self._thread.stop()
 
+    @property
+    def _silent_s(self) -> float:
+        return time.monotonic() - max(self._outbox.last_output_s, self._busy_since_s)
+
+    def _publish(self, send: Callable[[Report], None], report: Report) -> None:
+        if report.tokens:
+            self._pacing.note_output([run for run, _ in self._runs.values()])
+        send(report)
+
     async def _run(self, run: OrderRun) -> None:
         try:
             ending = await run.run(self._offer)
@@ -141,6 +172,7 @@ class TrtllmEngine:
     def _forget(self, order_id: int) -> asyncio.Task[None]:
         run, task = self._runs.pop(order_id)
         self._computed_prompt_tokens += run.computed_prompt_tokens
+        self._pacing.forget(run)
         if not self._runs:
             # An idle library takes no steps, so its last statistics would stand for ever.
             self._used_blocks = 0

@@ -8,6 +8,7 @@ from typing import Any
 from kvtransfer.errors import TransferError
 from kvtransfer.exchange import Exchange, parse_ticket
 from protocol.logs import log
+from protocol.tokens import order_tokens
 from protocol.worker_pb2 import FEATURE_LOGIT_BIAS, Ending, OrderStart, WorkOrder
 from worker.engines.trtllm.hand_off_state import context_params, encode_state, generation_params
 from worker.engines.trtllm.library import one_line
@@ -46,7 +47,8 @@ class OrderRun:
         self._runtime = runtime
         self._exchange = exchange
         self._outbox = outbox
-        self._tokens = list(order.tokens)
+        self._tokens = order_tokens(order).tolist()
+        self.given_tokens = len(self._tokens)
         self._stops = frozenset(order.sampling.stop_token_ids)
         self._guided = order.HasField("grammar")
         self._start = OrderStart(order_id=order.order_id)
@@ -56,7 +58,11 @@ class OrderRun:
 
     @property
     def started(self) -> bool:
-        return len(self._tokens) > len(self.order.tokens)
+        return len(self._tokens) > self.given_tokens
+
+    @property
+    def length(self) -> int:
+        return len(self._tokens)
 
     async def run(self, offer: Offer) -> Ending:
         """Reports the order's start and tokens, and returns its ending. Cancel it to stop."""
@@ -68,7 +74,7 @@ class OrderRun:
                 state = await self._prefill()
                 if not self._stopped:
                     ending.reason = Ending.HANDED_OFF
-                    ending.ticket = offer(self.order.order_id, len(self.order.tokens), state)
+                    ending.ticket = offer(self.order.order_id, self.given_tokens, state)
                     return ending
             elif self.order.ticket:
                 await self._decode_from_ticket()
@@ -138,6 +144,7 @@ class OrderRun:
             request = await self._receive(leg)
         except TransferError as error:
             log.warning("KV transfer failed, so the prompt is computed again: %s", error)
+            self._start.transfer_failed = True
             return
         self._record_transfer(request, len(leg.inputs))
         await self._stream(request, leg)
@@ -189,6 +196,7 @@ class OrderRun:
                 self._exchange.meter.record("nixl", timing.kv_cache_size, copy_s)
                 start.queue_ms = max(start.transfer_ms - copy_s * 1000, 0)
                 start.transfer_ms = copy_s * 1000
+        start.copy_ms = start.transfer_ms
 
     # ---- Reading a request ----
 

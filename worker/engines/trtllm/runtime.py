@@ -49,15 +49,13 @@ class Runtime:
         except (ValueError, RuntimeError) as error:
             raise SetupError(f"TensorRT-LLM did not start: {one_line(error)}") from error
         self.abilities = Abilities.of(spec.pool, args, library)
-        if not self.abilities.honours_seed:
-            log.warning("TensorRT-LLM %s ignores a request's seed in this pool", library.version)
 
     def warm_up(self) -> None:
         """Must come before `poll`, and from a thread with no event loop.
 
         The first request creates the queues of events and statistics, and ties them to its loop.
         """
-        order = WorkOrder(tokens=[0], prompt_tokens=1, sampling=Sampling(max_tokens=2))
+        order = WorkOrder(prompt_tokens=1, sampling=Sampling(max_tokens=2))
         self.generate(order, Leg([0], max_tokens=2, drawn_before=0)).result()
 
     def generate(self, order: WorkOrder, leg: Leg) -> Any:

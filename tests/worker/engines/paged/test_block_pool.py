@@ -3,8 +3,7 @@ from worker.engines.paged.block_pool import BlockPool
 
 def fill(pool, keys):
     blocks = pool.allocate(len(keys))
-    for block, key in zip(blocks, keys, strict=True):
-        pool.commit(block, key)
+    pool.commit(blocks, keys)
     return blocks
 
 

@@ -7,6 +7,7 @@ import pytest
 
 from protocol.transfer_pb2 import Ticket
 from tests.support.workers import make_order, random_prompt
+from worker.engines.paged.runner import Drawn
 from worker.engines.paged.scheduler import Scheduler
 from worker.engines.sim.model import SimModel
 from worker.settings import Batching
@@ -33,7 +34,7 @@ class Rig:
         assert sum(sizes) <= self.batching.step_tokens
         assert len(sizes) <= self.batching.max_sequences
         meanwhile()
-        report = self.scheduler.apply(self.model.run(plan.chunks))
+        report = self.scheduler.apply(Drawn(self.model.run(plan.chunks)))
         self.starts |= {start.order_id: start for start in report.starts}
         self.endings |= {ending.order_id: ending for ending in report.endings}
         for order_id, token, _ in report.tokens:
@@ -105,11 +106,11 @@ def test_a_fetch_skips_cached_blocks_and_needs_no_step():
     rig.add(make_order(prompt[: BLOCK + 1], max_tokens=1))
     rig.drain()
     order_id = rig.add(make_order(prompt, first), ticket)
-    (fetch,) = rig.scheduler.take_fetches()
+    (fetch,) = rig.scheduler.take_errands()
     assert (fetch.skip_blocks, len(fetch.into)) == (1, 3)
     assert rig.step() is None
     rig.copy(fetch, holder)
-    rig.scheduler.fetch_succeeded(fetch, "nixl")
+    rig.scheduler.fetch_succeeded(fetch, "nixl", 0)
     assert rig.step() == [1]
     rig.drain()
     assert first + rig.tokens[order_id] == alone(prompt)
@@ -122,7 +123,7 @@ def test_blocks_under_a_copy_are_not_reused(outcome):
     _, first, ticket = prefilled(prompt)
     rig = Rig()
     order_id = rig.add(make_order(prompt, first), ticket)
-    (fetch,) = rig.scheduler.take_fetches()
+    (fetch,) = rig.scheduler.take_errands()
     if outcome == "cancelled":
         rig.scheduler.cancel(order_id)
     rig.scheduler.fetch_failed(fetch)
@@ -152,7 +153,7 @@ def test_any_mix_of_hand_offs_faults_and_pressure_gives_the_same_tokens(seed):
     prompts, readers, fetches, cancelled = {}, {}, [], set()
 
     def release(order_id):
-        holder.scheduler.release_blocks(holder.leases.pop(order_id, []))
+        holder.scheduler.pool.release(holder.leases.pop(order_id, []))
 
     def arrive():
         if len(prompts) < 25:
@@ -169,15 +170,15 @@ def test_any_mix_of_hand_offs_faults_and_pressure_gives_the_same_tokens(seed):
             readers[order_id] = reader.add(order, ticket)
 
     def end_fetch():
-        fetches.extend(reader.scheduler.take_fetches())
+        fetches.extend(reader.scheduler.take_errands())
         if fetches:
             fetch = fetches.pop(rng.randrange(len(fetches)))
             reader.copy(fetch, holder)
             if rng.random() < 0.8 and fetch.ticket.lease.order_id in holder.leases:
-                reader.scheduler.fetch_succeeded(fetch, "nixl")
+                reader.scheduler.fetch_succeeded(fetch, "nixl", 0)
             else:
                 reader.scheduler.fetch_failed(fetch)
-            reader.scheduler.release_blocks(fetch.into)
+            reader.scheduler.pool.release(fetch.into)
 
     def lapse():
         if holder.leases:

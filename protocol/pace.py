@@ -1,0 +1,21 @@
+"""What a worker's `Pace` predicts. Workers measure it, and routers place by it."""
+
+from protocol.worker_pb2 import Pace
+
+
+def assumed_pace() -> Pace:
+    """An 8B model on an H100, which stands in until something is measured."""
+    return Pace(step_s=7e-3, context_token_s=5e-8, prefill_token_s=2.3e-5, attention_s=1e-9)
+
+
+def attention_of(start: int, tokens: int) -> int:
+    """How many tokens those from position `start` onwards attend to, summed."""
+    return tokens * (2 * start + tokens) // 2
+
+
+def prefill_s(pace: Pace, tokens: int, attention: int) -> float:
+    return tokens * pace.prefill_token_s + attention * pace.attention_s
+
+
+def decode_step_s(pace: Pace, context_tokens: int) -> float:
+    return pace.step_s + context_tokens * pace.context_token_s

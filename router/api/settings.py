@@ -1,0 +1,7 @@
+"""The `api` section of the configuration file."""
+
+from protocol.settings import Settings
+
+
+class ApiSettings(Settings, frozen=True):
+    pass

@@ -1,0 +1,55 @@
+"""The routes that tell how the cluster is."""
+
+from collections.abc import Awaitable, Callable
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from protocol.errors import RequestError
+from router.api.formats import Json
+from router.api.responses import json_response
+from router.dispatcher import Dispatcher
+from router.worker_view import WorkerView
+
+
+class StatusRoutes:
+    def __init__(
+        self, dispatcher: Dispatcher, list_routers: Callable[[], Awaitable[list[Json]]]
+    ) -> None:
+        self._dispatcher = dispatcher
+        self._list_routers = list_routers
+
+    async def cluster(self, _request: Request) -> Response:
+        routers = await self._list_routers()
+        workers = [_describe(worker) for _, worker in sorted(self._dispatcher.workers.items())]
+        return json_response({"workers": workers, "routers": routers})
+
+    async def health(self, _request: Request) -> Response:
+        return json_response({"status": "ok"})
+
+    async def ready(self, _request: Request) -> Response:
+        if not self._dispatcher.workers:
+            raise RequestError("no worker is ready", status=503, code="not_ready")
+        return json_response({"status": "ready"})
+
+
+def _describe(worker: WorkerView) -> Json:
+    hello, load = worker.hello, worker.report
+    return {
+        "id": worker.id,
+        "pool": hello.pool,
+        "role": hello.role,
+        "engine": hello.layout.engine,
+        "state": "ready",
+        "node": hello.node,
+        "pid": hello.pid,
+        "active_requests": worker.requests,
+        "used_blocks": load.used_blocks,
+        "cached_blocks": load.cached_blocks,
+        "total_blocks": hello.total_blocks,
+        "leases": load.leases,
+        "computed_prompt_tokens": load.computed_prompt_tokens,
+        "preemptions": load.preemptions,
+        "received_bytes": load.received_bytes,
+        "copy_s": load.copy_s,
+    }

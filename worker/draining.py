@@ -1,0 +1,35 @@
+"""How a worker leaves without its clients noticing."""
+
+import asyncio
+from contextlib import suppress
+
+from protocol.logs import log
+from protocol.worker_pb2 import Load
+from worker.worker import Worker
+
+# Most replies end within this, and need no move.
+FINISH_S = 10
+# For streams that have nowhere to go.
+DRAIN_TIMEOUT_S = 600
+# A moved stream's new worker comes for its KV just after its order here has ended.
+_LINGER_S = 1
+_POLL_S = 0.1
+
+
+async def drain(worker: Worker) -> None:
+    """Returns once no order and no lease is left, or after DRAIN_TIMEOUT_S."""
+    for state, limit_s in ((Load.DRAINING, FINISH_S), (Load.LEAVING, DRAIN_TIMEOUT_S - FINISH_S)):
+        worker.announce(state)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(limit_s):
+                await _until_quiet(worker)
+                return
+    log.warning("worker %s leaves with work unfinished", worker.hello.worker_id)
+
+
+async def _until_quiet(worker: Worker) -> None:
+    quiet_s = 0.0
+    while quiet_s < _LINGER_S:
+        await asyncio.sleep(_POLL_S)
+        load = worker.load()
+        quiet_s = 0 if load.active_requests or load.leases else quiet_s + _POLL_S

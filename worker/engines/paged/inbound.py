@@ -1,0 +1,110 @@
+"""Sequences that have their blocks, and wait for another worker's KV to fill them."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from protocol.block_keys import blocks_for
+from protocol.transfer_pb2 import Ticket
+from protocol.worker_pb2 import Lender
+from worker.engines.paged.block_pool import BlockPool
+from worker.engines.paged.sequence import TokenSequence
+
+
+@dataclass(slots=True, eq=False)
+class Borrow:
+    """A lender to ask for a ticket."""
+
+    sequence: TokenSequence
+    lender: Lender
+    keys: list[int]
+    skip_blocks: int
+    # The lender is computing the blocks now.
+    wait: bool
+
+
+@dataclass(slots=True, eq=False)
+class Fetch:
+    """Blocks to fill from a ticket. They have a reference of their own, because a copy can outlast
+    its order: release them once it has certainly stopped."""
+
+    sequence: TokenSequence
+    ticket: Ticket
+    skip_blocks: int
+    into: list[int]
+
+
+class Inbound:
+    """Each sequence takes what its ticket leads to, or else what its lender has, until it has all
+    that it can get. It does no I/O: `take_errands` says what to do, and other calls how it went."""
+
+    def __init__(
+        self, pool: BlockPool, block_tokens: int, on_done: Callable[[TokenSequence], None]
+    ) -> None:
+        self._pool = pool
+        self._block_tokens = block_tokens
+        self._on_done = on_done
+        # With what each is waiting for; None stands for a hand-over.
+        self._errands: dict[TokenSequence, Borrow | Fetch | None] = {}
+        self._new_errands: list[Borrow | Fetch] = []
+
+    def __len__(self) -> int:
+        return len(self._errands)
+
+    def __iter__(self) -> Iterator[TokenSequence]:
+        return iter(self._errands)
+
+    def take_errands(self) -> list[Borrow | Fetch]:
+        errands, self._new_errands = self._new_errands, []
+        return errands
+
+    def is_awaited(self, errand: Borrow | Fetch) -> bool:
+        return self._errands.get(errand.sequence) is errand
+
+    def discard(self, sequence: TokenSequence) -> None:
+        self._errands.pop(sequence, None)
+
+    def advance(self, sequence: TokenSequence) -> None:
+        """Take a sequence that has no copy under way to its next errand, or to `on_done`."""
+        ticket, sequence.ticket = sequence.ticket, None
+        lender, have_blocks = sequence.lender, sequence.committed_blocks
+        keys = sequence.reusable_keys()[: lender.blocks] if lender else []
+        if ticket is not None and ticket.tokens > sequence.computed:
+            self._fetch(sequence, ticket)
+        elif lender is not None and len(keys) > have_blocks:
+            self._begin(Borrow(sequence, lender, keys, have_blocks, sequence.awaits_hand_over))
+        elif sequence.awaits_hand_over:
+            self._errands[sequence] = None
+        else:
+            sequence.lender = None
+            self.discard(sequence)
+            self._on_done(sequence)
+
+    def handed_over(self, sequence: TokenSequence) -> None:
+        """Its ticket leads to more than an answer from its lender could, so that is not awaited."""
+        if sequence in self._errands and not isinstance(self._errands[sequence], Fetch):
+            self.advance(sequence)
+
+    def lent(self, borrow: Borrow, ticket: Ticket | None) -> bool:
+        """The lender's answer; None if it gave none. False if the ticket will not be used."""
+        if not self.is_awaited(borrow):
+            return False
+        sequence = borrow.sequence
+        if ticket is None or not borrow.wait:
+            sequence.lender = None
+        if ticket is None and sequence.start is not None:
+            sequence.start.transfer_failed = True
+        most_tokens = len(borrow.keys) * self._block_tokens
+        usable = ticket is not None and sequence.computed < ticket.tokens <= most_tokens
+        sequence.ticket = ticket if usable else None
+        self.advance(sequence)
+        return usable
+
+    def _fetch(self, sequence: TokenSequence, ticket: Ticket) -> None:
+        skip_blocks = sequence.committed_blocks
+        into = sequence.blocks[skip_blocks : blocks_for(ticket.tokens, self._block_tokens)]
+        self._pool.retain(into)
+        self._begin(Fetch(sequence, ticket, skip_blocks, into))
+
+    def _begin(self, errand: Borrow | Fetch) -> None:
+        self._errands[errand.sequence] = errand
+        self._new_errands.append(errand)

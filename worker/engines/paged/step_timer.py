@@ -1,0 +1,67 @@
+"""Times a runner's steps: for its pace, and to tell a slow step from one that will never end."""
+
+import math
+from collections.abc import Callable
+
+from protocol.block_keys import blocks_for
+from worker.engines.pace_meter import PaceMeter
+from worker.engines.paged.runner import Chunk, Runner, StepWork
+from worker.engines.stall import stall_limit_s
+
+# A probe this long is more work than overhead. It is all that a CPU is asked for.
+_LONG_PROBE_S = 0.03
+_FIRST_PROBE_TOKENS = 16
+
+
+class StepTimer:
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self.meter = PaceMeter()
+        self._clock = clock
+        self._began_s = 0.0
+        self._stalled_from_s = math.inf
+
+    @property
+    def stalled_s(self) -> float:
+        """For how long the running step has been overdue."""
+        return max(0, self._clock() - self._stalled_from_s)
+
+    async def calibrate(self, runner: Runner, block_tokens: int, most_tokens: int) -> None:
+        """A first pace, so that no request is placed by a guess. Nothing may be cached yet."""
+
+        async def probe(tokens: int) -> tuple[StepWork, float]:
+            chunks = [Chunk([0] * tokens, 0, [0] * blocks_for(tokens, block_tokens), None)]
+            began_s = self._clock()
+            await runner.run(chunks)
+            return StepWork.of(chunks), self._clock() - began_s
+
+        self._record(*min([await probe(1), await probe(1)]))
+        tokens = min(_FIRST_PROBE_TOKENS, most_tokens)
+        work, seconds = await probe(tokens)
+        while seconds < self.meter.decode_s(1) + _LONG_PROBE_S and tokens < most_tokens:
+            tokens = min(4 * tokens, most_tokens)
+            work, seconds = await probe(tokens)
+        self._record(work, seconds)
+        self.meter.forget_gaps()
+
+    def begin(self, work: StepWork) -> None:
+        expected_s = self.meter.decode_s(work.context_tokens) + self.meter.prefill_s(
+            work.prefill_tokens, work.attention
+        )
+        self._began_s = self._clock()
+        self._stalled_from_s = self._began_s + stall_limit_s(expected_s)
+
+    def end(self, work: StepWork, steps: int = 1) -> None:
+        self._stalled_from_s = math.inf
+        self._record(work, (self._clock() - self._began_s) / steps, steps)
+
+    def _record(self, work: StepWork, seconds: float, steps: int = 1) -> None:
+        meter = self.meter
+        if work.prefill_tokens:
+            added_s = seconds - meter.decode_s(work.context_tokens)
+            meter.record_prefill(work.prefill_tokens, work.attention, added_s)
+        else:
+            meter.record_decode(work.context_tokens, seconds, steps)
+        if work.streams:
+            meter.record_gap(seconds, steps)
+        else:
+            meter.forget_gaps()

@@ -1,0 +1,53 @@
+"""The library's pace, from when its tokens come. That needs none of its statistics."""
+
+from collections.abc import Callable, Sequence
+
+from protocol.pace import attention_of
+from worker.engines.pace_meter import PaceMeter
+from worker.engines.trtllm.order_run import OrderRun
+
+
+class Pacing:
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self.meter = PaceMeter()
+        self._clock = clock
+        # Runs whose prompt is being computed, or was until the output that is on its way.
+        self._prefilling: set[OrderRun] = set()
+        # Since when prompts have been computed with none finished, less the streams' share.
+        self._prefill_began_s = 0.0
+        # None unless a stream was running after the last output.
+        self._last_output_s: float | None = None
+
+    def add(self, run: OrderRun) -> None:
+        if not run.awaits_kv:
+            if not self._prefilling:
+                self._prefill_began_s = self._clock()
+            self._prefilling.add(run)
+
+    def forget(self, run: OrderRun) -> None:
+        if not run.started:
+            self._prefilling.discard(run)
+        elif not run.order.hand_off:
+            self._last_output_s = None
+
+    def note_output(self, runs: Sequence[OrderRun]) -> None:
+        """Call it once for each step that gave tokens, with the runs that go on."""
+        now_s, meter = self._clock(), self.meter
+        context_tokens = sum(run.length for run in runs if run.started)
+        if self._last_output_s is not None:
+            meter.record_gap(gap_s := now_s - self._last_output_s)
+            if self._prefilling:
+                self._prefill_began_s += min(gap_s, meter.decode_s(context_tokens))
+            else:
+                meter.record_decode(context_tokens, gap_s)
+        self._last_output_s = now_s if context_tokens else None
+        finished = {run for run in self._prefilling if run.started}
+        self._prefilling -= finished
+        tokens = attention = 0
+        for run in finished:
+            computed = run.computed_prompt_tokens
+            tokens += computed
+            attention += attention_of(run.given_tokens - computed, computed)
+        if tokens:
+            meter.record_prefill(tokens, attention, now_s - self._prefill_began_s)
+            self._prefill_began_s = now_s
