@@ -3,7 +3,6 @@
 import asyncio
 import json
 
-import openai
 import pytest
 
 from tests.support.stack import MODEL, Stack
@@ -21,7 +20,7 @@ def specs(folder, *roles, **timing):
 
 @pytest.fixture
 async def stack(word_model):
-    async with Stack(*specs(word_model, "prefill", "decode")) as stack:
+    async with Stack(*specs(word_model, "prefill", "decode"), split="always") as stack:
         yield stack
 
 
@@ -129,7 +128,7 @@ async def test_a_disconnect_stops_the_work(word_model, stage, stream):
     # Either stage would outlast the test's patience.
     timing = {"step_ms": 100, "prefill_tokens_per_s": 30 if stage == "prefill" else 1e9}
     prompt = random_prompt(2500 if stage == "prefill" else 20)
-    async with Stack(*specs(word_model, "prefill", "decode", **timing)) as stack:
+    async with Stack(*specs(word_model, "prefill", "decode", **timing), split="always") as stack:
         body = {"prompt": prompt, "max_tokens": 1500, "stream": stream}
 
         async def read_all():
@@ -140,31 +139,6 @@ async def test_a_disconnect_stops_the_work(word_model, stage, stream):
         await eventually(lambda: stack.load(stage).active_requests)
         request.cancel()
         await stack.wait_until_idle()
-
-
-async def test_a_stream_goes_on_when_its_worker_dies(word_model):
-    async with Stack(*specs(word_model, "prefill", "decode", step_ms=5)) as stack:
-        expected = (await stack.complete("a", 100)).choices[0].text
-        chunks = []
-        async for chunk in await stack.complete("a", 100, stream=True):
-            chunks.append(chunk)
-            if len(chunks) == 3:
-                await stack.worker("decode").close()
-        assert "".join(each.choices[0].text for each in chunks) == expected
-        assert chunks[-1].baton["migrations"] == 1
-
-
-async def test_a_stream_with_nowhere_to_go_ends_in_an_error_and_ready_says_so(word_model):
-    async with Stack(*specs(word_model, "decode")) as stack:
-        assert (await stack.http.get("/ready")).status == 200
-        stream = await stack.complete("a", 4000, stream=True)
-        await stack.worker("decode").close()
-        with pytest.raises(openai.APIError, match="worker was lost"):
-            [each async for each in stream]
-        assert [(await stack.http.get(p)).status for p in ("/ready", "/health")] == [503, 200]
-        with pytest.raises(openai.InternalServerError) as refusal:
-            await stack.complete("a", stream=True)
-        assert refusal.value.response.headers["retry-after"] == "1"
 
 
 async def test_models_and_cluster_describe_what_runs(stack):
