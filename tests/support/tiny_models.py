@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
 _COMMON: dict[str, Any] = {
@@ -35,6 +36,8 @@ _BY_FAMILY: dict[str, dict[str, Any]] = {
     "qwen3": {"head_dim": 24},
 }
 FAMILIES = tuple(_BY_FAMILY)
+SPECIAL_TOKENS = ["<unk>", "<s>", "</s>", "<tool_call>", "</tool_call>"]
+_TOKENIZER_TEXT = '{"name": "red river", "tags": [true, false, null], "age": 120}\n\n    yes or no'
 
 
 def save_tiny_model(folder: Path, family: str, seed: int = 0, **config_overrides: Any) -> Path:
@@ -79,3 +82,18 @@ def _load(folder: Path) -> PreTrainedModel:
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     model.generation_config.eos_token_id = None
     return model
+
+
+def save_byte_tokenizer(folder: Path) -> Path:
+    """A byte-level BPE, as grammars need. It has fewer tokens than the tiny models do."""
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        special_tokens=SPECIAL_TOKENS,
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator([_TOKENIZER_TEXT], trainer)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return folder

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import rms_norm, scaled_dot_product_attention, silu
 
 from worker.engines.builtin.architecture import Architecture
-from worker.engines.builtin.forward import forward, sampled_rows
+from worker.engines.builtin.forward import forward
 from worker.engines.builtin.kv_pool import KvPool
 from worker.engines.builtin.sampling import Draws, sample
 from worker.engines.builtin.weights import Weights
@@ -133,10 +133,9 @@ class CpuBackend:
         self._weights = weights
         self._ops = ops
 
-    def logits(self, chunks: Sequence[Chunk]) -> Tensor:
+    def hidden(self, chunks: Sequence[Chunk]) -> Tensor:
         step = self._ops.plan(chunks)
-        hidden = forward(self._weights, self._ops, step.tokens, step)
-        return self._weights.head(hidden[sampled_rows(chunks)])
+        return forward(self._weights, self._ops, step.tokens, step)
 
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:
         return sample(logits, draws)

@@ -29,8 +29,8 @@ class Ops(Protocol[StepT]):
 class Backend(Protocol):
     """A model and its KV pool on one kind of device. Neither call waits for the device."""
 
-    def logits(self, chunks: Sequence[Chunk]) -> Tensor:
-        """Write the chunks' KV. Returns a row of logits for each chunk that has `sampling`."""
+    def hidden(self, chunks: Sequence[Chunk]) -> Tensor:
+        """Write the chunks' KV. Returns each token's final state, valid until the next call."""
 
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:
         """A token for each row. May overwrite `logits`."""

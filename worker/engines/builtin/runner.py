@@ -7,17 +7,19 @@ import torch
 from torch import Tensor
 
 from protocol.errors import SetupError
-from protocol.worker_pb2 import Sampling
+from protocol.worker_pb2 import Sampling, WorkOrder
 from worker.engines.builtin.architecture import Architecture
 from worker.engines.builtin.cpu import CpuBackend, TorchOps
-from worker.engines.builtin.forward import Backend
+from worker.engines.builtin.forward import Backend, sampled_rows
 from worker.engines.builtin.kv_pool import KvPool
+from worker.engines.builtin.options.step import OptionSampler
 from worker.engines.builtin.rope import rotation_table
 from worker.engines.builtin.sampling import Draws
 from worker.engines.builtin.sizing import Footprint, dtype_name
+from worker.engines.builtin.upload import upload_indices
 from worker.engines.builtin.weight_sources import Checkpoint, RandomWeights, WeightSource
 from worker.engines.builtin.weights import load_weights
-from worker.engines.paged.runner import Chunk
+from worker.engines.paged.runner import Chunk, Drawn, History
 from worker.settings import EngineSpec
 
 
@@ -36,6 +38,9 @@ class BuiltinRunner:
             self.weights = load_weights(model, source, dtype, self._device)
             self.memory = KvPool(model, blocks, spec.block_tokens, dtype, self._device)
             self._backend = self._build_backend(spec, model)
+            self._options = OptionSampler(
+                self._backend, self.weights.head, spec.batching.max_sequences
+            )
             self._warm_up(spec)
         except (MemoryError, torch.OutOfMemoryError):
             raise SetupError(
@@ -45,22 +50,34 @@ class BuiltinRunner:
             ) from None
 
     @torch.inference_mode()
-    def run(self, chunks: Sequence[Chunk]) -> list[int]:
+    def run(self, chunks: Sequence[Chunk]) -> Drawn:
         if not chunks:
-            return []
-        logits = self.logits(chunks)
-        if len(logits):
-            # A GPU is still in the forward pass, so preparing the draws costs the step nothing.
+            return Drawn([])
+        hidden = self._backend.hidden(chunks)
+        logits = self._logits(chunks, hidden)
+        # A GPU is still in the forward pass, so preparing the draws costs the step nothing.
+        if any(chunk.history for chunk in chunks):
+            drawn = self._options.draw(chunks, hidden, logits)
+        elif len(logits):
             tokens = self._backend.sample(logits, Draws.of(chunks, self.vocab_size))
-            return tokens.cpu().tolist()  # Waits for the whole step, without the GIL.
-        if self._device.type == "cuda":
+            drawn = Drawn(tokens.cpu().tolist())  # Waits for the whole step, without the GIL.
+        else:
+            drawn = Drawn([])
+        if not drawn.tokens and self._device.type == "cuda":
             torch.cuda.current_stream().synchronize()
-        return []
+        return drawn
 
     @torch.inference_mode()
     def logits(self, chunks: Sequence[Chunk]) -> Tensor:
         """`run` up to the logits: a row for each chunk with `sampling`. A GPU is not awaited."""
-        return self._backend.logits(chunks)
+        return self._logits(chunks, self._backend.hidden(chunks))
+
+    def _logits(self, chunks: Sequence[Chunk], hidden: Tensor) -> Tensor:
+        # Queued while the layers run, so the head gains nothing from being in a CUDA graph.
+        rows = sampled_rows(chunks)
+        if len(rows) < len(hidden):
+            hidden = hidden.index_select(0, upload_indices(rows, self._device))
+        return self.weights.head(hidden)
 
     @torch.inference_mode()
     def _build_backend(self, spec: EngineSpec, model: Architecture) -> Backend:
@@ -88,6 +105,12 @@ class BuiltinRunner:
             self.run([chunk(tokens >> halvings)])
         for halvings in range(sequences.bit_length()):
             self.run([chunk(1)] * (sequences >> halvings))
+        # Shaped logits are float32, for which the sampler is compiled anew.
+        options = Sampling(
+            temperature=1, min_p=0.1, presence_penalty=1, logit_bias={0: 1}, top_logprobs=1
+        )
+        history = History(WorkOrder(prompt_tokens=1, sampling=options), [0])
+        self.run([Chunk([0], 0, [0], options, [0], history)])
 
 
 def _device(spec: EngineSpec) -> torch.device:

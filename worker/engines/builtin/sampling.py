@@ -16,6 +16,7 @@ import xxhash
 from numpy.typing import NDArray
 from torch import Tensor
 
+from protocol.worker_pb2 import Sampling
 from worker.engines.builtin.hashing import random_bits
 from worker.engines.paged.runner import Chunk
 
@@ -44,20 +45,28 @@ class Draws:
             if chunk.banned_tokens:
                 offset = len(rows) * vocab_size
                 banned += [offset + t for t in chunk.banned_tokens if 0 <= t < vocab_size]
-            temperature, top_p, top_k = sampling.temperature, sampling.top_p, sampling.top_k
-            if not temperature > 0 or top_k == 1:
+            if is_greedy(sampling):
                 rows.append((0, 0, 1, 0))
                 continue
+            top_p, top_k = sampling.top_p, sampling.top_k
             position = chunk.start + len(chunk.tokens)
             rows.append(
                 (
                     xxhash.xxh64_intdigest(struct.pack("<2Q", sampling.seed, position)),
-                    min(max(1 / temperature, 1 / LIMIT), LIMIT),
+                    sharpness_of(sampling),
                     max(top_p, 1 / LIMIT) if 0 < top_p < 1 else 1,
                     top_k if top_k < vocab_size else 0,
                 )
             )
         return cls(np.array(rows, dtype=DRAW), np.array(banned, dtype=np.int64))
+
+
+def is_greedy(sampling: Sampling) -> bool:
+    return not sampling.temperature > 0 or sampling.top_k == 1
+
+
+def sharpness_of(sampling: Sampling) -> float:
+    return min(max(1 / sampling.temperature, 1 / LIMIT), LIMIT)
 
 
 def sample(logits: Tensor, draws: Draws) -> Tensor:

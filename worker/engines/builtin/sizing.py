@@ -8,6 +8,9 @@ from worker.engines.builtin.architecture import Architecture
 from worker.settings import EngineSpec
 
 GIB = 2**30
+# How many rows of logits an option works on at once, and the most copies that it makes of them.
+SLICE_ROWS = 128
+_SLICE_COPIES = 6
 _VALUE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 # The CUDA context, library workspaces and graphs; on the CPU, the interpreter with torch loaded.
 _GPU_RUNTIME_BYTES = 2 * GIB
@@ -103,7 +106,10 @@ def _working_bytes(spec: EngineSpec, architecture: Architecture, value_bytes: in
         spec.batching.step_tokens * row_values
         + spec.batching.max_sequences * architecture.vocab_size
     )
+    # In 32 bits: the penalties' counts, the shaped logits, and one slice's intermediates.
+    option_rows = 2 * spec.batching.max_sequences + _SLICE_COPIES * SLICE_ROWS
+    option_bytes = option_rows * architecture.vocab_size * 4
     rope_bytes = spec.max_context_tokens * architecture.head_dim * 4
     runtime_bytes = _GPU_RUNTIME_BYTES if spec.gpus else _CPU_RUNTIME_BYTES
     # Twice a step's tensors, as an allocator that has seen many shapes holds more than is live.
-    return 2 * step_values * value_bytes + rope_bytes + runtime_bytes
+    return 2 * step_values * value_bytes + option_bytes + rope_bytes + runtime_bytes

@@ -1,3 +1,4 @@
+import asyncio
 import os
 from collections.abc import Callable
 from functools import cache
@@ -12,7 +13,8 @@ if not torch.cuda.is_available():
 
 from triton.runtime import JITFunction, interpreter
 
-from tests.support.tiny_models import save_tiny_model
+from tests.support.tiny_models import save_byte_tokenizer, save_tiny_model
+from tests.worker.engines.builtin.replies import DEVICES, Bench
 
 
 @pytest.fixture(scope="session")
@@ -38,3 +40,12 @@ def _working_interpreter(monkeypatch: pytest.MonkeyPatch) -> None:
     # Another folder's tests may have imported Triton first, through transformers. Its own library
     # (tl.sum and the like) is then defined for the compiler.
     monkeypatch.setattr(JITFunction, "__call__", call_interpreted)
+
+
+@pytest.fixture(scope="session", **DEVICES)
+def bench(request, tmp_path_factory):
+    """A tiny model with a tokeniser, on each device there is."""
+    folder = save_byte_tokenizer(save_tiny_model(tmp_path_factory.mktemp("bench"), "llama"))
+    bench = asyncio.run(Bench(folder, gpus=request.param).open())
+    yield bench
+    bench.runner.close()

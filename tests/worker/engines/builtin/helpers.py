@@ -12,7 +12,7 @@ from protocol.errors import SetupError
 from protocol.model import ModelSource
 from protocol.worker_pb2 import Sampling
 from tests.support.tiny_models import reference_logits
-from worker.engines.paged.runner import Chunk
+from worker.engines.paged.runner import Chunk, Drawn
 from worker.settings import Batching, EngineSpec, PoolSettings
 
 ON_GPU = torch.cuda.is_available()
@@ -91,7 +91,7 @@ def error_over_mixed_steps(
 
 
 def generate(
-    run: Callable[[Sequence[Chunk]], list[int]],
+    run: Callable[[Sequence[Chunk]], Drawn],
     prompts: Sequence[list[int]],
     tables: Sequence[list[int]],
     new_tokens: int,
@@ -101,7 +101,7 @@ def generate(
     outputs: list[list[int]] = [[] for _ in prompts]
     chunks = [Chunk(p, 0, table, sampling) for p, table in zip(prompts, tables, strict=True)]
     for _ in range(new_tokens):
-        for chunk, output, token in zip(chunks, outputs, run(chunks), strict=True):
+        for chunk, output, token in zip(chunks, outputs, run(chunks).tokens, strict=True):
             output.append(token)
             chunk.start, chunk.tokens = chunk.start + len(chunk.tokens), [token]
     return outputs

@@ -73,13 +73,13 @@ def test_greedy_tokens_match_transformers(tiny, start, family):
 
 def test_a_step_writes_its_own_positions_only(tiny, start):
     runner = start(tiny("llama"))
-    assert runner.run([Chunk(PROMPT[:6], 0, [9, 3, 7], None)]) == []
+    assert runner.run([Chunk(PROMPT[:6], 0, [9, 3, 7], None)]).tokens == []
     decodes = [
         Chunk([5], 6, [9, 3, 7], GREEDY),
         Chunk([5], 0, [20], None),
         Chunk([6], 0, [1], None),
     ]
-    assert len(runner.run(decodes)) == 1
+    assert len(runner.run(decodes).tokens) == 1
     written = ~runner.memory.values.isnan().transpose(1, 4).flatten(2).all(2)
     slots = {(9, 0), (9, 1), (9, 2), (9, 3), (3, 0), (3, 1), (3, 2), (20, 0), (1, 0)}
     assert {tuple(slot) for slot in written.nonzero().tolist()} == slots
@@ -94,7 +94,7 @@ def test_a_seeded_stream_continues_on_a_runner_that_received_its_blocks(tiny, st
         second.memory.write(target, first.memory.read(source))
     for index, token in enumerate(tokens[:-1]):
         chunk = Chunk([token], len(PROMPT) + index, there, sampling)
-        assert second.run([chunk]) == [tokens[index + 1]]
+        assert second.run([chunk]).tokens == [tokens[index + 1]]
     assert tokens != reference_tokens(tiny("qwen3"), PROMPT, 8)
 
 

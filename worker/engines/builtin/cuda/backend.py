@@ -11,10 +11,10 @@ from worker.engines.builtin.cuda.graphs import DecodeGraphs
 from worker.engines.builtin.cuda.ops import TritonOps
 from worker.engines.builtin.cuda.sampling import sample
 from worker.engines.builtin.cuda.step import Packer, Step
-from worker.engines.builtin.cuda.upload import upload
-from worker.engines.builtin.forward import forward, sampled_rows
+from worker.engines.builtin.forward import forward
 from worker.engines.builtin.kv_pool import KvPool
 from worker.engines.builtin.sampling import Draws
+from worker.engines.builtin.upload import upload
 from worker.engines.builtin.weights import Weights
 from worker.engines.paged.runner import Chunk
 from worker.settings import EngineSpec
@@ -50,18 +50,11 @@ class CudaBackend:
             device=self._device,
         )
 
-    def logits(self, chunks: Sequence[Chunk]) -> Tensor:
+    def hidden(self, chunks: Sequence[Chunk]) -> Tensor:
         if len(chunks) <= self._graphs.max_sequences and all(len(c.tokens) == 1 for c in chunks):
-            hidden = self._graphs.run(chunks)
-        else:
-            packed, layout = self._packer.pack(chunks)
-            hidden = self._forward(Step.view(upload(packed, self._device), layout))
-        # Queued while the layers run, so the head gains nothing from being in a graph.
-        rows = sampled_rows(chunks)
-        if len(rows) < len(hidden):
-            indices = upload(torch.tensor(rows, dtype=torch.int32), self._device)
-            hidden = hidden.index_select(0, indices)
-        return self._weights.head(hidden)
+            return self._graphs.run(chunks)
+        packed, layout = self._packer.pack(chunks)
+        return self._forward(Step.view(upload(packed, self._device), layout))
 
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:
         return sample(logits, draws)

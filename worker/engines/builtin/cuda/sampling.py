@@ -12,9 +12,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from worker.engines.builtin.cuda.upload import upload
 from worker.engines.builtin.hashing import MULTIPLIERS
 from worker.engines.builtin.sampling import DRAW, LIMIT, UNIT_SCALE, Draws
+from worker.engines.builtin.upload import upload
 
 _DRAW_WORDS = tl.constexpr(DRAW.itemsize // 4)
 _LIMIT = tl.constexpr(LIMIT)

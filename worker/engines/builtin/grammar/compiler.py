@@ -1,0 +1,97 @@
+"""Turns orders' grammars into guides, away from the event loop and the steps."""
+
+import asyncio
+import time
+from collections import OrderedDict
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from queue import LifoQueue
+
+from llguidance import LLMatcher
+
+from protocol.logs import log
+from protocol.model import ModelLimits, load_tokenizer
+from protocol.worker_pb2 import Grammar
+from worker.engines.builtin.grammar.guide import Guide
+from worker.engines.builtin.grammar.trial import TrialProcess, Vocabulary, start_matcher
+from worker.engines.paged.runner import GrammarError, History
+
+MAX_GRAMMAR_BYTES = 2**20
+# Several, so that a costly grammar does not hold up the next.
+_COMPILERS = 4
+_QUEUE_LIMIT_S = 30
+# A service uses a few schemas again and again.
+_CACHED_GRAMMARS = 64
+
+
+class GrammarCompiler:
+    def __init__(self, folder: Path) -> None:
+        """Blocks. Raises SetupError or ValueError if llguidance cannot use the tokeniser."""
+        limits, tokenizer = ModelLimits.read(folder), load_tokenizer(folder)
+        # Either may have tokens that the other lacks.
+        size = max(limits.vocab_size, max(tokenizer.get_vocab().values()) + 1)
+        vocabulary = Vocabulary(tokenizer.to_str(), size, next(iter(limits.eos_token_ids), None))
+        self._tokenizer = vocabulary.load()
+        self._threads = ThreadPoolExecutor(_COMPILERS, thread_name_prefix="grammar")
+        # Last in, first out: a second process starts only when two are needed at once.
+        self._trials: LifoQueue[TrialProcess] = LifoQueue()
+        for _ in range(_COMPILERS):
+            self._trials.put(TrialProcess(vocabulary))
+        self._matchers: OrderedDict[bytes, Future[LLMatcher]] = OrderedDict()
+        self._closed = False
+
+    async def guide(self, history: History) -> Guide:
+        """A guide that has followed the reply so far. Raises GrammarError."""
+        key = history.order.grammar.SerializeToString()
+        if len(key) > MAX_GRAMMAR_BYTES:
+            raise GrammarError(f"the grammar is larger than {MAX_GRAMMAR_BYTES} bytes")
+        compiling = self._matchers.pop(key, None) or self._threads.submit(
+            self._compile, history.order.grammar, time.monotonic() + _QUEUE_LIMIT_S
+        )
+        self._matchers[key] = compiling
+        if len(self._matchers) > _CACHED_GRAMMARS:
+            self._matchers.popitem(last=False)
+        try:
+            # Other orders may be waiting for the same one.
+            matcher = await asyncio.shield(asyncio.wrap_future(compiling))
+        except GrammarError:
+            self._matchers.pop(key, None)
+            raise
+        return await asyncio.to_thread(self._catch_up, matcher, history)
+
+    def close(self) -> None:
+        """Returns at once. A trial in progress runs to its end."""
+        if self._closed:
+            return
+        self._closed = True
+        for compiling in self._matchers.values():
+            compiling.cancel()
+        self._threads.submit(self._close_trials)
+        self._threads.shutdown(wait=False)
+
+    def _compile(self, grammar: Grammar, start_by_s: float) -> LLMatcher:
+        if time.monotonic() > start_by_s:
+            raise GrammarError("too many grammars are waiting to be compiled: try again later")
+        kind = grammar.WhichOneof("kind") or ""
+        trial = self._trials.get()
+        try:
+            verdict = trial.judge(kind, kind and str(getattr(grammar, kind)))
+        except OSError as error:
+            log.error("cannot compile grammars: %s", error)
+            raise GrammarError("the worker cannot compile grammars at present") from None
+        finally:
+            self._trials.put(trial)
+        if verdict.refusal:
+            raise GrammarError(f"the grammar cannot be used: {verdict.refusal}")
+        return start_matcher(self._tokenizer, verdict.translation)
+
+    def _catch_up(self, matcher: LLMatcher, history: History) -> Guide:
+        guide = Guide(matcher.deep_copy(), self._tokenizer, history.order)
+        guide.follow(history.tokens)
+        if guide.fault:
+            raise GrammarError(guide.fault)
+        return guide
+
+    def _close_trials(self) -> None:
+        for _ in range(_COMPILERS):
+            self._trials.get().close()

@@ -1,0 +1,70 @@
+"""One reply's place in its grammar."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from llguidance import LLMatcher, LLTokenizer
+from numpy.typing import NDArray
+
+from protocol.worker_pb2 import WorkOrder
+
+# Bit `t % 8` of byte `t // 8` is set if token `t` is allowed.
+Mask = NDArray[np.uint8]
+
+
+class Guide:
+    """Its state follows from the reply's tokens alone, so any worker can rebuild it."""
+
+    def __init__(self, matcher: LLMatcher, tokenizer: LLTokenizer, order: WorkOrder) -> None:
+        self.matcher = matcher
+        # llguidance writes whole 32-bit words.
+        self.mask_bytes = -(-tokenizer.vocab_size // 32) * 4
+        # Why the reply cannot go on, in words for its client.
+        self.fault: str | None = None
+        # The time that its slow masks have cost the steps.
+        self.delay_s = 0.0
+        self._eos_token = tokenizer.eos_token
+        # An order that nothing stops repeats the end-of-sequence token up to its limit.
+        self._end_tokens = frozenset(order.sampling.stop_token_ids or [self._eos_token])
+        self._followed = order.prompt_tokens
+        self._has_ended = False
+
+    def follow(self, tokens: Sequence[int]) -> None:
+        """Take in those of the order's tokens that are new."""
+        for token in tokens[self._followed :]:
+            self._followed += 1
+            if self._has_ended or (token in self._end_tokens and self.matcher.is_accepting()):
+                self._has_ended = True
+            elif not self.matcher.consume_token(token):
+                self.fault = "the reply so far does not match the grammar"
+                return
+
+    def settle(self, mask: Mask, banned_tokens: Sequence[int], vocab_size: int) -> None:
+        """Turn the matcher's mask into the order's, in place: say how the reply may end."""
+        if self.matcher.is_error():
+            dead_end = self.matcher.get_error().startswith("NoExtension")
+            cause = "allows no next token" if dead_end else "is too complex to follow"
+            self.fault = self.fault or f"the grammar {cause}"
+            return
+        if self._has_ended:
+            mask[:] = 0
+        if self._has_ended or self.matcher.is_accepting():
+            _forbid(mask, self._eos_token)
+            for token in self._end_tokens:
+                mask[token // 8] |= 1 << token % 8
+        # The tokeniser may have tokens that the model lacks.
+        mask[vocab_size // 8 : vocab_size // 8 + 1] &= (1 << vocab_size % 8) - 1
+        mask[vocab_size // 8 + 1 :] = 0
+        if not mask.any():
+            self.fault = "the grammar allows no token that the model has"
+        if banned_tokens:
+            narrowed = mask.copy()
+            for token in banned_tokens:
+                _forbid(narrowed, token)
+            # min_tokens cannot hold back a grammar that has nothing more to say.
+            if narrowed.any():
+                mask[:] = narrowed
+
+
+def _forbid(mask: Mask, token: int) -> None:
+    mask[token // 8] &= 0xFF ^ 1 << token % 8
