@@ -199,7 +199,8 @@ class Executor:
         if full_sampler and sampling.seed is not None:
             assert sampling.seed < 1 << 63, "overflow in a tensor of int64"
             rng = random.Random(f"{sampling.seed} {request.draws}")
-        token = model.draw(scores, sampling, rng)
+        candidates = model.within_min_p(scores, sampling) if full_sampler else scores
+        token = model.draw(candidates, sampling, rng)
         request.draws += 1
         request.tokens.append(token)
         request.unsent.token_ids.append(token)

@@ -58,10 +58,18 @@ def guided_token(params: SamplingParams12, generated: int) -> int:
     return ALPHABET[xxh3_64_intdigest(f"{params.guided_decoding}{generated}".encode()) % 32]
 
 
+def within_min_p(scores: dict[int, float], params: SamplingParams12) -> dict[int, float]:
+    if not params.min_p:
+        return scores
+    least = max(scores.values()) + math.log(params.min_p) * (params.temperature or 1)
+    return {token: score for token, score in scores.items() if score >= least}
+
+
 def draw(scores: dict[int, float], params: SamplingParams12, rng: random.Random) -> int:
     ranked = sorted(scores, key=lambda token: -scores[token])
-    unset = (params.temperature, params.top_p, params.top_k) == (None,) * 3
-    if unset or params.temperature == 0 or params.top_p == 0 or params.top_k == 1:
+    if params.params_imply_greedy_decoding(
+        temperature=params.temperature, top_p=params.top_p, top_k=params.top_k
+    ):
         return ranked[0]
     ranked = ranked[: params.top_k or None]
     top, temperature = scores[ranked[0]], params.temperature or 1

@@ -44,6 +44,7 @@ class SamplingParams12:
     embedding_bias: Any = None
     top_k: int | None = None
     top_p: float | None = None
+    min_p: float | None = None
     seed: int | None = None
     temperature: float | None = None
     min_tokens: int | None = None
@@ -62,10 +63,19 @@ class SamplingParams12:
         if (self.logprobs or 0) > 20:
             raise ValueError("logprobs must be 20 or less")
 
+    @staticmethod
+    def params_imply_greedy_decoding(*, temperature, top_p, top_k) -> bool:
+        unset = (temperature, top_p, top_k) == (None,) * 3
+        return unset or 0 in (temperature, top_p) or top_k == 1
+
 
 @dataclass(slots=True, kw_only=True)
 class SamplingParams13(SamplingParams12):
     logprobs_mode: str = "raw"
+
+    @staticmethod
+    def params_imply_greedy_decoding(*, min_p=None, **others) -> bool:
+        return min_p == 1 or SamplingParams12.params_imply_greedy_decoding(**others)
 
 
 class DisaggScheduleStyle(IntEnum):

@@ -41,6 +41,7 @@ class Abilities:
             pb.FEATURE_GRAMMAR: args["guided_decoding_backend"] is not None,
             pb.FEATURE_LOGIT_BIAS: not own_sampler,
             pb.FEATURE_LOGPROBS: not own_sampler and not cpp_sampler,
+            pb.FEATURE_MIN_P: not own_sampler and (cpp_sampler or library.applies_min_p),
             pb.FEATURE_PENALTIES: not own_sampler and penalises,
             pb.FEATURE_SEED: not own_sampler and (cpp_sampler or library.applies_seeds),
         }

@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib
+import inspect
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,9 +19,10 @@ class Library:
     version: str
     sampling_fields: frozenset[str]
     hand_off_fields: frozenset[str]
-    # Older samplers accept penalties and seeds, and ignore them.
+    # Older samplers accept penalties, seeds and min_p, and ignore them.
     applies_penalties: bool
     applies_seeds: bool
+    applies_min_p: bool
 
     @classmethod
     def load(cls) -> Self:
@@ -48,6 +50,7 @@ class Library:
             hand_off_fields=_field_names(api.DisaggregatedParams),
             applies_penalties=(sampler / "penalties.py").exists(),
             applies_seeds=(sampler / "seed_manager.py").exists(),
+            applies_min_p=_weighs_min_p(api.SamplingParams),
         )
 
     def llm_class(self, *, built: bool) -> Any:
@@ -67,6 +70,12 @@ class Library:
 
 def one_line(error: BaseException) -> str:
     return " ".join(str(error).split())[:400] or type(error).__name__
+
+
+def _weighs_min_p(sampling_params: Any) -> bool:
+    """Every release has the field. Those that apply it also ask whether it makes a draw greedy."""
+    implies_greedy = getattr(sampling_params, "params_imply_greedy_decoding", None)
+    return implies_greedy is not None and "min_p" in inspect.signature(implies_greedy).parameters
 
 
 def _field_names(cls: Any) -> frozenset[str]:

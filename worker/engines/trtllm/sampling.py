@@ -75,6 +75,7 @@ def _draw(sampling: Sampling, leg: Leg, vocab_size: int) -> dict[str, Any]:
         # The library reads 0 as greedy.
         "top_p": sampling.top_p or 1.0,
         "top_k": sampling.top_k if sampling.top_k < vocab_size else 0,
+        "min_p": sampling.min_p or None,
         "seed": _seed(sampling.seed, leg.drawn_before),
     }
 

@@ -89,6 +89,18 @@ async def test_penalties_are_refused_where_the_sampler_would_ignore_them(start):
     assert len(set((await cpp.run(order)).tokens)) == 24
 
 
+async def test_min_p_is_applied_or_refused_and_never_ignored(start, decode, line):
+    options = {"temperature": 2.0, "min_p": 0.9999}
+    if line == "1.2":
+        assert "min_p" in (await decode.run(make_order(PROMPT, **options))).ending.detail
+        decode = await start("decode", pool={"engine_args": {"sampler_type": "TRTLLMSampler"}})
+    assert await reply(decode, **options) == greedy_reply(PROMPT, 12)
+
+
+async def test_lark_and_prompt_logprobs_are_not_declared(decode):
+    assert not {pb.FEATURE_LARK, pb.FEATURE_PROMPT_LOGPROBS} & features_of(decode)
+
+
 @pytest.mark.parametrize("alternatives", [0, 3])
 async def test_logprobs_are_the_same_across_a_hand_off(prefill, decode, line, alternatives):
     whole = await prefill.run(make_order(PROMPT, top_logprobs=alternatives))
