@@ -15,7 +15,6 @@ from protocol.tokens import order_tokens
 from tests.support.tiny_models import save_byte_tokenizer, save_tiny_model
 from tests.support.waiting import eventually
 from tests.support.word_model import save_word_tokenizer
-from tests.support.workers import make_order
 from tests.worker.engines.builtin.replies import EOS, Bench, guided
 from worker.engines.builtin.grammar import masks
 from worker.engines.builtin.grammar.compiler import MAX_GRAMMAR_BYTES, GrammarCompiler
@@ -124,6 +123,12 @@ async def test_no_other_option_overrides_a_grammar(texts, sampling):
     assert await texts({"regex": "aaa"}, 2, **sampling) == ["aaa"] * 2
 
 
+@pytest.mark.parametrize("text", ["a</s>b", "<tool_call>"])
+async def test_text_that_spells_a_special_token_stays_text(bench, tokenizer, text):
+    [reply] = await bench.run(guided({"json_schema": {"const": text}}))
+    assert json.loads(tokenizer.decode(reply.tokens, skip_special_tokens=True)) == text
+
+
 async def test_min_tokens_holds_back_a_grammar_that_can_go_on(texts):
     assert await texts({"regex": "z+"}, 1, min_tokens=5, logit_bias={EOS: 100}) == ["zzzzz"]
 
@@ -194,14 +199,14 @@ async def test_a_dead_end_fails_its_own_order_alone(bench):
     assert (len(other.tokens), other.ending.reason) == (6, pb.Ending.STOP)
 
 
-async def test_a_grammar_that_slows_every_step_is_ended(bench, monkeypatch):
-    monkeypatch.setattr(masks, "_SLOW_S", -1)
-    monkeypatch.setattr(masks, "_DELAY_LIMIT_S", -1)
-    *slow, plain = await bench.run(
-        guided({"regex": "z{9}"}), guided({"regex": "y{9}"}), make_order([5])
-    )
-    assert ["too costly" in each.ending.detail for each in slow] == [True, True]
-    assert len(plain.tokens) == 12
+async def test_a_grammar_that_slows_every_step_is_ended_and_no_other(bench, monkeypatch):
+    monkeypatch.setattr(masks, "_ALLOWANCE_S", 0.001)
+    monkeypatch.setattr(masks, "_OVERRUN_LIMIT_S", 0.1)
+    # So ambiguous that each token costs more than the last.
+    ambiguous = guided({"lark": "start: e\ne: e e | /[a-z]/"}, min_tokens=900, max_tokens=900)
+    slow, quick = await bench.run(ambiguous, guided({"regex": "[xz]{150}"}))
+    assert "too costly" in slow.ending.detail
+    assert quick.ending.reason == pb.Ending.STOP
 
 
 async def test_a_model_with_fewer_tokens_than_its_tokeniser(tmp_path):

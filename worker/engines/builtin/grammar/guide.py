@@ -10,6 +10,8 @@ from protocol.worker_pb2 import WorkOrder
 
 # Bit `t % 8` of byte `t // 8` is set if token `t` is allowed.
 Mask = NDArray[np.uint8]
+# How llguidance marks a special token that a grammar names.
+_NAMED_TOKEN_MARK = b"\xff"
 
 
 class Guide:
@@ -21,8 +23,10 @@ class Guide:
         self.mask_bytes = -(-tokenizer.vocab_size // 32) * 4
         # Why the reply cannot go on, in words for its client.
         self.fault: str | None = None
-        # The time that its slow masks have cost the steps.
-        self.delay_s = 0.0
+        # How far its masks are over their allowance of time, and whether to time the next.
+        self.overrun_s = 0.0
+        self.is_suspect = False
+        self._tokenizer = tokenizer
         self._eos_token = tokenizer.eos_token
         # An order that nothing stops repeats the end-of-sequence token up to its limit.
         self._end_tokens = frozenset(order.sampling.stop_token_ids or [self._eos_token])
@@ -51,7 +55,9 @@ class Guide:
         if self._has_ended or self.matcher.is_accepting():
             _forbid(mask, self._eos_token)
             for token in self._end_tokens:
-                mask[token // 8] |= 1 << token % 8
+                _allow(mask, token)
+        elif np.count_nonzero(mask) == 1:
+            self._keep_text_as_text(mask)
         # The tokeniser may have tokens that the model lacks.
         mask[vocab_size // 8 : vocab_size // 8 + 1] &= (1 << vocab_size % 8) - 1
         mask[vocab_size // 8 + 1 :] = 0
@@ -64,6 +70,21 @@ class Guide:
             # min_tokens cannot hold back a grammar that has nothing more to say.
             if narrowed.any():
                 mask[:] = narrowed
+
+    def _keep_text_as_text(self, mask: Mask) -> None:
+        """Where the only possible text spells a special token, llguidance asks for that token."""
+        byte = int(mask.argmax())
+        token = 8 * byte + int(mask[byte]).bit_length() - 1
+        if not self._tokenizer.is_special_token(token):
+            return
+        forced = self.matcher.compute_ff_bytes()
+        if forced and not forced.startswith(_NAMED_TOKEN_MARK):
+            mask[byte] = 0
+            _allow(mask, self._tokenizer.greedy_tokenize(forced.decode(errors="replace")[0])[0])
+
+
+def _allow(mask: Mask, token: int) -> None:
+    mask[token // 8] |= 1 << token % 8
 
 
 def _forbid(mask: Mask, token: int) -> None:
