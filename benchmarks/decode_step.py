@@ -7,6 +7,7 @@ wait for its tokens. Its floor is the model's matrix products alone, replayed fr
 plus the KV bytes at 3.0 TB/s (decode) or cuDNN's causal attention (prefill).
 """
 
+import dataclasses
 import random
 import statistics
 import tempfile
@@ -20,11 +21,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from benchmarks.figures import argument_parser, save
 from benchmarks.llama_8b import write_config
 from protocol.model import ModelSource
-from protocol.worker_pb2 import Sampling
+from protocol.worker_pb2 import Sampling, WorkOrder
 from worker.engines.builtin.architecture import Architecture
 from worker.engines.builtin.runner import BuiltinRunner
 from worker.engines.builtin.weights import Weights
-from worker.engines.paged.runner import Chunk
+from worker.engines.paged.runner import Chunk, History
 from worker.settings import Batching, EngineSpec, PoolSettings
 
 # (sequences, tokens in each)
@@ -37,6 +38,10 @@ SAMPLINGS = {
     "greedy_step_ms": Sampling(),
     "top_p_step_ms": Sampling(temperature=1, top_p=0.9, seed=1),
 }
+# Every option but a grammar, whose cost is the grammar's own.
+OPTIONS = Sampling(
+    temperature=1, seed=1, min_p=0.05, frequency_penalty=0.5, logit_bias={0: -1}, top_logprobs=5
+)
 
 
 def median_ms(work: Callable[[], object], repeats: int) -> float:
@@ -102,6 +107,12 @@ def make_chunks(runner: BuiltinRunner, sequences: int, tokens: int, new_tokens: 
     ]
 
 
+def with_options(chunk: Chunk) -> Chunk:
+    tokens = [0] * chunk.start + list(chunk.tokens)
+    history = History(WorkOrder(prompt_tokens=len(tokens), sampling=OPTIONS), tokens)
+    return dataclasses.replace(chunk, sampling=OPTIONS, history=history)
+
+
 def measure(
     runner: BuiltinRunner, chunks: list[Chunk], attention_ms: float, repeats: int
 ) -> dict[str, float]:
@@ -110,6 +121,8 @@ def measure(
         for chunk in chunks:
             chunk.sampling = sampling
         figures[name] = median_ms(lambda: runner.run(chunks), repeats)
+    asking = [with_options(chunk) for chunk in chunks]
+    figures["options_step_ms"] = median_ms(lambda: runner.run(asking), repeats)
     if not runner.logits(chunks).isfinite().all():
         raise RuntimeError("the step's logits are not finite")
     rows = sum(len(chunk.tokens) for chunk in chunks)

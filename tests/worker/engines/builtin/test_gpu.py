@@ -2,14 +2,22 @@
 
 import math
 import random
+import re
 
 import pytest
 import torch
 import triton
 from transformers import AutoModelForCausalLM
 
+from protocol.model import load_tokenizer
 from protocol.worker_pb2 import Sampling
-from tests.support.tiny_models import FAMILIES, reference_logits, save_tiny_model
+from tests.support.tiny_models import (
+    FAMILIES,
+    reference_logits,
+    save_byte_tokenizer,
+    save_tiny_model,
+)
+from tests.support.workers import make_order, random_prompt
 from tests.worker.engines.builtin.helpers import (
     GREEDY,
     ON_GPU,
@@ -19,6 +27,7 @@ from tests.worker.engines.builtin.helpers import (
     relative_error,
     scattered_tables,
 )
+from tests.worker.engines.builtin.replies import Bench, guided
 from worker.engines.builtin.runner import BuiltinRunner
 from worker.engines.paged.runner import Chunk
 
@@ -56,6 +65,38 @@ def test_nothing_compiles_after_warm_up(tmp_path, monkeypatch):
         for sampling in (GREEDY, Sampling(temperature=0.5, top_k=count, top_p=0.5)):
             generate(runner.run, prompts, scattered_tables([30] * count, 4, 512), 3, sampling)
     assert compiled == []
+
+
+async def test_options_in_bfloat16_compile_nothing_and_leave_plain_orders_alone(
+    tmp_path, monkeypatch
+):
+    # A vocabulary of its own, so that no other test has compiled its sampler.
+    folder = save_byte_tokenizer(save_tiny_model(tmp_path, "llama", vocab_size=517))
+    bench = await Bench(folder, gpus=1, dtype="bfloat16").open()
+    compiled = []
+    hook = "jit_post_compile_hook"
+    monkeypatch.setattr(triton.knobs.runtime, hook, lambda **call: compiled.append(call["repr"]))
+    prompt, draw = random_prompt(200), {"temperature": 1, "top_p": 0.9, "top_k": 50}
+
+    def plain():
+        return make_order(prompt, cache_salt="plain", **draw)
+
+    scored = make_order(prompt, top_logprobs=0, prompt_logprobs=True, presence_penalty=100)
+    lettered = guided({"regex": "[a-z]{40}"}, prompt, min_p=0.1, logit_bias={516: 100}, **draw)
+    # Batches of one shape, so that they round alike.
+    expected, *_ = await bench.run(plain(), plain(), plain())
+    actual, penalised, letters = await bench.run(plain(), scored, lettered)
+    bench.runner.close()
+
+    assert compiled == []
+    assert actual.tokens == expected.tokens
+    assert len(set(penalised.tokens)) == 12
+    assert re.fullmatch("[a-z]{40}", load_tokenizer(folder).decode(letters.tokens))
+    tokens = prompt + penalised.tokens
+    reference = reference_logits(folder, tokens[:-1]).log_softmax(1)
+    logprobs = [each.logprob for each in (*penalised.start.prompt_logprobs, *penalised.logprobs)]
+    errors = torch.tensor(logprobs) - reference[range(len(reference)), tokens[1:]]
+    assert errors.abs().mean() < 0.05
 
 
 def test_two_half_gpu_workers_fit_and_reach_their_last_blocks(tiny):

@@ -94,6 +94,14 @@ def test_broken_logits_still_give_a_token(sampler, fields):
     assert last in range(3)
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("fields", [{}, {"temperature": 1, "top_k": 3, "top_p": 0.5}])
+def test_any_finite_logit_beats_a_masked_one(sampler, fields):
+    most = torch.finfo(torch.float32).max
+    logits = torch.tensor([[-math.inf, -most, -math.inf, -math.inf], [-math.inf, -most, most, 0]])
+    assert draw(logits, [at(1, **fields)] * 2, sampler) == [1, 2]
+
+
 @pytest.mark.parametrize("dtype", KERNEL_DTYPES)
 @pytest.mark.parametrize(("vocab_size", "offset"), [(301, 0), (301, -20), (20_000, 0)])
 def test_the_kernel_draws_the_same_tokens(dtype, vocab_size, offset):
