@@ -5,11 +5,12 @@ from dataclasses import dataclass
 
 from cluster.config import Config
 from cluster.model_files import resolve_model
+from cluster.profiles import pool_profile
 from decode.role import DecodeRole
 from prefill.role import PrefillRole
 from protocol.errors import SetupError
 from protocol.model import ModelLimits
-from router.settings import RouterSpec
+from router.settings import PoolSize, RouterSpec
 from worker.engines.factory import resolve_engine
 from worker.role import Role
 from worker.server import WorkerSpec
@@ -50,13 +51,16 @@ def draw_blueprint(config: Config, gpu_count: int) -> Blueprint:
             name=engines[name],
             model=model,
             pool=pool,
-            batching=_batching(name, pool, _CPU_BATCHING if on_cpu else ROLES[pool.role].batching),
+            batching=pool_batching(
+                name, pool, _CPU_BATCHING if on_cpu else ROLES[pool.role].batching
+            ),
             max_context_tokens=pool.max_context_tokens or context_tokens,
             block_tokens=config.block_tokens,
             dtype=config.dtype,
             weights=config.weights,
             gpus=gpus[name],
             sim=config.sim,
+            profile=pool_profile(config, pool) if engines[name] == "sim" else None,
         )
         specs.append(WorkerSpec(name, engine, config.transfer))
     router = RouterSpec(
@@ -65,6 +69,8 @@ def draw_blueprint(config: Config, gpu_count: int) -> Blueprint:
         max_context_tokens=max(spec.engine.max_context_tokens for spec in specs),
         block_tokens=config.block_tokens,
         settings=config.router,
+        slo=config.slo,
+        pools={name: PoolSize(pool.role, pool.min_replicas) for name, pool in pools.items()},
         api=config.api,
         tenants=tuple(config.tenants),
     )
@@ -106,7 +112,7 @@ def _gpus_per_worker(
     return gpus | dict.fromkeys(undecided, share if gpu_count else 0)
 
 
-def _batching(name: str, pool: PoolSettings, default: Batching) -> Batching:
+def pool_batching(name: str, pool: PoolSettings, default: Batching) -> Batching:
     step_tokens = pool.step_tokens or max(default.step_tokens, pool.max_sequences or 0)
     max_sequences = pool.max_sequences or min(default.max_sequences, step_tokens)
     if max_sequences > step_tokens:

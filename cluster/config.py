@@ -8,7 +8,7 @@ from kvtransfer.settings import TransferSettings
 from protocol.rpc import TlsSettings
 from protocol.settings import PositiveInt, Settings
 from router.api.settings import ApiSettings
-from router.settings import RouterSettings
+from router.settings import RouterSettings, SloSettings
 from router.tenants.settings import TenantSettings
 from worker.engines.sim.settings import SimSettings
 from worker.settings import Dtype, EngineName, PoolSettings, Weights
@@ -31,6 +31,7 @@ class Config(Settings, frozen=True):
     weights: Weights = "checkpoint"
     max_context_tokens: PositiveInt | None = None
     block_tokens: int = 32
+    slo: SloSettings = SloSettings()
     router: RouterSettings = RouterSettings()
     api: ApiSettings = ApiSettings()
     tenants: list[TenantSettings] = msgspec.field(default_factory=list)

@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 import yaml
@@ -11,6 +11,9 @@ from msgspec import inspect
 
 from cluster.config import Config
 from protocol.errors import SetupError
+from protocol.settings import Settings
+
+S = TypeVar("S", bound=Settings)
 
 MAX_FILE_BYTES = 1 << 20
 _ROLES = ("prefill", "decode")
@@ -34,8 +37,14 @@ def parse_config(document: object) -> Config:
     document = dict(document or {})
     if isinstance(pools := document.get("pools"), Mapping):
         document["pools"] = {name: _with_role(name, pool) for name, pool in pools.items()} or None
-    config: Config = _convert(document, inspect.type_info(Config), "")
-    return config
+    return convert(document, Config)
+
+
+def convert(document: object, settings_type: type[S]) -> S:
+    if not isinstance(document, Mapping):
+        raise SetupError("a mapping of keys to values is expected")
+    settings: S = _convert(document, inspect.type_info(settings_type), "")
+    return settings
 
 
 def override(

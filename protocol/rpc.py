@@ -42,6 +42,11 @@ class TlsSettings(Settings, frozen=True):
     # The name in the certificate. Workers come and go, so it cannot hold their addresses.
     server_name: str = "baton"
 
+    def with_absolute_paths(self) -> "TlsSettings":
+        files = (self.cert_file, self.key_file, self.ca_file)
+        cert_file, key_file, ca_file = (str(Path(name).absolute()) for name in files)
+        return TlsSettings(cert_file, key_file, ca_file, self.server_name)
+
     def check(self) -> None:
         """gRPC would only fail each handshake, without saying why."""
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)

@@ -20,6 +20,15 @@ HEARTBEAT_S = 0.5
 _HELLO_TIMEOUT_S = 10
 
 
+class Stream(Protocol):
+    """A router's way to one worker."""
+
+    def send(self, command: pb.Command) -> None: ...
+
+    async def run(self, on_frame: Callable[[pb.Frame], None]) -> None:
+        """Deliver frames for as long as the stream lasts, then raise ConnectionError."""
+
+
 class RouterEnd:
     def __init__(self, address: str, access: Access) -> None:
         self._address = address
@@ -32,7 +41,6 @@ class RouterEnd:
         self._has_pending.set()
 
     async def run(self, on_frame: Callable[[pb.Frame], None]) -> None:
-        """Deliver frames for as long as the stream lasts, then raise ConnectionError."""
         async with self._access.open_channel(self._address) as channel:
             call = WorkerStub(channel).Connect(metadata=self._access.metadata)
             writer = asyncio.create_task(self._write(call))

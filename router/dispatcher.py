@@ -1,7 +1,7 @@
 r"""Each request's next step: commands out, frames in. It does no I/O.
 
-    placed -> prefill leg -> KV held -> decode leg -> ended
-         \________ local prefill ______/
+    admitted -> (waiting) -> prefill leg -> KV held -> decode leg -> ended
+                        \________ local prefill ______/
 
 A leg that is refused or lost is followed by another, from the tokens so far.
 """
@@ -10,60 +10,89 @@ import random
 from collections.abc import Callable
 
 from protocol import worker_pb2 as pb
-from protocol.block_keys import block_keys, root_key
 from protocol.errors import RequestError
-from protocol.features import required_features
-from protocol.tokens import order_tokens, pack_tokens
+from router.dispatch.legs import Legs
+from router.dispatch.starter import Starter
+from router.fleet.fleet import Fleet
+from router.fleet.worker_view import WorkerView
 from router.job import FinishReason, HeldKv, Job, Leg
-from router.placement import Choice, Need, Placement
-from router.refusals import explain_unplaceable, overloaded
-from router.worker_view import Booking, WorkerView
+from router.placement.baselines import POLICIES
+from router.placement.placement import Placement
+from router.refusals import overloaded, worker_failed
+from router.settings import RouterSpec
 
-# A request that has seen this many workers fail may well be what kills them.
-MAX_MIGRATIONS = 2
-# TensorRT-LLM needs its transfer ids in this range, and uses ours.
-_ORDER_IDS = (1 << 40, 1 << 63)
+# How often `tick` is to be called.
+TICK_S = 0.25
+# A stream with nowhere else to go stays this long on a worker that may yet recover.
+_RECOVERY_S = 30
 
 
 class Dispatcher:
-    def __init__(self, placement: Placement, block_tokens: int, rng: random.Random) -> None:
-        self.workers: dict[str, WorkerView] = {}
-        self._placement = placement
-        self._block_tokens = block_tokens
-        self._rng = rng
-        self._jobs: dict[int, Job] = {}
+    def __init__(
+        self,
+        spec: RouterSpec,
+        clock: Callable[[], float],
+        rng: random.Random,
+        policy: type[Placement] | None = None,
+    ) -> None:
+        self.fleet = fleet = Fleet(clock)
+        self.workers = fleet.workers
+        policy = policy or POLICIES[spec.settings.policy]
+        self.placement = policy(fleet, spec.settings.split, spec.slo, spec.block_tokens, rng)
+        self._clock = clock
+        self._legs = Legs(fleet.links, spec.slo, rng)
+        self._starter = Starter(spec, fleet, self.placement, self._legs, clock)
+
+    @property
+    def waiting_requests(self) -> int:
+        return len(self._starter.waiting)
+
+    @property
+    def open_orders(self) -> int:
+        return len(self._legs.job_of)
 
     # ---- From clients ----
 
     def submit(self, job: Job) -> None:
-        order = job.template
-        root = root_key(order.cache_salt, order.adapter)
-        job.keys = block_keys(order_tokens(order), self._block_tokens, root)
-        self._place(job)
+        try:
+            self._starter.admit(job)
+        except RequestError as error:
+            self._fail(job, error)
 
     def cancel(self, job: Job) -> None:
         """Stop the job's work wherever it is. Harmless on a job that has ended."""
-        if (leg := self._close_leg(job)) is not None:
-            leg.worker.send(pb.Command(cancel=leg.order_id))
-        self._unreserve(job)
-        self._release_kv(job)
+        self._stop_legs(job)
+        self._legs.release_kv(job)
+        self._starter.forget(job)
+
+    # ---- From the clock ----
+
+    def tick(self) -> None:
+        self.fleet.tick(TICK_S)
+        for worker, since_s in list(self.fleet.to_vacate.items()):
+            is_given_up = worker.is_unresponsive and self._clock() - since_s > _RECOVERY_S
+            self._vacate(worker, at_any_cost=is_given_up)
+        self._starter.let_in()
+        for job in self._starter.overdue():
+            was_broken = job.generated or job.failures
+            self._fail(
+                job, worker_failed("no worker carried it on") if was_broken else overloaded()
+            )
 
     # ---- From workers ----
 
-    def add_worker(self, hello: pb.Hello, send: Callable[[pb.Command], None]) -> WorkerView:
-        worker = self.workers[hello.worker_id] = WorkerView(hello, send)
-        return worker
+    def add_worker(self, first: pb.Frame, send: Callable[[pb.Command], None]) -> WorkerView:
+        """Pass its first frame to `on_frame` as well."""
+        return self.fleet.add(first, send)
 
     def remove_worker(self, worker: WorkerView) -> None:
-        worker.connected = False
-        del self.workers[worker.id]
-        for job in [job for job in self._jobs.values() if job.leg and job.leg.worker is worker]:
-            self._close_leg(job)
-            self._migrate(job, worker, "its worker was lost")
+        self.fleet.remove(worker)
+        self._vacate(worker, at_any_cost=True)
 
     def on_frame(self, worker: WorkerView, frame: pb.Frame) -> None:
-        worker.update(frame)
-        jobs = self._jobs
+        had_requests = worker.report.active_requests
+        self.fleet.update(worker, frame)
+        jobs = self._legs.job_of
         for start in frame.starts:
             if (job := jobs.get(start.order_id)) is not None:
                 self._on_start(job, start)
@@ -77,146 +106,133 @@ class Dispatcher:
         for ending in frame.endings:
             if (job := jobs.get(ending.order_id)) is not None:
                 self._on_ending(job, ending)
+        if self._starter.waiting and (
+            frame.endings or worker.report.active_requests < had_requests or frame.HasField("hello")
+        ):
+            self._starter.let_in()
 
     def _on_start(self, job: Job, start: pb.OrderStart) -> None:
-        assert job.leg is not None
-        trace = job.trace
+        leg, trace = job.leg, job.trace
+        assert leg is not None
         trace.queue_ms += start.queue_ms
         if not job.generated:
-            job.cached_tokens = start.cached_tokens
+            # What its first worker fetched, no worker computed for it.
+            job.cached_tokens = start.cached_tokens + start.transferred_tokens
             job.prompt_logprobs = list(start.prompt_logprobs)
+            job.model = leg.worker.hello.layout.model, leg.worker.hello.layout.revision
             trace.prefill_ms = start.prefill_ms
-        if job.leg.hand_off:
-            trace.prefill_worker = job.leg.worker.id
+        if leg.hand_off:
+            trace.prefill_worker = leg.worker.id
         else:
-            trace.decode_worker = job.leg.worker.id
+            trace.decode_worker = leg.worker.id
+            job.avoid.clear()
         if start.transferred_tokens:
             trace.transferred_tokens += start.transferred_tokens
             trace.transport = start.transport
             trace.transfer_ms += start.transfer_ms
-            # The reader has ended the lease.
-            job.held = None
-        self._release_kv(job)
+        self._legs.note_start(leg, start)
+        self._legs.release_kv(job)
+        self._starter.note_token(job)
 
     def _on_ending(self, job: Job, ending: pb.Ending) -> None:
-        leg = self._close_leg(job)
-        assert leg is not None
+        leg = self._legs.find(job, ending.order_id)
+        was_awaiting = leg is job.next_leg
+        self._legs.close(job, leg)
         match ending.reason:
-            case pb.Ending.STOP:
-                self._finish(job, "stop")
-            case pb.Ending.LENGTH:
-                self._finish(job, "length")
-            case pb.Ending.HANDED_OFF:
-                job.held = HeldKv(leg, ending.ticket)
-                self._hand_off(job)
-            case pb.Ending.BUSY:
-                job.avoid.add(leg.worker.id)
-                self._place(job, overloaded())
             case pb.Ending.REJECTED:
                 self._fail(job, RequestError(ending.detail))
+            case _ if was_awaiting:
+                # Another decode worker is found at the hand-off.
+                job.avoid.add(leg.worker.id)
+            case pb.Ending.STOP | pb.Ending.LENGTH:
+                if reason := job.finish_reason():
+                    self._finish(job, reason)
+                else:
+                    # It has outgrown this worker's context.
+                    self._move(job)
+            case pb.Ending.HANDED_OFF:
+                self._hand_off(job, HeldKv(leg, ending.ticket))
+            case pb.Ending.BUSY:
+                self._try_elsewhere(job, leg.worker)
             case _:
-                self._migrate(job, leg.worker, ending.detail)
+                self._recover(job, leg.worker, ending.detail)
 
     # ---- Next steps ----
 
-    def _place(self, job: Job, otherwise: RequestError | None = None) -> None:
-        """Start a leg on the best worker that has not let this job down."""
-        self._unreserve(job)
-        need = self._need(job)
-        workers = [worker for worker in self.workers.values() if worker.id not in job.avoid]
-        if job.held is not None:
-            if (reader := self._placement.reader(need, workers)) is not None:
-                self._start_leg(job, reader.worker, _book(reader, computes=False))
-                return
-        elif (route := self._placement.route(need, workers)) is not None:
-            decode = route.decode
-            if not job.template.sampling.max_tokens:
-                room = decode.worker.hello.max_context_tokens - job.template.prompt_tokens
-                job.template.sampling.max_tokens = room
-            if route.prefill is None:
-                self._start_leg(job, decode.worker, _book(decode, computes=True))
-            else:
-                job.reserved = (decode.worker, _book(decode, computes=False))
-                booking = _book(route.prefill, computes=True)
-                self._start_leg(job, route.prefill.worker, booking, hand_off=True)
-            return
-        self._fail(job, otherwise or explain_unplaceable(job.template, need, workers))
-
-    def _hand_off(self, job: Job) -> None:
-        assert job.reserved is not None
-        worker, booking = job.reserved
-        if worker.connected:
-            job.reserved = None
-            self._start_leg(job, worker, booking)
+    def _hand_off(self, job: Job, held: HeldKv) -> None:
+        job.held = held
+        if job.next_leg is None:
+            self._starter.resume(job)
         else:
-            self._place(job)
+            self._legs.hand_over(job)
+            self._starter.note_hand_over(job)
 
-    def _migrate(self, job: Job, failed: WorkerView, cause: str) -> None:
+    def _try_elsewhere(self, job: Job, busy: WorkerView) -> None:
+        self._stop_legs(job)
+        job.avoid.add(busy.id)
+        if job.generated or job.failures or self._starter.route_now(job):
+            self._starter.resume(job)
+        else:
+            self._fail(job, overloaded())
+
+    def _vacate(self, worker: WorkerView, *, at_any_cost: bool) -> None:
+        """Move its jobs. Unless `at_any_cost`, those that would be no better off stay."""
+        for job, leg in self._legs.on(worker):
+            if leg is job.next_leg:
+                if worker.is_unresponsive:
+                    self._legs.cancel(job, leg)
+            elif leg is not job.leg:
+                continue
+            elif at_any_cost or self._is_better_off_elsewhere(job, leg):
+                if worker.is_unresponsive:
+                    self._recover(job, worker, "its worker was lost")
+                else:
+                    self._move(job)
+
+    def _is_better_off_elsewhere(self, job: Job, leg: Leg) -> bool:
+        if _would_lose_grammar(job, leg.worker):
+            return False
+        # One that is about to get its KV, or its first token, is left to get it.
+        if not leg.worker.is_unresponsive and (job.held or leg.hand_off):
+            return False
+        route = self._starter.route_now(job)
+        return route is not None and (leg.worker.is_unresponsive or not route.room_wait_s)
+
+    def _recover(self, job: Job, failed: WorkerView, cause: str) -> None:
         job.avoid.add(failed.id)
-        error = RequestError(f"the request failed: {cause}", status=503, code="worker_failed")
-        loses_grammar = (
-            job.template.HasField("grammar")
-            and job.generated
-            and pb.FEATURE_GRAMMAR_RESUME not in failed.hello.features
-        )
+        may_retry = self._starter.suspects.note_failure(job, worker_down=failed.is_unresponsive)
+        if job.finish_reason() or (may_retry and not _would_lose_grammar(job, failed)):
+            self._move(job)
+        else:
+            self._fail(job, worker_failed(cause))
+
+    def _move(self, job: Job) -> None:
         if reason := job.finish_reason():
             self._finish(job, reason)
-        elif loses_grammar or job.trace.migrations == MAX_MIGRATIONS:
-            self._fail(job, error)
         else:
+            self._stop_legs(job)
             job.trace.migrations += 1
-            self._place(job, error)
-
-    def _start_leg(
-        self, job: Job, worker: WorkerView, booking: Booking, *, hand_off: bool = False
-    ) -> None:
-        command = pb.Command(start=job.template)
-        order = command.start
-        order.order_id = self._rng.randrange(*_ORDER_IDS)
-        order.packed_tokens += pack_tokens(job.generated)
-        order.hand_off = hand_off
-        if job.held is not None:
-            order.ticket = job.held.ticket
-        job.leg = Leg(worker, order.order_id, hand_off)
-        self._jobs[order.order_id] = job
-        worker.start(command, booking)
-
-    def _need(self, job: Job) -> Need:
-        order = job.template
-        return Need(
-            tokens=order.prompt_tokens + len(job.generated),
-            context_tokens=order.prompt_tokens + max(1, order.sampling.max_tokens),
-            keys=job.keys,
-            features=required_features(order),
-            adapter=order.adapter,
-        )
+            self._starter.resume(job)
 
     # ---- Letting go ----
 
+    def _stop_legs(self, job: Job) -> None:
+        self._legs.cancel(job, job.leg)
+        self._legs.cancel(job, job.next_leg)
+
     def _finish(self, job: Job, reason: FinishReason) -> None:
         self.cancel(job)
+        self.placement.replies.add(len(job.generated))
         job.listener.on_finish(reason)
 
     def _fail(self, job: Job, error: RequestError) -> None:
         self.cancel(job)
         job.listener.on_error(error)
 
-    def _close_leg(self, job: Job) -> Leg | None:
-        leg, job.leg = job.leg, None
-        if leg is not None:
-            del self._jobs[leg.order_id]
-        return leg
 
-    def _unreserve(self, job: Job) -> None:
-        if job.reserved is not None:
-            (worker, booking), job.reserved = job.reserved, None
-            worker.unbook(booking)
-
-    def _release_kv(self, job: Job) -> None:
-        held, job.held = job.held, None
-        if held is not None and held.leg.worker.connected:
-            held.leg.worker.send(pb.Command(release=held.leg.order_id))
-
-
-def _book(choice: Choice, *, computes: bool) -> Booking:
-    return choice.worker.book(choice.uncached_tokens if computes else 0, choice.new_blocks)
+def _would_lose_grammar(job: Job, worker: WorkerView) -> bool:
+    return bool(
+        job.template.HasField("grammar")
+        and job.generated
+        and pb.FEATURE_GRAMMAR_RESUME not in worker.hello.features
+    )

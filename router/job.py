@@ -5,7 +5,7 @@ from typing import Literal, Protocol
 
 from protocol import worker_pb2 as pb
 from protocol.errors import RequestError
-from router.worker_view import Booking, WorkerView
+from router.fleet.worker_view import WorkerView
 
 FinishReason = Literal["stop", "length"]
 
@@ -35,13 +35,17 @@ class Trace:
     accepted_draft_tokens: int = 0
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, eq=False)
 class Leg:
     """One order of a job, on one worker."""
 
     worker: WorkerView
     order_id: int
     hand_off: bool
+    # The worker whose KV it is to fetch.
+    source: WorkerView | None
+    # What the worker's index shows on our word alone, until the order's first token.
+    expected_keys: set[int]
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,13 +66,22 @@ class Job:
     # Prompt tokens that no worker had to compute.
     cached_tokens: int = 0
     trace: Trace = field(default_factory=Trace)
+    # Whether the client set no `max_tokens`.
+    is_open_ended: bool = False
+    # The name and revision of the model that drew its first token.
+    model: tuple[str, str] | None = None
+    # The order that tokens come from.
     leg: Leg | None = None
-    # The decode worker, from its choosing until the hand-off.
-    reserved: tuple[WorkerView, Booking] | None = None
+    # The decode worker's order, while a prefill worker's is `leg`.
+    next_leg: Leg | None = None
     # From the hand-off until the decode worker's first token.
     held: HeldKv | None = None
-    # Workers that refused or failed this job.
+    # Workers that have just refused or failed this job.
     avoid: set[str] = field(default_factory=set)
+    # Since it last made progress: how often it failed, and how often its worker went down with it.
+    failures: int = 0
+    workers_downed: int = 0
+    generated_at_failure: int = 0
 
     def finish_reason(self) -> FinishReason | None:
         """Whether the tokens so far are the whole reply."""

@@ -4,13 +4,28 @@ from collections.abc import Sequence
 
 from protocol.errors import RequestError
 from protocol.features import required_features
-from protocol.worker_pb2 import WorkOrder
-from router.placement import Need
-from router.worker_view import WorkerView
+from protocol.worker_pb2 import Hello
+from router.job import Job
+
+_LONGEST_RETRY_S = 60
 
 
-def overloaded() -> RequestError:
-    return RequestError("every worker's queue is full; try again", status=429, code="overloaded")
+def overloaded(wait_s: float = 1) -> RequestError:
+    return RequestError(
+        "the cluster is overloaded; try again",
+        status=429,
+        code="overloaded",
+        retry_after_s=min(wait_s, _LONGEST_RETRY_S),
+    )
+
+
+def worker_failed(cause: str) -> RequestError:
+    return RequestError(f"the request failed: {cause}", status=503, code="worker_failed")
+
+
+def barred() -> RequestError:
+    message = "workers went down each time that this request ran, so it is not tried again for now"
+    return RequestError(message, status=422, code="request_barred")
 
 
 def too_long(prompt_tokens: int | str, max_tokens: int, context_tokens: int) -> RequestError:
@@ -22,16 +37,15 @@ def too_long(prompt_tokens: int | str, max_tokens: int, context_tokens: int) -> 
     )
 
 
-def explain_unplaceable(
-    order: WorkOrder, need: Need, workers: Sequence[WorkerView]
-) -> RequestError:
+def explain_unplaceable(job: Job, workers: Sequence[Hello]) -> RequestError:
+    order = job.template
     if workers:
         for feature, parameter in required_features(order).items():
-            if not any(feature in worker.hello.features for worker in workers):
-                engine = workers[0].hello.layout.engine
-                message = f"the {engine} engine does not support {parameter}"
+            if not any(feature in worker.features for worker in workers):
+                message = f"the {workers[0].layout.engine} engine does not support {parameter}"
                 return RequestError(message, param=parameter, code="unsupported_parameter")
-        context_tokens = max(worker.hello.max_context_tokens for worker in workers)
-        if need.context_tokens > context_tokens:
-            return too_long(order.prompt_tokens, order.sampling.max_tokens, context_tokens)
+        context_tokens = max(worker.max_context_tokens for worker in workers)
+        if order.prompt_tokens + order.sampling.max_tokens > context_tokens:
+            max_tokens = 0 if job.is_open_ended else order.sampling.max_tokens
+            return too_long(order.prompt_tokens, max_tokens, context_tokens)
     return RequestError("no worker is ready for this request", status=503, code="not_ready")

@@ -1,17 +1,17 @@
-"""The `router` section of the configuration file, and what a router is built from."""
+"""The `router` and `slo` sections of the configuration file, and what a router is built from."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
 import msgspec
 
 from protocol.model import ModelSource
-from protocol.settings import PositiveInt, Settings
+from protocol.settings import PositiveFloat, PositiveInt, Settings
 from router.api.settings import ApiSettings
 from router.tenants.settings import TenantSettings
 
 Policy = Literal["kv", "round_robin", "least_loaded"]
-Split = Literal["always", "never"]
+Split = Literal["auto", "always", "never"]
 
 
 class RouterSettings(Settings, frozen=True):
@@ -20,7 +20,27 @@ class RouterSettings(Settings, frozen=True):
     host: Annotated[str, msgspec.Meta(min_length=1)] = "127.0.0.1"
     port: Annotated[int, msgspec.Meta(ge=1, le=65535)] = 8000
     policy: Policy = "kv"
-    split: Split = "always"
+    split: Split = "auto"
+    # A request that would wait longer is refused. None: 1,000 steps, and at least 10 s.
+    max_wait_s: PositiveFloat | None = None
+    # How long a broken stream waits for a worker that can carry it on.
+    resume_wait_s: PositiveFloat = 120
+
+
+class SloSettings(Settings, frozen=True):
+    ttft_ms: PositiveFloat | None = None
+    # Lets a long prompt take this many times what it would on an idle worker, if that is more.
+    ttft_slowdown: Annotated[float, msgspec.Meta(ge=1)] | None = None
+    tpot_ms: PositiveFloat | None = None
+
+    def first_token_s(self, unloaded_s: float) -> float | None:
+        return max((self.ttft_ms or 0) / 1e3, (self.ttft_slowdown or 0) * unloaded_s) or None
+
+
+@dataclass(frozen=True)
+class PoolSize:
+    role: str
+    min_replicas: int
 
 
 @dataclass(frozen=True)
@@ -31,5 +51,7 @@ class RouterSpec:
     max_context_tokens: int
     block_tokens: int
     settings: RouterSettings
-    api: ApiSettings = ApiSettings()  # noqa: RUF009 (frozen)
+    slo: SloSettings = field(default_factory=SloSettings)
+    api: ApiSettings = field(default_factory=ApiSettings)
     tenants: tuple[TenantSettings, ...] = ()
+    pools: dict[str, PoolSize] = field(default_factory=dict)

@@ -126,3 +126,8 @@ class EngineSpec:
     gpus: float = 0
     sim: SimSettings = SimSettings()  # noqa: RUF009 (frozen)
     profile: Profile | None = None
+
+    @property
+    def timing(self) -> Profile | SimSettings:
+        """How long a simulated step takes."""
+        return self.profile or self.sim

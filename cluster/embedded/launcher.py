@@ -23,6 +23,7 @@ from cluster.embedded.processes import adopt_orphans, kill_descendants
 from cluster.hardware import Gpu, available_host_bytes, local_gpus
 from cluster.model_files import fetch_weights
 from cluster.preflight import check_blueprint, check_gpus, check_memory, check_port
+from cluster.profiles import with_absolute_profiles
 from protocol.errors import SetupError
 from worker.engines.trtllm.preflight import require_library
 
@@ -86,7 +87,8 @@ def _prepare(config: Config, gpus: list[Gpu]) -> Blueprint:
 def _run(config: Config, blueprint: Blueprint, gpus: list[Gpu]) -> None:
     model = blueprint.router.model
     pinned = msgspec.structs.replace(
-        config,
+        with_absolute_profiles(config),
+        tls=config.tls and config.tls.with_absolute_paths(),
         model=model.name,
         revision=model.revision or None,
         served_name=blueprint.router.served_name,

@@ -51,6 +51,7 @@ def test_the_embedded_cluster_sends_nothing_to_any_other_host(tmp_path, word_mod
 @pytest.mark.parametrize("command", ["run", "deploy"])
 def test_serves_own_commands_start_the_application(tmp_path, word_model, command):
     args = {"model": str(word_model), "served_name": "tiny", "engine": "sim"}
+    args["router"] = {"split": "always"}
     with one_cluster_at_a_time(), tempfile.TemporaryDirectory(dir="/tmp") as home:
         environment = prepare_environment(Path(home))
         if command == "run":

@@ -1,4 +1,4 @@
-"""`baton serve` with its defaults: a real model on split workers, from a cluttered folder."""
+"""`baton serve`: the default model on split workers, from a cluttered folder."""
 
 import json
 import shlex
@@ -20,7 +20,7 @@ QUESTIONS = ["What is the capital of France?", "Write a haiku about rivers.", "S
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
     folder = plant_shadowing_modules(tmp_path_factory.mktemp("cluttered"))
-    with run_cluster(folder, {"dtype": "float32"}) as cluster:
+    with run_cluster(folder, {"dtype": "float32", "router": {"split": "always"}}) as cluster:
         yield cluster
 
 

@@ -23,7 +23,7 @@ def cluster(tmp_path_factory, word_model):
         "engine": "sim",
         "sim": {"step_ms": 50},
         # Not the address that Ray itself uses.
-        "router": {"min_replicas": 2, "host": "127.0.0.2"},
+        "router": {"min_replicas": 2, "host": "127.0.0.2", "split": "always"},
         "pools": {"prefill": {"min_replicas": 2}, "wide": {"role": "decode"}},
     }
     with run_cluster(tmp_path_factory.mktemp("sim"), config) as cluster:

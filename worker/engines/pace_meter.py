@@ -8,7 +8,7 @@ from protocol.worker_pb2 import Pace
 # In seconds of the work measured, so that what was learnt outlasts a spell with none.
 _FIT_MEMORY_S = 20
 # About a short reply: long enough to span several prefills, short enough to show a change.
-_GAP_MEMORY_S = 1
+_GAP_MEMORY_STEPS = 100
 # One step that a garbage collection or a frozen process held up says little about the next.
 _MOST_SURPRISE = 4
 
@@ -18,8 +18,8 @@ class PaceMeter:
         assumed = assumed_pace()
         self._decode = _Fit(assumed.step_s, assumed.context_token_s)
         self._prefill = _Fit(assumed.prefill_token_s, assumed.attention_s)
-        self._gap_s = 0.0
-        self._gaps = 0.0
+        # What recent steps took beyond a step that only decodes, on average.
+        self._pause_s = 0.0
 
     @property
     def pace(self) -> Pace:
@@ -30,9 +30,8 @@ class PaceMeter:
             attention_s=self._prefill.b,
         )
 
-    @property
-    def token_gap_s(self) -> float:
-        return self._gap_s / self._gaps if self._gaps else 0
+    def token_gap_s(self, context_tokens: int) -> float:
+        return self.decode_s(context_tokens) + max(0, self._pause_s)
 
     def decode_s(self, context_tokens: int) -> float:
         return self._decode.predict(1, context_tokens)
@@ -48,14 +47,13 @@ class PaceMeter:
         """The time that prompt tokens added to the steps that computed them."""
         self._prefill.add(tokens, attention, max(seconds, 0), 1)
 
-    def record_gap(self, seconds: float, steps: int = 1) -> None:
+    def record_gap(self, context_tokens: int, seconds: float, steps: int = 1) -> None:
         """The time that streams waited for a token."""
-        kept = math.exp(-seconds * steps / _GAP_MEMORY_S)
-        self._gap_s = self._gap_s * kept + seconds * steps
-        self._gaps = self._gaps * kept + steps
+        pause_s = seconds - self.decode_s(context_tokens)
+        self._pause_s += (pause_s - self._pause_s) * -math.expm1(-steps / _GAP_MEMORY_STEPS)
 
     def forget_gaps(self) -> None:
-        self._gap_s = self._gaps = 0
+        self._pause_s = 0
 
 
 class _Fit:

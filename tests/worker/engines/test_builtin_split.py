@@ -24,7 +24,7 @@ async def stack(model, transport):
         pool = {"kv_cache_tokens": blocks * BLOCK_TOKENS}
         return worker_spec(model, role, "builtin", transfer={"transport": transport}, pool=pool)
 
-    async with Stack(spec("prefill", 64), spec("decode", 16)) as stack:
+    async with Stack(spec("prefill", 64), spec("decode", 16), split="always") as stack:
         yield stack
 
 

@@ -43,8 +43,7 @@ class ThreadedRunner:
 
         assert self._grammars is not None
         guide = await self._grammars.guide(history)
-        # A hand-over may prepare an order a second time, and steps may be using the first result.
-        history.state = history.state or Options(history.order.sampling, guide)
+        history.state = Options(history.order.sampling, guide)
 
     async def run(self, chunks: Sequence[Chunk]) -> Drawn:
         loop = asyncio.get_running_loop()

@@ -40,6 +40,7 @@ class PagedEngine:
         self._timer = StepTimer(self._clock)
         self._has_work = asyncio.Event()
         self._tasks: set[asyncio.Task[None]] = set()
+        self._preparing: dict[int, asyncio.Task[None]] = {}
         self._failure: Exception | None = None
 
     async def start(self, report: Callable[[Report], None]) -> EngineInfo:
@@ -78,11 +79,13 @@ class PagedEngine:
             self._report(Report(endings=[_failed(order.order_id)]))
             return
         sequence = self._scheduler.add(order, _usable_ticket(order))
-        if sequence.awaits_grammar:
-            self._spawn(self._prepare(sequence))
+        if sequence.awaits_grammar and order.order_id not in self._preparing:
+            self._preparing[order.order_id] = self._spawn(self._prepare(sequence))
         self._changed()
 
     def cancel(self, order_id: int) -> None:
+        if (preparing := self._preparing.pop(order_id, None)) is not None:
+            preparing.cancel()
         self._scheduler.cancel(order_id)
         self._changed()
 
@@ -93,7 +96,7 @@ class PagedEngine:
             load.received_bytes += totals.bytes
             load.copy_s += totals.seconds
         load.pace.CopyFrom(self._timer.meter.pace)
-        load.token_gap_s = self._timer.meter.token_gap_s
+        load.token_gap_s = self._timer.meter.token_gap_s(load.context_tokens)
         if self._failure is not None or self._timer.stalled_s:
             load.state = Load.STUCK
         return load
@@ -151,12 +154,16 @@ class PagedEngine:
         try:
             await self._runner.prepare(sequence.history)
             sequence.awaits_grammar = False
-        except GrammarError as error:
+        except Exception as error:
+            ending = _failed(sequence.order_id)
+            if isinstance(error, GrammarError):
+                ending.reason, ending.detail = error.reason, str(error)
+            else:
+                log.exception("a grammar could not be prepared")
             if not sequence.ended:
                 self._scheduler.cancel(sequence.order_id)
-                ending = Ending(order_id=sequence.order_id, reason=Ending.REJECTED)
-                ending.detail = str(error)
                 self._report(Report(endings=[ending]))
+        del self._preparing[sequence.order_id]
         self._changed()
 
     # ---- Other workers' KV ----
@@ -202,10 +209,11 @@ class PagedEngine:
         self._scheduler.pool.release(blocks)
         self._changed()
 
-    def _spawn(self, coroutine: Coroutine[Any, Any, None]) -> None:
+    def _spawn(self, coroutine: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(coroutine)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
+        return task
 
 
 def _usable_ticket(order: WorkOrder) -> Ticket | None:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 from kvtransfer.memory import BlockMemory
 from protocol.pace import attention_of
-from protocol.worker_pb2 import Feature, Sampling, TokenLogprobs, WorkOrder
+from protocol.worker_pb2 import Ending, Feature, Sampling, TokenLogprobs, WorkOrder
 
 
 @dataclass(slots=True, eq=False)
@@ -80,6 +80,10 @@ class RunnerInfo:
 
 class GrammarError(Exception):
     """An order's grammar cannot be used. The message is meant for its client."""
+
+    def __init__(self, message: str, reason: Ending.Reason = Ending.REJECTED) -> None:
+        super().__init__(message)
+        self.reason = reason
 
 
 class Runner(Protocol):

@@ -62,6 +62,6 @@ class StepTimer:
         else:
             meter.record_decode(work.context_tokens, seconds, steps)
         if work.streams:
-            meter.record_gap(seconds, steps)
+            meter.record_gap(work.context_tokens, seconds, steps)
         else:
             meter.forget_gaps()

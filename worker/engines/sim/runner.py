@@ -25,7 +25,7 @@ class SimRunner:
 
     def __init__(self, spec: EngineSpec, words: Sequence[int], vocab_size: int) -> None:
         self._model = SimModel(pool_blocks(spec), spec.block_tokens, words)
-        self._timing = spec.profile or spec.sim
+        self._timing = spec.timing
         self._vocab_size = vocab_size
         self._step_ends_s = 0.0
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from protocol.errors import SetupError
 from protocol.model import load_tokenizer
 
-_WORDS = """
+WORDS = """
     about after again air all also and animal answer any around ask back because before begin
     between big book both boy build call came can change city close come could country cover day
     does down draw each earth end even every eye face family far father few find first follow food
@@ -17,7 +17,7 @@ _WORDS = """
     show side small some sound start state still stop story study such sun take tell than that the
     then there thing think three through time together tree try turn under until use very walk want
     watch water way well went were what when where while white with word work world write year young
-"""
+""".split()  # noqa: SIM905 (a list would take a line a word)
 
 
 def word_tokens(folder: Path) -> list[int]:
@@ -29,7 +29,7 @@ def word_tokens(folder: Path) -> list[int]:
 
     # After another word, because tokenisers differ in what they do at the start of a text.
     lead = len(encode("a"))
-    encodings = (encode(f"a {word}")[lead:] for word in _WORDS.split())
+    encodings = (encode(f"a {word}")[lead:] for word in WORDS)
     tokens = sorted({encoding[0] for encoding in encodings if len(encoding) == 1})
     if len(tokens) < 2:
         raise SetupError("the sim engine needs a tokeniser with English words among its tokens")

@@ -103,7 +103,6 @@ class TrtllmEngine:
             leases=len(self._exchange.leases),
             computed_prompt_tokens=self._computed_prompt_tokens,
             pace=meter.pace,
-            token_gap_s=meter.token_gap_s if self._runs else 0,
         )
         for totals in self._exchange.meter.totals.values():
             load.received_bytes += totals.bytes
@@ -120,6 +119,7 @@ class TrtllmEngine:
                 load.queued_tokens += owed_tokens
                 load.queued_attention += attention_of(run.length - owed_tokens, owed_tokens)
                 load.wanted_blocks += blocks_for(new_tokens, self._spec.block_tokens)
+        load.token_gap_s = meter.token_gap_s(load.context_tokens)
         # Only a stream is sure to get a token from each step; a prompt may be waiting for blocks.
         expected_s = meter.decode_s(load.context_tokens) + meter.prefill_s(
             load.queued_tokens, load.queued_attention
@@ -176,6 +176,7 @@ class TrtllmEngine:
         if not self._runs:
             # An idle library takes no steps, so its last statistics would stand for ever.
             self._used_blocks = 0
+            self._pacing.meter.forget_gaps()
         return task
 
     def _fail(self, error: Exception) -> None:

@@ -35,7 +35,8 @@ class Pacing:
         now_s, meter = self._clock(), self.meter
         context_tokens = sum(run.length for run in runs if run.started)
         if self._last_output_s is not None:
-            meter.record_gap(gap_s := now_s - self._last_output_s)
+            gap_s = now_s - self._last_output_s
+            meter.record_gap(context_tokens, gap_s)
             if self._prefilling:
                 self._prefill_began_s += min(gap_s, meter.decode_s(context_tokens))
             else:

@@ -11,7 +11,7 @@ from llguidance import LLMatcher
 
 from protocol.logs import log
 from protocol.model import ModelLimits, load_tokenizer
-from protocol.worker_pb2 import Grammar
+from protocol.worker_pb2 import Ending, Grammar
 from worker.engines.builtin.grammar.guide import Guide
 from worker.engines.builtin.grammar.trial import TrialProcess, Vocabulary, start_matcher
 from worker.engines.paged.runner import GrammarError, History
@@ -71,14 +71,14 @@ class GrammarCompiler:
 
     def _compile(self, grammar: Grammar, start_by_s: float) -> LLMatcher:
         if time.monotonic() > start_by_s:
-            raise GrammarError("too many grammars are waiting to be compiled: try again later")
+            raise GrammarError("too many grammars are waiting to be compiled", Ending.BUSY)
         kind = grammar.WhichOneof("kind") or ""
         trial = self._trials.get()
         try:
             verdict = trial.judge(kind, kind and str(getattr(grammar, kind)))
         except OSError as error:
             log.error("cannot compile grammars: %s", error)
-            raise GrammarError("the worker cannot compile grammars at present") from None
+            raise GrammarError("the worker cannot compile grammars", Ending.FAILED) from None
         finally:
             self._trials.put(trial)
         if verdict.refusal:

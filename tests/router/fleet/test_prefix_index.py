@@ -1,5 +1,5 @@
 from protocol.worker_pb2 import BlockEvent, Snapshot
-from router.prefix_index import PrefixIndex
+from router.fleet.prefix_index import PrefixIndex
 
 
 def test_it_follows_events_and_asks_once_for_a_snapshot_after_a_gap():

@@ -1,0 +1,1 @@
+"""`baton bench`: a workload against any server that speaks the OpenAI API."""

@@ -1,0 +1,159 @@
+"""Turns simulated runs into a choice: what each costs, which is best, and its configuration."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+import yaml
+
+from cluster.config import Config
+from cluster.plan.layout import Layout
+from cluster.report.report import Report, Run, number
+from cluster.traffic.summary import GOODPUT_ATTAINMENT
+from cluster.traffic.traffic import Traffic
+from protocol.errors import SetupError
+from worker.settings import EngineSpec, PoolSettings
+
+
+@dataclass(frozen=True)
+class Prices:
+    """In dollars for a GPU-hour."""
+
+    default: float = 3.0
+    by_profile: Mapping[str, float] = field(default_factory=dict)
+
+    @classmethod
+    def given(cls, profiles: Sequence[str], prices: Sequence[float]) -> "Prices":
+        if len(prices) <= 1:
+            return cls(prices[0]) if prices else cls()
+        if len(prices) != len(profiles):
+            raise SetupError("give one --price, or one for each --profile")
+        return cls(by_profile=dict(zip(profiles, prices, strict=True)))
+
+    def of(self, engine: EngineSpec) -> float:
+        return self.by_profile.get(_profile_name(engine) or "", self.default)
+
+
+def describe(run: Run, layout: Layout, prices: Prices, name_link: bool) -> None:
+    """Give a run its label, and the layout's part of its details."""
+    engines = [spec.engine for spec in layout.pools()]
+    is_split = bool(layout.workers("prefill") and layout.workers("decode"))
+    run.label = " + ".join(
+        " ".join(
+            [
+                str(engine.pool.min_replicas),
+                engine.pool.role if is_split else "unsplit",
+                *([_short_gpu_name(engine.profile.gpu)] if engine.profile else []),
+            ]
+        )
+        for engine in engines
+    ) + (f", {layout.link_gb_per_s:g} GB/s" if name_link else "")
+    usd_per_hour = sum(e.pool.min_replicas * e.gpus * prices.of(e) for e in engines)
+    summary = run.summary
+
+    def usd_per_million(per_s: float) -> float | None:
+        return round(usd_per_hour / 3600 / per_s * 1e6, 5) if per_s else None
+
+    run.details = {
+        "prefill": layout.workers("prefill"),
+        "decode": layout.workers("decode"),
+        "profiles": {spec.pool_name: _profile_name(spec.engine) for spec in layout.pools()},
+        "link_gb_per_s": layout.link_gb_per_s,
+        "usd_per_hour": round(usd_per_hour, 4),
+        "usd_per_million_tokens": usd_per_million(summary.total_tokens_per_s),
+        "usd_per_million_output_tokens": usd_per_million(summary.output_tokens_per_s),
+    }
+
+
+def merit(run: Run) -> tuple[bool, float, float]:
+    """Of those that meet the objectives, the most goodput for the money; then the quickest."""
+    summary = run.summary
+    if summary.slo_attainment < GOODPUT_ATTAINMENT:
+        return False, summary.slo_attainment, summary.completed
+    # Two digits, so that runs of one trace, which all carry it, are told apart by latency.
+    value = float(f"{summary.goodput_rps / run.details['usd_per_hour']:.1e}")
+    mean_tokens = summary.output_tokens_per_s / summary.offered_rps
+    latency_ms = (summary.ttft_ms.mean or 0) + (summary.tpot_ms.mean or 0) * mean_tokens
+    return True, value, -latency_ms
+
+
+def conclude(report: Report, results: Sequence[tuple[Layout, Run]], traffic: Traffic) -> None:
+    layout, run = max(results, key=lambda result: merit(result[1]))
+    summary = run.summary
+    report.details["recommended"] = None
+    context_tokens = max(each.max_context_tokens() for each, _ in results)
+    lengths = [request.prompt_tokens + request.output_tokens for request in traffic.sample]
+    too_long = sum(length > context_tokens for length in lengths)
+    if too_long > (1 - GOODPUT_ATTAINMENT) * len(lengths):
+        report.conclusion = (
+            f"No layout can serve this workload: its requests need up to {max(lengths):,} tokens "
+            f"of context, and a worker has room for {context_tokens:,}."
+        )
+    elif summary.slo_attainment < GOODPUT_ATTAINMENT:
+        report.conclusion = (
+            "No layout can serve this workload within its objectives: at best "
+            f"{summary.slo_attainment:.0%} of requests meet them ({run.label}), where "
+            f"{GOODPUT_ATTAINMENT:.0%} must. It needs more or faster GPUs, or looser objectives."
+        )
+    else:
+        report.conclusion = (
+            f"Use {run.label}: {number(summary.goodput_rps)} requests/s within the objectives, "
+            f"at ${number(run.details['usd_per_million_tokens'])} for a million tokens."
+        )
+        document = _without_defaults(layout.config)
+        report.config_yaml = yaml.safe_dump(document, sort_keys=False, allow_unicode=True)
+        report.details["recommended"] = {"label": run.label, "config": document}
+
+
+def timing_notes(layouts: Sequence[Layout], prices: Prices) -> list[str]:
+    notes = []
+    for engine in (spec.engine for layout in layouts for spec in layout.pools()):
+        if (profile := engine.profile) is None:
+            timing = (
+                f"no profile is set, so an estimate of {engine.sim.step_ms:g} ms a step and "
+                f"{engine.sim.prefill_tokens_per_s:,g} prompt tokens/s"
+            )
+        else:
+            source = "measured" if profile.source == "measured" else "an estimate"
+            timing = f"{profile.model} on {profile.gpu} ({profile.engine}), {source}"
+        notes.append(f"Timing: {timing}; priced at ${prices.of(engine):.2f} a GPU-hour")
+    links = dict.fromkeys(f"{layout.link_gb_per_s:g}" for layout in layouts)
+    return [*dict.fromkeys(notes), f"Links: {', '.join(links)} GB/s for each worker"]
+
+
+def _profile_name(engine: EngineSpec) -> str | None:
+    return engine.pool.profile or engine.sim.profile
+
+
+def _short_gpu_name(name: str) -> str:
+    return next((word for word in name.split() if any(map(str.isdigit, word[1:]))), name)
+
+
+def _without_defaults(config: Config) -> dict[str, Any]:
+    def changed(value: dict[str, Any], default: dict[str, Any]) -> dict[str, Any]:
+        return {
+            key: changed(each, default[key])
+            if key != "pools" and _are_sections(each, default.get(key))
+            else each
+            for key, each in value.items()
+            if each != default.get(key)
+        }
+
+    document = changed(_plain(config), _plain(Config()))
+    document["pools"] = {
+        name: {"role": pool.role, "min_replicas": pool.min_replicas}
+        | changed(_plain(pool), _plain(PoolSettings(role=pool.role)))
+        for name, pool in config.pools.items()
+    }
+    return document
+
+
+def _are_sections(*values: object) -> bool:
+    return all(isinstance(value, dict) for value in values)
+
+
+def _plain(settings: msgspec.Struct) -> dict[str, Any]:
+    """By way of JSON, which leaves no tuple for YAML to refuse."""
+    plain: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(settings))
+    return plain

@@ -1,0 +1,95 @@
+"""The highest rate of a described workload at which a layout meets its objectives."""
+
+import math
+
+from cluster.plan.layout import Layout, UnloadedTimes
+from cluster.plan.replay import replay
+from cluster.report.report import Run
+from cluster.traffic.summary import GOODPUT_ATTAINMENT
+from cluster.traffic.workloads import Workload
+from protocol.pace import attention_of
+from router.placement.placement import Placement
+from worker.engines.paged.runner import StepWork
+from worker.engines.sim.runner import pool_blocks
+from worker.settings import EngineSpec
+
+_PRECISION = 1.015
+_LEAST_COUNTED = 400
+_MOST_COUNTED = 20_000
+# Below this share of the estimate, no rate is any use.
+_HOPELESS = 0.01
+_MOST_RUNS = 14
+
+
+def find_goodput(
+    layout: Layout,
+    workload: Workload,
+    unloaded: UnloadedTimes,
+    policy: type[Placement] | None = None,
+    near_rps: float | None = None,
+) -> Run:
+    """The run at that rate; if there is none, the last one tried."""
+    estimate_rps, life_s = estimate_capacity(layout, workload, unloaded)
+    # The cluster fills up for a request's life, and stays full until the last counted one ends.
+    warming = math.ceil(estimate_rps * life_s)
+    counted = range(warming, warming + min(max(warming, _LEAST_COUNTED), _MOST_COUNTED))
+
+    def run_at(rps: float) -> Run:
+        requests = workload.requests(counted.stop + 3 * warming, rps, counted)
+        outcomes = replay(layout, requests, unloaded=unloaded, policy=policy)
+        return Run.of("", outcomes, layout.config.slo.tpot_ms, rps)
+
+    best: Run | None = None
+    good_rps, bad_rps, rps = 0.0, math.inf, near_rps or estimate_rps
+    for attempt in range(_MOST_RUNS):
+        run = run_at(rps)
+        attainment = run.summary.slo_attainment
+        if attainment >= GOODPUT_ATTAINMENT:
+            best, good_rps = run, rps
+        else:
+            bad_rps = rps
+        if bad_rps <= good_rps * _PRECISION or bad_rps < estimate_rps * _HOPELESS:
+            break
+        if good_rps and bad_rps < math.inf:
+            rps = math.sqrt(good_rps * bad_rps)
+        else:
+            # Attainment tells how far off the rate is, but only while it is near.
+            factor = min(max((attainment / GOODPUT_ATTAINMENT) ** 0.5, 0.7), 1.1) ** (attempt + 1)
+            rps *= max(factor, _PRECISION) if good_rps else min(factor, 1 / _PRECISION)
+    return best or run
+
+
+def estimate_capacity(
+    layout: Layout, workload: Workload, unloaded: UnloadedTimes
+) -> tuple[float, float]:
+    """Roughly the rate that its GPUs could carry if nothing were wasted, and a request's life."""
+    engines = [spec.engine for spec in layout.pools()]
+    rps = longest_step_s = 0.0
+    for engine in engines:
+        busy_s, step_s = _request_cost(engine, workload, layout.config.slo.tpot_ms)
+        rps += engine.pool.min_replicas / busy_s
+        longest_step_s = max(longest_step_s, step_s)
+    first_token_s = unloaded.first_token_s(workload.prompt_tokens)
+    return rps, 2 * first_token_s + workload.output_tokens * longest_step_s
+
+
+def _request_cost(
+    engine: EngineSpec, workload: Workload, tpot_ms: float | None
+) -> tuple[float, float]:
+    """A worker's time for each request, at the largest batch allowed; and its time a token."""
+    context_tokens = workload.prompt_tokens + workload.output_tokens // 2
+    new_tokens = max(1, workload.prompt_tokens - workload.shared_tokens)
+    attention = attention_of(workload.prompt_tokens - new_tokens, new_tokens)
+    prefill_s = engine.timing.step_s(StepWork(0, 0, new_tokens, attention))
+    fitting = (
+        pool_blocks(engine) * engine.block_tokens // (context_tokens - workload.shared_tokens + 1)
+    )
+    objective_s = (tpot_ms or math.inf) / 1e3
+    streams = max(1, min(engine.batching.max_sequences, fitting))
+    while True:
+        step_s = engine.timing.step_s(StepWork(streams, streams * context_tokens, 0, 0))
+        if step_s <= objective_s or streams == 1:
+            break
+        streams = streams * 9 // 10
+    busy_s = max(prefill_s + workload.output_tokens * step_s / streams, 1e-4)
+    return busy_s, min(busy_s * streams / workload.output_tokens, max(objective_s, step_s))

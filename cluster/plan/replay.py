@@ -1,0 +1,106 @@
+"""Runs requests through a simulated cluster."""
+
+import asyncio
+import gc
+import random
+from collections.abc import Callable, Sequence
+from itertools import cycle
+
+from cluster.plan.coasting import CoastingEngine
+from cluster.plan.layout import Layout, UnloadedTimes
+from cluster.simulation.members import SimulatedRouter, SimulatedWorker
+from cluster.simulation.network import Network
+from cluster.simulation.virtual_time import simulate
+from cluster.traffic.drive import drive
+from cluster.traffic.request import Outcome, Request
+from protocol import worker_pb2 as pb
+from protocol.errors import RequestError
+from protocol.logs import silenced
+from protocol.tokens import pack_tokens
+from router.dispatcher import Dispatcher
+from router.job import FinishReason, Job
+from router.placement.placement import Placement
+
+_CONNECT_S = 0.5
+
+
+def replay(
+    layout: Layout,
+    requests: Sequence[Request],
+    *,
+    concurrency: int | None = None,
+    unloaded: UnloadedTimes | None = None,
+    policy: type[Placement] | None = None,
+    on_outcome: Callable[[], None] = lambda: None,
+) -> list[Outcome]:
+    """The same arguments give the same outcomes."""
+    pools = layout.pools()
+    first_token_s = (unloaded or UnloadedTimes([spec.engine for spec in pools])).first_token_s
+
+    async def run() -> list[Outcome]:
+        rng, network = random.Random(0), Network(layout.link_gb_per_s)
+        for spec in pools:
+            for number in range(spec.engine.pool.min_replicas):
+                name = f"{spec.pool_name}-{number}"
+                await SimulatedWorker(name, spec, CoastingEngine, network, rng).start()
+        routers = [
+            SimulatedRouter(f"router-{number}", layout.router(), network, rng, policy)
+            for number in range(layout.config.router.min_replicas)
+        ]
+        for router in routers:
+            router.discover()
+        await asyncio.sleep(_CONNECT_S)
+        dispatchers = cycle(router.dispatcher for router in routers)
+
+        async def send(request: Request) -> Outcome:
+            outcome = await _Client().serve(next(dispatchers), request)
+            objective_s = layout.config.slo.first_token_s(first_token_s(request.prompt_tokens))
+            outcome.ttft_objective_s = objective_s
+            return outcome
+
+        return await drive(requests, send, concurrency, on_outcome)
+
+    # Full collections would walk the caches' millions of keys again and again.
+    thresholds = gc.get_threshold()
+    gc.set_threshold(50_000, 20, 100)
+    try:
+        with silenced():
+            return simulate(run())
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.collect()
+
+
+class _Client:
+    def __init__(self) -> None:
+        self._clock = asyncio.get_running_loop().time
+        self._outcome = Outcome(self._clock())
+        self._ended = asyncio.Event()
+
+    async def serve(self, dispatcher: Dispatcher, request: Request) -> Outcome:
+        order = pb.WorkOrder(
+            packed_tokens=b"".join(pack_tokens([text]) * tokens for text, tokens in request.parts),
+            prompt_tokens=request.prompt_tokens,
+            sampling=pb.Sampling(max_tokens=request.output_tokens),
+        )
+        dispatcher.submit(job := Job(order, self))
+        await self._ended.wait()
+        outcome = self._outcome
+        outcome.ended_s = self._clock()
+        outcome.prompt_tokens, outcome.output_tokens = request.prompt_tokens, len(job.generated)
+        outcome.cached_tokens = job.cached_tokens
+        outcome.was_split = job.trace.prefill_worker is not None
+        return outcome
+
+    def on_token(self, token: int, logprobs: pb.TokenLogprobs | None) -> None:
+        if not self._outcome.first_token_s:
+            self._outcome.first_token_s = self._clock()
+
+    def on_finish(self, reason: FinishReason) -> None:
+        self._outcome.status = "completed"
+        self._ended.set()
+
+    def on_error(self, error: RequestError) -> None:
+        self._outcome.status = "failed" if self._outcome.first_token_s else "rejected"
+        self._outcome.error = error.code or str(error)
+        self._ended.set()

@@ -1,0 +1,77 @@
+"""The layouts that a number of GPUs could be put in."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import product
+
+from msgspec.structs import replace
+
+from cluster.config import Config
+from cluster.plan.layout import Layout
+from cluster.profiles import read_profile
+from worker.settings import PoolSettings, RoleName
+
+# Of more ratios than this, evenly spaced ones are tried first, and then those near the best.
+_FIRST_RATIOS = 8
+
+
+@dataclass(frozen=True)
+class Family:
+    """Layouts that differ only in their number of prefill workers."""
+
+    config: Config
+    prefill: PoolSettings
+    decode: PoolSettings
+    link_gb_per_s: float
+    gpus: int
+
+    def layout(self, prefill_workers: int) -> Layout:
+        spare_gpus = self.gpus - prefill_workers * self._gpus_per_worker(self.prefill)
+        decode_workers = int(spare_gpus // self._gpus_per_worker(self.decode))
+        pools = {
+            name: replace(pool, min_replicas=count, max_replicas=None)
+            for name, pool, count in (
+                ("prefill", self.prefill, prefill_workers),
+                ("decode", self.decode, decode_workers),
+            )
+            if count
+        }
+        return Layout(replace(self.config, pools=pools), self.link_gb_per_s)
+
+    def prefill_counts(self) -> range:
+        """From none, which is unsplit, to as many as leave one decode worker."""
+        spare_gpus = self.gpus - self._gpus_per_worker(self.decode)
+        if spare_gpus < 0:
+            return range(0)
+        if self.config.router.split == "never":
+            return range(1)
+        return range(int(spare_gpus // self._gpus_per_worker(self.prefill)) + 1)
+
+    def first_counts(self) -> list[int]:
+        counts = self.prefill_counts()
+        return list(counts[:: max(1, -(-len(counts) // _FIRST_RATIOS))])
+
+    def _gpus_per_worker(self, pool: PoolSettings) -> float:
+        name = pool.profile or self.config.sim.profile
+        return read_profile(name).gpus_per_worker if name else pool.parallel_gpus
+
+
+def families(
+    config: Config, gpus: int, profiles: Sequence[str], links_gb_per_s: Sequence[float]
+) -> Iterator[Family]:
+    """Each role's pool is like the configuration's first of that role, on each kind of GPU."""
+
+    def pools(role: RoleName) -> list[PoolSettings]:
+        own = [pool for pool in config.pools.values() if pool.role == role]
+        pool = own[0] if own else replace(next(iter(config.pools.values())), role=role)
+        return [replace(pool, profile=name) for name in profiles] or [pool]
+
+    for prefill, decode, link in product(pools("prefill"), pools("decode"), links_gb_per_s):
+        yield Family(config, prefill, decode, link, gpus)
+
+
+def counts_between(best: int, tried: Sequence[int], possible: range) -> list[int]:
+    """Half-way from the best count so far to each of its neighbours."""
+    below = max((each for each in tried if each < best), default=possible.start - 1)
+    above = min((each for each in tried if each > best), default=possible.stop)
+    return sorted({(below + best + 1) // 2, (best + above) // 2} - {best})

@@ -1,0 +1,1 @@
+"""What `baton plan` and `baton bench` found: as a table, as JSON and as a page."""

@@ -1,0 +1,78 @@
+"""A worker and a router, put together as their servers do it, but on a simulated network."""
+
+import asyncio
+import random
+from collections.abc import Callable
+from functools import partial
+
+import msgspec
+
+from cluster.blueprint import ROLES
+from cluster.simulation.network import Network, Port, SimulatedPeer, SimulatedStream
+from kvtransfer.exchange import Exchange
+from protocol.stream import WorkerEnd
+from router.connections import Connections
+from router.dispatcher import Dispatcher
+from router.placement.placement import Placement
+from router.settings import RouterSpec
+from worker.engines.interface import Engine
+from worker.server import WorkerSpec
+from worker.settings import EngineSpec
+from worker.worker import Worker
+
+
+class SimulatedWorker:
+    """It is a node of its own."""
+
+    def __init__(
+        self,
+        worker_id: str,
+        spec: WorkerSpec,
+        build_engine: Callable[[EngineSpec, Exchange], Engine],
+        network: Network,
+        rng: random.Random,
+    ) -> None:
+        self.id = worker_id
+        self.spec = spec
+        self._network = network
+        # The simulated peer is the transport, so no other is to be opened.
+        transfer = msgspec.structs.replace(spec.transfer, transport="grpc")
+        open_peer = partial(SimulatedPeer, network, worker_id)
+        self.exchange = Exchange(worker_id, worker_id, transfer, open_peer, rng)
+        self.engine = build_engine(spec.engine, self.exchange)
+        self.worker = Worker(self.engine, ROLES[spec.engine.pool.role], self.exchange.leases)
+
+    async def start(self) -> None:
+        await self.worker.start(self.spec.identity(self.id, node=self.id, address=self.id))
+        orders = WorkerEnd(self.worker.open_session)
+        self._network.ports[self.id] = Port(orders, self.exchange.service)
+
+    async def close(self) -> None:
+        if port := self._network.ports.pop(self.id, None):
+            port.closed.set()
+        await self.exchange.close()
+        await self.engine.close()
+
+
+class SimulatedRouter:
+    def __init__(
+        self,
+        router_id: str,
+        spec: RouterSpec,
+        network: Network,
+        rng: random.Random,
+        policy: type[Placement] | None = None,
+    ) -> None:
+        self.id = router_id
+        # The latest to each address.
+        self.streams: dict[str, SimulatedStream] = {}
+        self._network = network
+        self.dispatcher = Dispatcher(spec, asyncio.get_running_loop().time, rng, policy)
+        self.connections = Connections(self.dispatcher, self._open_stream)
+
+    def discover(self) -> None:
+        self.connections.connect(list(self._network.ports))
+
+    def _open_stream(self, address: str) -> SimulatedStream:
+        stream = self.streams[address] = SimulatedStream(self._network, self.id, address)
+        return stream

@@ -1,0 +1,84 @@
+"""What to send, from a trace or a description, and how hard."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from cluster.traffic.request import Request
+from cluster.traffic.trace_file import read_trace
+from cluster.traffic.workloads import Workload
+from protocol.errors import SetupError
+from router.settings import SloSettings
+
+# How much of a described workload is sent, unless a number of requests is given.
+_RUN_S = 30
+_ROUNDS = 8
+_LEAST_REQUESTS = 32
+_MOST_REQUESTS = 100_000
+# A run that is stretched further is a slip of the finger.
+_LONGEST_RUN_S = 14 * 24 * 3600
+
+
+@dataclass(frozen=True)
+class Load:
+    """One of the three. With none, a trace runs as it was recorded."""
+
+    rate_rps: float | None = None
+    rate_scale: float | None = None
+    concurrency: int | None = None
+
+    def __str__(self) -> str:
+        if self.concurrency:
+            return f"concurrency {self.concurrency}"
+        return f"{self.rate_rps:g} req/s" if self.rate_rps else f"rate x{self.rate_scale or 1:g}"
+
+    def details(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if value is not None}
+
+
+@dataclass(frozen=True)
+class Traffic:
+    source: Path | Workload
+    # Of a trace, the first so many.
+    most_requests: int | None = None
+
+    def __str__(self) -> str:
+        if isinstance(self.source, Workload):
+            return str(self.source)
+        return f"{self.source.name}, {len(self.sample):,} requests"
+
+    @cached_property
+    def sample(self) -> list[Request]:
+        """Requests of every size that it has."""
+        if isinstance(self.source, Workload):
+            return self.source.requests(1, per_s=1)
+        return read_trace(self.source)[: self.most_requests]
+
+    def requests(self, load: Load) -> list[Request]:
+        if isinstance(self.source, Workload):
+            usual = (
+                load.concurrency * _ROUNDS if load.concurrency else (load.rate_rps or 0) * _RUN_S
+            )
+            count = self.most_requests or round(min(max(usual, _LEAST_REQUESTS), _MOST_REQUESTS))
+            requests = self.source.requests(count, load.rate_rps or 1)
+        else:
+            scale = load.rate_scale or 1
+            if load.rate_rps and self.sample[-1].at_s:
+                scale = load.rate_rps * self.sample[-1].at_s / len(self.sample)
+            requests = [request.at(request.at_s / scale) for request in self.sample]
+        if not load.concurrency and requests[-1].at_s > _LONGEST_RUN_S:
+            raise SetupError(f"at {load} the requests would take over two weeks to arrive")
+        return requests
+
+
+def describe_objectives(slo: SloSettings) -> str:
+    first_token = [
+        *([f"{slo.ttft_ms:g} ms"] if slo.ttft_ms else []),
+        *([f"{slo.ttft_slowdown:g} times its unloaded time"] if slo.ttft_slowdown else []),
+    ]
+    objectives = [
+        *([f"first token within {' or '.join(first_token)}"] if first_token else []),
+        *([f"{slo.tpot_ms:g} ms a token"] if slo.tpot_ms else []),
+    ]
+    return f"Objectives: {'; '.join(objectives) or 'none, so every completed request meets them'}"

@@ -1,0 +1,74 @@
+"""Whether a new request is taken on. It is judged by its forecast, so a refusal is immediate."""
+
+from collections.abc import Callable, Sequence
+
+from router.fleet.group import Group
+from router.fleet.worker_view import WorkerView
+from router.placement.forecast import turnover_s
+from router.placement.route import Route
+from router.settings import RouterSettings, SloSettings
+
+# About 270 MB of waiting orders and their keys.
+MAX_WAITING_TOKENS = 1 << 25
+_LEAST_MAX_WAIT_S = 10
+_MAX_WAIT_STEPS = 1000
+# A burst makes some requests late. It is overload once all have been, this many and for this long.
+_OVERLOAD_REQUESTS = 16
+_OVERLOAD_S = 0.5
+# Refusing lets the queue shrink, so a request on time does not show that the overload is over.
+_RECOVERY_S = 1.0
+
+
+class Admission:
+    def __init__(
+        self, settings: RouterSettings, slo: SloSettings, clock: Callable[[], float]
+    ) -> None:
+        self._settings = settings
+        self._slo = slo
+        self._clock = clock
+        self._late_requests = 0
+        self._late_since_s = 0.0
+        self._overloaded_until_s = -1.0
+
+    def max_wait_s(self, worker: WorkerView | None) -> float:
+        """By default it follows the model's speed: on a CPU, 10 s is no queue at all."""
+        step_s = worker.pace.step_s if worker else 0
+        default_s = max(_LEAST_MAX_WAIT_S, _MAX_WAIT_STEPS * step_s, (self._slo.ttft_ms or 0) / 1e3)
+        return self._settings.max_wait_s or default_s
+
+    def refuses(self, route: Route, room_wait_s: float) -> bool:
+        if route.wait_s + room_wait_s > self.max_wait_s(route.decode.worker):
+            return True
+        objective_s = self._slo.first_token_s(route.own_s)
+        held_too_long = (
+            room_wait_s > 0
+            and objective_s is not None
+            and room_wait_s + route.wait_s + route.own_s > objective_s
+        )
+        now_s = self._clock()
+        if not (route.is_late or held_too_long):
+            self._late_requests = 0
+            return False
+        if not self._late_requests:
+            self._late_since_s = now_s
+        self._late_requests += 1
+        has_lasted = now_s - self._late_since_s >= _OVERLOAD_S
+        if now_s < self._overloaded_until_s or (
+            has_lasted and self._late_requests >= _OVERLOAD_REQUESTS
+        ):
+            self._overloaded_until_s = now_s + _RECOVERY_S
+            return True
+        return False
+
+
+def line_wait_s(
+    route: Route, decoders: Sequence[Group], jobs: int, tokens: int, mean_reply_tokens: float
+) -> float:
+    """How long full workers take to make room for that many jobs."""
+    slots = room_tokens = 0
+    for group in decoders:
+        hello = group.hello
+        slots += len(group.ready) * hello.max_sequences
+        room_tokens += len(group.ready) * hello.total_blocks * hello.layout.block_tokens
+    turnovers = max(jobs / slots, (tokens + jobs * mean_reply_tokens / 2) / room_tokens)
+    return turnovers * turnover_s(route.decode.worker, mean_reply_tokens)

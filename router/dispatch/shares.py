@@ -1,0 +1,43 @@
+"""How much of the cluster each tenant, and each priority, has in use through this router."""
+
+from collections import Counter
+
+from router.job import Job
+
+
+class Shares:
+    def __init__(self) -> None:
+        self._jobs: set[Job] = set()
+        self._tokens: Counter[str] = Counter()
+        self._priorities: Counter[int] = Counter()
+
+    def add(self, job: Job) -> None:
+        if job not in self._jobs:
+            self._jobs.add(job)
+            self._tokens[job.template.tenant] += _size_tokens(job)
+            self._priorities[job.template.priority] += 1
+
+    def discard(self, job: Job) -> None:
+        if job in self._jobs:
+            self._jobs.remove(job)
+            # Subtracting a Counter drops what reaches zero.
+            self._tokens -= Counter({job.template.tenant: _size_tokens(job)})
+            self._priorities -= Counter({job.template.priority: 1})
+
+    def tokens(self, tenant: str) -> int:
+        return self._tokens[tenant]
+
+    def goes_first(self, job: Job) -> bool:
+        """Whether the queue is mostly of requests that this one will be let past."""
+        order = job.template
+        if not self._jobs:
+            return False
+        behind = sum(n for priority, n in self._priorities.items() if priority < order.priority)
+        if behind or order.priority < min(self._priorities):
+            return 2 * behind > len(self._jobs)
+        return 2 * self._tokens[order.tenant] < max(self._tokens.values())
+
+
+def _size_tokens(job: Job) -> int:
+    # A stream takes a slot and a share of each step, however short its prompt.
+    return job.template.prompt_tokens + 256

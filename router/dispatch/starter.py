@@ -1,0 +1,186 @@
+"""Gets a job onto workers: now, after a wait, or never."""
+
+from collections.abc import Callable, Hashable
+
+from protocol.block_keys import block_keys, root_key
+from protocol.features import required_features
+from protocol.tokens import order_tokens
+from router.dispatch.admission import MAX_WAITING_TOKENS, Admission, line_wait_s
+from router.dispatch.legs import Legs
+from router.dispatch.shares import Shares
+from router.dispatch.suspects import Suspects
+from router.dispatch.waiting_room import WaitingRoom
+from router.fleet.fleet import Fleet
+from router.job import Job
+from router.placement.need import Need
+from router.placement.placement import Placement
+from router.placement.route import Route
+from router.refusals import barred, explain_unplaceable, overloaded
+from router.settings import RouterSpec
+
+# A reply with no limit may start on a worker with only this much room, and move if it outgrows it.
+_OPEN_REPLY_TOKENS = 1024
+# An admitted request waits this many times longer than it was forecast to, at most.
+_PATIENCE = 3
+
+
+class Starter:
+    def __init__(
+        self,
+        spec: RouterSpec,
+        fleet: Fleet,
+        placement: Placement,
+        legs: Legs,
+        clock: Callable[[], float],
+    ) -> None:
+        self.suspects = Suspects(clock)
+        self._spec = spec
+        self._fleet = fleet
+        self._placement = placement
+        self._legs = legs
+        self._clock = clock
+        self._admission = Admission(spec.settings, spec.slo, clock)
+        self._shares = Shares()
+        self.waiting = WaitingRoom(self._shares)
+        # For jobs that are on workers and await a token. A low priority could wait there for ever.
+        self._token_due_s: dict[Job, float] = {}
+
+    def admit(self, job: Job) -> None:
+        """Take on a new job. Raises RequestError if it is refused."""
+        order = job.template
+        if self.suspects.is_barred(order):
+            raise barred()
+        job.is_open_ended = not order.sampling.max_tokens
+        if job.is_open_ended:
+            groups = self._fleet.groups.values()
+            context_tokens = max((group.hello.max_context_tokens for group in groups), default=0)
+            order.sampling.max_tokens = max(1, context_tokens - order.prompt_tokens)
+        need = self._need(job)
+        if (route := self._placement.route(need)) is None:
+            self._admit_unplaceable(job, need)
+            return
+        kind = self._kind(job, need)
+        jobs, tokens = self.waiting.waiting_for(kind)
+        room_wait_s = route.room_wait_s
+        if jobs:
+            decoders, replies = self._placement.decoders(need), self._placement.replies
+            room_wait_s += line_wait_s(route, decoders, jobs, tokens, replies.mean_tokens)
+        is_refused = self._admission.refuses(route, room_wait_s) and not self._shares.goes_first(
+            job
+        )
+        if is_refused or (room_wait_s and self.waiting.tokens > MAX_WAITING_TOKENS):
+            raise overloaded(route.wait_s + room_wait_s)
+        if room_wait_s:
+            wait_s = _PATIENCE * self._admission.max_wait_s(route.decode.worker)
+            self.waiting.add(job, kind, self._clock() + wait_s)
+            self.let_in()
+        else:
+            self._start(job, route)
+
+    def resume(self, job: Job) -> None:
+        """Carry on a job that has no order on any worker."""
+        self._token_due_s.pop(job, None)
+        if not self._try_start(job):
+            deadline_s = self._clock() + self._spec.settings.resume_wait_s
+            self.waiting.add(job, self._kind(job, self._need(job)), deadline_s)
+
+    def route_now(self, job: Job) -> Route | None:
+        """Where the job would go if it were resumed, room or no room."""
+        if job in self.suspects and self._fleet.ready_workers < 2:
+            return None
+        need = self._need(job)
+        if job.held is not None:
+            holder = job.held.leg.worker
+            if not holder.is_unresponsive and (route := self._placement.reader(need, holder)):
+                return route
+            self._legs.release_kv(job)
+        return self._placement.route(need)
+
+    def let_in(self) -> None:
+        self.waiting.let_in(self._try_start)
+
+    def note_token(self, job: Job) -> None:
+        self._token_due_s.pop(job, None)
+
+    def note_hand_over(self, job: Job) -> None:
+        self._token_due_s[job] = self._clock() + self._spec.settings.resume_wait_s
+
+    def overdue(self) -> list[Job]:
+        now_s = self._clock()
+        unanswered = [job for job, due_s in self._token_due_s.items() if due_s <= now_s]
+        return self.waiting.overdue(now_s) + unanswered
+
+    def forget(self, job: Job) -> None:
+        self.waiting.discard(job)
+        self.suspects.discard(job)
+        self._shares.discard(job)
+        self._token_due_s.pop(job, None)
+
+    def _admit_unplaceable(self, job: Job, need: Need) -> None:
+        groups = self._fleet.groups.values()
+        error = explain_unplaceable(job, [group.hello for group in groups])
+        # A worker that is silent may only be held up, and speak again in a moment.
+        may_recover = any(each.state == "silent" for group in groups for each in group.members)
+        if error.status != 503 or not may_recover or self.waiting.tokens > MAX_WAITING_TOKENS:
+            raise error
+        deadline_s = self._clock() + self._admission.max_wait_s(None)
+        self.waiting.add(job, self._kind(job, need), deadline_s)
+
+    def _try_start(self, job: Job) -> bool:
+        route = self.route_now(job)
+        # KV that is held already is better waited for on the worker that will read it.
+        if route is None or (route.room_wait_s and job.held is None):
+            # Whoever refused it gets another chance at the next try.
+            job.avoid.clear()
+            return False
+        self._start(job, route)
+        return True
+
+    def _start(self, job: Job, route: Route) -> None:
+        self._legs.start(job, route)
+        self._shares.add(job)
+        forecast_s = self._admission.max_wait_s(route.decode.worker) + route.wait_s + route.own_s
+        self._token_due_s[job] = self._clock() + max(
+            _PATIENCE * forecast_s, self._spec.settings.resume_wait_s
+        )
+
+    def _kind(self, job: Job, need: Need) -> Hashable:
+        if job in self.suspects:
+            return "suspect"
+        groups = self._fleet.groups.values()
+        return frozenset(
+            group.hello.pool
+            for group in groups
+            if need.is_met_by(group) and need.context_tokens <= group.hello.max_context_tokens
+        )
+
+    def _need(self, job: Job) -> Need:
+        order, block_tokens = job.template, self._spec.block_tokens
+        sampling = order.sampling
+        tokens = order.prompt_tokens + len(job.generated)
+        if tokens // block_tokens > len(job.keys):
+            whole = order_tokens(order)
+            whole.extend(job.generated)
+            parent = job.keys[-1] if job.keys else root_key(order.cache_salt, order.adapter)
+            unhashed = whole[len(job.keys) * block_tokens :]
+            job.keys = job.keys + block_keys(unhashed, block_tokens, parent)
+        left_tokens = sampling.max_tokens - len(job.generated)
+        room_tokens, reply_tokens = left_tokens, float(left_tokens)
+        # A grammar may not survive a move.
+        if job.is_open_ended and not order.HasField("grammar"):
+            room_tokens = min(left_tokens, _OPEN_REPLY_TOKENS)
+        if sampling.stop_token_ids:
+            reply_tokens = min(left_tokens, max(2, self._placement.replies.mean_tokens))
+        is_scored = sampling.prompt_logprobs and not job.generated
+        is_suspect = job in self.suspects
+        return Need(
+            tokens=tokens,
+            context_tokens=tokens + room_tokens,
+            keys=[] if is_scored else job.keys[: (tokens - 1) // block_tokens],
+            reply_tokens=reply_tokens,
+            features=required_features(order),
+            adapter=order.adapter,
+            model=job.model,
+            avoid=job.avoid | self.suspects.occupied_workers() if is_suspect else job.avoid,
+            may_split=not is_suspect,
+        )

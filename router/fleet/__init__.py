@@ -1,0 +1,1 @@
+"""What a router knows of the workers, all of it learnt from their frames."""

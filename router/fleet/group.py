@@ -1,0 +1,60 @@
+"""Workers that are alike: those of one pool, unless it is being upgraded."""
+
+from collections.abc import Sequence
+from statistics import fmean
+
+from protocol import worker_pb2 as pb
+from protocol.pace import assumed_pace
+from router.fleet.worker_view import WorkerView
+
+
+def group_key(hello: pb.Hello) -> bytes:
+    alike = pb.Hello(
+        pool=hello.pool,
+        layout=hello.layout,
+        max_context_tokens=hello.max_context_tokens,
+        features=hello.features,
+        adapters=hello.adapters,
+    )
+    return alike.SerializeToString(deterministic=True)
+
+
+class Group:
+    def __init__(self, hello: pb.Hello) -> None:
+        # Of its first member, and true of the others in all that `group_key` covers.
+        self.hello = hello
+        self.features = frozenset(hello.features)
+        self.pace = assumed_pace()
+        self.members: list[WorkerView] = []
+        self.ready: list[WorkerView] = []
+        self._responsive: list[WorkerView] = []
+
+    def review(self) -> None:
+        """Call it when a member comes, goes or changes its state."""
+        self.ready = [each for each in self.members if each.state == "ready"]
+        self._responsive = [each for each in self.members if not each.is_unresponsive]
+
+    def update_pace(self) -> None:
+        """One pace for all: the noise between equal workers would outweigh a cached prefix."""
+        paces = [each.report.pace for each in self.members if each.report.HasField("pace")]
+        if paces:
+            for field in self.pace.DESCRIPTOR.fields:
+                setattr(self.pace, field.name, fmean([getattr(p, field.name) for p in paces]))
+
+    def deepest_holders(self, keys: Sequence[int]) -> tuple[int, list[WorkerView]]:
+        """How many leading blocks the best of them have, and which those are.
+
+        Most workers take a single look-up, for the last block of the best so far.
+        """
+        blocks = 0
+        holders: list[WorkerView] = []
+        if not keys:
+            return blocks, holders
+        last_key = keys[0]
+        for worker in self._responsive:
+            if last_key in (known := worker.index.keys):
+                if blocks < len(keys) and keys[blocks] in known:
+                    blocks, holders = max(blocks + 1, worker.index.cached_blocks(keys)), []
+                    last_key = keys[blocks - 1]
+                holders.append(worker)
+        return blocks, holders

@@ -1,0 +1,60 @@
+"""Which prefixes a worker has cached, as its events tell."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+
+from protocol.worker_pb2 import BlockEvent, Snapshot
+
+
+class PrefixIndex:
+    """One for each worker. It may be wrong for a moment, which costs time and nothing else."""
+
+    def __init__(self) -> None:
+        # Those that are cached, and those that our own orders are about to put there.
+        self.keys: set[int] = set()
+        self._expected: set[int] = set()
+        # None while a snapshot is awaited.
+        self._next_event: int | None = None
+
+    def restore(self, snapshot: Snapshot) -> None:
+        self.keys = set(snapshot.keys)
+        self._expected -= self.keys
+        self.keys |= self._expected
+        self._next_event = snapshot.next_event
+
+    def apply(self, event: BlockEvent) -> bool:
+        """False if this event shows a gap, so that a snapshot must be asked for."""
+        stored = event.stored[:]
+        self.keys.difference_update(event.removed)
+        self.keys.update(stored)
+        self._expected.difference_update(stored)
+        if self._next_event is None:
+            return True
+        in_order = event.number == self._next_event
+        self._next_event = event.number + 1 if in_order else None
+        return in_order
+
+    def expect(self, keys: Sequence[int]) -> set[int]:
+        """So that a burst with one prefix computes it once. Pass the result to `retract`."""
+        new_keys = set(keys) - self.keys
+        self.keys |= new_keys
+        self._expected |= new_keys
+        return new_keys
+
+    def retract(self, keys: set[int]) -> None:
+        """Forget those of the expected keys that no event has confirmed."""
+        unconfirmed = keys & self._expected
+        self.keys -= unconfirmed
+        self._expected -= unconfirmed
+
+    def cached_blocks(self, keys: Sequence[int]) -> int:
+        """How many of a prompt's leading blocks are cached, or soon will be."""
+        known = self.keys
+        if not keys or keys[0] not in known:
+            return 0
+        # Engines evict a prefix from its end, so the cached keys are all before the others.
+        return bisect_left(keys, True, key=lambda key: key not in known)
+
+    def stored_blocks(self, keys: Sequence[int]) -> int:
+        """How many of them another worker could fetch now."""
+        return bisect_left(keys, True, hi=self.cached_blocks(keys), key=self._expected.__contains__)

@@ -1,0 +1,91 @@
+"""What a router knows of one worker."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+from protocol import worker_pb2 as pb
+from protocol.pace import assumed_pace
+from router.fleet.prefix_index import PrefixIndex
+
+State = Literal["ready", "draining", "leaving", "stuck", "silent", "lost"]
+
+REPORTED_STATES: dict[int, State] = {
+    pb.Load.READY: "ready",
+    pb.Load.DRAINING: "draining",
+    pb.Load.LEAVING: "leaving",
+    pb.Load.STUCK: "stuck",
+}
+
+
+class Booking(NamedTuple):
+    """Load that this router has sent to a worker, and that its reports do not yet show."""
+
+    queued_tokens: int
+    queued_attention: int
+    context_tokens: int
+    blocks: int
+
+
+class WorkerView:
+    """Its load is the worker's last report, which covers every router, plus our bookings."""
+
+    def __init__(self, hello: pb.Hello, send: Callable[[pb.Command], None]) -> None:
+        self.id = hello.worker_id
+        self.hello = hello
+        self.send = send
+        self.index = PrefixIndex()
+        self.report = pb.Load()
+        # The fleet keeps these three. The pace is that of all workers like this one.
+        self.state: State = "ready"
+        self.silent_s = 0.0
+        self.pace = assumed_pace()
+        self._in_flight: deque[Booking] = deque()
+        self._booked = Booking(0, 0, 0, 0)
+        self._orders_received = 0
+
+    @property
+    def is_unresponsive(self) -> bool:
+        return self.state in ("stuck", "silent", "lost")
+
+    @property
+    def requests(self) -> int:
+        return self.report.active_requests + len(self._in_flight)
+
+    @property
+    def queued_tokens(self) -> int:
+        return self.report.queued_tokens + self._booked.queued_tokens
+
+    @property
+    def queued_attention(self) -> int:
+        return self.report.queued_attention + self._booked.queued_attention
+
+    @property
+    def context_tokens(self) -> int:
+        return self.report.context_tokens + self._booked.context_tokens
+
+    @property
+    def free_blocks(self) -> int:
+        """Negative if orders wait for blocks."""
+        claimed = self.report.used_blocks + self.report.wanted_blocks + self._booked.blocks
+        return self.hello.total_blocks - claimed
+
+    def start(self, command: pb.Command, booking: Booking) -> None:
+        """Send an order. Its booking ends with the first report that accounts for it."""
+        self._in_flight.append(booking)
+        self._booked = Booking(*map(int.__add__, self._booked, booking))
+        self.send(command)
+
+    def update(self, frame: pb.Frame) -> None:
+        self.silent_s = 0
+        if frame.HasField("snapshot"):
+            self.index.restore(frame.snapshot)
+        for event in frame.events:
+            if not self.index.apply(event):
+                self.send(pb.Command(snapshot=True))
+        # A copy, or the whole frame would stay in memory with it.
+        self.report = pb.Load()
+        self.report.CopyFrom(frame.load)
+        while self._orders_received < frame.orders_received:
+            self._orders_received += 1
+            self._booked = Booking(*map(int.__sub__, self._booked, self._in_flight.popleft()))

@@ -1,0 +1,1 @@
+"""Which workers serve a request. Nothing here changes the fleet."""

@@ -1,0 +1,206 @@
+"""Predicts what one request would cost on given workers, from their load and measured pace.
+
+A cost is in seconds of latency, summed over this request and all that it would delay.
+"""
+
+import math
+from dataclasses import dataclass
+
+from protocol.block_keys import blocks_for
+from protocol.pace import attention_of, decode_step_s, prefill_s
+from protocol.worker_pb2 import FEATURE_FETCH
+from router.fleet.links import Links
+from router.fleet.worker_view import WorkerView
+from router.placement.need import Need
+from router.placement.route import Route, Stop
+from router.settings import SloSettings
+
+# A prefill also delays the streams that will start on its worker before it ends.
+_COMING_STREAMS = 0.5
+# A second spread over a reply is felt less than a second before it begins.
+_STREAM_WEIGHT = 0.25
+# A second copy of a prefix evicts another. The price is this share of the time to compute it.
+_DUPLICATE_PRICE = 0.5
+# Where steps show no cost of context, this many tokens count as a step, so that load still spreads.
+_TOKENS_WORTH_A_STEP = 500_000
+# Of a worker's blocks, the most that is left for its streams to grow into.
+_MOST_HEADROOM = 0.05
+# Predictions are rough, so they must meet an objective with this much to spare.
+_FIRST_TOKEN_MARGIN = 0.8
+_TOKEN_MARGIN = 0.95
+# Less than this is not worth another call to a peer.
+_LEAST_FETCH_TOKENS = 128
+
+
+@dataclass(slots=True)
+class Prefix:
+    """The longest prefix of a request that some worker has."""
+
+    blocks: int = 0
+    lender: WorkerView | None = None
+    lent_blocks: int = 0
+
+
+@dataclass(slots=True)
+class Prefill:
+    """The prompt, computed on one worker."""
+
+    stop: Stop
+    wait_s: float
+    own_s: float
+    compute_s: float
+    is_late: bool
+    cost_s: float
+
+    def rank(self) -> tuple[bool, bool, float]:
+        return self.stop.new_blocks > self.stop.worker.free_blocks, self.is_late, self.cost_s
+
+
+class Forecast:
+    def __init__(
+        self,
+        need: Need,
+        block_tokens: int,
+        links: Links,
+        slo: SloSettings,
+        mean_reply_tokens: float,
+    ) -> None:
+        self._need = need
+        self._block_tokens = block_tokens
+        self._links = links
+        self._slo = slo
+        self._mean_reply_tokens = mean_reply_tokens
+        self._blocks = blocks_for(need.tokens + 1, block_tokens)
+
+    def prefill(self, worker: WorkerView, prefix: Prefix) -> Prefill:
+        pace, stop = worker.pace, self._stop(worker)
+        compute_s = self._set_work(stop, stop.cached_blocks)
+        fetch_s = 0.0
+        lender = prefix.lender
+        fetch_tokens = (prefix.lent_blocks - stop.cached_blocks) * self._block_tokens
+        if lender and fetch_tokens >= _LEAST_FETCH_TOKENS and self._links.is_usable(lender, worker):
+            transfer_s = self._links.transfer_s(lender, worker, fetch_tokens)
+            if transfer_s + self._compute_s(worker, prefix.lent_blocks) < compute_s:
+                stop.lender, stop.lent_blocks, fetch_s = lender, prefix.lent_blocks, transfer_s
+                compute_s = self._set_work(stop, prefix.lent_blocks)
+        step_tokens, step_s = worker.hello.step_tokens, decode_step_s(pace, worker.context_tokens)
+        own_s = fetch_s + compute_s + math.ceil(stop.tokens / step_tokens) * pace.step_s
+        wait_s = (
+            _queue_s(worker)
+            + worker.queued_tokens / step_tokens * step_s
+            + math.ceil(stop.tokens / step_tokens) * (step_s - pace.step_s)
+        )
+        objective_s = self._slo.first_token_s(pace.step_s + self._compute_s(worker, 0))
+        is_late = False
+        if objective_s is not None:
+            # A prompt that is too long to be on time is still not to be kept waiting.
+            spare_s = objective_s - own_s if own_s < objective_s else objective_s
+            is_late = wait_s > spare_s * _FIRST_TOKEN_MARGIN
+        cost_s = wait_s + own_s + self._duplicate_s(stop, prefix.blocks)
+        return Prefill(stop, wait_s, own_s, compute_s, is_late, cost_s)
+
+    def local(self, worker: WorkerView, prefix: Prefix) -> Route:
+        prefill = self.prefill(worker, prefix)
+        delayed_s = prefill.compute_s * (worker.requests + _COMING_STREAMS)
+        return Route(
+            prefill=None,
+            decode=prefill.stop,
+            wait_s=prefill.wait_s,
+            own_s=prefill.own_s,
+            room_wait_s=self._room_wait_s(prefill.stop),
+            is_late=prefill.is_late or self._is_slow(worker, prefill.compute_s),
+            cost_s=prefill.cost_s + _STREAM_WEIGHT * (delayed_s + self._streaming_s(worker)),
+        )
+
+    def remote(self, prefill: Prefill, worker: WorkerView, prefix: Prefix) -> Route:
+        stop, holder = self._stop(worker), prefill.stop.worker
+        route = Route(
+            prefill.stop, stop, prefill.wait_s, prefill.own_s, 0, prefill.is_late, prefill.cost_s
+        )
+        if self._need.reply_tokens == 1:
+            return route
+        first_token_s = prefill.wait_s + prefill.own_s
+        lacking_tokens = self._need.tokens - stop.cached_blocks * self._block_tokens
+        hand_off_s = self._links.transfer_s(holder, worker, lacking_tokens)
+        last_chunk_tokens = min(prefill.stop.tokens, holder.hello.step_tokens)
+        can_follow = FEATURE_FETCH in worker.hello.features
+        if can_follow and lacking_tokens - last_chunk_tokens >= _LEAST_FETCH_TOKENS:
+            stop.lender, stop.lent_blocks = holder, len(self._need.keys)
+            last_s = self._links.transfer_s(holder, worker, last_chunk_tokens)
+            hand_off_s = max(last_s, hand_off_s - first_token_s)
+        route.room_wait_s = max(0, self._room_wait_s(stop) - first_token_s)
+        route.is_late |= self._is_slow(worker, hand_off_s)
+        slowed_s = max(0, _queue_s(worker) - first_token_s) + self._streaming_s(worker)
+        route.cost_s += (
+            hand_off_s + _STREAM_WEIGHT * slowed_s + self._duplicate_s(stop, prefix.blocks)
+        )
+        return route
+
+    def reader(self, worker: WorkerView) -> Route:
+        """For KV that is waiting to be read."""
+        stop = self._stop(worker)
+        cost_s = _queue_s(worker) + self._streaming_s(worker)
+        return Route(None, stop, 0, 0, self._room_wait_s(stop), False, cost_s)
+
+    def _stop(self, worker: WorkerView) -> Stop:
+        cached_blocks = worker.index.cached_blocks(self._need.keys)
+        return Stop(worker, cached_blocks, self._blocks - cached_blocks)
+
+    def _set_work(self, stop: Stop, known_blocks: int) -> float:
+        start = known_blocks * self._block_tokens
+        stop.tokens = self._need.tokens - start
+        stop.attention = attention_of(start, stop.tokens)
+        return prefill_s(stop.worker.pace, stop.tokens, stop.attention)
+
+    def _compute_s(self, worker: WorkerView, known_blocks: int) -> float:
+        start = known_blocks * self._block_tokens
+        tokens = self._need.tokens - start
+        return prefill_s(worker.pace, tokens, attention_of(start, tokens))
+
+    def _duplicate_s(self, stop: Stop, prefix_blocks: int) -> float:
+        tokens = max(0, prefix_blocks - stop.cached_blocks) * self._block_tokens
+        return _DUPLICATE_PRICE * tokens * stop.worker.pace.prefill_token_s
+
+    def _streaming_s(self, worker: WorkerView) -> float:
+        """The reply's own steps, and what its context adds to those of the other streams."""
+        need, pace = self._need, worker.pace
+        token_s = max(pace.context_token_s, pace.step_s / _TOKENS_WORTH_A_STEP)
+        context_tokens = worker.context_tokens + need.tokens * (worker.requests + 1)
+        return (need.reply_tokens - 1) * (pace.step_s + token_s * context_tokens)
+
+    def _is_slow(self, worker: WorkerView, pause_s: float) -> bool:
+        """Whether its streams would miss the objective, with this one and a pause that long."""
+        if self._slo.tpot_ms is None or not worker.requests:
+            return False
+        pace, tokens = worker.pace, self._need.tokens
+        objective_s = self._slo.tpot_ms / 1e3
+        if decode_step_s(pace, tokens) > objective_s:
+            return False
+        gap_s = max(worker.report.token_gap_s, decode_step_s(pace, worker.context_tokens))
+        gap_s += tokens * pace.context_token_s
+        return gap_s + (_queue_s(worker) + pause_s) / self._mean_reply_tokens > (
+            objective_s * _TOKEN_MARGIN
+        )
+
+    def _room_wait_s(self, stop: Stop) -> float:
+        worker, hello = stop.worker, stop.worker.hello
+        if not worker.requests:
+            return 0
+        growth_blocks = worker.requests * self._mean_reply_tokens / 2 / self._block_tokens
+        headroom_blocks = min(growth_blocks, int(_MOST_HEADROOM * hello.total_blocks))
+        lacking = max(
+            (stop.new_blocks + headroom_blocks - worker.free_blocks) / hello.total_blocks,
+            (worker.requests + 1 - hello.max_sequences) / hello.max_sequences,
+            0,
+        )
+        return lacking * turnover_s(worker, self._mean_reply_tokens)
+
+
+def turnover_s(worker: WorkerView, mean_reply_tokens: float) -> float:
+    """How long a full worker takes to free as much room as it has."""
+    step_s = decode_step_s(worker.pace, worker.context_tokens)
+    return mean_reply_tokens * max(worker.report.token_gap_s, step_s, 1e-6)
+
+
+def _queue_s(worker: WorkerView) -> float:
+    return prefill_s(worker.pace, worker.queued_tokens, worker.queued_attention)

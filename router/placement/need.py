@@ -1,0 +1,36 @@
+"""What placement must know of a request."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from protocol.worker_pb2 import Feature
+from router.fleet.group import Group
+
+
+@dataclass(frozen=True, slots=True)
+class Need:
+    # The prompt, and whatever has been generated.
+    tokens: int
+    # The context that its decode worker must have.
+    context_tokens: int
+    # Of the blocks that it can reuse.
+    keys: Sequence[int]
+    # How many more tokens it is likely to generate; exactly 1 only if that is certain.
+    reply_tokens: float
+    features: Collection[Feature] = ()
+    adapter: str = ""
+    # The model's name and revision, once a token has been drawn from it.
+    model: tuple[str, str] | None = None
+    # The ids of workers that it must not go to.
+    avoid: Collection[str] = ()
+    may_split: bool = True
+
+    def is_met_by(self, group: Group) -> bool:
+        """Whether its workers could compute the prompt, at least."""
+        hello = group.hello
+        return (
+            self.tokens < hello.max_context_tokens
+            and group.features.issuperset(self.features)
+            and (not self.adapter or self.adapter in hello.adapters)
+            and self.model in (None, (hello.layout.model, hello.layout.revision))
+        )

@@ -1,0 +1,150 @@
+"""Chooses a request's route: filter the workers, forecast each, pick the cheapest."""
+
+import random
+from collections.abc import Sequence
+
+from protocol.worker_pb2 import FEATURE_FETCH
+from router.fleet.fleet import Fleet
+from router.fleet.group import Group
+from router.fleet.worker_view import WorkerView
+from router.placement.forecast import Forecast, Prefill, Prefix
+from router.placement.need import Need
+from router.placement.reply_lengths import ReplyLengths
+from router.placement.route import Route
+from router.settings import SloSettings, Split
+
+# In a larger group, the best of this many at random is nearly as good as the best of all.
+_SAMPLED_WORKERS = 16
+_SAMPLED_HOLDERS = 4
+# Keeps short requests out of a pool that is there for long ones, unless their own is much busier.
+_LONG_POOL_PRICE_S = 0.5
+
+Holders = dict[Group, tuple[int, list[WorkerView]]]
+
+
+class Placement:
+    """The `kv` policy. Another one narrows `_shortlist`."""
+
+    fetches_prefixes = True
+
+    def __init__(
+        self, fleet: Fleet, split: Split, slo: SloSettings, block_tokens: int, rng: random.Random
+    ) -> None:
+        self.replies = ReplyLengths()
+        self._fleet = fleet
+        self._split = split
+        self._slo = slo
+        self._block_tokens = block_tokens
+        self._rng = rng
+
+    def decoders(self, need: Need) -> list[Group]:
+        """The decode groups that can serve the request; failing those, any that can."""
+        fitting = [
+            group
+            for group in self._able(need)
+            if need.context_tokens <= group.hello.max_context_tokens
+        ]
+        return [group for group in fitting if group.hello.role == "decode"] or fitting
+
+    def route(self, need: Need) -> Route | None:
+        """None if no ready worker can serve the request."""
+        if not (decoders := self.decoders(need)):
+            return None
+        forecast = self._forecast(need)
+        holders = {g: g.deepest_holders(need.keys) for g in self._fleet.groups.values()}
+        listed = self._shortlist(need, decoders, holders)
+        routes: list[Route] = []
+        if self._split != "never" and need.may_split and decoders[0].hello.role == "decode":
+            routes = self._remote_routes(need, forecast, holders, listed)
+        if not routes or self._split == "auto":
+            for group, workers in listed.items():
+                prefix = self._prefix(need, group, holders)
+                routes += [forecast.local(worker, prefix) for worker in workers]
+        shortest = min(group.hello.max_context_tokens for group in decoders)
+        for route in routes:
+            if route.decode.worker.hello.max_context_tokens > shortest:
+                route.cost_s += _LONG_POOL_PRICE_S
+        return min(routes, key=Route.rank)
+
+    def reader(self, need: Need, holder: WorkerView) -> Route | None:
+        """A worker to decode from KV that `holder` has ready. None if none can read it."""
+        groups = [g for g in self.decoders(need) if g.hello.layout == holder.hello.layout]
+        listed = self._shortlist(need, groups, {}) if groups else {}
+        forecast = self._forecast(need)
+        routes = [
+            forecast.reader(worker)
+            for workers in listed.values()
+            for worker in workers
+            if self._fleet.links.is_usable(holder, worker)
+        ]
+        return min(routes, key=Route.rank, default=None)
+
+    def _shortlist(
+        self, need: Need, groups: Sequence[Group], holders: Holders
+    ) -> dict[Group, list[WorkerView]]:
+        """The workers worth a forecast, shuffled so that routers do not break ties alike."""
+        listed = {}
+        for group in groups:
+            ready = allowed(group.ready, need)
+            workers = self._rng.sample(ready, min(len(ready), _SAMPLED_WORKERS))
+            if len(workers) < len(ready) and group in holders:
+                best = holders[group][1]
+                sampled = self._rng.sample(best, min(len(best), _SAMPLED_HOLDERS))
+                workers += [each for each in allowed(sampled, need) if each.state == "ready"]
+            listed[group] = workers
+        return listed
+
+    def _remote_routes(
+        self,
+        need: Need,
+        forecast: Forecast,
+        holders: Holders,
+        listed: dict[Group, list[WorkerView]],
+    ) -> list[Route]:
+        """From the best prefill worker that has a link to any of the listed decode workers."""
+        groups = [group for group in self._able(need) if group.hello.role == "prefill"]
+        prefills: list[Prefill] = []
+        for group, workers in (self._shortlist(need, groups, holders) if groups else {}).items():
+            prefix = self._prefix(need, group, holders)
+            prefills += [forecast.prefill(worker, prefix) for worker in workers]
+        shortest = min((group.hello.max_context_tokens for group in groups), default=0)
+        for prefill in prefills:
+            if prefill.stop.worker.hello.max_context_tokens > shortest:
+                prefill.cost_s += _LONG_POOL_PRICE_S
+        # The copy that a hand-off makes is not priced, but a second one among decode workers is.
+        decode_prefix = Prefix(max(holders[group][0] for group in listed))
+        for prefill in sorted(prefills, key=Prefill.rank):
+            holder = prefill.stop.worker
+            routes = [
+                forecast.remote(prefill, worker, decode_prefix)
+                for group, workers in listed.items()
+                if group.hello.layout == holder.hello.layout
+                for worker in workers
+                if self._fleet.links.is_usable(holder, worker)
+            ]
+            if routes:
+                return routes
+        return []
+
+    def _prefix(self, need: Need, reader: Group, holders: Holders) -> Prefix:
+        prefix = Prefix(holders[reader][0])
+        if not self.fetches_prefixes or FEATURE_FETCH not in reader.features:
+            return prefix
+        for group, (blocks, workers) in holders.items():
+            if blocks > prefix.lent_blocks and group.hello.layout == reader.hello.layout:
+                lender = self._rng.choice(workers)
+                if (stored_blocks := lender.index.stored_blocks(need.keys)) > prefix.lent_blocks:
+                    prefix.lender, prefix.lent_blocks = lender, stored_blocks
+        return prefix
+
+    def _able(self, need: Need) -> list[Group]:
+        groups = self._fleet.groups.values()
+        return [group for group in groups if need.is_met_by(group) and allowed(group.ready, need)]
+
+    def _forecast(self, need: Need) -> Forecast:
+        links, mean_tokens = self._fleet.links, self.replies.mean_tokens
+        return Forecast(need, self._block_tokens, links, self._slo, mean_tokens)
+
+
+def allowed(workers: list[WorkerView], need: Need) -> list[WorkerView]:
+    return [each for each in workers if each.id not in need.avoid] if need.avoid else workers

@@ -1,0 +1,39 @@
+"""A way to serve a request, and what is predicted of it."""
+
+from dataclasses import dataclass
+
+from router.fleet.worker_view import WorkerView
+
+
+@dataclass(slots=True)
+class Stop:
+    """One worker's part in a route."""
+
+    worker: WorkerView
+    cached_blocks: int
+    new_blocks: int
+    # What it would have to compute.
+    tokens: int = 0
+    attention: int = 0
+    # From where it would fetch the first `lent_blocks`, less those that it has.
+    lender: WorkerView | None = None
+    lent_blocks: int = 0
+
+
+@dataclass(slots=True)
+class Route:
+    # None if the decode worker computes the prompt itself.
+    prefill: Stop | None
+    decode: Stop
+    # Until the first token: behind other prompts, and then for its own.
+    wait_s: float
+    own_s: float
+    # Until the decode worker has room, beyond the time that a prefill worker takes.
+    room_wait_s: float
+    # Whether it is predicted to miss an objective that an idle cluster would meet.
+    is_late: bool
+    # The seconds that it would add to all requests' latencies, its own included.
+    cost_s: float
+
+    def rank(self) -> tuple[float, bool, float]:
+        return self.room_wait_s, self.is_late, self.cost_s
