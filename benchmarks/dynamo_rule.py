@@ -11,7 +11,9 @@ def dynamo_rule(weight: float) -> type[Baseline]:
     class DynamoRule(Baseline):
         def _pick(self, need: Need, workers: list[WorkerView]) -> WorkerView:
             def cost(worker: WorkerView) -> float:
-                own_blocks = need.tokens / self._block_tokens - worker.index.cached_blocks(need.keys)
+                own_blocks = need.tokens / self._block_tokens - worker.index.cached_blocks(
+                    need.keys
+                )
                 prefill_blocks = worker.queued_tokens / self._block_tokens + own_blocks
                 return weight * prefill_blocks + worker.hello.total_blocks - worker.free_blocks
 

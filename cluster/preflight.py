@@ -2,13 +2,16 @@
 
 import errno
 import math
+import os
 import socket
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from cluster.blueprint import Blueprint
 from cluster.hardware import Gpu
 from protocol.errors import SetupError
+from router.tenants.directory import Directory
 from router.text.codec import Codec
 from worker.engines.builtin.architecture import Architecture
 from worker.engines.builtin.sizing import check_fit
@@ -23,6 +26,7 @@ _RAY_BYTES = 3 * _GIB // 2
 
 def check_blueprint(blueprint: Blueprint) -> None:
     """What is wrong on any machine."""
+    Directory(blueprint.router.tenants, os.environ, time.monotonic)
     folder = blueprint.router.model.folder()
     for spec in blueprint.pools:
         engine = spec.engine

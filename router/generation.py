@@ -1,86 +1,231 @@
-"""One reply as an HTTP handler sees it: text that arrives in pieces."""
+"""A request's replies as an HTTP handler sees them: text that arrives in pieces."""
 
 import asyncio
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 from protocol.errors import RequestError
 from protocol.worker_pb2 import TokenLogprobs, WorkOrder
 from router.dispatcher import Dispatcher
 from router.job import FinishReason, Job
+from router.tenants.usage import Usage
 from router.text.detokenizer import Detokenizer
+from router.text.reply_parser import Part, ReplyParser
 from router.text.stop_strings import StopStrings
 
 
-@dataclass(slots=True)
+class Scored(NamedTuple):
+    """A copy, as the worker's message would keep its whole frame in memory."""
+
+    token: int
+    # Where its text starts in the choice's.
+    offset_chars: int
+    logprob: float
+    # Tokens with their log probabilities, most likely first.
+    top: list[tuple[int, float]]
+
+    @classmethod
+    def of(cls, token: int, offset_chars: int, logprobs: TokenLogprobs) -> "Scored":
+        top = list(zip(logprobs.top_token_ids, logprobs.top_logprobs, strict=True))
+        return cls(token, offset_chars, logprobs.logprob, top)
+
+
 class Piece:
-    text: str = ""
-    logprobs: list[tuple[int, TokenLogprobs]] = field(default_factory=list)
-    # Set on the last piece.
-    finish_reason: FinishReason | None = None
+    """What one choice has gained since it was last read."""
+
+    __slots__ = ("finish_reason", "index", "parts", "scores", "text")
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+        # A choice that has a parser gives parts in place of text.
+        self.text = ""
+        self.parts: list[Part] = []
+        self.scores: list[Scored] = []
+        # Set on the choice's last piece.
+        self.finish_reason: FinishReason | Literal["tool_calls"] | None = None
 
 
-class Generation:
-    """Text is made as tokens arrive, so a stop string stops the work however slow the client is.
+@dataclass(slots=True)
+class Choice:
+    """One sequence to generate, and how to read its tokens."""
 
-    What the client has not yet read gathers in one piece, which `max_tokens` bounds.
+    order: WorkOrder
+    detokenizer: Detokenizer
+    stops: StopStrings | None = None
+    parser: ReplyParser | None = None
+    # The client asked for no token, but a worker scores a prompt only on its way to one.
+    silent: bool = False
+
+
+class Reply:
+    """The choices of one request, those of each prompt together. Any thread may build it.
+
+    Text is made as tokens arrive, so a stop string stops the work however slow the client is.
     """
 
     def __init__(
-        self, dispatcher: Dispatcher, order: WorkOrder, detokenizer: Detokenizer, stops: StopStrings
+        self,
+        dispatcher: Dispatcher,
+        choices: list[Choice],
+        tenant_usage: Usage,
+        *,
+        choices_per_prompt: int,
+        max_unread_tokens: int | None,
     ) -> None:
-        self.job = Job(order, self)
-        self._dispatcher = dispatcher
-        self._detokenizer = detokenizer
-        self._stops = stops
-        self._stop_tokens = tuple(order.sampling.stop_token_ids)
-        self._min_tokens = order.sampling.min_tokens
-        self._unread: Piece | None = None
+        """With no `max_unread_tokens` there is one read, of a whole piece for each choice."""
+        self.dispatcher = dispatcher
+        self.tenant_usage = tenant_usage
+        self.streamed = max_unread_tokens is not None
+        self.max_unread_tokens = max_unread_tokens
+        self.unread_tokens = 0
+        self._unfinished = len(choices)
+        # The last piece of every choice has been read.
+        self.is_read = False
+        self.generations = [Generation(self, *each) for each in enumerate(choices)]
+        self._by_prompt = [
+            self.generations[start : start + choices_per_prompt]
+            for start in range(0, len(choices), choices_per_prompt)
+        ]
+        self.prompt_tokens = sum(each[0].job.template.prompt_tokens for each in self._by_prompt)
+        self._pieces: list[Piece] = []
         self._error: RequestError | None = None
-        self._changed = asyncio.Event()
+        self._has_been_read = False
+        self._reader: asyncio.Future[None] | None = None
 
-    def start(self) -> None:
-        self._dispatcher.submit(self.job)
-
-    def abandon(self) -> None:
-        """The client has gone, or has all of its reply."""
-        self._dispatcher.cancel(self.job)
-        self.on_error(RequestError("the client has gone", status=499))
-
-    async def read(self) -> Piece:
-        """Wait for a token or the end. Raises RequestError once all text before it is read."""
-        while self._unread is None:
+    async def start(self) -> None:
+        for generation in self.generations:
+            if generation.index:
+                # Each takes a pass over its prompt, and there may be hundreds.
+                await asyncio.sleep(0)
             if self._error is not None:
-                raise self._error
-            self._changed.clear()
-            await self._changed.wait()
-        piece, self._unread = self._unread, None
+                return
+            self.dispatcher.submit(generation.job)
+
+    async def read(self) -> list[Piece]:
+        """Wait for news. An error is raised after the text before it, unless none has been read."""
+        while self._error is None and not (self._pieces if self.streamed else not self._unfinished):
+            self._reader = asyncio.get_running_loop().create_future()
+            await self._reader
+        if self._error is not None and not (self._pieces and self._has_been_read):
+            raise self._error
+        pieces, self._pieces = self._pieces, []
+        self._has_been_read, self.is_read, self.unread_tokens = True, not self._unfinished, 0
+        for piece in pieces:
+            self.generations[piece.index].unread = None
+        return pieces
+
+    def abandon(self, why: RequestError) -> None:
+        self.stop()
+        self.fail(why)
+
+    def stop(self) -> None:
+        for generation in self.generations:
+            self.dispatcher.cancel(generation.job)
+
+    def usage(self) -> Usage:
+        """So far. A prompt counts once, and only if a worker has computed it."""
+        usage = Usage()
+        for generations in self._by_prompt:
+            if jobs := [each.job for each in generations if each.job.generated]:
+                usage.prompt_tokens += jobs[0].template.prompt_tokens
+                # Its other choices find in the cache what the first one had to compute.
+                usage.cached_tokens += min(job.cached_tokens for job in jobs)
+            usage.completion_tokens += sum(each.tokens for each in generations)
+            usage.reasoning_tokens += sum(each.reasoning_tokens for each in generations)
+        return usage
+
+    # ---- From generations ----
+
+    def new_piece(self, index: int) -> Piece:
+        self._pieces.append(piece := Piece(index))
+        if self.streamed:
+            self._wake()
         return piece
 
+    def finish_choice(self) -> None:
+        self._unfinished -= 1
+        if not self._unfinished:
+            self._wake()
+
+    def fail(self, error: RequestError) -> None:
+        if self._error is None and self._unfinished:
+            self._error = error
+            self._wake()
+
+    def _wake(self) -> None:
+        if self._reader is not None and not self._reader.done():
+            self._reader.set_result(None)
+
+
+class Generation:
+    """Listens to the job of one choice."""
+
+    def __init__(self, reply: Reply, index: int, choice: Choice) -> None:
+        self.job = Job(choice.order, self)
+        self.index = index
+        self.tokens = 0
+        self.reasoning_tokens = 0
+        self.unread: Piece | None = None
+        self._reply = reply
+        self._choice = choice
+        self._stop_tokens = tuple(choice.order.sampling.stop_token_ids)
+        self._min_tokens = choice.order.sampling.min_tokens
+        self._chars = 0
+
     def on_token(self, token: int, logprobs: TokenLogprobs | None) -> None:
-        piece = self._piece()
+        reply, choice, piece = self._reply, self._choice, self._piece()
+        if choice.silent:
+            return
+        self.tokens += 1
+        reply.tenant_usage.completion_tokens += 1
         if token in self._stop_tokens:
             return
+        text = choice.detokenizer.push(token)
         if logprobs is not None:
-            piece.logprobs.append((token, logprobs))
-        text = self._detokenizer.push(token)
-        if len(self.job.generated) > self._min_tokens:
-            text = self._stops.push(text)
-        piece.text += text
-        if self._stops.matched:
-            piece.finish_reason = "stop"
-            self._dispatcher.cancel(self.job)
+            piece.scores.append(Scored.of(token, self._chars, logprobs))
+            self._chars += len(text)
+        stopped = False
+        if choice.stops is not None and self.tokens > self._min_tokens:
+            text = choice.stops.push(text)
+            stopped = choice.stops.matched
+        if (parser := choice.parser) is None:
+            piece.text += text
+        else:
+            was_thinking = parser.thinking
+            parser.push(text, piece.parts)
+            self.reasoning_tokens += was_thinking or parser.thinking
+            stopped = stopped or parser.complete
+        reply.unread_tokens += 1
+        if stopped:
+            reply.dispatcher.cancel(self.job)
+            self._finish("", "stop")
+        elif reply.max_unread_tokens is not None and reply.unread_tokens > reply.max_unread_tokens:
+            reply.dispatcher.cancel(self.job)
+            message = f"the client fell more than {reply.max_unread_tokens} tokens behind"
+            reply.fail(RequestError(message, status=408, code="slow_client"))
 
     def on_finish(self, reason: FinishReason) -> None:
-        piece = self._piece()
-        piece.text += self._stops.push(self._detokenizer.flush()) + self._stops.flush()
-        piece.finish_reason = "stop" if self._stops.matched else reason
+        text = self._choice.detokenizer.flush()
+        if (stops := self._choice.stops) is not None:
+            text = stops.push(text) + stops.flush()
+            reason = "stop" if stops.matched else reason
+        self._finish(text, "length" if self._choice.silent else reason)
 
     def on_error(self, error: RequestError) -> None:
-        self._error = error
-        self._changed.set()
+        self._reply.fail(error)
+
+    def _finish(self, text: str, reason: FinishReason) -> None:
+        piece, parser = self._piece(), self._choice.parser
+        piece.finish_reason = reason
+        if parser is None:
+            piece.text += text
+        else:
+            parser.push(text, piece.parts, last=True)
+            if parser.calls and reason == "stop":
+                piece.finish_reason = "tool_calls"
+        self._reply.finish_choice()
 
     def _piece(self) -> Piece:
-        if self._unread is None:
-            self._unread = Piece()
-            self._changed.set()
-        return self._unread
+        if self.unread is None:
+            self.unread = self._reply.new_piece(self.index)
+        return self.unread

@@ -1,33 +1,34 @@
 """The HTTP routes."""
 
-import random
+import os
 import time
+from functools import partial
 
-from starlette.applications import Starlette
-from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
-from starlette.routing import Route
+from starlette.routing import Route, Router
+from starlette.types import Receive, Scope, Send
 
 from protocol.errors import RequestError
-from protocol.tokens import order_tokens
-from protocol.worker_pb2 import WorkOrder
-from router.api.bodies import Body, ChatBody, CompletionBody, parse_body
-from router.api.formats import ChatFormat, CompletionFormat, ReplyFormat
-from router.api.orders import OrderBuilder
-from router.api.responses import GenerationResponse, error_response, json_response
+from protocol.logs import log
+from router.api.bodies import ChatBody, CompletionBody
+from router.api.call import Call
+from router.api.catalog import Catalog
+from router.api.choice_formats import ChatFormat, CompletionFormat
+from router.api.endpoint import Endpoint, Operation
+from router.api.openapi import openapi_document
+from router.api.planner import Planner
+from router.api.responses import error_response, json_response
+from router.api.responses_api.body import ResponsesBody
+from router.api.responses_api.reply import ResponsesFormat, rename_for_responses
+from router.api.serving import Serving
 from router.api.status import StatusRoutes
+from router.api.tokenizing import DetokenizeBody, TokenizeBody, Tokenizing
+from router.api.triton_routes import TritonRoutes
 from router.dispatcher import Dispatcher
-from router.generation import Generation
+from router.metrics import CONTENT_TYPE, Metrics
 from router.settings import RouterSpec
+from router.tenants.directory import Directory, exposure_warning
 from router.text.codec import Codec
-from router.text.detokenizer import Detokenizer
-from router.text.stop_strings import StopStrings
-
-# A million tokens of escaped text fit.
-MAX_BODY_BYTES = 16 << 20
-# Enough of a prompt to tell whether its continuation starts with a space.
-_CONTEXT_TOKENS = 8
 
 
 class Api:
@@ -38,107 +39,94 @@ class Api:
         dispatcher: Dispatcher,
         status: StatusRoutes,
     ) -> None:
-        self._spec = spec
-        self._codec = codec
-        self._dispatcher = dispatcher
-        self._orders = OrderBuilder(codec, spec.max_context_tokens, random.Random())
-        self._started_at = int(time.time())
-        self.app = Starlette(
-            routes=[
-                Route("/v1/chat/completions", self._chat, methods=["POST"]),
-                Route("/v1/completions", self._complete, methods=["POST"]),
-                Route("/v1/models", self._models),
-                Route("/v1/cluster", status.cluster),
-                Route("/health", status.health),
-                Route("/ready", status.ready),
-            ],
-            exception_handlers=dict.fromkeys(
-                (RequestError, HTTPException, ClientDisconnect, Exception), _on_error
+        directory = Directory(spec.tenants, os.environ, time.monotonic)
+        if warning := exposure_warning(spec.settings.host, spec.tenants):
+            log.warning(warning)
+        self.metrics = Metrics(directory.tenants)
+        self._catalog = Catalog(spec, dispatcher)
+        self._planner = Planner(spec, codec, self._catalog, dispatcher)
+        self._serving = Serving(spec.api)
+        tokenizing = Tokenizing(codec, self._catalog, self._planner, spec.max_context_tokens)
+        # Tried in order, so the busiest go first.
+        operations = [
+            *self._openai_operations(),
+            *TritonRoutes(self._catalog, self._planner, self._serving, status).operations(),
+            *self._token_operations(tokenizing),
+            *self._own_operations(status, spec.api.metrics_need_admin),
+        ]
+        self._document = openapi_document(operations)
+        access_log = spec.api.access_log
+        routes = [
+            Route(each.path, Endpoint(each, directory, self.metrics, access_log=access_log))
+            for each in operations
+        ]
+        self.app = Router(routes, redirect_slashes=False, default=_not_found)
+
+    def _openai_operations(self) -> list[Operation]:
+        post = partial(Operation, "POST", media_types=("application/json", "text/event-stream"))
+        chat = self._serving.generating(ChatBody, self._chat)
+        complete = self._serving.generating(CompletionBody, self._complete)
+        respond = self._serving.generating(ResponsesBody, self._respond)
+        return [
+            post("/v1/chat/completions", "Answer a conversation", chat, ChatBody),
+            post("/v1/completions", "Complete a text", complete, CompletionBody),
+            post("/v1/responses", "Answer, as the Responses API does", respond, ResponsesBody),
+            Operation("GET", "/v1/models", "List the models", self._models),
+            Operation("GET", "/v1/models/{id:path}", "Describe a model", self._model),
+        ]
+
+    def _token_operations(self, tokenizing: Tokenizing) -> list[Operation]:
+        tokenize = self._serving.answering(TokenizeBody, tokenizing.tokenize)
+        detokenize = self._serving.answering(DetokenizeBody, tokenizing.detokenize)
+        return [
+            Operation("POST", "/tokenize", "Text or messages to tokens", tokenize, TokenizeBody),
+            Operation("POST", "/detokenize", "Tokens to text", detokenize, DetokenizeBody),
+        ]
+
+    def _own_operations(self, status: StatusRoutes, metrics_need_admin: bool) -> list[Operation]:
+        get = partial(Operation, "GET", access="anyone")
+        return [
+            get("/health", "Whether the router lives", status.health),
+            get("/ready", "Whether requests can be served", status.ready),
+            get("/v1/cluster", "The routers and workers", status.cluster, access="admin"),
+            get(
+                "/metrics",
+                "This router's metrics",
+                self._metrics,
+                access="admin" if metrics_need_admin else "anyone",
+                media_types=("text/plain",),
             ),
-        )
+            get("/openapi.json", "This document", self._openapi),
+        ]
 
-    async def _chat(self, request: Request) -> Response:
-        body = parse_body(await _read_body(request), ChatBody)
-        adapter = self._adapter(body.model)
-        order = await self._orders.for_chat(body)
-        order.adapter = adapter
-        return self._generate(request, body, order, ChatFormat, context=[])
+    def _chat(self, body: ChatBody, call: Call) -> ChatFormat:
+        return ChatFormat(self._planner.chat(body, call.tenant), body)
 
-    async def _complete(self, request: Request) -> Response:
-        body = parse_body(await _read_body(request), CompletionBody)
-        adapter = self._adapter(body.model)
-        order = await self._orders.for_completion(body)
-        order.adapter = adapter
-        context = order_tokens(order)[-_CONTEXT_TOKENS:].tolist()
-        return self._generate(request, body, order, CompletionFormat, context)
+    def _complete(self, body: CompletionBody, call: Call) -> CompletionFormat:
+        return CompletionFormat(self._planner.completion(body, call.tenant), body)
 
-    def _generate(
-        self,
-        request: Request,
-        body: Body,
-        order: WorkOrder,
-        format_type: type[ReplyFormat],
-        context: list[int],
-    ) -> Response:
-        detokenizer = Detokenizer(self._codec.tokenizer, context)
-        generation = Generation(
-            self._dispatcher, order, detokenizer, StopStrings(body.stop_strings)
-        )
-        reply_format = format_type(
-            generation.job,
-            self._codec,
-            order.adapter or self._spec.served_name,
-            trace=request.headers.get("x-baton-trace") in ("1", "true"),
-        )
-        return GenerationResponse(generation, reply_format, body)
+    def _respond(self, body: ResponsesBody, call: Call) -> ResponsesFormat:
+        try:
+            return ResponsesFormat(self._planner.chat(body.as_chat(), call.tenant), body)
+        except RequestError as error:
+            rename_for_responses(error)
+            raise
 
-    def _adapter(self, model: str | None) -> str:
-        """The adapter that a request's `model` names; empty for the model itself."""
-        if not model or model == self._spec.served_name:
-            return ""
-        if model in (names := self._model_names()):
-            return model
-        message = f"the model {model[:200]!r} is not served here; there is {', '.join(names)}"
-        raise RequestError(message, status=404, param="model", code="model_not_found")
-
-    def _model_names(self) -> list[str]:
-        workers = self._dispatcher.workers.values()
-        adapters = {name for worker in workers for name in worker.hello.adapters}
-        return [self._spec.served_name, *sorted(adapters)]
-
-    async def _models(self, _request: Request) -> Response:
-        model = {
-            "object": "model",
-            "created": self._started_at,
-            "owned_by": "baton",
-            "max_model_len": self._spec.max_context_tokens,
-        }
-        models = [{"id": name, **model} for name in self._model_names()]
+    async def _models(self, _call: Call) -> Response:
+        models = list(map(self._catalog.describe, self._catalog.names()))
         return json_response({"object": "list", "data": models})
 
+    async def _model(self, call: Call) -> Response:
+        return json_response(self._catalog.describe(call.path_params["id"]))
 
-async def _read_body(request: Request) -> bytes:
-    too_large = RequestError(f"the body is over {MAX_BODY_BYTES >> 20} MiB", status=413)
-    stated = request.headers.get("content-length", "")
-    if stated.isdecimal() and int(stated) > MAX_BODY_BYTES:
-        raise too_large
-    body = bytearray()
-    async for part in request.stream():
-        body += part
-        if len(body) > MAX_BODY_BYTES:
-            raise too_large
-    return bytes(body)
+    async def _metrics(self, _call: Call) -> Response:
+        return Response(self.metrics.render(), media_type=CONTENT_TYPE)
+
+    async def _openapi(self, _call: Call) -> Response:
+        return json_response(self._document)
 
 
-async def _on_error(_request: Request, error: Exception) -> Response:
-    match error:
-        case RequestError():
-            return error_response(error)
-        case HTTPException():
-            response = error_response(RequestError(error.detail, status=error.status_code))
-            response.headers.update(error.headers or {})
-            return response
-        case ClientDisconnect():
-            return error_response(RequestError("the body was cut short"))
-        case _:
-            return error_response(RequestError("internal error", status=500))
+async def _not_found(scope: Scope, receive: Receive, send: Send) -> None:
+    if scope["type"] == "http":
+        error = RequestError("there is no such route; /openapi.json lists them", status=404)
+        await error_response(error)(scope, receive, send)

@@ -1,27 +1,46 @@
-"""OpenAI's reply formats, whole and streamed."""
+"""What every reply format has in common, and OpenAI's error object."""
 
-import secrets
-import time
 from abc import ABC, abstractmethod
 from typing import Any
 
 import msgspec
 
 from protocol.errors import RequestError
+from router.api.options import Json
+from router.api.planner import Plan
 from router.generation import Piece
-from router.job import Job
-from router.text.codec import Codec
 
-Json = dict[str, Any]
-# JSON has no infinity; this is what OpenAI gives for an impossible token.
-_LEAST_LOGPROB = -9999.0
+__all__ = ["Json", "ReplyFormat", "encode_line", "error_body", "error_message", "event"]
+
+_encode = msgspec.json.Encoder().encode
+# JSON leaves these as they are, but clients that use `str.splitlines` end a line at them.
+_LINE_BREAKS = [(char.encode(), b"\\u%04x" % ord(char)) for char in "\x85\u2028\u2029"]
+# A message may quote what the client sent.
+_MAX_MESSAGE_CHARS = 1000
+
+
+def encode_line(content: Any) -> bytes:
+    data = _encode(content)
+    if not data.isascii():
+        for line_break, escape in _LINE_BREAKS:
+            data = data.replace(line_break, escape)
+    return data
+
+
+def event(content: Any) -> bytes:
+    return b"data: %b\n\n" % encode_line(content)
+
+
+def error_message(error: RequestError) -> str:
+    message, half = str(error), _MAX_MESSAGE_CHARS // 2
+    return message if len(message) <= 2 * half else f"{message[:half]} ... {message[-half:]}"
 
 
 def error_body(error: RequestError) -> Json:
     kind = "server_error" if error.status >= 500 else "invalid_request_error"
     return {
         "error": {
-            "message": str(error),
+            "message": error_message(error),
             "type": "rate_limit_error" if error.status == 429 else kind,
             "param": error.param,
             "code": error.code,
@@ -30,122 +49,41 @@ def error_body(error: RequestError) -> Json:
 
 
 class ReplyFormat(ABC):
-    """The formats of one reply."""
+    """Writes one request's reply: `whole`, or else `events` as pieces come and then an ending."""
 
-    id_prefix: str
-    whole_object: str
-    chunk_object: str
-
-    def __init__(self, job: Job, codec: Codec, model: str, *, trace: bool) -> None:
-        self._job = job
-        self._codec = codec
-        self._trace = trace
-        self._wants_logprobs = job.template.sampling.HasField("top_logprobs")
-        self._head = {
-            "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
-            "object": self.chunk_object,
-            "created": int(time.time()),
-            "model": model,
-        }
-
-    def whole(self, piece: Piece) -> Json:
-        reply = self._reply(piece, self._whole_content(piece.text))
-        return reply | {"object": self.whole_object, "usage": self._usage()}
-
-    def chunk(self, piece: Piece, *, first: bool) -> Json:
-        return self._reply(piece, self._chunk_content(piece.text, first))
-
-    def usage_chunk(self) -> Json:
-        return self._head | {"choices": [], "usage": self._usage()}
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.reply = plan.reply
+        self.traced = False
 
     @abstractmethod
-    def _whole_content(self, text: str) -> Json: ...
+    def whole(self, pieces: list[Piece]) -> Json:
+        """From one piece for each choice, in any order."""
 
     @abstractmethod
-    def _chunk_content(self, text: str, first: bool) -> Json: ...
+    def events(self, piece: Piece) -> bytes: ...
 
-    @abstractmethod
-    def _logprobs(self, piece: Piece) -> Json: ...
+    def ending(self) -> bytes:
+        return b""
 
-    def _reply(self, piece: Piece, content: Json) -> Json:
-        choice = {
-            "index": 0,
-            **content,
-            "logprobs": self._logprobs(piece) if self._wants_logprobs else None,
-            "finish_reason": piece.finish_reason,
-        }
-        reply: Json = {**self._head, "choices": [choice]}
-        if self._trace and piece.finish_reason:
-            trace = msgspec.to_builtins(self._job.trace)
-            reply["baton"] = {k: round(v, 3) if k.endswith("_ms") else v for k, v in trace.items()}
-        return reply
+    def failure(self, error: RequestError) -> bytes:
+        """In place of the ending: a broken stream must not pass for a finished one."""
+        return event(error_body(error))
 
-    def _usage(self) -> Json:
-        prompt_tokens, completion_tokens = (
-            self._job.template.prompt_tokens,
-            len(self._job.generated),
-        )
-        return {
-            "prompt_tokens": prompt_tokens,
-            "completion_tokens": completion_tokens,
-            "total_tokens": prompt_tokens + completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": self._job.cached_tokens},
-        }
+    def rename(self, error: RequestError) -> None:
+        """Workers know a grammar, and not which parameter asked for it."""
+        param = self.plan.grammar_param
+        if param is None or error.status != 400:
+            return
+        if error.param in ("response_format", "tool_choice"):
+            error.args = (str(error).replace(error.param, param),)
+            error.param = param
+        elif error.param is None and error.code is None:
+            error.param = param
 
-
-class ChatFormat(ReplyFormat):
-    id_prefix = "chatcmpl"
-    whole_object = "chat.completion"
-    chunk_object = "chat.completion.chunk"
-
-    def _whole_content(self, text: str) -> Json:
-        return {"message": {"role": "assistant", "content": text, "refusal": None}}
-
-    def _chunk_content(self, text: str, first: bool) -> Json:
-        return {"delta": {"role": "assistant", "content": text} if first else {"content": text}}
-
-    def _logprobs(self, piece: Piece) -> Json:
-        content = [
-            self._entry(token, each.logprob)
-            | {"top_logprobs": list(map(self._entry, each.top_token_ids, each.top_logprobs))}
-            for token, each in piece.logprobs
-        ]
-        return {"content": content, "refusal": None}
-
-    def _entry(self, token: int, logprob: float) -> Json:
-        text = self._codec.token_text(token)
-        # Part of a character has no text, and we cannot recover its bytes from that.
-        data = None if "\N{REPLACEMENT CHARACTER}" in text else list(text.encode())
-        return {"token": text, "logprob": max(logprob, _LEAST_LOGPROB), "bytes": data}
-
-
-class CompletionFormat(ReplyFormat):
-    id_prefix = "cmpl"
-    whole_object = chunk_object = "text_completion"
-    _text_offset = 0
-
-    def _whole_content(self, text: str) -> Json:
-        return {"text": text}
-
-    def _chunk_content(self, text: str, first: bool) -> Json:
-        return {"text": text}
-
-    def _logprobs(self, piece: Piece) -> Json:
-        text_of = self._codec.token_text
-        tokens = [text_of(token) for token, _ in piece.logprobs]
-        offsets = []
-        for text in tokens:
-            offsets.append(self._text_offset)
-            self._text_offset += len(text)
-        return {
-            "tokens": tokens,
-            "text_offset": offsets,
-            "token_logprobs": [max(each.logprob, _LEAST_LOGPROB) for _, each in piece.logprobs],
-            "top_logprobs": [
-                {
-                    text_of(token): max(logprob, _LEAST_LOGPROB)
-                    for token, logprob in zip(each.top_token_ids, each.top_logprobs, strict=True)
-                }
-                for _, each in piece.logprobs
-            ],
-        }
+    def _trace(self, index: int) -> Json:
+        """To merge into the object that finishes a choice."""
+        if not self.traced:
+            return {}
+        trace = msgspec.to_builtins(self.reply.generations[index].job.trace)
+        return {"baton": {k: round(v, 3) if k.endswith("_ms") else v for k, v in trace.items()}}

@@ -1,7 +1,17 @@
 """The `api` section of the configuration file."""
 
-from protocol.settings import Settings
+from protocol.settings import PositiveFloat, PositiveInt, Settings
+from router.text.dialects import ReasoningName, ToolFormatName
 
 
 class ApiSettings(Settings, frozen=True):
-    pass
+    # Other names that clients use for the model, such as Triton's `ensemble`.
+    model_aliases: tuple[str, ...] = ()
+    tool_format: ToolFormatName = "auto"
+    reasoning: ReasoningName = "auto"
+    # How long a client may take to send its body, or leave a reply unread.
+    client_timeout_s: PositiveFloat = 60
+    # How far a stream may run ahead of its client, once the sockets between them are full.
+    max_unread_tokens: PositiveInt = 65536
+    access_log: bool = False
+    metrics_need_admin: bool = False

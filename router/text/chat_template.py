@@ -1,6 +1,9 @@
 """Renders a conversation with the model's own template, as transformers would."""
 
 import json
+import re
+import secrets
+from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
 from typing import Any, ClassVar, NoReturn
@@ -14,33 +17,62 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from protocol.errors import RequestError, SetupError
 from protocol.model import read_model_json
 
+# The space shows whether the template trims a message.
+_END_MARK = f"{secrets.token_hex(8)} "
+
+
+@dataclass(frozen=True, slots=True)
+class Conversation:
+    """All that a template is given. Messages and tools have the shapes that transformers uses."""
+
+    messages: list[dict[str, Any]]
+    tools: list[dict[str, Any]] | None = None
+    variables: dict[str, Any] = field(default_factory=dict)
+    add_generation_prompt: bool = True
+    # Leave the last message open, for the model to go on with.
+    continue_final_message: bool = False
+
 
 class ChatTemplate:
     def __init__(self, folder: Path) -> None:
         config = read_model_json(folder / "special_tokens_map.json", required=False)
         config |= read_model_json(folder / "tokenizer_config.json", required=False)
         self.special_tokens = _special_tokens(config)
-        source = _template_source(folder, config)
-        try:
-            self._template = _environment().from_string(source) if source else None
-        except jinja2.TemplateSyntaxError as error:
-            raise SetupError(
-                f"the chat template is broken at line {error.lineno}: {error}"
-            ) from None
+        sources = _template_sources(folder, config)
+        # Of the template that renders tools, which tells most about what the model writes.
+        self.source = sources.get("tool_use") or sources.get("default", "")
+        self.takes_tools = re.search(r"{[{%][^}]*\btools\b", self.source) is not None
+        self._default = _compile(sources.get("default"))
+        self._for_tools = _compile(sources.get("tool_use")) or self._default
 
-    def render(self, messages: list[dict[str, Any]]) -> str:
-        if self._template is None:
+    def render(self, conversation: Conversation) -> str:
+        if not conversation.continue_final_message:
+            return self._render(conversation, conversation.messages)
+        *earlier, last = conversation.messages
+        marked = last | {"content": last["content"] + _END_MARK}
+        text, mark, rest = self._render(conversation, [*earlier, marked]).rpartition(_END_MARK[:-1])
+        if not mark:
+            message = "the model's chat template leaves out the last message"
+            raise RequestError(message, param="continue_final_message")
+        return text if rest.startswith(" ") else text.rstrip()
+
+    def _render(self, conversation: Conversation, messages: list[dict[str, Any]]) -> str:
+        template = self._for_tools if conversation.tools else self._default
+        if template is None:
             raise RequestError(
                 "this model has no chat template; use /v1/completions", param="messages"
             )
+        ours = {
+            "messages": messages,
+            "tools": conversation.tools,
+            "add_generation_prompt": conversation.add_generation_prompt,
+            **self.special_tokens,
+        }
+        if taken := ours.keys() & conversation.variables.keys():
+            message = f"chat_template_kwargs cannot set {min(taken)}"
+            raise RequestError(message, param="chat_template_kwargs")
         try:
-            return self._template.render(
-                messages=messages,
-                tools=None,
-                documents=None,
-                add_generation_prompt=True,
-                **self.special_tokens,
-            )
+            return template.render({"documents": None, **conversation.variables, **ours})
         except Exception as error:  # a template is a program, and these messages broke it
             raise RequestError(
                 f"the model's chat template refused the messages: {error}", param="messages"
@@ -56,13 +88,23 @@ def _special_tokens(config: dict[str, Any]) -> dict[str, str]:
     return {name: text for name, text in tokens.items() if isinstance(text, str)}
 
 
-def _template_source(folder: Path, config: dict[str, Any]) -> str | None:
+def _template_sources(folder: Path, config: dict[str, Any]) -> dict[str, str]:
+    files = {file.stem: file for file in folder.glob("additional_chat_templates/*.jinja")}
     if (file := folder / "chat_template.jinja").exists():
-        return file.read_text(encoding="utf-8-sig")
+        files["default"] = file
+    if files:
+        return {name: file.read_text(encoding="utf-8-sig") for name, file in files.items()}
     source = config.get("chat_template")
     if isinstance(source, list):
-        source = {each["name"]: each["template"] for each in source}.get("default")
-    return source if isinstance(source, str) else None
+        return {each["name"]: each["template"] for each in source}
+    return {"default": source} if isinstance(source, str) else {}
+
+
+def _compile(source: str | None) -> jinja2.Template | None:
+    try:
+        return _environment().from_string(source) if source else None
+    except jinja2.TemplateSyntaxError as error:
+        raise SetupError(f"the chat template is broken at line {error.lineno}: {error}") from None
 
 
 def _environment() -> jinja2.Environment:

@@ -4,22 +4,22 @@ from collections.abc import Sequence
 
 
 class StopStrings:
-    def __init__(self, stops: Sequence[str]) -> None:
+    def __init__(self, stops: Sequence[str], *, keep_match: bool = False) -> None:
         self._stops = stops
+        self._keep_match = keep_match
         self._held = ""
         self.matched = False
 
     def push(self, text: str) -> str:
         """The text that can no longer be part of a stop string. Not to be called once matched."""
-        if not self._stops:
-            return text
         text = self._held + text
         # The one that is complete first wins, as it would if text came a character at a time.
         matches = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
         if matches:
             self.matched, self._held = True, ""
-            return text[: min(matches)[1]]
-        safe_chars = min(_possible_start(text, stop) for stop in self._stops)
+            end, start = min(matches)
+            return text[: end if self._keep_match else start]
+        safe_chars = min(possible_start(text, stop) for stop in self._stops)
         self._held = text[safe_chars:]
         return text[:safe_chars]
 
@@ -28,7 +28,7 @@ class StopStrings:
         return held
 
 
-def _possible_start(text: str, stop: str) -> int:
+def possible_start(text: str, stop: str) -> int:
     """Where the longest end of `text` that begins `stop` starts; its length if there is none."""
     at = max(0, len(text) - len(stop) + 1)
     while (at := text.find(stop[0], at)) >= 0:

@@ -1,54 +1,68 @@
 import random
 
 import pytest
-from tokenizers import Tokenizer, decoders, models
 
-from protocol.model import load_tokenizer
+from router.text.codec import Codec
 from router.text.detokenizer import Detokenizer
 from router.text.stop_strings import StopStrings
 from tests.support.smollm import smollm_folder
 
 
-def sentencepiece_style():
-    pieces = ["<s>", "▁", "▁the", "▁cat", "s", "ing", "é", *(f"<0x{n:02X}>" for n in range(256))]
-    vocabulary = {piece: token for token, piece in enumerate(pieces)}
-    tokenizer = Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
-    tokenizer.add_special_tokens(["<s>"])
-    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-    tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
-    return tokenizer
+@pytest.fixture(scope="module", params=["byte-level", "sentencepiece"])
+def vocabulary(request, dialect_models):
+    folder = smollm_folder() if request.param == "byte-level" else dialect_models["mistral"]
+    return Codec(folder).vocabulary
 
 
-def stream(tokenizer, tokens, context=()):
-    detokenizer = Detokenizer(tokenizer, context)
+def stream(vocabulary, tokens, context=()):
+    detokenizer = Detokenizer(vocabulary, vocabulary.hidden, context)
     return [*map(detokenizer.push, tokens), detokenizer.flush()]
 
 
-def test_any_byte_level_tokens_stream_the_text_of_one_decode():
-    tokenizer, rng = load_tokenizer(smollm_folder()), random.Random(0)
-    for _ in range(500):
-        # The low ids are special tokens and single bytes, valid or not.
-        tokens = [rng.randrange(rng.choice([260, 49152])) for _ in range(rng.randint(1, 20))]
-        assert "".join(stream(tokenizer, tokens)) == tokenizer.decode(tokens)
+def encode(vocabulary, text):
+    return vocabulary.tokenizer.encode(text, add_special_tokens=False).ids
 
 
-def test_sentencepiece_tokens_stream_the_text_of_one_decode():
-    tokenizer, rng = sentencepiece_style(), random.Random(0)
-    units = [[token] for token in range(7)] + [[7 + b for b in c.encode()] for c in "日😀\n"]
-    for _ in range(500):
-        tokens = [token for unit in rng.choices(units, k=rng.randint(1, 10)) for token in unit]
-        assert "".join(stream(tokenizer, tokens)) == tokenizer.decode(tokens)
+def test_any_tokens_stream_the_text_of_one_decode(vocabulary):
+    rng = random.Random(0)
+    characters = [encode(vocabulary, each) for each in "日🦩\n é"]
+    for _ in range(2000):
+        tokens = []
+        for _ in range(rng.randint(1, 8)):
+            # The low ids are special tokens and single bytes, valid or not.
+            anything = [rng.randrange(rng.choice([270, vocabulary.size]))]
+            tokens += rng.choice([anything, anything, rng.choice(characters)])
+        assert "".join(stream(vocabulary, tokens)) == vocabulary.tokenizer.decode(tokens), tokens
 
 
-def test_a_character_is_held_until_it_is_whole():
-    tokenizer = load_tokenizer(smollm_folder())
-    pieces = stream(tokenizer, tokenizer.encode("🦩").ids)
+def test_a_character_is_held_until_it_is_whole(vocabulary):
+    pieces = stream(vocabulary, encode(vocabulary, "🦩"))
     assert len(pieces) > 2
     assert [piece for piece in pieces if piece] == ["🦩"]
 
 
-def test_a_continuation_keeps_its_leading_space():
-    assert stream(sentencepiece_style(), [3], context=[0, 2]) == [" cat", ""]
+def test_a_long_run_of_bytes_is_given_out_as_it_goes(vocabulary):
+    pieces = [piece for piece in stream(vocabulary, encode(vocabulary, "鱻" * 100)) if piece]
+    assert "".join(pieces) == "鱻" * 100
+    assert max(map(len, pieces)) < 20
+
+
+def test_a_continuation_keeps_its_leading_space(vocabulary):
+    *context, last = encode(vocabulary, "good day")
+    assert stream(vocabulary, [last], context) == [" day", ""]
+
+
+def test_a_context_that_starts_inside_a_character_does_not_spoil_the_next(vocabulary):
+    tokens = encode(vocabulary, "a🦩🦩")
+    size = (len(tokens) - len(encode(vocabulary, "a"))) // 2
+    assert "".join(stream(vocabulary, tokens[-size:], tokens[-size - 2 : -size])) == "🦩"
+
+
+def test_the_spellings_of_a_texts_tokens_join_to_its_bytes(vocabulary):
+    text = " good 🦩 é\n"
+    spellings = [vocabulary.spelling(token) for token in encode(vocabulary, text)]
+    assert b"".join(data for _, data in spellings) == text.encode()
+    assert "bytes:\\xa9" in [name for name, _ in spellings]
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -1,0 +1,116 @@
+"""A chat request in the model's own dialect: what it is shown, and how its reply is to be read."""
+
+from dataclasses import dataclass, replace
+
+from protocol.errors import RequestError
+from protocol.worker_pb2 import FEATURE_LARK, Grammar
+from router.api.bodies import ChatBody
+from router.api.catalog import Catalog
+from router.api.grammars import call_constraint, read_constraint
+from router.api.messages import for_template
+from router.api.settings import ApiSettings
+from router.api.tools import ToolUse, read_tool_use
+from router.text.chat_template import Conversation
+from router.text.codec import Codec
+from router.text.dialects import (
+    HERMES,
+    MISTRAL,
+    PLAIN_JSON,
+    ThoughtTags,
+    find_thought_tags,
+    find_tool_format,
+)
+from router.text.reply_parser import ReplyShape
+from router.text.tool_prompt import with_short_call_ids, with_tools_as_text
+
+
+@dataclass(frozen=True, slots=True)
+class ChatPrompt:
+    tokens: list[int]
+    # None if the whole reply is content.
+    shape: ReplyShape | None
+    grammar: Grammar | None
+    grammar_param: str | None
+
+
+class ChatPrompts:
+    def __init__(self, codec: Codec, catalog: Catalog, settings: ApiSettings) -> None:
+        self._codec = codec
+        self._catalog = catalog
+        self._tool_format = find_tool_format(codec.chat_template, settings.tool_format)
+        self._thought_tags = find_thought_tags(codec.chat_template, settings.reasoning)
+        markers = list(self._tool_format.markers) if self._tool_format else []
+        if tags := self._thought_tags:
+            markers += [tags.opener, tags.closer]
+        # For a reply that is parsed: these may be special tokens, and the parser must see them.
+        self.hidden_from_parser = codec.vocabulary.hidden.difference(
+            map(codec.tokenizer.token_to_id, markers)
+        )
+
+    def tokens(self, body: ChatBody, limit_tokens: int) -> list[int]:
+        conversation = self._conversation(body, read_tool_use(body))
+        return self._codec.encode_chat(conversation, limit_tokens)[0]
+
+    def build(self, body: ChatBody, limit_tokens: int) -> ChatPrompt:
+        use, constraint = read_tool_use(body), read_constraint(body)
+        tokens, text = self._codec.encode_chat(self._conversation(body, use), limit_tokens)
+        shape = self._thought_shape(text)
+        if use is not None and use.callable:
+            tool_format = self._tool_format
+            if use.required or constraint is not None:
+                native = tool_format or HERMES
+                use = replace(use, one_call=use.one_call or not native.parallel)
+                answer = None if use.required else constraint
+                constraint = call_constraint(use, native.arguments_key, answer)
+                tool_format = PLAIN_JSON
+            elif tool_format is None:
+                raise RequestError(
+                    "this model writes tool calls in a format that is not known here; "
+                    "use tool_choice: required, or name a tool",
+                    param="tool_choice",
+                    code="unsupported_parameter",
+                )
+            names = {function.name for function in use.callable}
+            shape = replace(shape, tool_format=tool_format, tool_names=names, one_call=use.one_call)
+        grammar = None
+        if constraint is not None:
+            is_schema = isinstance(constraint.rule, dict)
+            if shape.thought and is_schema and self._catalog.all_workers_have(FEATURE_LARK):
+                grammar = constraint.grammar_after_thought(
+                    shape.thought, self._codec.tokenizer, opened=shape.starts_in_thought
+                )
+            else:
+                # It binds from the first token, so there is no reasoning.
+                grammar = constraint.grammar()
+                shape = replace(shape, thought=None, starts_in_thought=False)
+        is_parsed = shape.thought or shape.tool_format
+        param = constraint.param if constraint else None
+        return ChatPrompt(tokens, shape if is_parsed else None, grammar, param)
+
+    def _thought_shape(self, prompt_text: str) -> ReplyShape:
+        tags: ThoughtTags | None = self._thought_tags
+        if tags is None:
+            return ReplyShape()
+        ending = prompt_text[-100:].rstrip()
+        # A template turns reasoning off by writing an empty thought.
+        if ending.endswith(tags.closer):
+            return ReplyShape()
+        return ReplyShape(tags, starts_in_thought=ending.endswith(tags.opener))
+
+    def _conversation(self, body: ChatBody, use: ToolUse | None) -> Conversation:
+        variables: dict[str, object] = {}
+        if effort := body.reasoning_effort:
+            variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        if body.documents:
+            variables["documents"] = body.documents
+        continues = bool(body.continue_final_message)
+        conversation = Conversation(
+            for_template(body.messages),
+            use.offered if use else None,
+            variables | (body.chat_template_kwargs or {}),
+            add_generation_prompt=body.add_generation_prompt is not False and not continues,
+            continue_final_message=continues,
+        )
+        if not self._codec.chat_template.takes_tools:
+            return with_tools_as_text(conversation)
+        return with_short_call_ids(conversation) if self._tool_format is MISTRAL else conversation

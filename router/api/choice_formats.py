@@ -1,0 +1,212 @@
+"""OpenAI's chat and completion replies, whole and streamed."""
+
+import secrets
+import time
+from abc import abstractmethod
+from typing import ClassVar
+
+import msgspec
+
+from protocol.tokens import order_tokens
+from protocol.worker_pb2 import TokenLogprobs
+from router.api.bodies import ChatBody, CompletionBody
+from router.api.formats import ReplyFormat, encode_line, event
+from router.api.logprobs import chat_logprobs, completion_logprobs
+from router.api.options import Json, Options, StreamOptions
+from router.api.planner import Plan
+from router.generation import Piece, Scored
+from router.text.detokenizer import Detokenizer
+from router.text.reply_parser import Part
+
+# Stands for the text in a chunk that is encoded once. Encoded JSON has no such byte.
+_GAP = b"\0"
+
+
+class ChoicesFormat(ReplyFormat):
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(self, plan: Plan, body: Options, *, scored: bool) -> None:
+        super().__init__(plan)
+        self._scored = scored
+        options = body.stream_options or StreamOptions()
+        self._ends_with_usage = bool(options.include_usage)
+        self._usage_in_chunks = self._ends_with_usage and bool(options.continuous_usage_stats)
+        self._head: Json = {
+            "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
+            "object": self.chunk_object,
+            "created": int(time.time()),
+            "model": plan.model,
+        }
+        self._begun: set[int] = set()
+        # For each choice whose chunks differ only in their text, what comes before and after it.
+        self._frames: dict[int, list[bytes]] = {}
+
+    def whole(self, pieces: list[Piece]) -> Json:
+        pieces.sort(key=lambda piece: piece.index)
+        return self._head | {
+            "object": self.whole_object,
+            "choices": [self._choice(piece, first=True) for piece in pieces],
+            "usage": self._usage(),
+            **self._trace(0),
+        }
+
+    def events(self, piece: Piece) -> bytes:
+        frame = self._frames.get(piece.index)
+        if frame is not None and piece.finish_reason is None and not piece.parts:
+            return encode_line(piece.text).join(frame) if piece.text else b""
+        first = piece.index not in self._begun
+        if not (first or piece.text or piece.parts or piece.scores or piece.finish_reason):
+            return b""
+        chunk = self._chunk(self._choice(piece, first=first))
+        if piece.finish_reason is not None:
+            chunk |= self._trace(piece.index)
+        elif first and not (self._scored or self._usage_in_chunks):
+            plain = {"index": piece.index, **self._text_delta(msgspec.Raw(_GAP))}
+            plain |= {"logprobs": None, "finish_reason": None}
+            self._frames[piece.index] = event(self._chunk(plain)).split(_GAP)
+        self._begun.add(piece.index)
+        return event(chunk)
+
+    def ending(self) -> bytes:
+        done = b"data: [DONE]\n\n"
+        if not self._ends_with_usage:
+            return done
+        return event(self._head | {"choices": [], "usage": self._usage()}) + done
+
+    @abstractmethod
+    def _choice(self, piece: Piece, *, first: bool) -> Json: ...
+
+    @abstractmethod
+    def _text_delta(self, text: object) -> Json: ...
+
+    def _chunk(self, choice: Json) -> Json:
+        chunk = self._head | {"choices": [choice]}
+        if self._ends_with_usage:
+            chunk["usage"] = self._usage() if self._usage_in_chunks else None
+        return chunk
+
+    def _usage(self) -> Json:
+        used = self.reply.usage()
+        return {
+            "prompt_tokens": used.prompt_tokens,
+            "completion_tokens": used.completion_tokens,
+            "total_tokens": used.prompt_tokens + used.completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": used.cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": used.reasoning_tokens},
+        }
+
+
+def new_call_id() -> str:
+    return f"call_{secrets.token_hex(12)}"
+
+
+class ChatFormat(ChoicesFormat):
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def __init__(self, plan: Plan, body: ChatBody) -> None:
+        super().__init__(plan, body, scored=bool(body.logprobs))
+        self._uses_functions = bool(body.functions and not body.tools)
+        self._calls = [0] * len(self.reply.generations)
+
+    def _text_delta(self, text: object) -> Json:
+        return {"delta": {"content": text}}
+
+    def _choice(self, piece: Piece, *, first: bool) -> Json:
+        message = self._message(piece.index, piece.parts or [Part("content", piece.text)])
+        if first:
+            calls = "tool_calls" in message or "function_call" in message
+            message = {"role": "assistant", "content": None if calls else ""} | message
+        logprobs = None
+        if self._scored:
+            logprobs = {
+                "content": chat_logprobs(piece.scores, self.plan.vocabulary),
+                "refusal": None,
+            }
+        reason: str | None = piece.finish_reason
+        if reason == "tool_calls" and self._uses_functions:
+            reason = "function_call"
+        content = {"delta": message} if self.reply.streamed else {"message": message}
+        if not self.reply.streamed:
+            message["refusal"] = None
+        return {"index": piece.index, **content, "logprobs": logprobs, "finish_reason": reason}
+
+    def _message(self, index: int, parts: list[Part]) -> Json:
+        message: Json = {}
+        calls: list[Json] = []
+        for part in parts:
+            if part.kind == "call":
+                self._calls[index] += 1
+                function = {"name": part.text, "arguments": ""}
+                calls.append({"id": new_call_id(), "type": "function", "function": function})
+            elif part.kind == "arguments":
+                # Of a call that an earlier chunk began, if there is none here.
+                calls = calls or [{"function": {}}]
+                calls[-1]["function"]["arguments"] = part.text
+            elif part.kind == "reasoning":
+                # Clients know it by one name or the other.
+                message["reasoning_content"] = message["reasoning"] = part.text
+            elif part.text:
+                message["content"] = message.get("content", "") + part.text
+        if calls and self._uses_functions:
+            message["function_call"] = calls[0]["function"]
+        elif calls:
+            if self.reply.streamed:
+                for at, call in enumerate(calls, self._calls[index] - len(calls)):
+                    call["index"] = at
+            message["tool_calls"] = calls
+        return message
+
+
+class CompletionFormat(ChoicesFormat):
+    id_prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(self, plan: Plan, body: CompletionBody) -> None:
+        super().__init__(plan, body, scored=body.logprobs is not None)
+        self._n = body.n or 1
+        skip = body.skip_special_tokens is not False
+        # Decoded here, which for a long prompt is off the event loop.
+        self._echoes = [
+            each if isinstance(each, str) else plan.vocabulary.decode(each, skip_special=skip)
+            for each in (plan.prompts if body.echo else [])
+        ]
+
+    def _text_delta(self, text: object) -> Json:
+        return {"text": text}
+
+    def _choice(self, piece: Piece, *, first: bool) -> Json:
+        echo = self._echoes[piece.index // self._n] if self._echoes else ""
+        logprobs = None
+        if self._scored:
+            scores = [s._replace(offset_chars=s.offset_chars + len(echo)) for s in piece.scores]
+            scores_prompt = first and bool(self._echoes)
+            if scores_prompt:
+                scores = self._prompt_scores(piece.index, echo) + scores
+            logprobs = completion_logprobs(scores, self.plan.vocabulary)
+            if scores_prompt:
+                # Nothing comes before the first token to predict it.
+                logprobs["token_logprobs"][0] = logprobs["top_logprobs"][0] = None
+        return {
+            "index": piece.index,
+            "text": echo + piece.text if first else piece.text,
+            "logprobs": logprobs,
+            "finish_reason": piece.finish_reason,
+        }
+
+    def _prompt_scores(self, index: int, echo: str) -> list[Scored]:
+        job, vocabulary = self.reply.generations[index].job, self.plan.vocabulary
+        detokenizer = Detokenizer(vocabulary, vocabulary.hidden)
+        scores, offset_chars = [], 0
+        prompt = order_tokens(job.template)[: job.template.prompt_tokens]
+        for token, logprobs in zip(prompt, [TokenLogprobs(), *job.prompt_logprobs], strict=True):
+            scores.append(Scored.of(token, offset_chars, logprobs))
+            offset_chars += len(detokenizer.push(token))
+            # A special token is in the echo if the client spelled it, and not if it was added.
+            if token in vocabulary.hidden:
+                spelled = vocabulary.spelling(token)[0]
+                offset_chars += len(spelled) if echo.startswith(spelled, offset_chars) else 0
+        return scores

@@ -1,0 +1,112 @@
+"""The grammar that holds a reply to what its request asks for. Workers compile it."""
+
+import re
+from dataclasses import dataclass
+
+import msgspec
+from tokenizers import Tokenizer
+
+from protocol.errors import RequestError
+from protocol.worker_pb2 import Grammar
+from router.api.options import Json, Options, StructuredOutputs, unsupported
+from router.api.reading import JsonGauge, parse_embedded
+from router.api.tools import ToolUse, moved_schema
+from router.text.dialects import ThoughtTags
+
+MAX_GRAMMAR_BYTES = 256 << 10
+_REGEX_SYNTAX = re.compile(r"[\\.+*?()|\[\]{}^$]")
+
+
+@dataclass(frozen=True, slots=True)
+class Constraint:
+    # The parameter that asks for it.
+    param: str
+    # A JSON schema, or else a regular expression.
+    rule: Json | str
+
+    def grammar(self) -> Grammar:
+        if self.rule == {"type": "object"}:
+            return Grammar(json_object=True)
+        if isinstance(self.rule, str):
+            return Grammar(regex=self._text())
+        return Grammar(json_schema=self._text())
+
+    def grammar_after_thought(
+        self, tags: ThoughtTags, tokenizer: Tokenizer, *, opened: bool
+    ) -> Grammar:
+        """The model may reason freely first. Only for a schema."""
+        opener, closer = map(tokenizer.token_to_id, (tags.opener, tags.closer))
+        if opener is None or closer is None:
+            begin, end = (msgspec.json.encode(tag).decode() for tag in (tags.opener, tags.closer))
+            thought = f"thought[lazy]: TEXT {end}"
+        else:
+            begin, thought = f"<[{opener}]>", f"thought: TEXT <[{closer}]>"
+        lead = "thought" if opened else f"({begin} thought)?"
+        rules = [f"start: {lead} SPACE? answer", thought, "TEXT: /(?s:.*)/", r"SPACE: /[ \n]{1,4}/"]
+        return Grammar(lark="\n".join([*rules, f"answer: %json {self._text()}"]))
+
+    def _text(self) -> str:
+        data = self.rule.encode() if isinstance(self.rule, str) else msgspec.json.encode(self.rule)
+        if len(data) > MAX_GRAMMAR_BYTES:
+            message = f"{self.param} makes a grammar of more than {MAX_GRAMMAR_BYTES >> 10} KiB"
+            raise RequestError(message, param=self.param)
+        return data.decode()
+
+
+def read_constraint(body: Options) -> Constraint | None:
+    asked = [Constraint("response_format", rule) for rule in _response_format(body)]
+    if (given := body.structured_outputs) is not None:
+        if given.grammar or given.structural_tag:
+            raise unsupported("structured_outputs", " with a grammar or a structural tag")
+        asked += _constraints(given, "structured_outputs")
+    if body.guided_json is not None or body.guided_regex is not None or body.guided_choice:
+        older = StructuredOutputs(body.guided_json, None, body.guided_regex, body.guided_choice)
+        asked += _constraints(older, None)
+    if len(asked) > 1:
+        message = f"a reply cannot follow both {asked[0].param} and {asked[1].param}"
+        raise RequestError(message, param=asked[1].param)
+    return asked[0] if asked else None
+
+
+def call_constraint(use: ToolUse, arguments_key: str, answer: Constraint | None) -> Constraint:
+    """Calls as plain JSON, which every engine can enforce; or else the answer, if one is given."""
+    schema = use.call_schema(arguments_key)
+    if answer is not None:
+        if isinstance(answer.rule, str):
+            raise unsupported(answer.param, " together with tools, but for a JSON schema")
+        schema["$defs"]["answer"] = moved_schema(answer.rule, "#/$defs/answer")
+        schema["anyOf"].append({"$ref": "#/$defs/answer"})
+        return Constraint(answer.param, schema)
+    if not use.one_call:
+        schema |= {"type": "array", "items": {"anyOf": schema.pop("anyOf")}, "minItems": 1}
+    if not any(function.strict for function in use.callable):
+        # OpenAI takes any schema for a tool that is not strict, so clients send such.
+        schema["x-guidance"] = {"lenient": True}
+    return Constraint("tool_choice", schema)
+
+
+def _response_format(body: Options) -> list[Json]:
+    if (given := body.response_format) is None or given.type == "text":
+        return []
+    if given.type == "json_object":
+        return [{"type": "object"}]
+    if given.json_schema is None:
+        raise RequestError("response_format lacks its json_schema", param="response_format")
+    return [given.json_schema.schema or {}]
+
+
+def _constraints(given: StructuredOutputs, param: str | None) -> list[Constraint]:
+    rules: dict[str, Json | str] = {}
+    if isinstance(given.json, str):
+        if (schema := parse_embedded(given.json, JsonGauge())) is None:
+            raise RequestError("the schema is not a JSON object", param=param or "guided_json")
+        rules["json"] = schema
+    elif given.json is not None:
+        rules["json"] = given.json
+    if given.json_object:
+        rules["json_object"] = {"type": "object"}
+    if given.regex is not None:
+        rules["regex"] = given.regex
+    if given.choice:
+        rules["choice"] = "|".join(_REGEX_SYNTAX.sub(r"\\\g<0>", each) for each in given.choice)
+    return [Constraint(param or f"guided_{kind}", rule) for kind, rule in rules.items()]

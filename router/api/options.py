@@ -1,0 +1,116 @@
+"""The parameters that every generating route shares: OpenAI's, and those that vLLM adds.
+
+Null means absent, and an unknown field is ignored.
+"""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from protocol.errors import RequestError
+
+MAX_STOP_STRINGS = 64
+MAX_STOP_CHARS = 1024
+MAX_N = 128
+MAX_LOGIT_BIASES = 4096
+
+Json = dict[str, Any]
+TokenCount = Annotated[int, Meta(ge=0, le=1 << 30)]
+PositiveTokenCount = Annotated[int, Meta(ge=1, le=1 << 30)]
+Fraction = Annotated[float, Meta(ge=0, le=1)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+TopCount = Annotated[int, Meta(ge=0, le=20)]
+StopString = Annotated[str, Meta(max_length=MAX_STOP_CHARS)]
+LogitBias = Annotated[
+    dict[TokenCount, Annotated[float, Meta(ge=-100, le=100)]], Meta(max_length=MAX_LOGIT_BIASES)
+]
+# The type of a field that would change the reply, and is read only in order to be refused.
+Refused = Annotated[Any, Meta(description="Not supported.")]
+
+
+def unsupported(param: str, advice: str = "") -> RequestError:
+    message = f"{param} is not supported{advice}"
+    return RequestError(message, param=param, code="unsupported_parameter")
+
+
+class StreamOptions(Struct):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class JsonSchema(Struct):
+    schema: Json | None = None
+
+
+class ResponseFormat(Struct):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+
+class StructuredOutputs(Struct):
+    json: Json | str | None = None
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: Annotated[list[str], Meta(min_length=1)] | None = None
+    grammar: Refused = None
+    structural_tag: Refused = None
+
+
+class Options(Struct, kw_only=True):
+    model: str | None = None
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    n: Annotated[int, Meta(ge=1, le=MAX_N)] | None = None
+    min_tokens: TokenCount | None = None
+    temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
+    top_p: Fraction | None = None
+    # Both 0 and -1 are in use for "all".
+    top_k: Annotated[int, Meta(ge=-1)] | None = None
+    min_p: Fraction | None = None
+    seed: int | None = None
+    stop: StopString | Annotated[list[StopString], Meta(max_length=MAX_STOP_STRINGS)] | None = None
+    stop_token_ids: Annotated[list[TokenCount], Meta(max_length=MAX_STOP_STRINGS)] | None = None
+    include_stop_str_in_output: bool | None = None
+    ignore_eos: bool | None = None
+    skip_special_tokens: bool | None = None
+    truncate_prompt_tokens: Annotated[int, Meta(ge=-1, le=1 << 30)] | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    repetition_penalty: Annotated[float, Meta(gt=0, le=2)] | None = None
+    logit_bias: LogitBias | None = None
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: Json | str | None = None
+    guided_regex: str | None = None
+    guided_choice: Annotated[list[str], Meta(min_length=1)] | None = None
+    cache_salt: Annotated[str, Meta(max_length=1024)] | None = None
+    # As in vLLM, a larger number goes later.
+    priority: Annotated[int, Meta(ge=-(1 << 30), le=1 << 30)] | None = None
+    best_of: int | None = None
+    use_beam_search: Refused = None
+    guided_grammar: Refused = None
+    bad_words: Refused = None
+    allowed_token_ids: Refused = None
+    logits_processors: Refused = None
+    prompt_logprobs: Refused = None
+    return_token_ids: Refused = None
+
+    # Filled in for each class on first use.
+    _refused: ClassVar[dict[type, list[str]]] = {}
+
+    def __post_init__(self) -> None:
+        if (names := self._refused.get(type(self))) is None:
+            fields = msgspec.structs.fields(self)
+            names = self._refused[type(self)] = [f.name for f in fields if f.type == Refused]
+        for name in names:
+            # Clients send these empty or false as a matter of course.
+            if getattr(self, name):
+                raise unsupported(name)
+        if self.best_of not in (None, 1, self.n):
+            raise unsupported("best_of", " unless it equals n")
+
+    @property
+    def stop_strings(self) -> list[str]:
+        stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
+        return [stop for stop in stops if stop]

@@ -1,0 +1,156 @@
+"""From a request's body to a reply that is ready to start. It blocks; any thread may call it."""
+
+import random
+from dataclasses import dataclass, field
+
+from protocol.errors import RequestError
+from protocol.worker_pb2 import WorkOrder
+from router.api.bodies import ChatBody, CompletionBody
+from router.api.catalog import Catalog
+from router.api.chat_prompts import ChatPrompts
+from router.api.grammars import read_constraint
+from router.api.options import Options
+from router.api.orders import OrderBuilder
+from router.dispatcher import Dispatcher
+from router.generation import Choice, Reply
+from router.refusals import too_long
+from router.settings import RouterSpec
+from router.tenants.tenant import Tenant
+from router.text.codec import Codec, TooManyTokens
+from router.text.detokenizer import Detokenizer
+from router.text.reply_parser import ReplyParser
+from router.text.stop_strings import StopStrings
+from router.text.vocabulary import Vocabulary
+
+# Over all of a request's choices, each of which has a copy of its prompt.
+MAX_REQUEST_TOKENS = 8 << 20
+# For a text that is only counted, or cut down, and so may be longer than the context.
+MAX_TOKENIZED_TOKENS = 1 << 18
+# OpenAI's default on /v1/completions. A chat reply may fill the context.
+_DEFAULT_COMPLETION_TOKENS = 16
+# Enough of a prompt to tell whether its continuation starts with a space.
+_CONTEXT_TOKENS = 8
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    reply: Reply
+    model: str
+    vocabulary: Vocabulary
+    # Each prompt as the client sent it.
+    prompts: list[str | list[int]] = field(default_factory=list)
+    grammar_param: str | None = None
+
+
+class Planner:
+    def __init__(
+        self, spec: RouterSpec, codec: Codec, catalog: Catalog, dispatcher: Dispatcher
+    ) -> None:
+        self.chat_prompts = ChatPrompts(codec, catalog, spec.api)
+        self.orders = OrderBuilder(codec, catalog, spec.max_context_tokens, random.Random())
+        self.max_tokenized_tokens = max(MAX_TOKENIZED_TOKENS, spec.max_context_tokens)
+        self._spec = spec
+        self._codec = codec
+        self._dispatcher = dispatcher
+
+    def chat(self, body: ChatBody, tenant: Tenant) -> Plan:
+        top_logprobs = (body.top_logprobs or 0) if body.logprobs else None
+        shared = self.orders.shared(body, tenant, top_logprobs)
+        max_tokens = body.max_completion_tokens or body.max_tokens or 0
+        try:
+            prompt = self.chat_prompts.build(body, self._limit_tokens(body))
+        except TooManyTokens as error:
+            raise self._too_long(error, max_tokens) from None
+        if prompt.grammar is not None:
+            shared.grammar.CopyFrom(prompt.grammar)
+        tokens = self._truncated(prompt.tokens, body, max_tokens)
+        _check_size(len(tokens), body)
+        shape = prompt.shape
+        hidden = self.chat_prompts.hidden_from_parser if shape else self._codec.vocabulary.hidden
+        context = tokens[-_CONTEXT_TOKENS:] if body.continue_final_message else []
+        choices = []
+        for order in self.orders.for_prompt(shared, body, tokens, max_tokens):
+            choices.append(choice := self._choice(order, body, hidden, context))
+            choice.parser = ReplyParser(shape) if shape else None
+        return self._plan(body, tenant, choices, [], prompt.grammar_param)
+
+    def completion(self, body: CompletionBody, tenant: Tenant) -> Plan:
+        shared = self.orders.shared(body, tenant, body.logprobs)
+        shared.sampling.prompt_logprobs = bool(body.echo) and body.logprobs is not None
+        if (constraint := read_constraint(body)) is not None:
+            shared.grammar.CopyFrom(constraint.grammar())
+        choices: list[Choice] = []
+        prompts, total_tokens = body.prompts(), 0
+        for at, prompt in enumerate(prompts):
+            whole = self._encode(prompt, body) if isinstance(prompt, str) else prompt
+            tokens = self._truncated(whole, body, body.max_tokens or 0)
+            prompts[at] = prompt if len(tokens) == len(whole) else tokens
+            _check_size(total_tokens := total_tokens + len(tokens), body)
+            max_tokens = self._completion_tokens(body, len(tokens))
+            for order in self.orders.for_prompt(shared, body, tokens, max_tokens):
+                hidden, context = self._codec.vocabulary.hidden, tokens[-_CONTEXT_TOKENS:]
+                choices.append(choice := self._choice(order, body, hidden, context))
+                choice.silent = body.max_tokens == 0
+        return self._plan(body, tenant, choices, prompts, constraint.param if constraint else None)
+
+    def _encode(self, prompt: str, body: CompletionBody) -> list[int]:
+        special = body.add_special_tokens is not False
+        try:
+            return self._codec.encode(prompt, self._limit_tokens(body), add_special_tokens=special)
+        except TooManyTokens as error:
+            raise self._too_long(error, body.max_tokens or 0) from None
+
+    def _completion_tokens(self, body: CompletionBody, prompt_tokens: int) -> int:
+        if body.max_tokens is not None:
+            return max(1, body.max_tokens)
+        room_tokens = max(0, self._spec.max_context_tokens - prompt_tokens)
+        return min(max(_DEFAULT_COMPLETION_TOKENS, body.min_tokens or 0), room_tokens)
+
+    def _limit_tokens(self, body: Options) -> int:
+        truncates = body.truncate_prompt_tokens
+        return self.max_tokenized_tokens if truncates else self._spec.max_context_tokens
+
+    def _truncated(self, tokens: list[int], body: Options, max_tokens: int) -> list[int]:
+        if not (kept_tokens := body.truncate_prompt_tokens):
+            return tokens
+        if kept_tokens == -1:
+            kept_tokens = max(1, self._spec.max_context_tokens - max(1, max_tokens))
+        return tokens[-kept_tokens:]
+
+    def _too_long(self, error: TooManyTokens, max_tokens: int) -> RequestError:
+        return too_long(f"at least {error.least_tokens}", max_tokens, self._spec.max_context_tokens)
+
+    def _choice(
+        self, order: WorkOrder, body: Options, hidden: frozenset[int], context: list[int]
+    ) -> Choice:
+        vocabulary = self._codec.vocabulary
+        if body.skip_special_tokens is False:
+            hidden = vocabulary.unnamed
+        choice = Choice(order, Detokenizer(vocabulary, hidden, context))
+        if stops := body.stop_strings:
+            choice.stops = StopStrings(stops, keep_match=bool(body.include_stop_str_in_output))
+        return choice
+
+    def _plan(
+        self,
+        body: Options,
+        tenant: Tenant,
+        choices: list[Choice],
+        prompts: list[str | list[int]],
+        grammar_param: str | None,
+    ) -> Plan:
+        reply = Reply(
+            self._dispatcher,
+            choices,
+            tenant.usage,
+            choices_per_prompt=body.n or 1,
+            max_unread_tokens=self._spec.api.max_unread_tokens if body.stream else None,
+        )
+        model = body.model or self._spec.served_name
+        return Plan(reply, model, self._codec.vocabulary, prompts, grammar_param)
+
+
+def _check_size(prompt_tokens: int, body: Options) -> None:
+    if prompt_tokens * (body.n or 1) > MAX_REQUEST_TOKENS:
+        message = f"the prompts times n have more than {MAX_REQUEST_TOKENS} tokens"
+        raise RequestError(message, param="n" if body.n else "prompt")

@@ -1,0 +1,121 @@
+"""Reads a JSON body within limits that keep its parsing short and small."""
+
+import asyncio
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import accumulate
+from typing import Any, TypeVar
+
+import msgspec
+from starlette.requests import Request
+
+from protocol.errors import RequestError
+
+# A million tokens of escaped text fit.
+MAX_BODY_BYTES = 16 << 20
+MAX_DEPTH = 128
+# The parser holds the GIL, and each of these is an object to it. 16 MiB of `[]` would take seconds.
+MAX_STRINGS_AND_CONTAINERS = 250_000
+MAX_VALUES = 2_000_000
+
+_CHUNK_BYTES = 1 << 16
+_DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+_ALL_BUT_BRACKETS = bytes(set(range(256)).difference(b"[{]}"))
+_NAMED = re.compile(r"at `\$\.(\w+)|missing required field `(\w+)`$")
+
+T = TypeVar("T")
+
+
+class JsonGauge:
+    """Measures JSON a chunk at a time without building it, and refuses what is over a limit."""
+
+    def __init__(self) -> None:
+        self._objects = self._values = 0
+        self.next_document()
+
+    def next_document(self) -> None:
+        """The counts go on, so that the limits hold for all the documents together."""
+        self._quoted = False
+        self._open_escape = b""
+        self._depth = 0
+
+    def feed(self, chunk: bytes) -> None:
+        chunk = (self._open_escape + chunk).replace(b"\\\\", b"").replace(b'\\"', b"")
+        self._open_escape = b"\\" if chunk.endswith(b"\\") else b""
+        stretches = chunk.split(b'"')
+        unquoted = b"".join(stretches[self._quoted :: 2])
+        self._objects += (len(stretches) - self._quoted) // 2
+        self._quoted ^= len(stretches) % 2 == 0
+        steps = unquoted.translate(_DEPTH_STEPS, _ALL_BUT_BRACKETS)
+        opened = steps.count(1)
+        self._objects += opened
+        self._values += unquoted.count(b",")
+        if self._objects > MAX_STRINGS_AND_CONTAINERS:
+            raise _too_large(f"{MAX_STRINGS_AND_CONTAINERS} strings, arrays and objects")
+        if self._values > MAX_VALUES:
+            raise _too_large(f"{MAX_VALUES} values")
+        if self._depth + opened > MAX_DEPTH:
+            depths = accumulate(memoryview(steps).cast("b"), initial=self._depth)
+            if max(depths) > MAX_DEPTH:
+                raise RequestError(f"the JSON is nested more than {MAX_DEPTH} deep")
+        self._depth += 2 * opened - len(steps)
+
+
+async def read_body(request: Request, timeout_s: float) -> bytearray:
+    stated = request.headers.get("content-length", "")
+    if stated.isdecimal() and int(stated) > MAX_BODY_BYTES:
+        raise _too_large(f"{MAX_BODY_BYTES >> 20} MiB")
+    body, gauge = bytearray(), JsonGauge()
+    try:
+        async with asyncio.timeout(timeout_s):
+            while (message := await request.receive())["type"] == "http.request":
+                body += (chunk := message.get("body", b""))
+                if len(body) > MAX_BODY_BYTES:
+                    raise _too_large(f"{MAX_BODY_BYTES >> 20} MiB")
+                gauge.feed(chunk)
+                if not message.get("more_body"):
+                    return body
+    except TimeoutError:
+        late = f"the body did not arrive within {timeout_s:g} s"
+        raise RequestError(late, status=408, code="slow_client") from None
+    raise RequestError("the client has gone", status=499)
+
+
+def parse_body(data: bytearray, kind: type[T]) -> T:
+    try:
+        with naming_the_field():
+            return msgspec.json.decode(data.removeprefix(b"\xef\xbb\xbf"), type=kind)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise RequestError(f"the body is not valid JSON: {error}") from None
+
+
+def parse_embedded(text: str, gauge: JsonGauge) -> dict[str, Any] | None:
+    """An object that a body holds as a string; None if the string is something else."""
+    data = text.encode()
+    gauge.next_document()
+    for start in range(0, len(data), _CHUNK_BYTES):
+        gauge.feed(data[start : start + _CHUNK_BYTES])
+    try:
+        return msgspec.json.decode(data, type=dict[str, Any])
+    except msgspec.DecodeError:
+        return None
+
+
+@contextmanager
+def naming_the_field(param: str | None = None) -> Iterator[None]:
+    """For a body, or for the value of its field `param`."""
+    try:
+        yield
+    except msgspec.ValidationError as error:
+        if param is not None:
+            raise RequestError(
+                f"{param}: {error}".replace("`$", f"`{param}"), param=param
+            ) from None
+        named = _NAMED.search(str(error)[-1000:])
+        param = (named[1] or named[2]) if named else None
+        raise RequestError(str(error).replace("`$.", "`"), param=param) from None
+
+
+def _too_large(limit: str) -> RequestError:
+    return RequestError(f"the body has more than {limit}", status=413, code="request_too_large")

@@ -1,0 +1,131 @@
+"""The body of a Responses request, and the chat request that means the same."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from protocol.errors import RequestError
+from router.api.bodies import ChatBody, ChatOptions
+from router.api.messages import Content, FunctionCall, Message, ToolCall, text_of
+from router.api.options import (
+    Json,
+    JsonSchema,
+    PositiveTokenCount,
+    Refused,
+    ResponseFormat,
+    unsupported,
+)
+
+# What the chat request calls a parameter, and what this one does.
+PARAM_NAMES = {"messages": "input", "prompt": "input", "response_format": "text"}
+
+
+class Item(Struct):
+    type: Literal["message", "function_call", "function_call_output", "reasoning"] = "message"
+    role: Literal["system", "developer", "user", "assistant"] | None = None
+    content: Content = None
+    call_id: str | None = None
+    name: str | None = None
+    arguments: str | None = None
+    output: Content = None
+
+
+class TextFormat(Struct, omit_defaults=True):
+    type: Literal["text", "json_object", "json_schema"]
+    name: str = "response"
+    schema: Json | None = None
+    strict: bool | None = None
+
+
+class Text(Struct):
+    format: TextFormat | None = None
+
+
+class Reasoning(Struct):
+    effort: str | None = None
+
+
+class ResponsesBody(ChatOptions, kw_only=True):
+    input: str | list[Item]
+    instructions: str | None = None
+    max_output_tokens: PositiveTokenCount | None = None
+    text: Text | None = None
+    reasoning: Reasoning | None = None
+    include: list[str] | None = None
+    metadata: dict[str, str] | None = None
+    # These need state that outlives a request.
+    previous_response_id: Refused = None
+    conversation: Refused = None
+    background: Refused = None
+    prompt: Refused = None
+
+    @property
+    def scored(self) -> bool:
+        return bool(self.top_logprobs) or "message.output_text.logprobs" in (self.include or [])
+
+    def as_chat(self) -> ChatBody:
+        if self.n not in (None, 1):
+            raise unsupported("n", " on this route")
+        fields: dict[str, Any] = {f: getattr(self, f) for f in ChatOptions.__struct_fields__}
+        fields["tools"] = [_chat_tool(tool, "tools") for tool in self.tools or []]
+        if isinstance(self.tool_choice, dict):
+            fields["tool_choice"] = _chat_tool_choice(self.tool_choice)
+        if self.text is not None and (given := self.text.format) is not None:
+            fields["response_format"] = ResponseFormat(given.type, JsonSchema(given.schema))
+        return ChatBody(
+            messages=self._messages(),
+            max_tokens=self.max_output_tokens,
+            logprobs=self.scored,
+            reasoning_effort=self.reasoning.effort if self.reasoning else None,
+            **fields,
+        )
+
+    def _messages(self) -> list[Message]:
+        messages = [Message("system", self.instructions)] if self.instructions else []
+        items = (
+            [Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input
+        )
+        for item in items:
+            _add_item(messages, item)
+        if not messages:
+            raise RequestError("input is empty", param="input")
+        return messages
+
+
+def _add_item(messages: list[Message], item: Item) -> None:
+    """Reasoning, text and calls are items apart here, and one message to a template."""
+    if item.type == "function_call_output":
+        messages.append(Message("tool", item.output, tool_call_id=item.call_id))
+        return
+    if item.type == "message" and item.role != "assistant":
+        if item.role is None:
+            raise RequestError("a message in input lacks its role", param="input")
+        messages.append(Message(item.role, item.content))
+        return
+    joins = bool(messages) and messages[-1].role == "assistant"
+    if not joins or (item.type != "function_call" and messages[-1].content):
+        messages.append(Message("assistant"))
+    turn = messages[-1]
+    if item.type == "message":
+        turn.content = item.content
+    elif item.type == "reasoning":
+        turn.reasoning_content = text_of(item.content)
+    elif item.name is None:
+        raise RequestError("a function_call in input lacks its name", param="input")
+    else:
+        turn.tool_calls = turn.tool_calls or []
+        turn.tool_calls.append(ToolCall(FunctionCall(item.name, item.arguments), item.call_id))
+
+
+def _chat_tool(tool: Any, param: str) -> Json:
+    if not isinstance(tool, dict) or tool.get("type") != "function":
+        raise unsupported(param, " but for functions")
+    function = {key: value for key, value in tool.items() if key != "type" and value is not None}
+    return {"type": "function", "function": function}
+
+
+def _chat_tool_choice(choice: Json) -> Json:
+    if choice.get("type") != "allowed_tools" or not isinstance(choice.get("tools"), list):
+        return _chat_tool(choice, "tool_choice")
+    tools = [_chat_tool(tool, "tool_choice") for tool in choice["tools"]]
+    return {"type": "allowed_tools", "allowed_tools": choice | {"tools": tools}}

@@ -1,0 +1,80 @@
+"""/tokenize and /detokenize, as vLLM has them."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from protocol.errors import RequestError
+from router.api.bodies import ChatBody, ToolList
+from router.api.catalog import Catalog
+from router.api.messages import Message
+from router.api.options import Json, TokenCount
+from router.api.planner import Planner
+from router.text.codec import Codec, TooManyTokens
+
+
+class TokenizeBody(Struct):
+    model: str | None = None
+    prompt: str | None = None
+    add_special_tokens: bool | None = None
+    messages: Annotated[list[Message], Meta(min_length=1)] | None = None
+    tools: ToolList | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    chat_template_kwargs: Json | None = None
+    return_token_strs: bool | None = None
+
+
+class DetokenizeBody(Struct):
+    tokens: list[TokenCount]
+    model: str | None = None
+
+
+class Tokenizing:
+    def __init__(
+        self, codec: Codec, catalog: Catalog, planner: Planner, max_context_tokens: int
+    ) -> None:
+        self._codec = codec
+        self._catalog = catalog
+        self._planner = planner
+        self._limit_tokens = planner.max_tokenized_tokens
+        self._max_context_tokens = max_context_tokens
+
+    def tokenize(self, body: TokenizeBody) -> Json:
+        self._catalog.adapter(body.model)
+        try:
+            tokens = self._tokens(body)
+        except TooManyTokens:
+            raise self._too_many("prompt" if body.messages is None else "messages") from None
+        names = map(self._codec.tokenizer.id_to_token, tokens)
+        return {
+            "count": len(tokens),
+            "max_model_len": self._max_context_tokens,
+            "tokens": tokens,
+            "token_strs": list(names) if body.return_token_strs else None,
+        }
+
+    def detokenize(self, body: DetokenizeBody) -> Json:
+        self._catalog.adapter(body.model)
+        if len(body.tokens) > self._limit_tokens:
+            raise self._too_many("tokens")
+        self._planner.orders.check_vocabulary(body.tokens, "tokens")
+        return {"prompt": self._codec.vocabulary.decode(body.tokens)}
+
+    def _tokens(self, body: TokenizeBody) -> list[int]:
+        if body.prompt is not None and body.messages is None:
+            special = body.add_special_tokens is not False
+            return self._codec.encode(body.prompt, self._limit_tokens, add_special_tokens=special)
+        if body.prompt is not None or body.messages is None:
+            raise RequestError("send either prompt or messages", param="prompt")
+        chat = ChatBody(
+            messages=body.messages,
+            tools=body.tools,
+            add_generation_prompt=body.add_generation_prompt,
+            continue_final_message=body.continue_final_message,
+            chat_template_kwargs=body.chat_template_kwargs,
+        )
+        return self._planner.chat_prompts.tokens(chat, self._limit_tokens)
+
+    def _too_many(self, param: str) -> RequestError:
+        return RequestError(f"this route takes up to {self._limit_tokens} tokens", param=param)

@@ -1,0 +1,110 @@
+"""Which tools a chat request offers, and which of them the model may or must call."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from protocol.errors import RequestError
+from router.api.bodies import ChatBody
+from router.api.options import Json
+from router.api.reading import naming_the_field
+
+_NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
+
+
+class Function(Struct):
+    name: Annotated[str, Meta(min_length=1, max_length=256)]
+    parameters: Json | None = None
+    strict: bool | None = None
+
+
+class _Tool(Struct):
+    function: Function
+    type: Literal["function"] = "function"
+
+
+class _Allowed(Struct):
+    tools: list[_Tool]
+    mode: Literal["auto", "required"] = "auto"
+
+
+class _AllowedChoice(Struct):
+    allowed_tools: _Allowed
+
+
+@dataclass(frozen=True, slots=True)
+class ToolUse:
+    # For the template.
+    offered: list[Json]
+    # Empty if the reply is not to call any.
+    callable: list[Function]
+    required: bool
+    one_call: bool
+
+    def call_schema(self, arguments_key: str) -> Json:
+        """Of one call. It has `$defs`, which belong at the root of whatever schema holds it."""
+        calls, definitions = [], {}
+        for at, function in enumerate(self.callable):
+            path = f"#/$defs/tool{at}"
+            parameters = {"type": "object"} | (function.parameters or _NO_PARAMETERS)
+            definitions[f"tool{at}"] = moved_schema(parameters, path)
+            properties = {"name": {"const": function.name}, arguments_key: {"$ref": path}}
+            calls.append(
+                {
+                    "type": "object",
+                    "properties": properties,
+                    "required": list(properties),
+                    "additionalProperties": False,
+                }
+            )
+        return {"anyOf": calls, "$defs": definitions}
+
+
+def read_tool_use(body: ChatBody) -> ToolUse | None:
+    """None if the request offers no tool."""
+    offered, choice, param = body.tools or [], body.tool_choice, "tools"
+    if body.functions and not offered:
+        offered = [{"type": "function", "function": each} for each in body.functions]
+        named = isinstance(body.function_call, dict)
+        choice = {"function": body.function_call} if named else body.function_call
+        param = "functions"
+    if not offered:
+        if choice not in (None, "none", "auto"):
+            raise RequestError("tool_choice needs tools", param="tool_choice")
+        return None
+    with naming_the_field(param):
+        functions = {t.function.name: t.function for t in msgspec.convert(offered, list[_Tool])}
+    if len(functions) < len(offered):
+        raise RequestError("two tools have the same name", param=param)
+    names, required = list(functions), choice == "required"
+    one_call = body.parallel_tool_calls is False or param == "functions"
+    with naming_the_field("tool_choice"):
+        if choice == "none":
+            names = []
+        elif isinstance(choice, dict) and choice.get("type") == "allowed_tools":
+            allowed = msgspec.convert(choice, _AllowedChoice).allowed_tools
+            names = list(dict.fromkeys(tool.function.name for tool in allowed.tools))
+            required = allowed.mode == "required"
+        elif isinstance(choice, dict):
+            names, required, one_call = [msgspec.convert(choice, _Tool).function.name], True, True
+    if not functions.keys() >= set(names) or (required and not names):
+        raise RequestError("tool_choice must name tools that the request has", param="tool_choice")
+    return ToolUse(offered, [functions[name] for name in names], required, one_call)
+
+
+def moved_schema(schema: Json, path: str) -> Json:
+    """The schema as it must read once it sits at `path` inside another."""
+
+    def move(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(move, value))
+        if not isinstance(value, dict):
+            return value
+        moved = {key: move(each) for key, each in value.items()}
+        if isinstance(target := value.get("$ref"), str) and target.partition("/")[0] == "#":
+            moved["$ref"] = path + target[1:]
+        return moved
+
+    return {key: value for key, value in move(schema).items() if key not in ("$schema", "$id")}

@@ -1,0 +1,125 @@
+"""Triton's generate extension, with the parameters of its TensorRT-LLM and vLLM backends."""
+
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from protocol.errors import RequestError
+from router.api.bodies import CompletionBody
+from router.api.formats import ReplyFormat, error_message, event
+from router.api.options import Json, unsupported
+from router.api.planner import Plan
+from router.api.reading import JsonGauge, naming_the_field, parse_embedded
+from router.generation import Piece
+
+VERSION = "1"
+# The TensorRT-LLM backend's names for ours. The vLLM backend's are ours already.
+_RENAMED = {
+    "text_input": "prompt",
+    "stop_words": "stop",
+    "random_seed": "seed",
+    "min_length": "min_tokens",
+    "num_return_sequences": "n",
+    "runtime_top_k": "top_k",
+    "runtime_top_p": "top_p",
+}
+# They ask for an output other than one text, or for an input other than one.
+_REFUSED = (
+    "return_log_probs",
+    "return_logprobs",
+    "logprobs",
+    "return_context_logits",
+    "return_generation_logits",
+    "embedding_bias_words",
+    "image",
+)
+
+
+class GenerateBody(Struct):
+    """For the OpenAPI document. Any parameter may also stand beside `text_input`."""
+
+    text_input: str
+    parameters: Json | None = None
+    sampling_parameters: Json | str | None = None
+
+
+class _Extras(Struct):
+    text_input: str
+    exclude_input_in_output: bool | None = None
+    end_id: int | None = None
+    beam_width: int | None = None
+
+
+def triton_error(error: RequestError) -> Json:
+    return {"error": error_message(error)}
+
+
+def as_completion(body: Json, model: str, *, stream: bool) -> tuple[CompletionBody, str]:
+    """The request that means the same, and the text that goes before the reply."""
+    given = _flattened(body)
+    with naming_the_field():
+        # Not strict: Triton's parameters often arrive as strings.
+        extras = msgspec.convert(given, _Extras, strict=False)
+    fields = {_RENAMED.get(key, key): value for key, value in given.items()}
+    for name in _REFUSED:
+        if fields.get(name):
+            raise unsupported(name, " on this route")
+    if extras.beam_width not in (None, 1):
+        raise unsupported("beam_width", " above 1")
+    if fields.get("bad_words") == [""]:
+        del fields["bad_words"]
+    # To TensorRT-LLM 0 means unset, and with nothing set it is greedy.
+    if fields.get("top_p") == 0:
+        del fields["top_p"]
+    if not any(fields.get(name) for name in ("top_k", "top_p")):
+        fields.setdefault("temperature", 0)
+    if extras.end_id is not None:
+        fields |= {"ignore_eos": True, "stop_token_ids": [extras.end_id] * (extras.end_id >= 0)}
+    fields |= {"prompt": extras.text_input, "model": model, "stream": stream, "echo": False}
+    with naming_the_field():
+        completion = msgspec.convert(fields, CompletionBody, strict=False, str_keys=True)
+    if completion.n not in (None, 1):
+        raise unsupported("n", " above 1 on this route")
+    repeats_input = not stream and not extras.exclude_input_in_output
+    return completion, extras.text_input if repeats_input else ""
+
+
+def _flattened(body: Json) -> Json:
+    given = dict(body)
+    for name in ("parameters", "sampling_parameters"):
+        nested: Any = given.pop(name, None) or {}
+        if isinstance(nested, str):
+            nested = parse_embedded(nested, JsonGauge())
+        if not isinstance(nested, dict):
+            raise RequestError(f"{name} must be an object", param=name)
+        given |= nested
+    return {key: value for key, value in given.items() if value not in (None, "")}
+
+
+class TritonFormat(ReplyFormat):
+    def __init__(self, plan: Plan, lead_text: str) -> None:
+        super().__init__(plan)
+        self._head = {"model_name": plan.model, "model_version": VERSION}
+        self._lead_text = lead_text
+
+    def whole(self, pieces: list[Piece]) -> Json:
+        return self._head | {"text_output": self._lead_text + pieces[0].text} | self._trace(0)
+
+    def events(self, piece: Piece) -> bytes:
+        if piece.finish_reason is not None:
+            return event(self.whole([piece]))
+        return event(self._head | {"text_output": piece.text}) if piece.text else b""
+
+    def failure(self, error: RequestError) -> bytes:
+        return event(triton_error(error))
+
+
+def model_metadata(name: str) -> Json:
+    return {
+        "name": name,
+        "versions": [VERSION],
+        "platform": "baton",
+        "inputs": [{"name": "text_input", "datatype": "BYTES", "shape": [1]}],
+        "outputs": [{"name": "text_output", "datatype": "BYTES", "shape": [-1]}],
+    }

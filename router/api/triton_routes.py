@@ -1,0 +1,82 @@
+"""Triton's /v2 routes."""
+
+from functools import partial
+
+from starlette.responses import Response
+
+from protocol.errors import RequestError
+from router.api.call import Call
+from router.api.catalog import Catalog
+from router.api.endpoint import Operation
+from router.api.openapi import baton_version
+from router.api.options import Json
+from router.api.planner import Planner
+from router.api.responses import json_response
+from router.api.serving import Serving
+from router.api.status import StatusRoutes
+from router.api.triton import (
+    VERSION,
+    GenerateBody,
+    TritonFormat,
+    as_completion,
+    model_metadata,
+    triton_error,
+)
+
+
+class TritonRoutes:
+    def __init__(
+        self, catalog: Catalog, planner: Planner, serving: Serving, status: StatusRoutes
+    ) -> None:
+        self._catalog = catalog
+        self._planner = planner
+        self._serving = serving
+        self._status = status
+        self._server = {"name": "baton", "version": baton_version(), "extensions": ["generate"]}
+
+    def operations(self) -> list[Operation]:
+        get = partial(Operation, "GET", error_format=triton_error)
+        probe = partial(get, access="anyone")
+        post = partial(Operation, "POST", body=GenerateBody, error_format=triton_error)
+        whole = self._serving.generating(Json, partial(self._generate, stream=False))
+        stream = self._serving.generating(Json, partial(self._generate, stream=True))
+        events = ("text/event-stream",)
+        # A name may hold slashes, so the longer paths go first.
+        models = ["/v2/models/{name:path}/versions/{version}", "/v2/models/{name:path}"]
+        return [
+            *(post(f"{m}/generate", "Complete a text", whole) for m in models),
+            *(
+                post(f"{m}/generate_stream", "Stream it", stream, media_types=events)
+                for m in models
+            ),
+            *(probe(f"{m}/ready", "Whether the model is served", self._ready) for m in models),
+            *(get(m, "Describe the model", self._describe_model) for m in models),
+            probe("/v2/health/live", "Whether the router lives", self._status.health),
+            probe("/v2/health/ready", "Whether requests can be served", self._status.ready),
+            get("/v2", "Describe the server", self._describe_server),
+        ]
+
+    def _generate(self, body: Json, call: Call, *, stream: bool) -> TritonFormat:
+        completion, lead_text = as_completion(body, self._model(call), stream=stream)
+        return TritonFormat(self._planner.completion(completion, call.tenant), lead_text)
+
+    async def _ready(self, call: Call) -> Response:
+        try:
+            self._model(call)
+        except RequestError:
+            # This route needs no key, so it does not list the names that there are.
+            raise RequestError("this model is not served here", status=404) from None
+        return await self._status.ready(call)
+
+    async def _describe_model(self, call: Call) -> Response:
+        return json_response(model_metadata(self._model(call)))
+
+    async def _describe_server(self, _call: Call) -> Response:
+        return json_response(self._server)
+
+    def _model(self, call: Call) -> str:
+        name: str = call.path_params["name"]
+        self._catalog.adapter(name)
+        if call.path_params.get("version", VERSION) != VERSION:
+            raise RequestError(f"the model's only version is {VERSION}", status=404)
+        return name

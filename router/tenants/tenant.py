@@ -1,0 +1,87 @@
+"""One tenant as a router sees it: its cache, its priority, and what it may still use. No I/O."""
+
+import hmac
+from collections.abc import Callable
+
+from protocol.errors import RequestError
+from router.tenants.settings import TenantSettings
+from router.tenants.usage import Usage
+
+
+class Tenant:
+    """A request calls `enter`, then `reserve` and `settle` if it has a prompt, then `leave`.
+
+    The token rate is a bucket that holds a minute's worth. A prompt is paid for before it runs and
+    a reply as it is written, into debt if need be: no reply is cut short.
+    """
+
+    def __init__(
+        self, settings: TenantSettings, namespace: bytes, clock: Callable[[], float]
+    ) -> None:
+        self.name = settings.name
+        self.admin = settings.admin
+        self.active_requests = 0
+        # Since the router started. Replies add their tokens as they come.
+        self.usage = Usage()
+        self._settings = settings
+        self._namespace = namespace
+        self._clock = clock
+        self._balance_tokens = float(settings.tokens_per_minute or 0)
+        self._balanced_at_s = clock()
+        self._paid_completion_tokens = 0
+
+    def cache_salt(self, callers_salt: str | None) -> str:
+        """A caller's salt leads to a part of this tenant's namespace, and can lead nowhere else."""
+        if not (self._namespace or callers_salt):
+            return ""
+        return hmac.digest(self._namespace, (callers_salt or "").encode(), "sha256")[:16].hex()
+
+    def priority(self, steps_back: int | None) -> int:
+        """A request can give way to others. Only where there are no tenants can it push ahead."""
+        steps_back = steps_back or 0
+        return self._settings.priority - (max(0, steps_back) if self._namespace else steps_back)
+
+    def enter(self) -> None:
+        """Raises the 429 before the request has cost anything."""
+        most = self._settings.max_concurrent_requests
+        if most is not None and self.active_requests >= most:
+            raise _limited(f"{self.name} may have {most} requests under way at once", 1)
+        self._require(1)
+        self.active_requests += 1
+
+    def leave(self) -> None:
+        self.active_requests -= 1
+
+    def reserve(self, prompt_tokens: int) -> None:
+        self._require(prompt_tokens)
+        self._balance_tokens -= prompt_tokens
+
+    def settle(self, reserved_tokens: int, used: Usage) -> None:
+        """A prompt that never ran is given back."""
+        self.usage.prompt_tokens += used.prompt_tokens
+        self.usage.cached_tokens += used.cached_tokens
+        self._balance_tokens += reserved_tokens - used.prompt_tokens
+        self._update_balance()
+
+    def _require(self, tokens: int) -> None:
+        if (per_minute := self._settings.tokens_per_minute) is None:
+            return
+        self._update_balance()
+        # A prompt that is larger than the bucket runs when the bucket is full.
+        if (lacking := min(tokens, per_minute) - self._balance_tokens) > 0:
+            message = f"{self.name} may use {per_minute} tokens a minute"
+            raise _limited(message, 60 * lacking / per_minute)
+
+    def _update_balance(self) -> None:
+        if (per_minute := self._settings.tokens_per_minute) is None:
+            return
+        now_s, written = self._clock(), self.usage.completion_tokens
+        earned = (now_s - self._balanced_at_s) * per_minute / 60
+        spent = written - self._paid_completion_tokens
+        self._balance_tokens = min(per_minute, self._balance_tokens + earned - spent)
+        self._balanced_at_s, self._paid_completion_tokens = now_s, written
+
+
+def _limited(limit: str, wait_s: float) -> RequestError:
+    message = f"rate limit reached: tenant {limit}"
+    return RequestError(message, status=429, code="rate_limit_exceeded", retry_after_s=wait_s)

@@ -1,0 +1,102 @@
+"""Keeps a message that spells a control token from becoming that token, and forging a turn.
+
+Before a conversation is rendered, each such spelling in it is broken by a separator. A tokeniser
+looks for its added tokens first and normalises afterwards, so one whose normaliser removes the
+separator finds the template's own control tokens, and reads the spellings as ordinary text.
+"""
+
+import re
+import secrets
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
+
+from tokenizers import AddedToken, Tokenizer, normalizers
+
+from router.text.chat_template import Conversation
+
+# Digits pass unchanged through `tojson`, `upper` and `trim`. Random, so that no text has it.
+_SEPARATOR = str(10**19 + secrets.randbelow(9 * 10**19))
+# A model writes these itself, and templates look for them in its earlier replies.
+_IN_REPLIES = {"<think>", "</think>", "<tool_call>", "</tool_call>"}
+
+
+class TooManySpellings(Exception):
+    pass
+
+
+class ControlTokens:
+    def __init__(self, tokenizer: Tokenizer, template_source: str) -> None:
+        added = [token for _, token in sorted(tokenizer.get_added_tokens_decoder().items())]
+        # Some models leave the tokens that frame turns and tool results unmarked.
+        spellings = {
+            token.content
+            for token in added
+            if token.special or (token.content[0] in "<[" and token.content in template_source)
+        }
+        self._in_prompts = _first_chars(spellings)
+        self._in_replies = _first_chars(spellings - _IN_REPLIES)
+        # For text that `disarm` has changed. It shares the model, and so costs little memory.
+        self.tokenizer = Tokenizer(tokenizer.model)
+        steps = [normalizers.Replace(_SEPARATOR, ""), tokenizer.normalizer]
+        self.tokenizer.normalizer = normalizers.Sequence([s for s in steps if s is not None])
+        self.tokenizer.pre_tokenizer = tokenizer.pre_tokenizer
+        self.tokenizer.add_tokens(
+            [_unnormalized(token) if token.content in spellings else token for token in added]
+        )
+
+    def disarm(self, conversation: Conversation, most: int) -> Conversation | None:
+        """None if it spells no control token. Raises TooManySpellings above `most`."""
+        found = 0
+
+        def separate(match: re.Match[str]) -> str:
+            nonlocal found
+            if (found := found + 1) > most:
+                raise TooManySpellings
+            return match[0] + _SEPARATOR
+
+        def walk(value: Any, pattern: re.Pattern[str]) -> Any:
+            if isinstance(value, str):
+                return pattern.sub(separate, value)
+            if isinstance(value, dict):
+                return {pattern.sub(separate, key): walk(v, pattern) for key, v in value.items()}
+            return [walk(each, pattern) for each in value] if isinstance(value, list) else value
+
+        messages = [
+            walk(each, self._in_replies if each["role"] == "assistant" else self._in_prompts)
+            for each in conversation.messages
+        ]
+        tools = walk(conversation.tools, self._in_prompts)
+        variables = walk(conversation.variables, self._in_prompts)
+        if not found:
+            return None
+        return replace(conversation, messages=messages, tools=tools, variables=variables)
+
+
+def _unnormalized(token: AddedToken) -> AddedToken:
+    """A normalised token is looked for last, when the separator has gone."""
+    options = {name: getattr(token, name) for name in ("single_word", "lstrip", "rstrip")}
+    return AddedToken(token.content, normalized=False, special=token.special, **options)
+
+
+def _first_chars(spellings: Collection[str]) -> re.Pattern[str]:
+    """Matches the first character of each spelling, so that overlapping ones are all found."""
+    branches = _by_first_char([each for each in spellings if len(each) > 1])
+    choices = [f"{re.escape(char)}(?={_trie(rests)})" for char, rests in branches.items()]
+    return re.compile("|".join(choices) or "(?!)")
+
+
+def _trie(words: Collection[str]) -> str:
+    """`re` tries alternatives one by one, and a model may have a thousand control tokens."""
+    if "" in words:
+        return ""
+    choices = [re.escape(char) + _trie(rests) for char, rests in _by_first_char(words).items()]
+    return choices[0] if len(choices) == 1 else f"(?:{'|'.join(choices)})"
+
+
+def _by_first_char(words: Collection[str]) -> dict[str, list[str]]:
+    rests = defaultdict(list)
+    for word in words:
+        rests[word[0]].append(word[1:])
+    return rests

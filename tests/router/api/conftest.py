@@ -1,0 +1,16 @@
+import pytest_asyncio
+
+from tests.support.api_stack import ApiStack
+from tests.support.dialect_models import dialect_models  # noqa: F401 (a fixture)
+
+
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def words(word_model):
+    async with ApiStack(word_model, api={"model_aliases": ("ensemble", "org/name")}) as stack:
+        yield stack
+
+
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def hermes(dialect_models):  # noqa: F811
+    async with ApiStack(dialect_models["hermes"]) as stack:
+        yield stack
