@@ -16,7 +16,6 @@ from router.text.dialects import (
     HERMES,
     MISTRAL,
     PLAIN_JSON,
-    ThoughtTags,
     find_thought_tags,
     find_tool_format,
 )
@@ -70,8 +69,8 @@ class ChatPrompts:
                     param="tool_choice",
                     code="unsupported_parameter",
                 )
-            names = {function.name for function in use.callable}
-            shape = replace(shape, tool_format=tool_format, tool_names=names, one_call=use.one_call)
+            tools = {function.name: function.parameters for function in use.callable}
+            shape = replace(shape, tool_format=tool_format, tools=tools, one_call=use.one_call)
         grammar = None
         if constraint is not None:
             is_schema = isinstance(constraint.rule, dict)
@@ -88,7 +87,7 @@ class ChatPrompts:
         return ChatPrompt(tokens, shape if is_parsed else None, grammar, param)
 
     def _thought_shape(self, prompt_text: str) -> ReplyShape:
-        tags: ThoughtTags | None = self._thought_tags
+        tags = self._thought_tags
         if tags is None:
             return ReplyShape()
         ending = prompt_text[-100:].rstrip()

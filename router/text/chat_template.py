@@ -1,7 +1,6 @@
 """Renders a conversation with the model's own template, as transformers would."""
 
 import json
-import re
 import secrets
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -10,6 +9,7 @@ from typing import Any, ClassVar, NoReturn
 
 import jinja2
 from jinja2.ext import Extension, loopcontrols
+from jinja2.meta import find_undeclared_variables
 from jinja2.nodes import Node
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -41,9 +41,9 @@ class ChatTemplate:
         sources = _template_sources(folder, config)
         # Of the template that renders tools, which tells most about what the model writes.
         self.source = sources.get("tool_use") or sources.get("default", "")
-        self.takes_tools = re.search(r"{[{%][^}]*\btools\b", self.source) is not None
         self._default = _compile(sources.get("default"))
         self._for_tools = _compile(sources.get("tool_use")) or self._default
+        self.takes_tools = "tools" in find_undeclared_variables(_environment().parse(self.source))
 
     def render(self, conversation: Conversation) -> str:
         if not conversation.continue_final_message:

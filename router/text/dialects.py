@@ -5,7 +5,7 @@ from typing import Literal
 
 from router.text.chat_template import ChatTemplate
 
-ToolFormatName = Literal["auto", "hermes", "llama3", "mistral"]
+ToolFormatName = Literal["auto", "hermes", "qwen_xml", "llama3", "mistral"]
 ReasoningName = Literal["auto", "think", "none"]
 
 
@@ -21,6 +21,8 @@ class ToolFormat:
     parallel: bool = True
     # For a call written as `name[ARGS]{...}`: what may follow the name.
     name_ends: tuple[str, ...] = ()
+    # A call may be written as `<function=name><parameter=key>value</parameter></function>`.
+    tagged: bool = False
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -28,6 +30,7 @@ class ToolFormat:
 
 
 HERMES = ToolFormat("<tool_call>", "</tool_call>")
+QWEN_XML = ToolFormat(HERMES.opener, HERMES.closer, tagged=True)
 LLAMA3 = ToolFormat("<|python_tag|>", arguments_key="parameters", bare=True, parallel=False)
 MISTRAL = ToolFormat("[TOOL_CALLS]", name_ends=("[CALL_ID]", "[ARGS]"))
 # What a grammar makes any model write.
@@ -50,11 +53,11 @@ def find_tool_format(template: ChatTemplate, name: ToolFormatName) -> ToolFormat
         # Then the router describes the tools, and asks for this format.
         return HERMES
     if name != "auto":
-        return {"hermes": HERMES, "llama3": LLAMA3, "mistral": MISTRAL}[name]
+        return {"hermes": HERMES, "qwen_xml": QWEN_XML, "llama3": LLAMA3, "mistral": MISTRAL}[name]
     source = template.source
     if HERMES.opener in source:
-        # Some families put XML between the same tags.
-        return None if "<function=" in source or "<arg_key>" in source else HERMES
+        # Several families put something else between the same tags.
+        return QWEN_XML if "<function=" in source else None if "<arg_key>" in source else HERMES
     if MISTRAL.opener in source:
         return MISTRAL
     return LLAMA3 if "<|start_header_id|>" in source else None

@@ -1,18 +1,17 @@
 """Splits a reply, as it streams, into reasoning, content and tool calls."""
 
-import string
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
 from router.text.dialects import ThoughtTags, ToolFormat
-from router.text.scanner import SPACE, Scanner, Step
+from router.text.scanner import NAME_CHARS, SPACE, Scanner, Step
+from router.text.tagged_arguments import pour_tagged_arguments
 
 PartKind = Literal["reasoning", "content", "call", "arguments"]
-_NAME_CHARS = string.ascii_letters + string.digits + "_-."
 
 
 @dataclass(slots=True)
@@ -31,7 +30,8 @@ class ReplyShape:
     # The prompt ends with the thought's opener.
     starts_in_thought: bool = False
     tool_format: ToolFormat | None = None
-    tool_names: Collection[str] = ()
+    # The name of each tool that may be called, and the schema of its arguments.
+    tools: Mapping[str, Mapping[str, Any] | None] = field(default_factory=dict)
     one_call: bool = False
 
 
@@ -91,9 +91,7 @@ class ReplyParser:
         """Reads a run of calls and what separates them. False, with nothing taken, for none."""
         scanner, calls_before = self._scanner, self.calls
         yield from scanner.span(SPACE + "[")
-        while (yield from self._json_call(opened)) or (
-            opened and self.calls == calls_before and (yield from self._named_call(tools))
-        ):
+        while (yield from self._call(tools, opened, first=self.calls == calls_before)):
             scanner.take()
             if self._shape.one_call:
                 self.complete = True
@@ -106,18 +104,24 @@ class ReplyParser:
             scanner.rewind()
         return self.calls > calls_before
 
+    def _call(self, tools: ToolFormat, opened: bool, *, first: bool) -> Step[bool]:
+        if (yield from self._scanner.accept("{")):
+            return (yield from self._json_call(opened))
+        if tools.tagged:
+            return (yield from self._tagged_call())
+        # Only the opener tells a name from the words that may follow a call.
+        return opened and first and (yield from self._named_call(tools))
+
     def _json_call(self, opened: bool) -> Step[bool]:
         """`{"name": ..., "arguments": {...}}`, in either order and among any other keys."""
         scanner = self._scanner
-        if not (yield from scanner.accept("{")):
-            return False
         name = arguments = None
         begun = False
         while (key := (yield from self._key())) is not None:
             if key == "name" and not begun:
                 name = _string((yield from scanner.json_value()))
                 # With no opener, only the name tells a call from an answer in JSON.
-                if not name or not (opened or name in self._shape.tool_names):
+                if not name or not (opened or name in self._shape.tools):
                     return False
             elif key not in ("arguments", "parameters") or begun:
                 yield from scanner.json_value()
@@ -140,14 +144,28 @@ class ReplyParser:
     def _named_call(self, tools: ToolFormat) -> Step[bool]:
         """`name[ARGS]{...}`, perhaps with an id of the model's own before the arguments."""
         scanner = self._scanner
-        if not tools.name_ends or not (name := (yield from scanner.span(_NAME_CHARS))):
+        if not tools.name_ends or not (name := (yield from scanner.span(NAME_CHARS))):
             return False
         for marker in tools.name_ends:
             if (yield from scanner.accept(marker)):
-                yield from scanner.span(_NAME_CHARS + SPACE)
+                yield from scanner.span(NAME_CHARS + SPACE)
         if (yield from scanner.peek()) != "{":
             return False
         yield from self._stream_call(name)
+        return True
+
+    def _tagged_call(self) -> Step[bool]:
+        scanner = self._scanner
+        if not (yield from scanner.accept("<function=")):
+            return False
+        if not (name := (yield from scanner.span(NAME_CHARS))) or not (
+            yield from scanner.accept(">")
+        ):
+            return False
+        scanner.take()
+        self._begin_call(name)
+        sink = partial(self._emit, "arguments")
+        yield from pour_tagged_arguments(scanner, self._shape.tools.get(name) or {}, sink)
         return True
 
     def _key(self) -> Step[str | None]:

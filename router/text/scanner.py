@@ -4,6 +4,7 @@ Each method is a generator that yields when it needs more text. A parser built f
 with `yield from` reads top to bottom, and cannot tell how its text was divided.
 """
 
+import string
 from collections.abc import Callable, Generator
 from typing import TypeVar
 
@@ -14,6 +15,7 @@ Step = Generator[None, None, T]
 Sink = Callable[[str], None]
 
 SPACE = " \t\r\n"
+NAME_CHARS = string.ascii_letters + string.digits + "_-."
 
 
 class Scanner:
@@ -57,8 +59,8 @@ class Scanner:
             self._at += 1
         return self._text[start : self._at]
 
-    def pour_until(self, marker: str, sink: Sink) -> Step[bool]:
-        """Takes text into `sink` up to `marker`, then reads that and the space before it.
+    def pour_until(self, marker: str, sink: Sink, *, trim: str = SPACE) -> Step[bool]:
+        """Takes text into `sink` up to `marker`, then reads that and any of `trim` before it.
 
         False if the text ends first, as it does for an empty marker.
         """
@@ -71,7 +73,7 @@ class Scanner:
                     return False
             else:
                 end = found if found >= 0 else possible_start(self._text, marker)
-                self._at = max(self._at, len(self._text[:end].rstrip(SPACE)))
+                self._at = max(self._at, len(self._text[:end].rstrip(trim)))
                 end -= self._at
                 sink(self.take())
                 if found >= 0:

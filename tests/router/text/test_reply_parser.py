@@ -9,6 +9,7 @@ from router.text.dialects import (
     LLAMA3,
     MISTRAL,
     PLAIN_JSON,
+    QWEN_XML,
     ThoughtTags,
     find_thought_tags,
     find_tool_format,
@@ -19,12 +20,13 @@ THINK = ThoughtTags("<think>", "</think>")
 TRICKY = json.dumps({"text": 'a "}" \\ </tool_call> [TOOL_CALLS] é', "list": [1, {"name": "g"}]})
 F = f'{{"name": "f", "arguments": {TRICKY}}}'
 G = '{"name": "g", "arguments": {}}'
+F_SCHEMA = {"properties": {"text": {"type": "string"}, "code": {"anyOf": [{"type": "string"}, {}]}}}
 CALL_F = [("call", "f"), ("arguments", TRICKY)]
 CALL_G = [("call", "g"), ("arguments", "{}")]
 
 
 def shape_of(tool_format, **fields):
-    return ReplyShape(tool_format=tool_format, tool_names={"f", "g"}, **fields)
+    return ReplyShape(tool_format=tool_format, tools={"f": F_SCHEMA, "g": None}, **fields)
 
 
 def parse(shape, chunks):
@@ -98,6 +100,30 @@ def test_what_only_looks_like_a_call_is_content_unchanged(tool_format, text):
     assert parse(shape_of(tool_format), text) == content(text)
 
 
+@pytest.mark.parametrize(
+    ("key", "written", "value"),
+    [
+        ("text", '  if a < b:\n\tsay("é")\n', '  if a < b:\n\tsay("é")\n'),
+        ("text", "12", "12"),
+        ("text", "", ""),
+        ("code", "007", "007"),
+        ("code", "12", "12"),
+        ("code", "None", None),
+        ("n", "12", 12),
+        ("n", "True", True),
+        ("n", '{"a": [1.5]}', {"a": [1.5]}),
+        ("n", "twelve", "twelve"),
+    ],
+)
+def test_tagged_arguments_become_json_of_the_types_that_their_schema_gives(key, written, value):
+    call = "<tool_call>\n<function={}>\n{}</function>\n</tool_call>\n"
+    parameters = f"<parameter={key}>\n{written}\n</parameter>\n<parameter=last>1</parameter>\n"
+    text = "So:\n" + call.format("f", parameters) + call.format("g", "")
+    arguments = json.dumps({key: value, "last": 1}, ensure_ascii=False)
+    expected = [*content("So:"), ("call", "f"), ("arguments", arguments), *CALL_G]
+    assert parse(shape_of(QWEN_XML), [text]) == parse(shape_of(QWEN_XML), text) == expected
+
+
 def test_text_and_arguments_are_given_out_as_they_come():
     parser, seen = ReplyParser(shape_of(HERMES)), []
     for chunk in ("Hi <", 'tool_call>{"name": "f", ', '"arguments": {"a', '": 1', "}}"):
@@ -132,11 +158,12 @@ def test_reasoning_is_split_from_the_answer(text, opened, expected):
     assert parse(shape_of(HERMES, thought=THINK, starts_in_thought=opened), text) == expected
 
 
-@pytest.mark.parametrize("tool_format", [HERMES, LLAMA3, MISTRAL, PLAIN_JSON, None])
+@pytest.mark.parametrize("tool_format", [HERMES, QWEN_XML, LLAMA3, MISTRAL, PLAIN_JSON, None])
 def test_any_text_parses_alike_however_it_is_divided(tool_format):
     rng = random.Random(0)
     pieces = [F, G, G[:-1], G[:13], '"name"', '"arguments"', '"f"', '"\\ud800"', "f", "x"]
     pieces += [*'{}[]",:;\\< \n', "<think>", "</think>", *(tool_format or HERMES).markers * 3]
+    pieces += ["<function=f>", "<parameter=text>", "<parameter=n>", "</parameter>", "</function>"]
     with_calls = 0
     for _ in range(1500):
         text = "".join(rng.choices(pieces, k=rng.randint(1, 12)))
@@ -164,5 +191,9 @@ def test_the_dialect_is_read_from_the_template(dialect_models, tmp_path):
     assert [find_thought_tags(each, "auto") for each in templates.values()] == [THINK, None, None]
     assert find_thought_tags(templates["hermes"], "none") is None
     (tmp_path / "chat_template.jinja").write_text("{{ tools }} <tool_call><function=name>")
+    assert find_tool_format(ChatTemplate(tmp_path), "auto") is QWEN_XML
+    (tmp_path / "chat_template.jinja").write_text("{{ tools }} <tool_call><arg_key>")
     assert find_tool_format(ChatTemplate(tmp_path), "auto") is None
     assert find_tool_format(ChatTemplate(tmp_path), "mistral") is MISTRAL
+    (tmp_path / "chat_template.jinja").write_text("No tools: {{ messages[0].tools }}")
+    assert not ChatTemplate(tmp_path).takes_tools
