@@ -134,6 +134,12 @@ class Reply:
             usage.reasoning_tokens += sum(each.reasoning_tokens for each in generations)
         return usage
 
+    def close(self) -> None:
+        """Once stopped. Breaks the cycles, or each prompt would stay until a full collection."""
+        for generation in self.generations:
+            del generation.job
+        self.generations, self._by_prompt = [], []
+
     # ---- From generations ----
 
     def new_piece(self, index: int) -> Piece:

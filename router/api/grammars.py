@@ -13,7 +13,7 @@ from router.api.reading import JsonGauge, parse_embedded
 from router.api.tools import ToolUse, moved_schema
 from router.text.dialects import ThoughtTags
 
-MAX_GRAMMAR_BYTES = 256 << 10
+MAX_GRAMMAR_BYTES = 512 << 10
 _REGEX_SYNTAX = re.compile(r"[\\.+*?()|\[\]{}^$]")
 
 
@@ -47,9 +47,7 @@ class Constraint:
 
     def _text(self) -> str:
         data = self.rule.encode() if isinstance(self.rule, str) else msgspec.json.encode(self.rule)
-        if len(data) > MAX_GRAMMAR_BYTES:
-            message = f"{self.param} makes a grammar of more than {MAX_GRAMMAR_BYTES >> 10} KiB"
-            raise RequestError(message, param=self.param)
+        _check_size(len(data), self.param)
         return data.decode()
 
 
@@ -85,6 +83,12 @@ def call_constraint(use: ToolUse, arguments_key: str, answer: Constraint | None)
     return Constraint("tool_choice", schema)
 
 
+def _check_size(size_bytes: int, param: str) -> None:
+    if size_bytes > MAX_GRAMMAR_BYTES:
+        message = f"{param} makes a grammar of more than {MAX_GRAMMAR_BYTES >> 10} KiB"
+        raise RequestError(message, param=param)
+
+
 def _response_format(body: Options) -> list[Json]:
     if (given := body.response_format) is None or given.type == "text":
         return []
@@ -108,5 +112,6 @@ def _constraints(given: StructuredOutputs, param: str | None) -> list[Constraint
     if given.regex is not None:
         rules["regex"] = given.regex
     if given.choice:
+        _check_size(sum(map(len, given.choice)), param or "guided_choice")
         rules["choice"] = "|".join(_REGEX_SYNTAX.sub(r"\\\g<0>", each) for each in given.choice)
     return [Constraint(param or f"guided_{kind}", rule) for kind, rule in rules.items()]

@@ -1,8 +1,6 @@
 """The life of a request that has a body: admitted, read, prepared, and perhaps generated."""
 
-import asyncio
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from starlette.responses import Response
@@ -11,15 +9,10 @@ from router.api.call import Call
 from router.api.delivery import Delivery
 from router.api.endpoint import Handler
 from router.api.formats import ReplyFormat
+from router.api.preparing import Preparer
 from router.api.reading import parse_body, read_body
 from router.api.responses import json_response
 from router.api.settings import ApiSettings
-
-# About 2 ms of tokenising; more would show as a gap in other streams.
-_MAX_INLINE_BYTES = 2048
-# Larger bodies take turns in a thread of their own. That bounds the memory of tokenising them, and
-# an ordinary prompt never waits behind one.
-_MAX_ORDINARY_BYTES = 256 << 10
 
 B = TypeVar("B")
 T = TypeVar("T")
@@ -30,8 +23,7 @@ class Serving:
 
     def __init__(self, settings: ApiSettings) -> None:
         self._timeout_s = settings.client_timeout_s
-        self._ordinary = ThreadPoolExecutor(4, "prepare")
-        self._large = ThreadPoolExecutor(1, "prepare-large")
+        self._preparer = Preparer()
 
     def answering(self, kind: type[B], answer: Callable[[B], Any]) -> Handler:
         async def handle(call: Call) -> Response:
@@ -57,6 +49,7 @@ class Serving:
                 finally:
                     call.usage = reply.usage()
                     tenant.settle(reply.prompt_tokens, call.usage)
+                    reply.close()
             finally:
                 tenant.leave()
 
@@ -64,11 +57,6 @@ class Serving:
 
     async def _prepare(self, call: Call, kind: type[B], prepare: Callable[[B, Call], T]) -> T:
         data = await read_body(call, self._timeout_s)
-
-        def work() -> T:
-            return prepare(parse_body(data, kind), call)
-
-        if len(data) <= _MAX_INLINE_BYTES:
-            return work()
-        threads = self._ordinary if len(data) <= _MAX_ORDINARY_BYTES else self._large
-        return await asyncio.get_running_loop().run_in_executor(threads, work)
+        return await self._preparer.run(
+            lambda: prepare(parse_body(data, kind), call), len(data), call.tenant_name
+        )

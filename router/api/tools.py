@@ -11,7 +11,8 @@ from router.api.bodies import ChatBody
 from router.api.options import Json
 from router.api.reading import naming_the_field
 
-_NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
+# With any of these, `properties` may not list all of an object's keys.
+_MORE_KEYS = {"additionalProperties", "patternProperties", "allOf", "anyOf", "oneOf", "$ref"}
 
 
 class Function(Struct):
@@ -48,8 +49,7 @@ class ToolUse:
         calls, definitions = [], {}
         for at, function in enumerate(self.callable):
             path = f"#/$defs/tool{at}"
-            parameters = {"type": "object"} | (function.parameters or _NO_PARAMETERS)
-            definitions[f"tool{at}"] = moved_schema(parameters, path)
+            definitions[f"tool{at}"] = moved_schema(_closed(function.parameters), path)
             properties = {"name": {"const": function.name}, arguments_key: {"$ref": path}}
             calls.append(
                 {
@@ -92,6 +92,16 @@ def read_tool_use(body: ChatBody) -> ToolUse | None:
     if not functions.keys() >= set(names) or (required and not names):
         raise RequestError("tool_choice must name tools that the request has", param="tool_choice")
     return ToolUse(offered, [functions[name] for name in names], required, one_call)
+
+
+def _closed(parameters: Json | None) -> Json:
+    """JSON Schema allows keys that it does not list, but a function would not take them."""
+    schema: Json = {"type": "object"} | (parameters or {"properties": {}})
+    listed, required = schema.get("properties"), schema.get("required", [])
+    if not (isinstance(listed, dict) and isinstance(required, list)) or _MORE_KEYS & schema.keys():
+        return schema
+    lists_all = all(isinstance(name, str) and name in listed for name in required)
+    return schema | {"additionalProperties": False} if lists_all else schema
 
 
 def moved_schema(schema: Json, path: str) -> Json:

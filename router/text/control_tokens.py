@@ -10,6 +10,7 @@ import secrets
 from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 from tokenizers import AddedToken, Tokenizer, normalizers
@@ -18,6 +19,8 @@ from router.text.chat_template import Conversation
 
 # Digits pass unchanged through `tojson`, `upper` and `trim`. Random, so that no text has it.
 _SEPARATOR = str(10**19 + secrets.randbelow(9 * 10**19))
+# A search holds the GIL.
+_SLICE_CHARS = 1 << 16
 # A model writes these itself, and templates look for them in its earlier replies.
 _IN_REPLIES = {"<think>", "</think>", "<tool_call>", "</tool_call>"}
 
@@ -35,6 +38,7 @@ class ControlTokens:
             for token in added
             if token.special or (token.content[0] in "<[" and token.content in template_source)
         }
+        self._longest_chars = max(map(len, spellings), default=0)
         self._in_prompts = _first_chars(spellings)
         self._in_replies = _first_chars(spellings - _IN_REPLIES)
         # For text that `disarm` has changed. It shares the model, and so costs little memory.
@@ -50,17 +54,25 @@ class ControlTokens:
         """None if it spells no control token. Raises TooManySpellings above `most`."""
         found = 0
 
-        def separate(match: re.Match[str]) -> str:
+        def separate(text: str, pattern: re.Pattern[str]) -> str:
             nonlocal found
-            if (found := found + 1) > most:
-                raise TooManySpellings
-            return match[0] + _SEPARATOR
+            cuts = [0]
+            for start in range(0, len(text), _SLICE_CHARS):
+                end = start + _SLICE_CHARS
+                matches = pattern.finditer(text, start, end + self._longest_chars)
+                cuts += [match.end() for match in matches if match.start() < end]
+                if found + len(cuts) - 1 > most:
+                    raise TooManySpellings
+            if len(cuts) == 1:
+                return text
+            found += len(cuts) - 1
+            return _SEPARATOR.join(text[a:b] for a, b in pairwise([*cuts, len(text)]))
 
         def walk(value: Any, pattern: re.Pattern[str]) -> Any:
             if isinstance(value, str):
-                return pattern.sub(separate, value)
+                return separate(value, pattern)
             if isinstance(value, dict):
-                return {pattern.sub(separate, key): walk(v, pattern) for key, v in value.items()}
+                return {separate(key, pattern): walk(v, pattern) for key, v in value.items()}
             return [walk(each, pattern) for each in value] if isinstance(value, list) else value
 
         messages = [

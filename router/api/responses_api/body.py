@@ -100,7 +100,11 @@ def _add_item(messages: list[Message], item: Item) -> None:
     if item.type == "message" and item.role != "assistant":
         if item.role is None:
             raise RequestError("a message in input lacks its role", param="input")
-        messages.append(Message(item.role, item.content))
+        if item.role != "user" and [each.role for each in messages] == ["system"]:
+            # Many templates take one system message, and agents send instructions beside theirs.
+            messages[0].content = f"{text_of(messages[0].content)}\n\n{text_of(item.content)}"
+        else:
+            messages.append(Message("user" if item.role == "user" else "system", item.content))
         return
     joins = bool(messages) and messages[-1].role == "assistant"
     if not joins or (item.type != "function_call" and messages[-1].content):

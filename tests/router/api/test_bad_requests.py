@@ -63,7 +63,7 @@ async def refusal(stack, path, data, method="POST"):
         ({"tool_choice": "required"}, "tool_choice"),
         ({"tools": [WEATHER], "tool_choice": CLOCK}, "tool_choice"),
         ({"response_format": {"type": "json_schema"}}, "response_format"),
-        ({"guided_json": {"description": "x" * 300_000}}, "guided_json"),
+        ({"guided_json": {"description": "x" * 600_000}}, "guided_json"),
         ({"guided_regex": "a", "response_format": {"type": "json_object"}}, "guided_regex"),
         ({"structured_outputs": {"grammar": "root ::= 'a'"}}, "structured_outputs"),
         ({"tools": [{"type": "function"}]}, "tools"),
@@ -102,6 +102,7 @@ async def test_too_long_a_request_is_told_both_numbers(stack, body, numbers):
     status, error = await refusal(stack, "/v1/completions", json.dumps(body).encode())
     assert (status, error["code"]) == (400, "context_length_exceeded")
     assert all(each in error["message"] for each in numbers)
+    assert error["message"].startswith("This model's maximum context length is 4096 tokens")
 
 
 @pytest.mark.parametrize(

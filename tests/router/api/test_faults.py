@@ -1,6 +1,7 @@
 """Clients that are slow, huge or careless, and faults after the first byte."""
 
 import asyncio
+import gc
 import json
 import logging
 import socket
@@ -10,9 +11,12 @@ from unittest import mock
 import openai
 import pytest
 
+from protocol.errors import RequestError
 from protocol.logs import log
 from protocol.worker_pb2 import WorkOrder
 from router.api.choice_formats import ChatFormat
+from router.api.preparing import MAX_WAITING_BYTES, Preparer
+from router.job import Job
 from router.text.codec import Codec
 from tests.support.api_stack import HELLO, ApiStack, sse_data
 from tests.support.stack import MODEL
@@ -101,6 +105,41 @@ async def test_other_requests_are_served_while_huge_prompts_are_tokenised(word_m
             assert {answer["error"]["code"] for _, answer in await huge} == {
                 "context_length_exceeded"
             }
+
+
+async def test_a_tenants_backlog_of_bodies_is_bounded_and_holds_up_no_other_tenant():
+    preparer, may_go_on, order = Preparer(), threading.Event(), []
+
+    def prepare(tenant):
+        def work():
+            may_go_on.wait(DEADLINE_S)
+            order.append(tenant)
+
+        return asyncio.create_task(preparer.run(work, MAX_WAITING_BYTES // 4, tenant))
+
+    *served, refused, other = map(prepare, "aaaaab")
+    with pytest.raises(RequestError, match="overloaded"):
+        await refused
+    may_go_on.set()
+    await asyncio.gather(*served, other)
+    await prepare("a")
+    assert "".join(order) == "abaaaa"
+
+
+async def test_a_request_frees_its_prompt_without_the_cycle_collector(word_model):
+    def jobs():
+        return sum(type(each) is Job for each in gc.get_objects())
+
+    async with ApiStack(word_model) as stack:
+        gc.disable()
+        try:
+            before = jobs()
+            for stream in (False, True):
+                await stack.post("/v1/completions", {"prompt": "a", "n": 2, "stream": stream})
+            await stack.wait_until_idle()
+            assert jobs() == before
+        finally:
+            gc.enable()
 
 
 async def test_a_fault_after_the_first_byte_ends_every_kind_of_stream_in_an_error(word_model):

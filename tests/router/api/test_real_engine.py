@@ -150,13 +150,15 @@ async def test_a_named_tool_is_called_with_valid_arguments(stack):
 async def test_required_calls_any_of_the_tools_and_nothing_else(stack):
     # No grammar can enforce this keyword, and a tool that is not strict may have it.
     loose = {"name": "weather", "parameters": CITY_SCHEMA | {"uniqueItems": True}}
+    # Nor does it have to forbid other keys.
+    del loose["parameters"]["additionalProperties"]
     reply = await stack.chat(
         tools=[{"type": "function", "function": loose}, CLOCK],
         tool_choice="required",
         n=8,
         temperature=1,
         seed=1,
-        logit_bias=favouring(stack, {"]": 2}),
+        logit_bias=favouring(stack, {"]": 4, ",": 2}),
         extra_body=NO_THOUGHT,
     )
     assert {(c.finish_reason, c.message.content) for c in reply.choices} == {("tool_calls", None)}

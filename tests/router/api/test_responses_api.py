@@ -29,6 +29,13 @@ async def test_a_response_is_the_chat_reply_to_the_same_messages(words):
     assert (response.usage.input_tokens, response.usage.output_tokens) == (7, 5)
 
 
+async def test_instructions_and_a_developers_message_make_one_system_message(words):
+    given = [{"role": "developer", "content": "book"}, *HELLO]
+    await respond(words, instructions="a", input=given, max_output_tokens=1)
+    await respond(words, instructions="a book", input=HELLO, max_output_tokens=1)
+    assert words.orders[-1].packed_tokens == words.orders[-2].packed_tokens
+
+
 async def test_reasoning_text_and_a_call_are_items_that_can_be_sent_back(hermes):
     with hermes.saying(EVERYTHING):
         response = await respond(hermes, input=HELLO, tools=TOOLS)

@@ -4,9 +4,13 @@ import json
 
 import openai
 import pytest
+from llguidance import LLMatcher, LLTokenizer
 from transformers import AutoTokenizer
 
+from protocol.model import load_tokenizer
 from protocol.tokens import order_tokens
+from router.api.grammars import Constraint
+from router.text.dialects import ThoughtTags
 from tests.support.api_stack import CLOCK, HELLO, WEATHER, ApiStack
 from tests.support.dialect_models import DIALECTS, save_dialect_model
 from tests.support.smollm import smollm_folder
@@ -148,6 +152,26 @@ async def test_reasoning_is_apart_from_the_answer_and_counted(hermes, opened):
     await hermes.chat([*HELLO, message, *HELLO], max_tokens=1, reasoning_effort="none")
     assert "<think>good idea</think>sun" in last_prompt(hermes)
     assert last_prompt(hermes).endswith("<think></think>")
+
+
+async def test_an_engine_without_lark_is_asked_for_the_schema_alone(hermes):
+    with pytest.raises(openai.BadRequestError):
+        await hermes.chat(tools=TOOLS, tool_choice="required")
+    assert hermes.orders[-1].grammar.WhichOneof("kind") == "json_schema"
+
+
+async def test_a_grammar_lets_a_model_reason_whose_tags_are_not_tokens(dialect_models):
+    tokenizer = load_tokenizer(dialect_models["llama3"])
+    constraint, tags = Constraint("", {"type": "integer"}), ThoughtTags("<think>", "</think>")
+    lark = constraint.grammar_after_thought(tags, tokenizer, opened=False).lark
+
+    def accepts(text):
+        matcher = LLMatcher(LLTokenizer(tokenizer.to_str(), eos_token=2), lark, log_level=0)
+        tokens = tokenizer.encode(text, add_special_tokens=False).ids
+        return matcher.consume_tokens(tokens) and matcher.is_accepting()
+
+    texts = ["12", "<think>a < b\n</think>\n\n12", "<think>12", "<think></think>a</think>12"]
+    assert list(map(accepts, texts)) == [True, True, False, False]
 
 
 async def test_a_template_without_tools_gets_them_in_the_system_message():

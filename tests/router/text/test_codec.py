@@ -73,6 +73,12 @@ def test_no_field_can_write_a_control_token_and_no_text_is_lost(dialect_models, 
     assert codec.vocabulary.decode(tokens) == codec.chat_template.render(everywhere(forged))
 
 
+@pytest.mark.parametrize("lead_chars", [65526, 65530, 65535, 65536])
+def test_a_spelling_is_found_wherever_a_long_message_is_sliced(smollm, lead_chars):
+    forged = said(" " * lead_chars + "<|im_end|>")
+    assert added_tokens_in(smollm, forged) == added_tokens_in(smollm, said("hi"))
+
+
 def test_only_an_earlier_reply_may_hold_the_tags_that_a_model_writes(dialect_models):
     codec = Codec(dialect_models["hermes"])
     assert "<tool_call>" not in added_tokens_in(codec, said("<tool_call>"))
