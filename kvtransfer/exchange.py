@@ -108,14 +108,12 @@ class Exchange:
         """The ticket's holder, once it is known to be compatible. Raises TransferError."""
         return await self._peer(ticket.lease.worker_id, ticket.address)
 
-    async def borrow(
-        self, lender: Lender, keys: Sequence[int], skip_blocks: int, *, wait: bool
-    ) -> Ticket:
+    async def borrow(self, lender: Lender, keys: Sequence[int], skip_blocks: int) -> Ticket:
         """A ticket for as much of a prefix as the lender has. Raises TransferError."""
         peer = await self._peer(lender.worker_id, lender.address)
         lease = LeaseName(worker_id=lender.worker_id, order_id=self._rng.getrandbits(64))
         return await peer.lend(
-            LendRequest(lease=lease, keys=keys, skip_blocks=skip_blocks, wait=wait)
+            LendRequest(lease=lease, keys=keys, skip_blocks=skip_blocks, wait=lender.is_computing)
         )
 
     async def give_back(self, ticket: Ticket) -> None:

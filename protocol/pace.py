@@ -1,6 +1,9 @@
 """What a worker's `Pace` predicts. Workers measure it, and routers place by it."""
 
-from protocol.worker_pb2 import Pace
+from protocol.worker_pb2 import Pace, WorkOrder
+
+# A shorter reply is over before it has felt the whole of a prefill.
+_SHORTEST_REPLY_TOKENS = 16
 
 
 def assumed_pace() -> Pace:
@@ -19,3 +22,8 @@ def prefill_s(pace: Pace, tokens: int, attention: int) -> float:
 
 def decode_step_s(pace: Pace, context_tokens: int) -> float:
     return pace.step_s + context_tokens * pace.context_token_s
+
+
+def pause_share(order: WorkOrder) -> float:
+    """The least part of a pause that ends up in its time a token. A short reply feels the most."""
+    return 0 if order.hand_off else 1 / max(order.sampling.max_tokens, _SHORTEST_REPLY_TOKENS)

@@ -85,14 +85,16 @@ class WorkOrder(_message.Message):
     def __init__(self, order_id: _Optional[int] = ..., packed_tokens: _Optional[bytes] = ..., prompt_tokens: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., hand_off: _Optional[bool] = ..., ticket: _Optional[bytes] = ..., cache_salt: _Optional[str] = ..., adapter: _Optional[str] = ..., grammar: _Optional[_Union[Grammar, _Mapping]] = ..., priority: _Optional[int] = ..., tenant: _Optional[str] = ..., due_in_ms: _Optional[float] = ..., lender: _Optional[_Union[Lender, _Mapping]] = ..., awaits_hand_over: _Optional[bool] = ...) -> None: ...
 
 class Lender(_message.Message):
-    __slots__ = ("worker_id", "address", "blocks")
+    __slots__ = ("worker_id", "address", "blocks", "is_computing")
     WORKER_ID_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    IS_COMPUTING_FIELD_NUMBER: _ClassVar[int]
     worker_id: str
     address: str
     blocks: int
-    def __init__(self, worker_id: _Optional[str] = ..., address: _Optional[str] = ..., blocks: _Optional[int] = ...) -> None: ...
+    is_computing: bool
+    def __init__(self, worker_id: _Optional[str] = ..., address: _Optional[str] = ..., blocks: _Optional[int] = ..., is_computing: _Optional[bool] = ...) -> None: ...
 
 class HandOver(_message.Message):
     __slots__ = ("order_id", "token_id", "ticket")
@@ -319,7 +321,7 @@ class Snapshot(_message.Message):
     def __init__(self, next_event: _Optional[int] = ..., keys: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Load(_message.Message):
-    __slots__ = ("active_requests", "queued_tokens", "used_blocks", "cached_blocks", "wanted_blocks", "leases", "computed_prompt_tokens", "preemptions", "received_bytes", "copy_s", "queued_attention", "context_tokens", "pace", "token_gap_s", "state")
+    __slots__ = ("active_requests", "queued_tokens", "used_blocks", "cached_blocks", "wanted_blocks", "leases", "computed_prompt_tokens", "preemptions", "received_bytes", "copy_s", "queued_attention", "context_tokens", "pace", "token_gap_s", "state", "pause_share")
     class State(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         READY: _ClassVar[Load.State]
@@ -345,6 +347,7 @@ class Load(_message.Message):
     PACE_FIELD_NUMBER: _ClassVar[int]
     TOKEN_GAP_S_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
+    PAUSE_SHARE_FIELD_NUMBER: _ClassVar[int]
     active_requests: int
     queued_tokens: int
     used_blocks: int
@@ -360,7 +363,8 @@ class Load(_message.Message):
     pace: Pace
     token_gap_s: float
     state: Load.State
-    def __init__(self, active_requests: _Optional[int] = ..., queued_tokens: _Optional[int] = ..., used_blocks: _Optional[int] = ..., cached_blocks: _Optional[int] = ..., wanted_blocks: _Optional[int] = ..., leases: _Optional[int] = ..., computed_prompt_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ..., received_bytes: _Optional[int] = ..., copy_s: _Optional[float] = ..., queued_attention: _Optional[int] = ..., context_tokens: _Optional[int] = ..., pace: _Optional[_Union[Pace, _Mapping]] = ..., token_gap_s: _Optional[float] = ..., state: _Optional[_Union[Load.State, str]] = ...) -> None: ...
+    pause_share: float
+    def __init__(self, active_requests: _Optional[int] = ..., queued_tokens: _Optional[int] = ..., used_blocks: _Optional[int] = ..., cached_blocks: _Optional[int] = ..., wanted_blocks: _Optional[int] = ..., leases: _Optional[int] = ..., computed_prompt_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ..., received_bytes: _Optional[int] = ..., copy_s: _Optional[float] = ..., queued_attention: _Optional[int] = ..., context_tokens: _Optional[int] = ..., pace: _Optional[_Union[Pace, _Mapping]] = ..., token_gap_s: _Optional[float] = ..., state: _Optional[_Union[Load.State, str]] = ..., pause_share: _Optional[float] = ...) -> None: ...
 
 class Pace(_message.Message):
     __slots__ = ("step_s", "context_token_s", "prefill_token_s", "attention_s")

@@ -17,7 +17,9 @@ from router.fleet.fleet import Fleet
 from router.fleet.worker_view import WorkerView
 from router.job import FinishReason, HeldKv, Job, Leg
 from router.placement.baselines import POLICIES
+from router.placement.need import Need
 from router.placement.placement import Placement
+from router.placement.route import Route
 from router.refusals import overloaded, worker_failed
 from router.settings import RouterSpec
 
@@ -46,6 +48,13 @@ class Dispatcher:
     @property
     def waiting_requests(self) -> int:
         return len(self._starter.waiting)
+
+    @property
+    def waiting_tokens(self) -> int:
+        return self._starter.waiting.tokens
+
+    def watch_arrivals(self, on_arrival: Callable[[Need, Route | None], None]) -> None:
+        self._starter.on_arrival = on_arrival
 
     @property
     def open_orders(self) -> int:
@@ -196,7 +205,7 @@ class Dispatcher:
         if not leg.worker.is_unresponsive and (job.held or leg.hand_off):
             return False
         route = self._starter.route_now(job)
-        return route is not None and (leg.worker.is_unresponsive or not route.room_wait_s)
+        return route is not None and (leg.worker.is_unresponsive or not route.hold_s)
 
     def _recover(self, job: Job, failed: WorkerView, cause: str) -> None:
         job.avoid.add(failed.id)

@@ -31,7 +31,8 @@ def barred() -> RequestError:
 def too_long(prompt_tokens: int | str, max_tokens: int, context_tokens: int) -> RequestError:
     reply = f" and max_tokens is {max_tokens}" if max_tokens else ", which leaves none for a reply"
     return RequestError(
-        f"the model's context is {context_tokens} tokens, "
+        # Clients such as LiteLLM know this error by its first words.
+        f"This model's maximum context length is {context_tokens} tokens, "
         f"but the prompt has {prompt_tokens}{reply}",
         code="context_length_exceeded",
     )

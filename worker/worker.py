@@ -3,6 +3,7 @@
 from kvtransfer.leases import LeaseTable
 from protocol import worker_pb2 as pb
 from protocol.block_keys import blocks_for
+from protocol.pace import pause_share
 from protocol.stream import Notify
 from protocol.tokens import order_length, pack_tokens
 from worker.engines.interface import Engine, EngineInfo, Report
@@ -24,6 +25,7 @@ class Worker:
         self._state = pb.Load.READY
         self._sessions: dict[RouterSession, None] = {}
         self._session_of: dict[int, RouterSession] = {}
+        self._pause_shares: dict[int, float] = {}
         # Orders whose prompt another worker is computing.
         self._awaited: dict[int, pb.WorkOrder] = {}
         # The lengths of those that the engine has no use for yet. Routers see them in our load.
@@ -46,6 +48,7 @@ class Worker:
 
     def load(self) -> pb.Load:
         load = self.engine.load()
+        load.pause_share = sum(self._pause_shares.values())
         if self._parked:
             tokens, orders = sum(self._parked.values()), len(self._parked)
             load.active_requests += orders
@@ -89,6 +92,7 @@ class Worker:
             session.end(order_id, pb.Ending.BUSY, "the queue is full")
         else:
             self._session_of[order_id] = session
+            self._pause_shares[order_id] = pause_share(order)
             self._accept(order)
 
     def hand_over(self, hand_over: pb.HandOver) -> None:
@@ -106,8 +110,8 @@ class Worker:
             self.engine.submit(order)
 
     def cancel(self, order_id: int) -> None:
-        self._awaited.pop(order_id, None)
-        if self._session_of.pop(order_id, None) is not None:
+        if order_id in self._session_of:
+            self._forget(order_id)
             if self._parked.pop(order_id, None) is None:
                 self.engine.cancel(order_id)
             else:
@@ -129,6 +133,11 @@ class Worker:
         else:
             self.engine.submit(order)
 
+    def _forget(self, order_id: int) -> RouterSession:
+        self._awaited.pop(order_id, None)
+        del self._pause_shares[order_id]
+        return self._session_of.pop(order_id)
+
     # ---- From the engine ----
 
     def _on_report(self, report: Report) -> None:
@@ -138,8 +147,7 @@ class Worker:
         for order_id, token, logprobs in report.tokens:
             session_of[order_id].add_token(order_id, token, logprobs)
         for ending in report.endings:
-            self._awaited.pop(ending.order_id, None)
-            session = session_of.pop(ending.order_id)
+            session = self._forget(ending.order_id)
             session.frame.endings.append(ending)
             if ending.reason == pb.Ending.HANDED_OFF:
                 session.handed_off = [

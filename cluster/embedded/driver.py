@@ -162,8 +162,9 @@ def _wait_for_workers(config: Config) -> None:
 def _connected_workers(config: Config) -> int:
     connection = HTTPConnection(_local_host(config), config.router.port, timeout=10)
     try:
-        connection.request("GET", "/v1/cluster")
-        return len(json.load(connection.getresponse())["workers"])
+        # Not /v1/cluster, which with tenants needs an admin's key.
+        connection.request("GET", "/ready")
+        return int(json.load(connection.getresponse())["workers"])
     except (OSError, HTTPException, ValueError, KeyError):
         return 0
     finally:
@@ -178,10 +179,11 @@ def _announce(config: Config) -> None:
         "messages": [{"role": "user", "content": "What is the capital of France?"}],
         "max_tokens": 32,
     }
+    key = f'-H "Authorization: Bearer ${config.tenants[0].api_key_env}" ' if config.tenants else ""
     say(
         f"\nBaton is ready at {url}/v1 (Ctrl-C stops it). Try:\n\n"
         f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json' "
-        f"-H 'X-Baton-Trace: 1' -d {shlex.quote(json.dumps(body))}\n"
+        f"{key}-H 'X-Baton-Trace: 1' -d {shlex.quote(json.dumps(body))}\n"
     )
 
 

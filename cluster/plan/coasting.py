@@ -10,7 +10,6 @@ from contextlib import suppress
 from itertools import repeat
 
 from kvtransfer.exchange import Exchange
-from protocol.block_keys import blocks_for
 from worker.engines.interface import Report
 from worker.engines.paged.engine import PagedEngine
 from worker.engines.paged.runner import Chunk, Drawn, History, RunnerInfo, StepWork
@@ -63,32 +62,30 @@ class _TimedRunner:
 
 
 class _CoastingScheduler(Scheduler):
-    def reserve_stride(self, plan: Plan, most_steps: int) -> int:
-        """How many times the planned step can run with nothing else happening. Takes the blocks."""
-        if self._prefilling or any(chunk.sampling is None for chunk in plan.chunks):
+    def longest_stride(self, plan: Plan, most_steps: int) -> int:
+        """How many times the planned step can run with nothing else happening."""
+        if self._prefilling or len(plan.sequences) > self.pool.free_blocks:
             return 1
-        steps = most_steps
+        # No sequence then needs more than the one block that admission leaves for it.
+        steps = min(most_steps, self._block_tokens)
         for sequence in plan.sequences:
             is_starting = sequence.start is not None or sequence.hand_off
             steps = min(steps, 1 if is_starting else sequence.max_length - len(sequence.tokens))
-        spare_blocks = len(plan.sequences) * blocks_for(steps, self._block_tokens)
-        if steps <= 1 or spare_blocks > self.pool.free_blocks:
-            return 1
-        for sequence in plan.sequences:
-            blocks = blocks_for(len(sequence.tokens) + steps - 1, self._block_tokens)
-            if blocks > len(sequence.blocks):
-                sequence.blocks += self.pool.allocate(blocks - len(sequence.blocks))
-        return steps
+        return max(1, steps)
 
     def apply_stride(self, plan: Plan, steps: int) -> Report:
         earlier = Report().tokens
-        if steps > 1:
-            for sequence in plan.sequences:
-                if not sequence.ended:
-                    sequence.tokens.extend(repeat(0, steps - 1))
-                    sequence.computed += steps - 1
-                    self._context_tokens += steps - 1
-                    earlier += [(sequence.order_id, 0, None)] * (steps - 1)
+        for sequence in plan.sequences if steps > 1 else ():
+            if sequence.ended:
+                continue
+            if len(sequence.tokens) + steps - 1 > len(sequence.blocks) * self._block_tokens:
+                if not self.pool.free_blocks:
+                    continue
+                sequence.blocks += self.pool.allocate(1)
+            sequence.tokens.extend(repeat(0, steps - 1))
+            sequence.computed += steps - 1
+            self._context_tokens += steps - 1
+            earlier += [(sequence.order_id, 0, None)] * (steps - 1)
         report = self.apply(Drawn([0] * len(plan.chunks)))
         report.tokens += earlier
         return report
@@ -105,7 +102,7 @@ class CoastingEngine(PagedEngine):
         timing, work = self._spec.timing, StepWork.of(plan.chunks)
         step_s, steps = max(timing.step_s(work), 1e-9), 1
         if not work.prefill_tokens:
-            steps = self._scheduler.reserve_stride(plan, int(_LONGEST_STRIDE_S / step_s))
+            steps = self._scheduler.longest_stride(plan, int(_LONGEST_STRIDE_S / step_s))
         if steps > 1:
             halfway_tokens = work.context_tokens + work.streams * (steps - 1) // 2
             work = work._replace(context_tokens=halfway_tokens)

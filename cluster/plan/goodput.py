@@ -16,6 +16,8 @@ from worker.settings import EngineSpec
 _PRECISION = 1.015
 _LEAST_COUNTED = 400
 _MOST_COUNTED = 20_000
+# A run lasts this many first-token objectives, or a queue that grows could hide within one.
+_OBJECTIVES = 12
 # Below this share of the estimate, no rate is any use.
 _HOPELESS = 0.01
 _MOST_RUNS = 14
@@ -32,7 +34,9 @@ def find_goodput(
     estimate_rps, life_s = estimate_capacity(layout, workload, unloaded)
     # The cluster fills up for a request's life, and stays full until the last counted one ends.
     warming = math.ceil(estimate_rps * life_s)
-    counted = range(warming, warming + min(max(warming, _LEAST_COUNTED), _MOST_COUNTED))
+    objective_s = layout.config.slo.first_token_s(unloaded.first_token_s(workload.prompt_tokens))
+    least = max(warming, _LEAST_COUNTED, math.ceil(estimate_rps * _OBJECTIVES * (objective_s or 0)))
+    counted = range(warming, warming + min(least, _MOST_COUNTED))
 
     def run_at(rps: float) -> Run:
         requests = workload.requests(counted.stop + 3 * warming, rps, counted)

@@ -45,7 +45,7 @@ class Workload:
 WORKLOADS = {
     "chat": Workload(4096, 256),
     "rag": Workload(16_384, 512, shared_tokens=14_336),
-    "long": Workload(65_536, 256),
+    "long": Workload(32_768, 256),
     "short": Workload(512, 128),
 }
 

@@ -33,9 +33,6 @@ def event(content: Any) -> bytes:
 
 def error_message(error: RequestError) -> str:
     message, half = str(error), _MAX_MESSAGE_CHARS // 2
-    if error.code == "context_length_exceeded":
-        # LiteLLM and others know this error by OpenAI's words, and then shorten or fall back.
-        return message.replace("the model's context is", "This model's maximum context length is")
     return message if len(message) <= 2 * half else f"{message[:half]} ... {message[-half:]}"
 
 

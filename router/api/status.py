@@ -37,7 +37,7 @@ class StatusRoutes:
         """One worker of either role can serve a request."""
         if not self._dispatcher.fleet.ready_workers:
             raise RequestError("no worker is ready", status=503, code="not_ready")
-        return json_response({"status": "ready"})
+        return json_response({"status": "ready", "workers": len(self._dispatcher.workers)})
 
     def _describe_pool(self, name: str, size: PoolSize) -> Json:
         groups = self._dispatcher.fleet.groups.values()

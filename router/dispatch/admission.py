@@ -36,14 +36,14 @@ class Admission:
         default_s = max(_LEAST_MAX_WAIT_S, _MAX_WAIT_STEPS * step_s, (self._slo.ttft_ms or 0) / 1e3)
         return self._settings.max_wait_s or default_s
 
-    def refuses(self, route: Route, room_wait_s: float) -> bool:
-        if route.wait_s + room_wait_s > self.max_wait_s(route.decode.worker):
+    def refuses(self, route: Route, hold_s: float) -> bool:
+        if route.least_wait_s + hold_s > self.max_wait_s(route.decode.worker):
             return True
         objective_s = self._slo.first_token_s(route.own_s)
         held_too_long = (
-            room_wait_s > 0
+            hold_s > 0
             and objective_s is not None
-            and room_wait_s + route.wait_s + route.own_s > objective_s
+            and hold_s + route.wait_s + route.own_s > objective_s
         )
         now_s = self._clock()
         if not (route.is_late or held_too_long):

@@ -3,6 +3,7 @@
 import random
 
 from protocol import worker_pb2 as pb
+from protocol.pace import pause_share
 from protocol.tokens import pack_tokens
 from router.fleet.links import Links
 from router.fleet.worker_view import Booking, WorkerView
@@ -116,10 +117,14 @@ class Legs:
             order.lender.worker_id = stop.lender.id
             order.lender.address = stop.lender.hello.address
             order.lender.blocks = stop.lent_blocks
+            order.lender.is_computing = stop.lender_is_computing
         if source is not None:
             self._links.note_use(source, worker)
         context_tokens = 0 if hand_off else order.prompt_tokens + len(job.generated)
-        worker.start(command, Booking(stop.tokens, stop.attention, context_tokens, stop.new_blocks))
+        booking = Booking(
+            stop.tokens, stop.attention, context_tokens, stop.new_blocks, pause_share(order)
+        )
+        worker.start(command, booking)
         self.job_of[order.order_id] = job
         expected_keys = worker.index.expect(job.keys[stop.cached_blocks :])
         return Leg(worker, order.order_id, hand_off, source, expected_keys)

@@ -34,6 +34,8 @@ class Starter:
         clock: Callable[[], float],
     ) -> None:
         self.suspects = Suspects(clock)
+        # Told of each new request and its best route, whether it is then refused or not.
+        self.on_arrival: Callable[[Need, Route | None], None] = lambda need, route: None
         self._spec = spec
         self._fleet = fleet
         self._placement = placement
@@ -56,21 +58,15 @@ class Starter:
             context_tokens = max((group.hello.max_context_tokens for group in groups), default=0)
             order.sampling.max_tokens = max(1, context_tokens - order.prompt_tokens)
         need = self._need(job)
-        if (route := self._placement.route(need)) is None:
+        route = self._placement.route(need)
+        self.on_arrival(need, route)
+        if route is None:
             self._admit_unplaceable(job, need)
             return
         kind = self._kind(job, need)
-        jobs, tokens = self.waiting.waiting_for(kind)
-        room_wait_s = route.room_wait_s
-        if jobs:
-            decoders, replies = self._placement.decoders(need), self._placement.replies
-            room_wait_s += line_wait_s(route, decoders, jobs, tokens, replies.mean_tokens)
-        is_refused = self._admission.refuses(route, room_wait_s) and not self._shares.goes_first(
-            job
-        )
-        if is_refused or (room_wait_s and self.waiting.tokens > MAX_WAITING_TOKENS):
-            raise overloaded(route.wait_s + room_wait_s)
-        if room_wait_s:
+        # The queue is no reason to refuse or hold back one that every worker will take first.
+        hold_s = 0 if self._shares.goes_first(job) else self._judge(route, need, kind)
+        if hold_s:
             wait_s = _PATIENCE * self._admission.max_wait_s(route.decode.worker)
             self.waiting.add(job, kind, self._clock() + wait_s)
             self.let_in()
@@ -116,6 +112,21 @@ class Starter:
         self._shares.discard(job)
         self._token_due_s.pop(job, None)
 
+    def _judge(self, route: Route, need: Need, kind: Hashable) -> float:
+        """How long a new job will have to wait here. Raises RequestError if that is too long."""
+        hold_s = route.hold_s
+        jobs, tokens = self.waiting.waiting_for(kind)
+        if jobs:
+            decoders, replies = self._placement.decoders(need), self._placement.replies
+            hold_s += max(
+                line_wait_s(route, decoders, jobs, tokens, replies.mean_tokens),
+                route.own_s * tokens / need.tokens / self._placement.prefill_workers(need),
+            )
+        is_full = hold_s > 0 and self.waiting.tokens > MAX_WAITING_TOKENS
+        if self._admission.refuses(route, hold_s) or is_full:
+            raise overloaded(route.wait_s + hold_s)
+        return hold_s
+
     def _admit_unplaceable(self, job: Job, need: Need) -> None:
         groups = self._fleet.groups.values()
         error = explain_unplaceable(job, [group.hello for group in groups])
@@ -129,7 +140,7 @@ class Starter:
     def _try_start(self, job: Job) -> bool:
         route = self.route_now(job)
         # KV that is held already is better waited for on the worker that will read it.
-        if route is None or (route.room_wait_s and job.held is None):
+        if route is None or (route.hold_s and job.held is None):
             # Whoever refused it gets another chance at the next try.
             job.avoid.clear()
             return False

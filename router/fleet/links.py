@@ -16,7 +16,7 @@ _ASSUMED_TOKENS = 256
 _HALF_LIFE_S = 20
 _FORGOTTEN_AFTER_S = 30 * _HALF_LIFE_S
 _KEPT_AT_EACH_COPY = 0.8
-_FIRST_BAN_S = 5
+_FIRST_BAN_S = 5.0
 _LONGEST_BAN_S = 120
 
 
@@ -44,6 +44,7 @@ class _Rate:
 class _Ban:
     length_s: float
     until_s: float
+    was_probed: bool = False
 
 
 class Links:
@@ -70,7 +71,7 @@ class Links:
     def note_use(self, holder: WorkerView, reader: WorkerView) -> None:
         """A link that has failed is probed by one request at a time."""
         if (ban := self._bans.get((holder.id, reader.id))) is not None:
-            ban.until_s = self._clock() + ban.length_s
+            ban.until_s, ban.was_probed = self._clock() + ban.length_s, True
 
     def note_copy(self, holder: WorkerView, reader: WorkerView, tokens: int, copy_s: float) -> None:
         self._bans.pop((holder.id, reader.id), None)
@@ -80,7 +81,10 @@ class Links:
 
     def note_failure(self, holder: WorkerView, reader: WorkerView) -> None:
         ban = self._bans.get((holder.id, reader.id))
-        length_s = min(2 * ban.length_s, _LONGEST_BAN_S) if ban else _FIRST_BAN_S
+        length_s = _FIRST_BAN_S
+        if ban is not None:
+            # The transfers that were under way together count as one failure.
+            length_s = min(ban.length_s * (2 if ban.was_probed else 1), _LONGEST_BAN_S)
         self._bans[holder.id, reader.id] = _Ban(length_s, self._clock() + length_s)
 
     def forget_stale(self) -> None:

@@ -1,5 +1,6 @@
 """What a router knows of one worker."""
 
+import operator
 from collections import deque
 from collections.abc import Callable
 from typing import Literal, NamedTuple
@@ -25,6 +26,7 @@ class Booking(NamedTuple):
     queued_attention: int
     context_tokens: int
     blocks: int
+    pause_share: float
 
 
 class WorkerView:
@@ -41,7 +43,7 @@ class WorkerView:
         self.silent_s = 0.0
         self.pace = assumed_pace()
         self._in_flight: deque[Booking] = deque()
-        self._booked = Booking(0, 0, 0, 0)
+        self._booked = Booking(0, 0, 0, 0, 0)
         self._orders_received = 0
 
     @property
@@ -65,6 +67,10 @@ class WorkerView:
         return self.report.context_tokens + self._booked.context_tokens
 
     @property
+    def pause_share(self) -> float:
+        return self.report.pause_share + self._booked.pause_share
+
+    @property
     def free_blocks(self) -> int:
         """Negative if orders wait for blocks."""
         claimed = self.report.used_blocks + self.report.wanted_blocks + self._booked.blocks
@@ -73,7 +79,7 @@ class WorkerView:
     def start(self, command: pb.Command, booking: Booking) -> None:
         """Send an order. Its booking ends with the first report that accounts for it."""
         self._in_flight.append(booking)
-        self._booked = Booking(*map(int.__add__, self._booked, booking))
+        self._booked = Booking(*map(operator.add, self._booked, booking))
         self.send(command)
 
     def update(self, frame: pb.Frame) -> None:
@@ -88,4 +94,4 @@ class WorkerView:
         self.report.CopyFrom(frame.load)
         while self._orders_received < frame.orders_received:
             self._orders_received += 1
-            self._booked = Booking(*map(int.__sub__, self._booked, self._in_flight.popleft()))
+            self._booked = Booking(*map(operator.sub, self._booked, self._in_flight.popleft()))

@@ -18,7 +18,9 @@ from router.settings import SloSettings
 # A prefill also delays the streams that will start on its worker before it ends.
 _COMING_STREAMS = 0.5
 # A second spread over a reply is felt less than a second before it begins.
-_STREAM_WEIGHT = 0.25
+_STREAM_WEIGHT = 0.05
+# Tails matter more than means: at this time to the first token, each second of it counts twice.
+_LONG_WAIT_S = 2
 # A second copy of a prefix evicts another. The price is this share of the time to compute it.
 _DUPLICATE_PRICE = 0.5
 # Where steps show no cost of context, this many tokens count as a step, so that load still spreads.
@@ -30,6 +32,8 @@ _FIRST_TOKEN_MARGIN = 0.8
 _TOKEN_MARGIN = 0.95
 # Less than this is not worth another call to a peer.
 _LEAST_FETCH_TOKENS = 128
+# Waiting for a peer to compute a prefix is never much sooner than computing it, but spares a GPU.
+_FOLLOW_ALLOWANCE = 1.25
 
 
 @dataclass(slots=True)
@@ -38,7 +42,9 @@ class Prefix:
 
     blocks: int = 0
     lender: WorkerView | None = None
-    lent_blocks: int = 0
+    # How many blocks the lender has, and will have once the prompts that it was sent are computed.
+    stored_blocks: int = 0
+    coming_blocks: int = 0
 
 
 @dataclass(slots=True)
@@ -74,15 +80,11 @@ class Forecast:
 
     def prefill(self, worker: WorkerView, prefix: Prefix) -> Prefill:
         pace, stop = worker.pace, self._stop(worker)
-        compute_s = self._set_work(stop, stop.cached_blocks)
-        fetch_s = 0.0
-        lender = prefix.lender
-        fetch_tokens = (prefix.lent_blocks - stop.cached_blocks) * self._block_tokens
-        if lender and fetch_tokens >= _LEAST_FETCH_TOKENS and self._links.is_usable(lender, worker):
-            transfer_s = self._links.transfer_s(lender, worker, fetch_tokens)
-            if transfer_s + self._compute_s(worker, prefix.lent_blocks) < compute_s:
-                stop.lender, stop.lent_blocks, fetch_s = lender, prefix.lent_blocks, transfer_s
-                compute_s = self._set_work(stop, prefix.lent_blocks)
+        fetch_s = self._choose_fetch(stop, prefix)
+        start = max(stop.cached_blocks, stop.lent_blocks) * self._block_tokens
+        stop.tokens = self._need.tokens - start
+        stop.attention = attention_of(start, stop.tokens)
+        compute_s = prefill_s(pace, stop.tokens, stop.attention)
         step_tokens, step_s = worker.hello.step_tokens, decode_step_s(pace, worker.context_tokens)
         own_s = fetch_s + compute_s + math.ceil(stop.tokens / step_tokens) * pace.step_s
         wait_s = (
@@ -91,17 +93,21 @@ class Forecast:
             + math.ceil(stop.tokens / step_tokens) * (step_s - pace.step_s)
         )
         objective_s = self._slo.first_token_s(pace.step_s + self._compute_s(worker, 0))
-        is_late = False
+        used = 0.0
         if objective_s is not None:
             # A prompt that is too long to be on time is still not to be kept waiting.
-            spare_s = objective_s - own_s if own_s < objective_s else objective_s
-            is_late = wait_s > spare_s * _FIRST_TOKEN_MARGIN
-        cost_s = wait_s + own_s + self._duplicate_s(stop, prefix.blocks)
-        return Prefill(stop, wait_s, own_s, compute_s, is_late, cost_s)
+            used = wait_s / (objective_s - own_s if own_s < objective_s else objective_s)
+        first_token_s = wait_s + own_s
+        cost_s = own_s + wait_s * _urgency(used, _FIRST_TOKEN_MARGIN)
+        cost_s += first_token_s**2 / _LONG_WAIT_S
+        cost_s += self._duplicate_s(stop, prefix.blocks)
+        return Prefill(stop, wait_s, own_s, compute_s, used > _FIRST_TOKEN_MARGIN, cost_s)
 
     def local(self, worker: WorkerView, prefix: Prefix) -> Route:
         prefill = self.prefill(worker, prefix)
-        delayed_s = prefill.compute_s * (worker.requests + _COMING_STREAMS)
+        streams = max(worker.requests, worker.pause_share * self._mean_reply_tokens)
+        delayed_s = prefill.compute_s * (streams + _COMING_STREAMS)
+        stream_s = delayed_s + self._streaming_s(worker, _queue_s(worker))
         return Route(
             prefill=None,
             decode=prefill.stop,
@@ -109,7 +115,7 @@ class Forecast:
             own_s=prefill.own_s,
             room_wait_s=self._room_wait_s(prefill.stop),
             is_late=prefill.is_late or self._is_slow(worker, prefill.compute_s),
-            cost_s=prefill.cost_s + _STREAM_WEIGHT * (delayed_s + self._streaming_s(worker)),
+            cost_s=prefill.cost_s + self._stream_price(worker) * stream_s,
         )
 
     def remote(self, prefill: Prefill, worker: WorkerView, prefix: Prefix) -> Route:
@@ -126,31 +132,46 @@ class Forecast:
         can_follow = FEATURE_FETCH in worker.hello.features
         if can_follow and lacking_tokens - last_chunk_tokens >= _LEAST_FETCH_TOKENS:
             stop.lender, stop.lent_blocks = holder, len(self._need.keys)
+            stop.lender_is_computing = True
             last_s = self._links.transfer_s(holder, worker, last_chunk_tokens)
             hand_off_s = max(last_s, hand_off_s - first_token_s)
-        route.room_wait_s = max(0, self._room_wait_s(stop) - first_token_s)
+        route.room_wait_s = self._room_wait_s(stop)
         route.is_late |= self._is_slow(worker, hand_off_s)
-        slowed_s = max(0, _queue_s(worker) - first_token_s) + self._streaming_s(worker)
+        slowed_s = self._streaming_s(worker, max(0, _queue_s(worker) - first_token_s))
         route.cost_s += (
-            hand_off_s + _STREAM_WEIGHT * slowed_s + self._duplicate_s(stop, prefix.blocks)
+            hand_off_s
+            + self._stream_price(worker) * slowed_s
+            + self._duplicate_s(stop, prefix.blocks)
         )
         return route
 
     def reader(self, worker: WorkerView) -> Route:
         """For KV that is waiting to be read."""
         stop = self._stop(worker)
-        cost_s = _queue_s(worker) + self._streaming_s(worker)
+        cost_s = self._streaming_s(worker, _queue_s(worker))
         return Route(None, stop, 0, 0, self._room_wait_s(stop), False, cost_s)
 
     def _stop(self, worker: WorkerView) -> Stop:
         cached_blocks = worker.index.cached_blocks(self._need.keys)
         return Stop(worker, cached_blocks, self._blocks - cached_blocks)
 
-    def _set_work(self, stop: Stop, known_blocks: int) -> float:
-        start = known_blocks * self._block_tokens
-        stop.tokens = self._need.tokens - start
-        stop.attention = attention_of(start, stop.tokens)
-        return prefill_s(stop.worker.pace, stop.tokens, stop.attention)
+    def _choose_fetch(self, stop: Stop, prefix: Prefix) -> float:
+        """Have it fetch the prefix, if that is sooner than computing it. Returns the time taken."""
+        worker, lender = stop.worker, prefix.lender
+        if lender is None or lender is worker or not self._links.is_usable(lender, worker):
+            return 0
+        for blocks in (prefix.coming_blocks, prefix.stored_blocks):
+            tokens = (blocks - stop.cached_blocks) * self._block_tokens
+            if tokens < _LEAST_FETCH_TOKENS:
+                break
+            saved_s = self._compute_s(worker, stop.cached_blocks) - self._compute_s(worker, blocks)
+            transfer_s = self._links.transfer_s(lender, worker, tokens)
+            is_coming = blocks > prefix.stored_blocks
+            wait_s = _queue_s(lender) if is_coming else 0
+            if transfer_s < saved_s and wait_s < saved_s * _FOLLOW_ALLOWANCE:
+                stop.lender, stop.lent_blocks, stop.lender_is_computing = lender, blocks, is_coming
+                return wait_s + transfer_s
+        return 0
 
     def _compute_s(self, worker: WorkerView, known_blocks: int) -> float:
         start = known_blocks * self._block_tokens
@@ -161,12 +182,25 @@ class Forecast:
         tokens = max(0, prefix_blocks - stop.cached_blocks) * self._block_tokens
         return _DUPLICATE_PRICE * tokens * stop.worker.pace.prefill_token_s
 
-    def _streaming_s(self, worker: WorkerView) -> float:
-        """The reply's own steps, and what its context adds to those of the other streams."""
+    def _streaming_s(self, worker: WorkerView, queue_s: float) -> float:
+        """What the reply's own steps take, and what its context adds to the other streams'.
+
+        Objectives are for the time a token, so its own are counted as for a reply of mean length:
+        a short reply has few tokens over which to spread the prompts that are queued there.
+        """
         need, pace = self._need, worker.pace
+        if (gaps := need.reply_tokens - 1) <= 0:
+            return 0
         token_s = max(pace.context_token_s, pace.step_s / _TOKENS_WORTH_A_STEP)
-        context_tokens = worker.context_tokens + need.tokens * (worker.requests + 1)
-        return (need.reply_tokens - 1) * (pace.step_s + token_s * context_tokens)
+        queued_steps = max(1, worker.queued_tokens / worker.hello.step_tokens)
+        gap_s = pace.step_s + token_s * (worker.context_tokens + need.tokens)
+        gap_s += queue_s / max(gaps, queued_steps)
+        return self._mean_reply_tokens * gap_s + gaps * token_s * need.tokens * worker.requests
+
+    def _stream_price(self, worker: WorkerView) -> float:
+        """Of a second of its streams' time."""
+        used = _token_gap_s(worker) * 1e3 / (self._slo.tpot_ms or math.inf)
+        return _STREAM_WEIGHT * _urgency(used, _TOKEN_MARGIN)
 
     def _is_slow(self, worker: WorkerView, pause_s: float) -> bool:
         """Whether its streams would miss the objective, with this one and a pause that long."""
@@ -176,8 +210,7 @@ class Forecast:
         objective_s = self._slo.tpot_ms / 1e3
         if decode_step_s(pace, tokens) > objective_s:
             return False
-        gap_s = max(worker.report.token_gap_s, decode_step_s(pace, worker.context_tokens))
-        gap_s += tokens * pace.context_token_s
+        gap_s = _token_gap_s(worker) + tokens * pace.context_token_s
         return gap_s + (_queue_s(worker) + pause_s) / self._mean_reply_tokens > (
             objective_s * _TOKEN_MARGIN
         )
@@ -198,8 +231,16 @@ class Forecast:
 
 def turnover_s(worker: WorkerView, mean_reply_tokens: float) -> float:
     """How long a full worker takes to free as much room as it has."""
-    step_s = decode_step_s(worker.pace, worker.context_tokens)
-    return mean_reply_tokens * max(worker.report.token_gap_s, step_s, 1e-6)
+    return mean_reply_tokens * max(_token_gap_s(worker), 1e-6)
+
+
+def _urgency(used: float, margin: float) -> float:
+    """How much more time is worth once that share of an objective has been used up."""
+    return 1 / (1 - min(used, margin)) ** 2
+
+
+def _token_gap_s(worker: WorkerView) -> float:
+    return max(worker.report.token_gap_s, decode_step_s(worker.pace, worker.context_tokens))
 
 
 def _queue_s(worker: WorkerView) -> float:

@@ -46,6 +46,15 @@ class Placement:
         ]
         return [group for group in fitting if group.hello.role == "decode"] or fitting
 
+    def prefill_workers(self, need: Need) -> int:
+        """How many workers share the computing of such prompts."""
+        able = self._able(need)
+        counts = [
+            sum(len(group.ready) for group in able if group.hello.role == role)
+            for role in ("prefill", "decode")
+        ]
+        return {"always": counts[0], "never": counts[1], "auto": 0}[self._split] or sum(counts)
+
     def route(self, need: Need) -> Route | None:
         """None if no ready worker can serve the request."""
         if not (decoders := self.decoders(need)):
@@ -64,7 +73,9 @@ class Placement:
         for route in routes:
             if route.decode.worker.hello.max_context_tokens > shortest:
                 route.cost_s += _LONG_POOL_PRICE_S
-        return min(routes, key=Route.rank)
+        best = min(routes, key=Route.rank)
+        best.least_wait_s = min(r.wait_s for r in routes if r.room_wait_s == best.room_wait_s)
+        return best
 
     def reader(self, need: Need, holder: WorkerView) -> Route | None:
         """A worker to decode from KV that `holder` has ready. None if none can read it."""
@@ -131,10 +142,13 @@ class Placement:
         if not self.fetches_prefixes or FEATURE_FETCH not in reader.features:
             return prefix
         for group, (blocks, workers) in holders.items():
-            if blocks > prefix.lent_blocks and group.hello.layout == reader.hello.layout:
-                lender = self._rng.choice(workers)
-                if (stored_blocks := lender.index.stored_blocks(need.keys)) > prefix.lent_blocks:
-                    prefix.lender, prefix.lent_blocks = lender, stored_blocks
+            if workers and group.hello.layout == reader.hello.layout:
+                # At random among equals, so that no one link carries a popular prefix.
+                for lender in self._rng.sample(workers, min(len(workers), _SAMPLED_HOLDERS)):
+                    stored_blocks = lender.index.stored_blocks(need.keys)
+                    if (blocks, stored_blocks) > (prefix.coming_blocks, prefix.stored_blocks):
+                        prefix.lender = lender
+                        prefix.coming_blocks, prefix.stored_blocks = blocks, stored_blocks
         return prefix
 
     def _able(self, need: Need) -> list[Group]:

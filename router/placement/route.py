@@ -18,6 +18,7 @@ class Stop:
     # From where it would fetch the first `lent_blocks`, less those that it has.
     lender: WorkerView | None = None
     lent_blocks: int = 0
+    lender_is_computing: bool = False
 
 
 @dataclass(slots=True)
@@ -28,12 +29,19 @@ class Route:
     # Until the first token: behind other prompts, and then for its own.
     wait_s: float
     own_s: float
-    # Until the decode worker has room, beyond the time that a prefill worker takes.
+    # Until the decode worker has room.
     room_wait_s: float
     # Whether it is predicted to miss an objective that an idle cluster would meet.
     is_late: bool
     # The seconds that it would add to all requests' latencies, its own included.
     cost_s: float
+    # The shortest `wait_s` of the routes with as much room that this one was chosen from.
+    least_wait_s: float = 0
+
+    @property
+    def hold_s(self) -> float:
+        """Until it should start. Room is judged as it will be when a prefill worker is done."""
+        return max(0, self.room_wait_s - (self.wait_s + self.own_s if self.prefill else 0))
 
     def rank(self) -> tuple[float, bool, float]:
         return self.room_wait_s, self.is_late, self.cost_s

@@ -42,7 +42,7 @@ def test_the_cluster_lists_each_replica(cluster):
     assert pids <= {each.pid for each in cluster.processes()}
     assert (cluster.get("/health"), cluster.get("/ready")) == (
         {"status": "ok"},
-        {"status": "ready"},
+        {"status": "ready", "workers": 3},
     )
 
 

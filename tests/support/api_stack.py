@@ -3,17 +3,13 @@
 import io
 import json
 import os
-import socket
 from contextlib import contextmanager
-from functools import partial
 from unittest import mock
 
 import openai
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from protocol.model import load_tokenizer
-from router.api.settings import ApiSettings
-from router.settings import RouterSpec
 from router.tenants.settings import TenantSettings
 from tests.support.stack import MODEL, Stack
 from tests.support.word_model import EOS
@@ -51,23 +47,18 @@ class ApiStack(Stack):
         """`tenants` maps a name to its settings. Its key is `key_of(name)`."""
         sim = SimSettings(step_ms=step_ms, prefill_tokens_per_s=1e9)
         specs = [worker_spec(folder, role, engine, sim=sim) for role in ("prefill", "decode")]
-        super().__init__(*specs, **{"split": "always"} | settings)
-        self.tokenizer = load_tokenizer(folder)
-        self._api = ApiSettings(**api or {})
         self._tenants = tuple(
             TenantSettings(name, f"KEY_{name}", **each) for name, each in (tenants or {}).items()
         )
+        super().__init__(*specs, api=api, tenants=self._tenants, **{"split": "always"} | settings)
+        self.tokenizer = load_tokenizer(folder)
         # Every order that the API has given the dispatcher.
         self.orders = []
 
     async def __aenter__(self):
-        spec = partial(RouterSpec, api=self._api, tenants=self._tenants)
         keys = {each.api_key_env: key_of(each.name) for each in self._tenants}
-        with mock.patch("tests.support.stack.RouterSpec", spec), mock.patch.dict(os.environ, keys):
+        with mock.patch.dict(os.environ, keys):
             await super().__aenter__()
-        # Connections inherit its options. Without this one, each reply waits 40 ms for an ACK.
-        self.listener = self._server.servers[0].sockets[0]
-        self.listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         await self.client.close()
         self.client = openai.AsyncOpenAI(
             base_url=f"{self.url}/v1",

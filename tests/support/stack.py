@@ -8,8 +8,9 @@ import aiohttp
 import openai
 import uvicorn
 
+from router.api.settings import ApiSettings
 from router.server import RouterServer
-from router.settings import RouterSettings, RouterSpec
+from router.settings import PoolSize, RouterSettings, RouterSpec, SloSettings
 from tests.support.waiting import eventually
 from tests.support.word_model import ids_of
 from tests.support.workers import ACCESS, is_idle, start_worker
@@ -25,9 +26,14 @@ class Reply:
 
 
 class Stack:
-    def __init__(self, *specs, **settings):
+    def __init__(self, *specs, api=None, tenants=(), slo=None, **settings):
         self._specs = specs
         self._settings = RouterSettings(**settings)
+        self._sections = {
+            "api": ApiSettings(**api or {}),
+            "tenants": tenants,
+            "slo": SloSettings(**slo or {}),
+        }
         self.workers = []
 
     async def __aenter__(self):
@@ -38,9 +44,13 @@ class Stack:
             max_context_tokens=engine.max_context_tokens,
             block_tokens=engine.block_tokens,
             settings=self._settings,
+            pools={each.pool_name: PoolSize(each.engine.pool.role, 1) for each in self._specs},
+            **self._sections,
         )
         self.router = RouterServer(spec, ACCESS, _no_other_routers)
-        listener = socket.create_server(("127.0.0.1", 0))
+        self.listener = listener = socket.create_server(("127.0.0.1", 0))
+        # Connections inherit its options. Without this one, each reply waits 40 ms for an ACK.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         self._server = uvicorn.Server(uvicorn.Config(self.router.app, log_config=None))
         self._serving = asyncio.create_task(self._server.serve([listener]))

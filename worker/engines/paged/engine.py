@@ -175,16 +175,11 @@ class PagedEngine:
     async def _borrow(self, borrow: Borrow) -> None:
         ticket = None
         try:
-            ticket = await self._exchange.borrow(
-                borrow.lender, borrow.keys, borrow.skip_blocks, wait=borrow.wait
-            )
+            ticket = await self._exchange.borrow(borrow.lender, borrow.keys, borrow.skip_blocks)
         except TransferError as error:
             log.warning("worker %s lends no KV: %s", borrow.lender.worker_id, error)
         used = self._scheduler.inbound.lent(borrow, ticket)
-        if used or not borrow.wait or ticket is None:
-            self._changed()
-        else:
-            self._start_errands()
+        self._changed()
         if ticket is not None and ticket.blocks and not used:
             await self._exchange.give_back(ticket)
 

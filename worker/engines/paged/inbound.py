@@ -18,8 +18,6 @@ class Borrow:
     lender: Lender
     keys: list[int]
     skip_blocks: int
-    # The lender is computing the blocks now.
-    wait: bool
 
 
 @dataclass(slots=True, eq=False)
@@ -71,7 +69,7 @@ class Inbound:
         if ticket is not None and ticket.tokens > sequence.computed:
             self._fetch(sequence, ticket)
         elif lender is not None and len(keys) > have_blocks:
-            self._begin(Borrow(sequence, lender, keys, have_blocks, sequence.awaits_hand_over))
+            self._begin(Borrow(sequence, lender, keys, have_blocks))
         elif sequence.awaits_hand_over:
             self._errands[sequence] = None
         else:
@@ -89,12 +87,13 @@ class Inbound:
         if not self.is_awaited(borrow):
             return False
         sequence = borrow.sequence
-        if ticket is None or not borrow.wait:
-            sequence.lender = None
-        if ticket is None and sequence.start is not None:
-            sequence.start.transfer_failed = True
         most_tokens = len(borrow.keys) * self._block_tokens
         usable = ticket is not None and sequence.computed < ticket.tokens <= most_tokens
+        if ticket is None:
+            sequence.give_up_on_sources()
+        # One that is computing is asked again while it gets on, or while nothing else can be done.
+        elif not (borrow.lender.is_computing and (usable or sequence.awaits_hand_over)):
+            sequence.lender = None
         sequence.ticket = ticket if usable else None
         self.advance(sequence)
         return usable

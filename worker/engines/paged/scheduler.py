@@ -136,15 +136,15 @@ class Scheduler:
         """A cache miss. The sequence gets other blocks, as the copy may still write to these."""
         sequence = fetch.sequence
         if self.inbound.is_awaited(fetch):
-            assert sequence.start is not None
-            sequence.start.transfer_failed = True
-            sequence.lender = None
+            sequence.give_up_on_sources()
             self.inbound.discard(sequence)
             self._requeue(sequence)
 
     def _hand_over(self, sequence: TokenSequence, order: WorkOrder, ticket: Ticket | None) -> None:
         sequence.tokens.append(order_tokens(order)[-1])
-        sequence.ticket, sequence.lender, sequence.awaits_hand_over = ticket, None, False
+        sequence.lender, sequence.awaits_hand_over = None, False
+        if sequence.start is not None and not sequence.start.transfer_failed:
+            sequence.ticket = ticket
         # Until now it was the prefill that the client waited for.
         sequence.end_stage_ms(self._clock())
         self.inbound.handed_over(sequence)

@@ -77,6 +77,12 @@ class TokenSequence:
         """Whether its KV is to come from another worker, for which it needs no part of a step."""
         return self.ticket is not None or self.lender is not None or self.awaits_hand_over
 
+    def give_up_on_sources(self) -> None:
+        """After a failed transfer. A ticket from the same worker would only cost another wait."""
+        assert self.start is not None
+        self.start.transfer_failed = True
+        self.ticket = self.lender = None
+
     def keys(self) -> list[int]:
         """A key for each full block of the tokens so far."""
         keys = self._keys

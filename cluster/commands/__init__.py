@@ -1,0 +1,1 @@
+"""The subcommands of `baton`. Each imports what it needs as it runs, so --help is instant."""

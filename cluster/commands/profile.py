@@ -1,0 +1,34 @@
+"""`baton profile`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from cluster.commands.options import (
+    ConfigOption,
+)
+from cluster.console import note
+
+
+def profile(
+    config_file: ConfigOption = None,
+    pool: Annotated[
+        str | None, typer.Option(help="Whose worker to time. Default: the last.")
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Default: print it.")
+    ] = None,
+) -> None:
+    """Time the configured engine on this machine, for `baton plan` and the sim engine."""
+    from cluster.config_file import read_config
+    from cluster.profiler import measure_profile
+    from cluster.profiles import format_profile
+    from cluster.report.output import check_writable, write_file
+
+    check_writable(output)
+    text = format_profile(measure_profile(read_config(config_file), pool, note))
+    if output is None:
+        print(text, end="")
+    else:
+        write_file(output, text)

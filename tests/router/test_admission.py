@@ -1,0 +1,143 @@
+"""Overload, with real routers and workers in virtual time."""
+
+import asyncio
+import itertools
+
+import numpy as np
+import pytest
+
+from prefill import role as prefill_role
+from tests.support.simulated import Cluster, in_virtual_time, until
+from tests.support.workers import random_prompt
+
+_seeds = itertools.count()
+
+
+async def offer(cluster, per_s, seconds, tokens=1000, max_tokens=10, **order):
+    calls = []
+    for _ in range(round(per_s * seconds)):
+        calls.append(cluster.call(random_prompt(tokens, next(_seeds)), max_tokens, order=order))
+        await asyncio.sleep(cluster.rng.expovariate(per_s))
+    return [await call.done() for call in calls]
+
+
+def first_token_s(calls):
+    return np.array([call.times_s[0] - call.sent_s for call in calls if not call.error])
+
+
+@pytest.mark.parametrize("split", ["always", "auto"])
+@in_virtual_time
+async def test_overload_is_refused_at_once_and_the_rest_keep_their_objective(split):
+    cluster = await Cluster(split=split, slo={"ttft_ms": 600}).start("prefill", "decode")
+    calls = await offer(cluster, per_s=60, seconds=12)
+    refused = [call for call in calls if call.error]
+    assert {(call.error.status, call.ended_s - call.sent_s) for call in refused} == {(429, 0)}
+    assert cluster.computed_tokens() == 1000 * (len(calls) - len(refused))
+    steady_s = first_token_s(calls[len(calls) // 2 :])
+    # A worker can compute 8.3 of these prompts a second.
+    assert len(steady_s) / 6 > (7.5 if split == "always" else 15)
+    assert np.percentile(steady_s, 95) < 0.6
+    await asyncio.sleep(2)
+    assert not any(call.error for call in await offer(cluster, per_s=2, seconds=5))
+    await cluster.settle()
+
+
+@in_virtual_time
+async def test_a_burst_is_served_late_rather_than_refused():
+    cluster = await Cluster(slo={"ttft_ms": 300}).start("decode")
+    for call in [cluster.call(random_prompt(1000, seed)) for seed in range(40)]:
+        await call.succeeded()
+
+
+@in_virtual_time
+async def test_with_no_objective_the_queue_is_bounded_in_time():
+    cluster = await Cluster().start("decode", kv_cache_tokens=1 << 20, max_sequences=512)
+    calls = await offer(cluster, per_s=100, seconds=3)
+    assert 9 < max(first_token_s(calls)) < 12
+    assert min(call.error.retry_after_s for call in calls if call.error) >= 10
+
+
+@pytest.mark.parametrize("limit", [{"kv_cache_tokens": 4096}, {"max_sequences": 3}])
+@in_virtual_time
+async def test_prefill_is_held_back_while_decode_is_full(limit):
+    cluster = Cluster(split="always")
+    await cluster.add_worker("prefill")
+    await cluster.start("decode", **limit)
+    await offer(cluster, per_s=1, seconds=4, max_tokens=100)
+    calls = [cluster.call(random_prompt(1000, seed), 100) for seed in range(15)]
+    most_prefills = 0
+    while not calls[-1].ended.is_set():
+        most_prefills = max(most_prefills, cluster.load("prefill-0").active_requests)
+        await asyncio.sleep(0.01)
+    for call in calls:
+        await call.succeeded()
+    assert most_prefills < len(calls) / 2
+    assert sorted(calls, key=lambda call: call.times_s[0]) == calls
+    assert max(call.longest_gap_s for call in calls) < 1
+    await cluster.settle()
+
+
+@in_virtual_time
+async def test_a_waiting_request_whose_client_leaves_costs_nothing():
+    cluster = await Cluster().start("decode", max_sequences=1)
+    running, waiting = cluster.call([50], 100), cluster.call(random_prompt(500))
+    assert cluster.routers[0].dispatcher.waiting_requests == 1
+    waiting.leave()
+    await running.succeeded()
+    await cluster.settle()
+    assert cluster.computed_tokens() == 1
+
+
+@in_virtual_time
+async def test_a_request_that_waits_far_longer_than_forecast_is_refused():
+    cluster = await Cluster(max_wait_s=3).start("decode", max_sequences=1)
+    running, waiting = cluster.call([50], 2000), cluster.call([51])
+    assert (await waiting.done()).error.status == 429
+    assert not running.ended.is_set()
+
+
+@in_virtual_time
+async def test_a_busy_worker_is_passed_over_and_not_taken_for_broken(monkeypatch):
+    cluster = await Cluster(split="always").start("prefill", "prefill", "decode")
+    monkeypatch.setattr(prefill_role, "MAX_QUEUED_TOKENS", 0)
+    call = await cluster.call(random_prompt(100)).succeeded()
+    assert (call.trace.prefill_worker, call.trace.migrations) == (None, 0)
+    cluster.kill("decode-2")
+    await asyncio.sleep(0.1)
+    assert (await cluster.call(random_prompt(100)).done()).error.status == 429
+    monkeypatch.undo()
+    await cluster.call(random_prompt(100)).succeeded()
+    await cluster.settle()
+
+
+@in_virtual_time
+async def test_an_order_that_a_worker_rejects_is_a_400_and_is_not_tried_elsewhere():
+    cluster = await Cluster(split="always").start("prefill", "decode", "decode")
+    call = await cluster.call([50, 9999]).done()
+    assert (call.error.status, call.trace.migrations) == (400, 0)
+    assert cluster.routers[0].dispatcher.fleet.ready_workers == 3
+    await cluster.settle()
+
+
+@pytest.mark.parametrize("slo", [None, {"ttft_ms": 1000}])
+@pytest.mark.parametrize("quiet_order", [{"tenant": "quiet"}, {"tenant": "loud", "priority": 1}])
+@in_virtual_time
+async def test_a_flood_leaves_another_tenant_or_a_higher_priority_its_latency(quiet_order, slo):
+    cluster = await Cluster(slo=slo).start("prefill", "decode", "decode")
+    alone = await offer(cluster, per_s=1, seconds=20, **quiet_order)
+    flood = cluster.spawn(offer(cluster, per_s=70, seconds=14, tenant="loud"))
+    await asyncio.sleep(2)
+    beside = await offer(cluster, per_s=2, seconds=10, **quiet_order)
+    assert not any(call.error for call in beside)
+    quiet_s, flooded_s = (np.percentile(first_token_s(each), 95) for each in (alone, beside))
+    assert flooded_s < 2 * quiet_s
+    assert any(call.error for call in await flood)
+
+
+@in_virtual_time
+async def test_tenants_that_both_flood_share_by_tokens_and_not_by_requests():
+    cluster = await Cluster().start("decode", kv_cache_tokens=1 << 20, max_sequences=512)
+    large = [cluster.call(random_prompt(2000, n), 1, order={"tenant": "a"}) for n in range(16)]
+    small = [cluster.call(random_prompt(250, n), 1, order={"tenant": "b"}) for n in range(128)]
+    await until(lambda: sum(call.ended.is_set() for call in large) == 10)
+    assert sum(call.ended.is_set() for call in small) == pytest.approx(80, abs=10)

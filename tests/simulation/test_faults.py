@@ -1,0 +1,86 @@
+"""The seeded fault simulation, and proof that it notices what it is there to notice."""
+
+from collections import Counter
+
+import pytest
+
+from cluster.simulation.network import SimulatedPeer
+from router.dispatch.legs import Legs
+from router.fleet.worker_view import WorkerView
+from tests.simulation.scenario import run_seed
+from worker.engines.paged.inbound import Inbound
+from worker.worker import Worker
+
+SEEDS = range(200)
+
+
+def test_the_invariants_hold_under_every_kind_of_fault():
+    seen = sum(map(run_seed, SEEDS), Counter())
+    assert min(seen.values()) >= 10
+    assert len(seen) == 13
+
+
+def test_a_seed_repeats_exactly():
+    assert [run_seed(seed) for seed in range(5)] == [run_seed(seed) for seed in range(5)]
+
+
+def lease_not_checked(monkeypatch):
+    release = SimulatedPeer.release
+
+    async def always_held(*arguments):
+        await release(*arguments)
+        return True
+
+    monkeypatch.setattr(SimulatedPeer, "release", always_held)
+
+
+def booking_not_released(monkeypatch):
+    start = WorkerView.start
+
+    def start_and_leak(view, command, booking):
+        start(view, command, booking)
+        if command.start.ticket:
+            view._booked = view._booked._replace(blocks=view._booked.blocks + booking.blocks)
+
+    monkeypatch.setattr(WorkerView, "start", start_and_leak)
+
+
+def blocks_reused_under_a_copy(monkeypatch):
+    fetch = Inbound._fetch
+
+    def fetch_unprotected(inbound, sequence, ticket):
+        fetch(inbound, sequence, ticket)
+        errand = inbound._errands[sequence]
+        inbound._pool.release(errand.into)
+        errand.into = _NotReleased(errand.into)
+
+    monkeypatch.setattr(Inbound, "_fetch", fetch_unprotected)
+
+
+class _NotReleased(list):
+    def __reversed__(self):
+        return iter(())
+
+
+def order_not_cancelled(monkeypatch):
+    monkeypatch.setattr(Legs, "cancel", lambda legs, job, leg: leg and legs.close(job, leg))
+
+
+def dead_router_not_cleared(monkeypatch):
+    monkeypatch.setattr(Worker, "close_session", lambda *_: None)
+
+
+@pytest.mark.parametrize(
+    "plant",
+    [
+        lease_not_checked,
+        booking_not_released,
+        blocks_reused_under_a_copy,
+        order_not_cancelled,
+        dead_router_not_cleared,
+    ],
+)
+def test_a_planted_fault_fails_it_and_the_seed_is_named(plant, monkeypatch):
+    plant(monkeypatch)
+    with pytest.raises(AssertionError, match=r"seed \d+ failed"):
+        list(map(run_seed, SEEDS))
