@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PROTOC := $(BIN)/python -m grpc_tools.protoc -I. protocol/*.proto
 
-.PHONY: serve test test-slow test-clients test-oldest lint format stubs
+.PHONY: serve test test-slow test-clients test-fleet test-faults soak test-oldest lint format stubs
 
 # make serve ARGS="--engine sim --decode 2"
 serve: .venv/.serve
@@ -17,6 +17,16 @@ test-slow: .venv/.dev
 # Other projects' clients, in an environment of their own, against a live cluster.
 test-clients: .venv/.dev .venv-clients/.installed
 	$(BIN)/pytest -m clients $(ARGS)
+
+# `ray up` on test hosts, Prometheus and a browser. It needs root, and the programs that it names.
+test-fleet: .venv/.dev
+	$(BIN)/pytest -m fleet $(ARGS)
+
+test-faults: .venv/.dev
+	$(BIN)/python -m tests.simulation.scenario 10000
+
+soak: .venv/.dev
+	$(BIN)/python -m benchmarks.soak
 
 # At the versions that stable TensorRT-LLM pins.
 test-oldest: .venv-oldest/.dev

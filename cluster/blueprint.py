@@ -10,7 +10,7 @@ from decode.role import DecodeRole
 from prefill.role import PrefillRole
 from protocol.errors import SetupError
 from protocol.model import ModelLimits
-from router.settings import PoolSize, RouterSpec
+from router.settings import RouterSpec
 from worker.engines.factory import resolve_engine
 from worker.role import Role
 from worker.server import WorkerSpec
@@ -62,7 +62,7 @@ def draw_blueprint(config: Config, gpu_count: int) -> Blueprint:
             sim=config.sim,
             profile=pool_profile(config, pool) if engines[name] == "sim" else None,
         )
-        specs.append(WorkerSpec(name, engine, config.transfer))
+        specs.append(WorkerSpec(name, engine, config.transfer, config.telemetry))
     router = RouterSpec(
         model=model,
         served_name=config.served_name or config.model,
@@ -70,7 +70,8 @@ def draw_blueprint(config: Config, gpu_count: int) -> Blueprint:
         block_tokens=config.block_tokens,
         settings=config.router,
         slo=config.slo,
-        pools={name: PoolSize(pool.role, pool.min_replicas) for name, pool in pools.items()},
+        pools={name: pool.role for name, pool in pools.items()},
+        telemetry=config.telemetry,
         api=config.api,
         tenants=tuple(config.tenants),
     )

@@ -8,7 +8,9 @@ from cluster.commands.bench import bench
 from cluster.commands.doctor import doctor
 from cluster.commands.plan import plan
 from cluster.commands.profile import profile
+from cluster.commands.render import render
 from cluster.commands.serve import serve
+from cluster.commands.status import status
 from cluster.console import complain
 from protocol.errors import SetupError
 
@@ -18,7 +20,7 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for command in (serve, doctor, plan, profile, bench):
+for command in (serve, status, doctor, render, plan, profile, bench):
     app.command()(command)
 
 

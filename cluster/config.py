@@ -4,9 +4,12 @@ import re
 
 import msgspec
 
+from cluster.autoscaling.settings import AutoscalingSettings
+from cluster.render.settings import DeploySettings
 from kvtransfer.settings import TransferSettings
 from protocol.rpc import TlsSettings
 from protocol.settings import PositiveInt, Settings
+from protocol.telemetry import TelemetrySettings
 from router.api.settings import ApiSettings
 from router.settings import RouterSettings, SloSettings
 from router.tenants.settings import TenantSettings
@@ -36,6 +39,9 @@ class Config(Settings, frozen=True):
     api: ApiSettings = ApiSettings()
     tenants: list[TenantSettings] = msgspec.field(default_factory=list)
     pools: dict[str, PoolSettings] = msgspec.field(default_factory=_default_pools)
+    autoscaling: AutoscalingSettings = AutoscalingSettings()
+    deploy: DeploySettings = DeploySettings()
+    telemetry: TelemetrySettings = TelemetrySettings()
     transfer: TransferSettings = TransferSettings()
     tls: TlsSettings | None = None
     sim: SimSettings = SimSettings()

@@ -5,10 +5,12 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from protocol.telemetry import TelemetrySettings
+
 log = logging.getLogger("baton")
 
 
-def log_to_stderr() -> None:
+def log_to_stderr(settings: TelemetrySettings) -> None:
     """Ray collects a replica's standard error, but sets up no logger of ours."""
     if not log.handlers:
         # The real one: Serve may have replaced sys.stderr with a file of its own.

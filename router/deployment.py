@@ -1,7 +1,6 @@
 """The router as a Ray Serve deployment. Serve carries addresses here, and never a token."""
 
 import asyncio
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +11,7 @@ from ray.util import get_node_ip_address
 from protocol.logs import log, log_to_stderr
 from protocol.rpc import Access
 from router.api.formats import Json
+from router.control_plane import Scaling
 from router.server import RouterServer
 from router.settings import RouterSpec
 
@@ -26,15 +26,12 @@ class RouterDeployment:
     async def __init__(  # type: ignore[misc]
         self, spec: RouterSpec, get_access: Callable[[], Access], pools: list[DeploymentHandle[Any]]
     ) -> None:
-        log_to_stderr()
+        log_to_stderr(spec.telemetry)
         context = serve.get_replica_context()
-        self._identity: Json = {
-            "id": f"router-{context.replica_id.unique_id}",
-            "node": get_node_ip_address(),
-            "pid": os.getpid(),
-        }
         self._routers = serve.get_deployment_handle(context.deployment, context.app_name)
-        self._server = RouterServer(spec, get_access(), self._list_routers)
+        self._server = RouterServer(spec, get_access(), self)
+        router_id = f"router-{context.replica_id.unique_id}"
+        self._identity = await self._server.start(router_id, get_node_ip_address())
         self._discovery = [asyncio.create_task(self._discover(pool)) for pool in pools]
 
     def __serve_build_asgi_app__(self) -> Any:
@@ -47,14 +44,17 @@ class RouterDeployment:
         if hasattr(self, "_discovery"):
             for task in self._discovery:
                 task.cancel()
-            await self._server.connections.close()
+            await self._server.close()
 
     async def _discover(self, pool: DeploymentHandle[Any]) -> None:
         while True:
             self._server.connections.connect(await _ask_all(pool, "address"))
             await asyncio.sleep(_DISCOVERY_INTERVAL_S)
 
-    async def _list_routers(self) -> list[Json]:
+    def scaling(self) -> Scaling:
+        return Scaling()
+
+    async def routers(self) -> list[Json]:
         others = await _ask_all(self._routers, "identity")
         return list({each["id"]: each for each in [*others, self._identity]}.values())
 

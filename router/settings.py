@@ -7,6 +7,7 @@ import msgspec
 
 from protocol.model import ModelSource
 from protocol.settings import PositiveFloat, PositiveInt, Settings
+from protocol.telemetry import TelemetrySettings
 from router.api.settings import ApiSettings
 from router.tenants.settings import TenantSettings
 
@@ -38,12 +39,6 @@ class SloSettings(Settings, frozen=True):
 
 
 @dataclass(frozen=True)
-class PoolSize:
-    role: str
-    min_replicas: int
-
-
-@dataclass(frozen=True)
 class RouterSpec:
     model: ModelSource
     served_name: str
@@ -54,4 +49,6 @@ class RouterSpec:
     slo: SloSettings = field(default_factory=SloSettings)
     api: ApiSettings = field(default_factory=ApiSettings)
     tenants: tuple[TenantSettings, ...] = ()
-    pools: dict[str, PoolSize] = field(default_factory=dict)
+    telemetry: TelemetrySettings = field(default_factory=TelemetrySettings)
+    # Each pool's role, by its name.
+    pools: dict[str, str] = field(default_factory=dict)

@@ -12,7 +12,7 @@ class WorkerReplica:
     _serving = False
 
     async def start(self, spec: WorkerSpec, role: Role, host: str, access: Access) -> None:
-        log_to_stderr()
+        log_to_stderr(spec.telemetry)
         self._server = WorkerServer(spec, role, host, access)
         try:
             await self._server.start()

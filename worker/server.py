@@ -3,7 +3,7 @@
 import os
 import random
 import secrets
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from kvtransfer.exchange import Exchange
@@ -12,6 +12,7 @@ from kvtransfer.settings import TransferSettings
 from protocol.logs import log
 from protocol.rpc import Access
 from protocol.stream import WorkerEnd
+from protocol.telemetry import TelemetrySettings
 from protocol.transfer_pb2_grpc import add_TransferServicer_to_server
 from protocol.worker_pb2 import Hello
 from protocol.worker_pb2_grpc import add_WorkerServicer_to_server
@@ -26,6 +27,7 @@ class WorkerSpec:
     pool_name: str
     engine: EngineSpec
     transfer: TransferSettings
+    telemetry: TelemetrySettings = field(default_factory=TelemetrySettings)
 
     def identity(self, worker_id: str, node: str, address: str) -> Hello:
         return Hello(

@@ -1,6 +1,6 @@
 """The routes that tell how the cluster is."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Mapping
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -8,26 +8,23 @@ from starlette.responses import Response
 from protocol.errors import RequestError
 from router.api.formats import Json
 from router.api.responses import json_response
+from router.control_plane import ControlPlane
 from router.dispatcher import Dispatcher
 from router.fleet.worker_view import WorkerView
-from router.settings import PoolSize
 
 
 class StatusRoutes:
     def __init__(
-        self,
-        dispatcher: Dispatcher,
-        pools: Mapping[str, PoolSize],
-        list_routers: Callable[[], Awaitable[list[Json]]],
+        self, dispatcher: Dispatcher, roles: Mapping[str, str], control_plane: ControlPlane
     ) -> None:
         self._dispatcher = dispatcher
-        self._pools = pools
-        self._list_routers = list_routers
+        self._roles = roles
+        self._control_plane = control_plane
 
     async def cluster(self, _request: Request) -> Response:
-        routers = await self._list_routers()
+        routers = await self._control_plane.routers()
         workers = [_describe(worker) for _, worker in sorted(self._dispatcher.workers.items())]
-        pools = [self._describe_pool(name, size) for name, size in self._pools.items()]
+        pools = [self._describe_pool(name, role) for name, role in self._roles.items()]
         return json_response({"workers": workers, "routers": routers, "pools": pools})
 
     async def health(self, _request: Request) -> Response:
@@ -39,15 +36,16 @@ class StatusRoutes:
             raise RequestError("no worker is ready", status=503, code="not_ready")
         return json_response({"status": "ready", "workers": len(self._dispatcher.workers)})
 
-    def _describe_pool(self, name: str, size: PoolSize) -> Json:
+    def _describe_pool(self, name: str, role: str) -> Json:
         groups = self._dispatcher.fleet.groups.values()
         ready = sum(len(group.ready) for group in groups if group.hello.pool == name)
+        target = self._control_plane.scaling().targets.get(name)
+        least = target.min_replicas if target else 1
         return {
             "name": name,
-            "role": size.role,
-            "state": "ready" if ready >= size.min_replicas else "degraded" if ready else "down",
+            "role": role,
+            "state": "ready" if ready >= least else "degraded" if ready else "down",
             "ready_workers": ready,
-            "min_replicas": size.min_replicas,
         }
 
 

@@ -9,8 +9,9 @@ import openai
 import uvicorn
 
 from router.api.settings import ApiSettings
+from router.control_plane import Scaling
 from router.server import RouterServer
-from router.settings import PoolSize, RouterSettings, RouterSpec, SloSettings
+from router.settings import RouterSettings, RouterSpec, SloSettings
 from tests.support.waiting import eventually
 from tests.support.word_model import ids_of
 from tests.support.workers import ACCESS, is_idle, start_worker
@@ -35,6 +36,7 @@ class Stack:
             "slo": SloSettings(**slo or {}),
         }
         self.workers = []
+        self.control_plane = StillControlPlane()
 
     async def __aenter__(self):
         engine = self._specs[0].engine
@@ -44,10 +46,11 @@ class Stack:
             max_context_tokens=engine.max_context_tokens,
             block_tokens=engine.block_tokens,
             settings=self._settings,
-            pools={each.pool_name: PoolSize(each.engine.pool.role, 1) for each in self._specs},
+            pools={each.pool_name: each.engine.pool.role for each in self._specs},
             **self._sections,
         )
-        self.router = RouterServer(spec, ACCESS, _no_other_routers)
+        self.router = RouterServer(spec, ACCESS, self.control_plane)
+        self.control_plane.listed.append(await self.router.start("router-0", "127.0.0.1"))
         self.listener = listener = socket.create_server(("127.0.0.1", 0))
         # Connections inherit its options. Without this one, each reply waits 40 ms for an ACK.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -68,7 +71,7 @@ class Stack:
     async def __aexit__(self, *_):
         await self.client.close()
         await self.http.close()
-        await self.router.connections.close()
+        await self.router.close()
         self._server.should_exit = True
         await self._serving
         for worker in self.workers:
@@ -107,5 +110,15 @@ class Stack:
         )
 
 
-async def _no_other_routers():
-    return []
+class StillControlPlane:
+    """It says whatever the test puts in it."""
+
+    def __init__(self):
+        self.listed = []
+        self.state = Scaling()
+
+    async def routers(self):
+        return self.listed
+
+    def scaling(self):
+        return self.state

@@ -1,0 +1,1 @@
+"""How many replicas each pool, and the router, should have."""

@@ -1,0 +1,5 @@
+"""`baton render`."""
+
+
+def render() -> None:
+    raise NotImplementedError

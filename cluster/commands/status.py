@@ -1,0 +1,5 @@
+"""`baton status`."""
+
+
+def status() -> None:
+    raise NotImplementedError

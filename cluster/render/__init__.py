@@ -1,0 +1,1 @@
+"""`baton render`: the files that launch a cluster."""
