@@ -57,10 +57,10 @@ async def until(condition):
         await asyncio.sleep(0.002)
 
 
-def undisturbed(prompt, sampling):
+def undisturbed(prompt, sampling, words=WORDS, block_tokens=BLOCK_TOKENS):
     """The reply of one worker with nothing else to do."""
-    blocks = list(range((len(prompt) + sampling.max_tokens) // BLOCK_TOKENS + 1))
-    model = SimModel(len(blocks), BLOCK_TOKENS, WORDS)
+    blocks = list(range((len(prompt) + sampling.max_tokens) // block_tokens + 1))
+    model = SimModel(len(blocks), block_tokens, words)
     reply = model.run([Chunk(prompt, 0, blocks, sampling)])
     while len(reply) < sampling.max_tokens and reply[-1] not in sampling.stop_token_ids:
         reply += model.run([Chunk(reply[-1:], len(prompt) + len(reply) - 1, blocks, sampling)])

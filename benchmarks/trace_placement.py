@@ -1,0 +1,72 @@
+"""Simulated: a trace on 8 unsplit H100s, placed by `kv`, by Dynamo's cost rule and in turn."""
+
+import math
+import multiprocessing
+import resource
+import time
+from pathlib import Path
+
+from benchmarks.dynamo_rule import dynamo_rule
+from benchmarks.figures import argument_parser, save
+from cluster.config_file import parse_config
+from cluster.plan.layout import Layout
+from cluster.plan.replay import replay
+from cluster.traffic.summary import summarise
+from cluster.traffic.traffic import Load, Traffic
+
+# Dynamo's default is 1.
+WEIGHTS = (1, 4, 16, 64, 256)
+LATENCIES = ("ttft_mean_ms", "ttft_p99_ms", "tpot_mean_ms", "tpot_p99_ms")
+CASES = {
+    "kv": {},
+    "kv, 3 routers": {"router": {"min_replicas": 3}},
+    "round_robin": {"router": {"policy": "round_robin"}},
+    **{f"dynamo, weight {weight}": {"weight": weight} for weight in WEIGHTS},
+}
+
+
+def run(trace: Path, rate_scale: float, router: dict | None = None, weight: float = 0) -> dict:
+    began_s = time.process_time()
+    config = {
+        "block_tokens": 64,
+        "router": router,
+        "sim": {"profile": "llama-3.1-8b-h100"},
+        "pools": {"decode": {"min_replicas": 8, "kv_cache_tokens": 1 << 20}},
+    }
+    outcomes = replay(
+        Layout(parse_config(config), link_gb_per_s=50),
+        Traffic(trace).requests(Load(rate_scale=rate_scale)),
+        policy=dynamo_rule(weight) if weight else None,
+    )
+    summary = summarise(outcomes, None)
+    ttft, tpot = summary.ttft_ms, summary.tpot_ms
+    return {
+        "hit_rate": round(summary.hit_rate, 4),
+        "refused": summary.rejected + summary.failed,
+        **dict(zip(LATENCIES, (ttft.mean, ttft.p99, tpot.mean, tpot.p99), strict=True)),
+        "cpu_s": round(time.process_time() - began_s),
+        "memory_mib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10,
+    }
+
+
+def main() -> None:
+    parser = argument_parser("trace_placement", __doc__)
+    parser.add_argument("trace", type=Path, help="Mooncake's conversation_trace.jsonl, or another")
+    parser.add_argument("--processes", type=int)
+    arguments = parser.parse_args()
+    figures = {}
+    with multiprocessing.Pool(arguments.processes, maxtasksperchild=1) as pool:
+        for scale in (1, 3):
+            pending = {
+                name: pool.apply_async(run, (arguments.trace, scale), case)
+                for name, case in CASES.items()
+            }
+            runs = {name: each.get() for name, each in pending.items()}
+            dynamo = [name for name in runs if name.startswith("dynamo")]
+            best = min(dynamo, key=lambda name: math.prod(runs[name][key] for key in LATENCIES))
+            figures[f"rate x{scale}"] = runs | {"best of dynamo": best}
+    save(figures, arguments.output)
+
+
+if __name__ == "__main__":
+    main()
