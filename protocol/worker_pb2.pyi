@@ -321,7 +321,7 @@ class Snapshot(_message.Message):
     def __init__(self, next_event: _Optional[int] = ..., keys: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Load(_message.Message):
-    __slots__ = ("active_requests", "queued_tokens", "used_blocks", "cached_blocks", "wanted_blocks", "leases", "computed_prompt_tokens", "preemptions", "received_bytes", "copy_s", "queued_attention", "context_tokens", "pace", "token_gap_s", "state", "pause_share")
+    __slots__ = ("active_requests", "queued_tokens", "used_blocks", "cached_blocks", "wanted_blocks", "leases", "computed_prompt_tokens", "preemptions", "received_bytes", "copy_s", "queued_attention", "context_tokens", "pace", "token_gap_s", "state", "pause_share", "transfers")
     class State(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         READY: _ClassVar[Load.State]
@@ -348,6 +348,7 @@ class Load(_message.Message):
     TOKEN_GAP_S_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     PAUSE_SHARE_FIELD_NUMBER: _ClassVar[int]
+    TRANSFERS_FIELD_NUMBER: _ClassVar[int]
     active_requests: int
     queued_tokens: int
     used_blocks: int
@@ -364,7 +365,20 @@ class Load(_message.Message):
     token_gap_s: float
     state: Load.State
     pause_share: float
-    def __init__(self, active_requests: _Optional[int] = ..., queued_tokens: _Optional[int] = ..., used_blocks: _Optional[int] = ..., cached_blocks: _Optional[int] = ..., wanted_blocks: _Optional[int] = ..., leases: _Optional[int] = ..., computed_prompt_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ..., received_bytes: _Optional[int] = ..., copy_s: _Optional[float] = ..., queued_attention: _Optional[int] = ..., context_tokens: _Optional[int] = ..., pace: _Optional[_Union[Pace, _Mapping]] = ..., token_gap_s: _Optional[float] = ..., state: _Optional[_Union[Load.State, str]] = ..., pause_share: _Optional[float] = ...) -> None: ...
+    transfers: _containers.RepeatedCompositeFieldContainer[TransferTotals]
+    def __init__(self, active_requests: _Optional[int] = ..., queued_tokens: _Optional[int] = ..., used_blocks: _Optional[int] = ..., cached_blocks: _Optional[int] = ..., wanted_blocks: _Optional[int] = ..., leases: _Optional[int] = ..., computed_prompt_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ..., received_bytes: _Optional[int] = ..., copy_s: _Optional[float] = ..., queued_attention: _Optional[int] = ..., context_tokens: _Optional[int] = ..., pace: _Optional[_Union[Pace, _Mapping]] = ..., token_gap_s: _Optional[float] = ..., state: _Optional[_Union[Load.State, str]] = ..., pause_share: _Optional[float] = ..., transfers: _Optional[_Iterable[_Union[TransferTotals, _Mapping]]] = ...) -> None: ...
+
+class TransferTotals(_message.Message):
+    __slots__ = ("transport", "received_bytes", "copy_s", "is_slow")
+    TRANSPORT_FIELD_NUMBER: _ClassVar[int]
+    RECEIVED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    COPY_S_FIELD_NUMBER: _ClassVar[int]
+    IS_SLOW_FIELD_NUMBER: _ClassVar[int]
+    transport: str
+    received_bytes: int
+    copy_s: float
+    is_slow: bool
+    def __init__(self, transport: _Optional[str] = ..., received_bytes: _Optional[int] = ..., copy_s: _Optional[float] = ..., is_slow: _Optional[bool] = ...) -> None: ...
 
 class Pace(_message.Message):
     __slots__ = ("step_s", "context_token_s", "prefill_token_s", "attention_s")

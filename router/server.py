@@ -20,7 +20,7 @@ class RouterServer:
     def __init__(self, spec: RouterSpec, access: Access, control_plane: ControlPlane) -> None:
         self.dispatcher = Dispatcher(spec, time.monotonic, random.Random())
         self.connections = Connections(self.dispatcher, lambda address: RouterEnd(address, access))
-        status = StatusRoutes(self.dispatcher, spec.pools, control_plane)
+        status = StatusRoutes(spec, self.dispatcher, control_plane)
         self.app = Api(spec, Codec(spec.model.folder()), self.dispatcher, status).app
 
     async def start(self, router_id: str, node: str) -> Json:

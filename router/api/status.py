@@ -1,6 +1,6 @@
 """The routes that tell how the cluster is."""
 
-from collections.abc import Mapping
+from dataclasses import asdict
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -11,21 +11,43 @@ from router.api.responses import json_response
 from router.control_plane import ControlPlane
 from router.dispatcher import Dispatcher
 from router.fleet.worker_view import WorkerView
+from router.pools import ROUTERS, PoolStatus, pool_statuses
+from router.settings import RouterSpec
+
+_UNKNOWN_TARGET = {
+    "min_replicas": None,
+    "max_replicas": None,
+    "wanted_replicas": None,
+    "reason": "",
+    "problem": "",
+}
 
 
 class StatusRoutes:
     def __init__(
-        self, dispatcher: Dispatcher, roles: Mapping[str, str], control_plane: ControlPlane
+        self, spec: RouterSpec, dispatcher: Dispatcher, control_plane: ControlPlane
     ) -> None:
+        self._spec = spec
         self._dispatcher = dispatcher
-        self._roles = roles
         self._control_plane = control_plane
 
     async def cluster(self, _request: Request) -> Response:
         routers = await self._control_plane.routers()
-        workers = [_describe(worker) for _, worker in sorted(self._dispatcher.workers.items())]
-        pools = [self._describe_pool(name, role) for name, role in self._roles.items()]
-        return json_response({"workers": workers, "routers": routers, "pools": pools})
+        scaling = self._control_plane.scaling()
+        pools = pool_statuses(self._spec.pools, self._dispatcher.fleet, scaling)
+        router_pool = PoolStatus(ROUTERS, ROUTERS, len(routers), scaling.targets.get(ROUTERS))
+        return json_response(
+            {
+                "model": self._spec.served_name,
+                "workers": [
+                    _describe(each) for _, each in sorted(self._dispatcher.workers.items())
+                ],
+                "routers": routers,
+                "pools": [_describe_pool(pool, "ready_workers") for pool in pools],
+                "router_pool": _describe_pool(router_pool, "ready_routers"),
+                "decisions": scaling.decisions,
+            }
+        )
 
     async def health(self, _request: Request) -> Response:
         return json_response({"status": "ok"})
@@ -36,17 +58,11 @@ class StatusRoutes:
             raise RequestError("no worker is ready", status=503, code="not_ready")
         return json_response({"status": "ready", "workers": len(self._dispatcher.workers)})
 
-    def _describe_pool(self, name: str, role: str) -> Json:
-        groups = self._dispatcher.fleet.groups.values()
-        ready = sum(len(group.ready) for group in groups if group.hello.pool == name)
-        target = self._control_plane.scaling().targets.get(name)
-        least = target.min_replicas if target else 1
-        return {
-            "name": name,
-            "role": role,
-            "state": "ready" if ready >= least else "degraded" if ready else "down",
-            "ready_workers": ready,
-        }
+
+def _describe_pool(pool: PoolStatus, ready_key: str) -> Json:
+    target = asdict(pool.target) if pool.target else _UNKNOWN_TARGET
+    known = {"name": pool.name, "role": pool.role, "state": pool.state}
+    return known | {ready_key: pool.ready_replicas} | target
 
 
 def _describe(worker: WorkerView) -> Json:
@@ -60,6 +76,7 @@ def _describe(worker: WorkerView) -> Json:
         "node": hello.node,
         "pid": hello.pid,
         "active_requests": worker.requests,
+        "queued_tokens": worker.queued_tokens,
         "used_blocks": load.used_blocks,
         "cached_blocks": load.cached_blocks,
         "total_blocks": hello.total_blocks,
@@ -68,4 +85,5 @@ def _describe(worker: WorkerView) -> Json:
         "preemptions": load.preemptions,
         "received_bytes": load.received_bytes,
         "copy_s": load.copy_s,
+        "slow_transports": [each.transport for each in load.transfers if each.is_slow],
     }

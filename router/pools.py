@@ -1,0 +1,36 @@
+"""How each pool stands against what is wanted of it, for `/v1/cluster` and for the metrics."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from router.control_plane import PoolTarget, Scaling
+from router.fleet.fleet import Fleet
+
+# The routers' name among the targets. No pool may have it.
+ROUTERS = "router"
+
+
+@dataclass(frozen=True)
+class PoolStatus:
+    name: str
+    role: str
+    ready_replicas: int
+    # None until the control plane has been heard from.
+    target: PoolTarget | None
+
+    @property
+    def state(self) -> Literal["ready", "degraded", "down"]:
+        """Replicas that are merely loading, above the minimum, are no fault."""
+        least = self.target.min_replicas if self.target else 1
+        if self.ready_replicas >= least and not (self.target and self.target.problem):
+            return "ready"
+        return "degraded" if self.ready_replicas else "down"
+
+
+def pool_statuses(roles: Mapping[str, str], fleet: Fleet, scaling: Scaling) -> list[PoolStatus]:
+    ready = dict.fromkeys(roles, 0)
+    for group in fleet.groups.values():
+        if group.hello.pool in ready:
+            ready[group.hello.pool] += len(group.ready)
+    return [PoolStatus(name, roles[name], ready[name], scaling.targets.get(name)) for name in roles]
