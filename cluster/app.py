@@ -48,7 +48,7 @@ def build(args: dict[str, Any]) -> serve.Application:
     router: Any = RouterDeployment
     application: serve.Application = router.options(
         name="router",
-        num_replicas=blueprint.router.settings.min_replicas,
+        autoscaling_config=_fixed_size(blueprint.router.settings.min_replicas),
         max_ongoing_requests=_ROUTER_MAX_REQUESTS,
         graceful_shutdown_timeout_s=_ROUTER_DRAIN_S,
         logging_config={"enable_access_log": False},
@@ -65,6 +65,11 @@ def _config(args: dict[str, Any]) -> Config:
     return read_config(Path(args["config"]))
 
 
+def _fixed_size(replicas: int) -> dict[str, int]:
+    """Unless the Serve config overrides it. `num_replicas` could not be zero."""
+    return {"min_replicas": replicas, "max_replicas": max(1, replicas)}
+
+
 def _pool(spec: WorkerSpec, blueprint: Blueprint, get_access: Callable[[], Access]) -> Any:
     pool = spec.engine.pool
     # Ray would give each worker one thread.
@@ -76,11 +81,13 @@ def _pool(spec: WorkerSpec, blueprint: Blueprint, get_access: Callable[[], Acces
     }
     if pool.accelerator:
         actor_options["accelerator_type"] = pool.accelerator
+    if pool.labels:
+        actor_options["label_selector"] = pool.labels
     return (
         _DEPLOYMENTS[pool.role]
         .options(
             name=spec.pool_name,
-            num_replicas=pool.min_replicas,
+            autoscaling_config=_fixed_size(pool.min_replicas),
             # Every router asks for the address at once when it starts.
             max_ongoing_requests=1000,
             graceful_shutdown_timeout_s=DRAIN_TIMEOUT_S + _CLOSE_S,

@@ -24,7 +24,7 @@ _CPU_BATCHING = Batching(step_tokens=512, max_sequences=64)
 @dataclass(frozen=True)
 class Blueprint:
     router: RouterSpec
-    # Only the pools that have workers.
+    # Only the pools that have workers, or may come to.
     pools: list[WorkerSpec]
 
     @property
@@ -36,7 +36,7 @@ def draw_blueprint(config: Config, gpu_count: int) -> Blueprint:
     """Settles every `auto` and default, for a cluster with that many GPUs."""
     model = resolve_model(config.model, config.revision)
     context_tokens = _context_tokens(config, ModelLimits.read(model.folder()))
-    pools = {name: pool for name, pool in config.pools.items() if pool.min_replicas}
+    pools = config.deployed_pools()
     engines = {
         name: resolve_engine(pool.engine or config.engine, gpu_count > 0 or _wants_gpu(pool))
         for name, pool in pools.items()
@@ -104,8 +104,9 @@ def _gpus_per_worker(
         elif engines[name] == "trtllm" or pool.accelerator:
             gpus[name] = pool.parallel_gpus
     undecided = [name for name in pools if name not in gpus]
-    spare_gpus = gpu_count - math.ceil(sum(gpus[n] * pools[n].min_replicas for n in gpus))
-    workers = sum(pools[name].min_replicas for name in undecided)
+    counts = {name: max(1, pool.min_replicas) for name, pool in pools.items()}
+    spare_gpus = gpu_count - math.ceil(sum(gpus[name] * counts[name] for name in gpus))
+    workers = sum(counts[name] for name in undecided)
     # With GPUs but none to spare they ask for one, and are told so: a CPU would be a silent trap.
     share = (
         math.floor(100 / math.ceil(workers / spare_gpus)) / 100 if workers and spare_gpus > 0 else 1

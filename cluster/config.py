@@ -63,6 +63,10 @@ class Config(Settings, frozen=True):
         if not any(pool.min_replicas for pool in self.pools.values()):
             raise ValueError("there is no worker: give a pool a min_replicas of 1 or more")
 
+    def deployed_pools(self) -> dict[str, PoolSettings]:
+        """Those that have workers, or may come to."""
+        return {name: pool for name, pool in self.pools.items() if pool.most_replicas}
+
     def scaled_sections(self) -> dict[str, RouterSettings | PoolSettings]:
         """Each section that has replicas, by its path in the file."""
         return {"router": self.router} | {f"pools.{name}": p for name, p in self.pools.items()}

@@ -52,6 +52,8 @@ class PoolSettings(Settings, frozen=True):
     min_replicas: Count = 1
     max_replicas: Count | None = None
     accelerator: str | None = None
+    # Its workers run only on Ray nodes with these labels.
+    labels: dict[str, str] = msgspec.field(default_factory=dict)
     gpus_per_worker: Annotated[float, msgspec.Meta(ge=0)] | None = None
     max_context_tokens: PositiveInt | None = None
     kv_cache_tokens: PositiveInt | None = None
@@ -90,6 +92,10 @@ class PoolSettings(Settings, frozen=True):
             )
         if not all((*self.adapters, *self.adapters.values())):
             raise ValueError("each of adapters needs a name, and a hub id or a folder")
+
+    @property
+    def most_replicas(self) -> int:
+        return self.max_replicas or self.min_replicas
 
     @property
     def parallel_gpus(self) -> int:

@@ -1,0 +1,81 @@
+"""The declarative Serve config of a cluster. Making it needs no GPU, no Ray and no model files.
+
+Serve restarts every replica when an application's `args` change, and none when its deployment
+overrides do. So all that says how many replicas there are goes into the overrides.
+"""
+
+from typing import Any
+
+import msgspec
+
+from cluster.autoscaling.budget import check_gpu_budget
+from cluster.config import Config
+from router.settings import RouterSettings
+from worker.settings import PoolSettings
+
+APP_NAME = "baton"
+ROUTER = "router"
+_SURGE_PERCENT = 25
+_BOUNDS = ("min_replicas", "max_replicas")
+
+
+def serve_config(config: Config, *, host: str) -> dict[str, Any]:
+    """`host` is where Serve listens. Raises SetupError if the bounds are beyond the GPU budget."""
+    check_gpu_budget(config)
+    pools = [_deployment(name, pool) for name, pool in config.deployed_pools().items()]
+    application = {
+        "name": APP_NAME,
+        "route_prefix": "/",
+        "import_path": "cluster.app:build",
+        "args": _arguments(config),
+        "deployments": [_deployment(ROUTER, config.router), *pools],
+    }
+    return {
+        "http_options": {"host": host, "port": config.router.port},
+        "applications": [application],
+    }
+
+
+def _deployment(name: str, section: RouterSettings | PoolSettings) -> dict[str, Any]:
+    # A worker that is to be replaced stops first only if another can serve meanwhile. Otherwise
+    # its successor starts first, and waits for a GPU if there is none to spare.
+    stops_first = name != ROUTER and section.min_replicas > 1
+    return {
+        "name": name,
+        # Also where the size is fixed: the policy sees no other deployments.
+        "autoscaling_config": {
+            "min_replicas": section.min_replicas,
+            "max_replicas": section.max_replicas or section.min_replicas,
+            # Serve would add its own delays to the policy's.
+            "upscale_delay_s": 0,
+            "downscale_delay_s": 0,
+        },
+        "max_surge_percent": 0 if stops_first else _SURGE_PERCENT,
+    }
+
+
+def _arguments(config: Config) -> dict[str, Any]:
+    document = _stated(config)
+    document["pools"] = {name: _stated(pool) for name, pool in config.deployed_pools().items()}
+    for section in (document.get("router", {}), *document["pools"].values()):
+        for key in _BOUNDS:
+            section.pop(key, None)
+    for key in ("autoscaling", "deploy"):
+        document.pop(key, None)
+    return {key: value for key, value in document.items() if value != {}}
+
+
+def _stated(section: msgspec.Struct) -> dict[str, Any]:
+    """The keys that differ from their defaults, as plain values."""
+    document = {}
+    for field in msgspec.structs.fields(section):
+        value = getattr(section, field.name)
+        has_factory = field.default_factory is not msgspec.NODEFAULT
+        if value == (field.default_factory() if has_factory else field.default):
+            continue
+        if isinstance(value, msgspec.Struct):
+            document[field.encode_name] = _stated(value)
+        else:
+            # By way of JSON, which leaves no tuple for YAML to refuse.
+            document[field.encode_name] = msgspec.json.decode(msgspec.json.encode(value))
+    return document
