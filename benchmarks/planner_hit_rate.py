@@ -1,4 +1,4 @@
-"""The planner's hit rate beside that of a live cluster of `sim` workers, on the start of a trace."""
+"""The planner's hit rate beside a live `sim` cluster's, on the start of a trace."""
 
 from pathlib import Path
 

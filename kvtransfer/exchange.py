@@ -25,7 +25,7 @@ from protocol.worker_pb2 import KvLayout, Lender
 T = TypeVar("T")
 
 # A copy that has taken this long may be waiting on a holder or a link that has gone.
-_PING_AFTER_S = 1.0
+_RENEW_AFTER_S = 1.0
 
 
 @dataclass(frozen=True)
@@ -133,12 +133,12 @@ class Exchange:
         task.add_done_callback(lambda _: on_settled())
         deadline_s = self._clock() + self.settings.timeout_s
         while (left_s := deadline_s - self._clock()) > 0:
-            await asyncio.wait([task], timeout=min(left_s, _PING_AFTER_S))
-            if not task.done() and left_s > _PING_AFTER_S:
-                ping = self._spawn(self._ping(ticket))
-                await asyncio.wait([task, ping], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([task], timeout=min(left_s, _RENEW_AFTER_S))
+            if not task.done() and left_s > _RENEW_AFTER_S:
+                renewal = self._spawn(self._renew(ticket))
+                await asyncio.wait([task, renewal], return_when=asyncio.FIRST_COMPLETED)
                 if not task.done():
-                    ping.result()
+                    renewal.result()
             if task.done():
                 return task.result()
         raise TransferError(f"no end after {self.settings.timeout_s:g} s")
@@ -176,8 +176,8 @@ class Exchange:
         self.meter.record(pulled.transport, len(into) * memory.block_bytes, pulled.copy_s)
         return pulled
 
-    async def _ping(self, ticket: Ticket) -> None:
-        await (await self.pair(ticket)).ping()
+    async def _renew(self, ticket: Ticket) -> None:
+        await (await self.pair(ticket)).renew(ticket.lease)
 
     async def _peer(self, worker_id: str, address: str) -> Peer:
         if worker_id not in self._peers:

@@ -30,6 +30,13 @@ class LeaseTable:
     def get(self, order_id: int) -> Lease | None:
         return self._leases.get(order_id)
 
+    def renew(self, order_id: int) -> bool:
+        """False if the lease has ended."""
+        if (lease := self._leases.pop(order_id, None)) is not None:
+            lease.deadline_s = self._clock() + self._duration_s
+            self._leases[order_id] = lease
+        return lease is not None
+
     def release(self, order_id: int) -> bool:
         """True if the lease held until now, and so nothing has touched its blocks."""
         lease = self._leases.pop(order_id, None)

@@ -42,7 +42,7 @@ class Peer(Protocol):
     async def release(self, lease: pb.LeaseName) -> bool:
         """End the lease. True if it held until now."""
 
-    async def ping(self) -> None: ...
+    async def renew(self, lease: pb.LeaseName) -> None: ...
 
     async def wait_until_gone(self) -> None: ...
 
@@ -104,8 +104,8 @@ class GrpcPeer:
     async def release(self, lease: pb.LeaseName) -> bool:
         return bool((await self._ask(self._stub.Release, lease)).held)
 
-    async def ping(self) -> None:
-        await self._ask(self._stub.Ping, pb.Nothing())
+    async def renew(self, lease: pb.LeaseName) -> None:
+        await self._ask(self._stub.Renew, lease)
 
     async def wait_until_gone(self) -> None:
         await self._channel.wait_for_state_change(grpc.ChannelConnectivity.READY)

@@ -8,8 +8,8 @@ import grpc
 
 from kvtransfer.leases import LeaseTable
 from kvtransfer.memory import BlockMemory
-from kvtransfer.pairing import layout_mismatch
 from protocol import transfer_pb2 as pb
+from protocol.layout import layout_mismatch
 from protocol.worker_pb2 import KvLayout
 
 Lend = Callable[[pb.LendRequest], Awaitable[pb.Ticket]]
@@ -48,9 +48,10 @@ class TransferService:
                 pb.BlockBytes(data=await asyncio.to_thread(self.memory.read, block))
             )
 
-    async def Release(self, request: pb.LeaseName, _context: Any) -> pb.ReleaseReply:
+    async def Release(self, request: pb.LeaseName, _context: Any) -> pb.LeaseState:
         ours = request.worker_id == self._worker_id
-        return pb.ReleaseReply(held=ours and self._leases.release(request.order_id))
+        return pb.LeaseState(held=ours and self._leases.release(request.order_id))
 
-    async def Ping(self, request: pb.Nothing, _context: Any) -> pb.Nothing:
-        return request
+    async def Renew(self, request: pb.LeaseName, _context: Any) -> pb.LeaseState:
+        ours = request.worker_id == self._worker_id
+        return pb.LeaseState(held=ours and self._leases.renew(request.order_id))

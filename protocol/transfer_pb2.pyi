@@ -79,12 +79,8 @@ class BlockBytes(_message.Message):
     data: bytes
     def __init__(self, data: _Optional[bytes] = ...) -> None: ...
 
-class ReleaseReply(_message.Message):
+class LeaseState(_message.Message):
     __slots__ = ("held",)
     HELD_FIELD_NUMBER: _ClassVar[int]
     held: bool
     def __init__(self, held: _Optional[bool] = ...) -> None: ...
-
-class Nothing(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...

@@ -52,12 +52,12 @@ class TransferStub:
         self.Release = channel.unary_unary(
                 '/baton.v1.Transfer/Release',
                 request_serializer=protocol_dot_transfer__pb2.LeaseName.SerializeToString,
-                response_deserializer=protocol_dot_transfer__pb2.ReleaseReply.FromString,
+                response_deserializer=protocol_dot_transfer__pb2.LeaseState.FromString,
                 _registered_method=True)
-        self.Ping = channel.unary_unary(
-                '/baton.v1.Transfer/Ping',
-                request_serializer=protocol_dot_transfer__pb2.Nothing.SerializeToString,
-                response_deserializer=protocol_dot_transfer__pb2.Nothing.FromString,
+        self.Renew = channel.unary_unary(
+                '/baton.v1.Transfer/Renew',
+                request_serializer=protocol_dot_transfer__pb2.LeaseName.SerializeToString,
+                response_deserializer=protocol_dot_transfer__pb2.LeaseState.FromString,
                 _registered_method=True)
 
 
@@ -92,8 +92,8 @@ class TransferServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def Ping(self, request, context):
-        """Tells a slow copy from one whose holder or link has gone.
+    def Renew(self, request, context):
+        """While a copy lasts. Silence tells a holder or a link that has gone from one that is slow.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -120,12 +120,12 @@ def add_TransferServicer_to_server(servicer, server):
             'Release': grpc.unary_unary_rpc_method_handler(
                     servicer.Release,
                     request_deserializer=protocol_dot_transfer__pb2.LeaseName.FromString,
-                    response_serializer=protocol_dot_transfer__pb2.ReleaseReply.SerializeToString,
+                    response_serializer=protocol_dot_transfer__pb2.LeaseState.SerializeToString,
             ),
-            'Ping': grpc.unary_unary_rpc_method_handler(
-                    servicer.Ping,
-                    request_deserializer=protocol_dot_transfer__pb2.Nothing.FromString,
-                    response_serializer=protocol_dot_transfer__pb2.Nothing.SerializeToString,
+            'Renew': grpc.unary_unary_rpc_method_handler(
+                    servicer.Renew,
+                    request_deserializer=protocol_dot_transfer__pb2.LeaseName.FromString,
+                    response_serializer=protocol_dot_transfer__pb2.LeaseState.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -235,7 +235,7 @@ class Transfer:
             target,
             '/baton.v1.Transfer/Release',
             protocol_dot_transfer__pb2.LeaseName.SerializeToString,
-            protocol_dot_transfer__pb2.ReleaseReply.FromString,
+            protocol_dot_transfer__pb2.LeaseState.FromString,
             options,
             channel_credentials,
             insecure,
@@ -247,7 +247,7 @@ class Transfer:
             _registered_method=True)
 
     @staticmethod
-    def Ping(request,
+    def Renew(request,
             target,
             options=(),
             channel_credentials=None,
@@ -260,9 +260,9 @@ class Transfer:
         return grpc.experimental.unary_unary(
             request,
             target,
-            '/baton.v1.Transfer/Ping',
-            protocol_dot_transfer__pb2.Nothing.SerializeToString,
-            protocol_dot_transfer__pb2.Nothing.FromString,
+            '/baton.v1.Transfer/Renew',
+            protocol_dot_transfer__pb2.LeaseName.SerializeToString,
+            protocol_dot_transfer__pb2.LeaseState.FromString,
             options,
             channel_credentials,
             insecure,

@@ -40,7 +40,8 @@ class RouterSession:
             case "release":
                 self._worker.release(command.release)
             case "snapshot":
-                self._resend_snapshot()
+                self._add_snapshot()
+                self._notify(True)
 
     def add_token(self, order_id: int, token: int, logprobs: pb.TokenLogprobs | None) -> None:
         if logprobs is not None:
@@ -51,7 +52,7 @@ class RouterSession:
 
     def add_event(self, event: pb.BlockEvent) -> None:
         self._unsent_keys += len(event.stored) + len(event.removed)
-        # Past the bound events are dropped; the router sees the gap and asks for a snapshot.
+        # Past the bound events are dropped; the next frame has a snapshot in their place.
         if self._unsent_keys <= _MAX_UNSENT_KEYS:
             self.frame.events.append(event)
 
@@ -66,6 +67,8 @@ class RouterSession:
     def take_frame(self) -> pb.Frame | None:
         if self._closed:
             return None
+        if self._unsent_keys > _MAX_UNSENT_KEYS:
+            self._add_snapshot()
         frame, self.frame = self.frame, pb.Frame()
         frame.order_ids.extend(self._order_ids)
         frame.token_ids.extend(self._token_ids)
@@ -79,7 +82,6 @@ class RouterSession:
         self._worker.close_session(self)
         self._notify(True)
 
-    def _resend_snapshot(self) -> None:
+    def _add_snapshot(self) -> None:
         del self.frame.events[:]
         self.frame.snapshot.CopyFrom(self._worker.snapshot())
-        self._notify(True)

@@ -139,8 +139,8 @@ class SimulatedPeer:
     async def release(self, lease: transfer.LeaseName) -> bool:
         return bool((await self._ask(lambda service: service.Release(lease, self))).held)
 
-    async def ping(self) -> None:
-        await self._ask(lambda service: service.Ping(transfer.Nothing(), self))
+    async def renew(self, lease: transfer.LeaseName) -> None:
+        await self._ask(lambda service: service.Renew(lease, self))
 
     async def wait_until_gone(self) -> None:
         assert self._port is not None

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from protocol import worker_pb2 as pb
+from protocol.layout import layout_mismatch
 from protocol.logs import log
 from protocol.stream import HEARTBEAT_S
 from router.fleet.group import Group, group_key
@@ -38,6 +39,7 @@ class Fleet:
         group.review()
         if len(group.members) == 1:
             group.update_pace()
+            self._warn_of_mismatch(hello)
         return worker
 
     def remove(self, worker: WorkerView) -> None:
@@ -66,6 +68,16 @@ class Fleet:
                 self._set_state(worker, "silent")
         for group in self.groups.values():
             group.update_pace()
+
+    def _warn_of_mismatch(self, hello: pb.Hello) -> None:
+        """Placement keeps them apart, which from outside looks like a pool with no work."""
+        for other in (group.hello for group in self.groups.values()):
+            if other.role != hello.role and (
+                mismatch := layout_mismatch(hello.layout, other.layout)
+            ):
+                log.warning(
+                    "no KV can move between pools %s and %s: %s", hello.pool, other.pool, mismatch
+                )
 
     def _set_state(self, worker: WorkerView, state: State) -> None:
         worker.state = state

@@ -11,21 +11,23 @@ class PrefixIndex:
 
     def __init__(self) -> None:
         # Those that are cached, and those that our own orders are about to put there.
-        self.keys: set[int] = set()
+        # Not a set, which the garbage collector would walk: 0.7 s for ten million keys.
+        self.keys: dict[int, None] = {}
         self._expected: set[int] = set()
         # None while a snapshot is awaited.
         self._next_event: int | None = None
 
     def restore(self, snapshot: Snapshot) -> None:
-        self.keys = set(snapshot.keys)
-        self._expected -= self.keys
-        self.keys |= self._expected
+        self.keys = dict.fromkeys(snapshot.keys)
+        self._expected = {key for key in self._expected if key not in self.keys}
+        self.keys.update(dict.fromkeys(self._expected))
         self._next_event = snapshot.next_event
 
     def apply(self, event: BlockEvent) -> bool:
         """False if this event shows a gap, so that a snapshot must be asked for."""
-        stored = event.stored[:]
-        self.keys.difference_update(event.removed)
+        for key in event.removed:
+            self.keys.pop(key, None)
+        stored = dict.fromkeys(event.stored)
         self.keys.update(stored)
         self._expected.difference_update(stored)
         if self._next_event is None:
@@ -36,15 +38,16 @@ class PrefixIndex:
 
     def expect(self, keys: Sequence[int]) -> set[int]:
         """So that a burst with one prefix computes it once. Pass the result to `retract`."""
-        new_keys = set(keys) - self.keys
-        self.keys |= new_keys
+        new_keys = {key for key in keys if key not in self.keys}
+        self.keys.update(dict.fromkeys(new_keys))
         self._expected |= new_keys
         return new_keys
 
     def retract(self, keys: set[int]) -> None:
         """Forget those of the expected keys that no event has confirmed."""
         unconfirmed = keys & self._expected
-        self.keys -= unconfirmed
+        for key in unconfirmed:
+            self.keys.pop(key, None)
         self._expected -= unconfirmed
 
     def cached_blocks(self, keys: Sequence[int]) -> int:

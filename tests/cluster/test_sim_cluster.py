@@ -8,6 +8,10 @@ import aiohttp
 import psutil
 import pytest
 
+from cluster.bench.sweep import Target, sweep
+from cluster.traffic.traffic import Load, Traffic
+from cluster.traffic.workloads import Workload
+from router.settings import SloSettings
 from tests.support.cluster import run_cluster
 from tests.support.waiting import wait_until
 from tests.support.workers import random_prompt
@@ -77,6 +81,25 @@ async def test_hundreds_of_streams_run_at_once_and_stop_when_their_clients_go(cl
     await asyncio.to_thread(cluster.wait_until_idle)
 
 
+@pytest.mark.slow
+async def test_a_flood_restarts_no_replica(cluster):
+    def pids():
+        described = cluster.get("/v1/cluster")
+        return {each["pid"] for each in described["workers"] + described["routers"]}
+
+    before = pids()
+    flood = Traffic(Workload(2000, 20), most_requests=10_000)
+    target = Target(cluster.url, token_ids=True)
+    (run,) = (await sweep(target, flood, [Load(concurrency=1500)], SloSettings())).runs
+    assert (run.summary.failed, run.summary.completed > 0, run.summary.rejected > 0) == (
+        0,
+        True,
+        True,
+    )
+    assert pids() == before
+    await asyncio.to_thread(cluster.wait_until_idle)
+
+
 def test_a_killed_worker_costs_no_token_and_is_replaced(cluster):
     expected = complete(cluster, "a", max_tokens=30).choices[0].text
     (victim,) = cluster.workers("decode")
@@ -88,6 +111,35 @@ def test_a_killed_worker_costs_no_token_and_is_replaced(cluster):
     assert (text, chunk.baton["migrations"]) == (expected, 1)
     wait_until(lambda: complete(cluster, "a", max_tokens=2).baton["transport"] == "nixl", 120)
     assert [each["id"] for each in cluster.workers("decode")] != [victim["id"]]
+
+
+def test_a_frozen_worker_costs_no_token_and_is_used_again_when_it_thaws(cluster):
+    expected = complete(cluster, "a", max_tokens=30).choices[0].text
+    (victim,) = cluster.workers("decode")
+    chunks = []
+    try:
+        for chunk in complete(cluster, "a", max_tokens=30, stream=True):
+            chunks.append(chunk)
+            if len(chunks) == 3:
+                os.kill(victim["pid"], signal.SIGSTOP)
+        assert "".join(each.choices[0].text for each in chunks) == expected
+        assert chunks[-1].baton["decode_worker"].startswith("prefill")
+        described = cluster.get("/v1/cluster")
+        assert [each["state"] for each in described["pools"]] == ["ready", "down"]
+    finally:
+        os.kill(victim["pid"], signal.SIGCONT)
+    wait_until(lambda: complete(cluster, "a", max_tokens=2).baton["decode_worker"] == victim["id"])
+    cluster.wait_until_idle()
+
+
+def test_with_every_prefill_worker_dead_requests_still_succeed(cluster):
+    expected = complete(cluster, "a", max_tokens=5).choices[0].text
+    for worker in cluster.workers("prefill"):
+        os.kill(worker["pid"], signal.SIGKILL)
+    replies = [complete(cluster, "a", max_tokens=5) for _ in range(4)]
+    assert {each.choices[0].text for each in replies} == {expected}
+    assert replies[0].baton["prefill_worker"] is None
+    assert cluster.get("/ready")["status"] == "ready"
 
 
 def test_ctrl_c_leaves_no_process(cluster):

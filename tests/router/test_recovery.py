@@ -4,8 +4,10 @@ import asyncio
 
 import pytest
 
+from protocol.logs import log
 from tests.support.simulated import POISON, Cluster, in_virtual_time, now_s, until
 from tests.support.workers import random_prompt
+from worker import session
 from worker.draining import FINISH_S
 
 SAMPLED = {"temperature": 1, "seed": 5}
@@ -270,3 +272,37 @@ async def test_a_first_token_that_ends_the_request_frees_both_workers(ends_by):
         call = await cluster.call(call.prompt, stop_token_ids=call.job.generated).succeeded()
     assert (len(call.job.generated), call.trace.decode_worker) == (1, None)
     await cluster.settle(within_s=1.5)
+
+
+@in_virtual_time
+async def test_a_copy_that_outlasts_its_lease_renews_it():
+    cluster = Cluster(split="always", link_gb_per_s=4e-8, transfer={"lease_s": 2})
+    await cluster.start("prefill", "decode")
+    call = await cluster.call(random_prompt(500)).succeeded()
+    assert (call.longest_gap_s > 6, call.trace.transferred_tokens) == (True, 500)
+
+
+@in_virtual_time
+async def test_pools_that_cannot_pair_are_kept_apart_and_the_field_is_named(caplog):
+    log.setLevel("WARNING")
+    cluster = Cluster(split="always")
+    await cluster.add_worker("prefill", revision="newer")
+    await cluster.start("decode")
+    assert (await cluster.call(random_prompt(500)).succeeded()).trace.prefill_worker is None
+    assert "revision differs" in caplog.text
+
+
+@pytest.mark.parametrize("lost_by", ["router", "worker"])
+@in_virtual_time
+async def test_an_index_that_missed_events_is_mended(lost_by, monkeypatch):
+    cluster = await Cluster().start("decode")
+    with monkeypatch.context() as patch:
+        if lost_by == "worker":
+            patch.setattr(session, "_MAX_UNSENT_KEYS", 1)
+        else:
+            patch.setattr(session.RouterSession, "add_event", lambda *_: None)
+        await cluster.call(random_prompt(100)).succeeded()
+    if lost_by == "router":
+        assert cluster.leftovers() == ["router-1 has a wrong index of decode-0"]
+        await cluster.call(random_prompt(200)).succeeded()
+    await cluster.settle()

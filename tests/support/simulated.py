@@ -333,7 +333,7 @@ class Cluster:
                 if view.requests or view.queued_tokens or view.context_tokens or not is_free:
                     found.append(f"{router.id} has load booked on {view.id}")
                 member = self.workers.get(view.id)
-                if member is None or view.index.keys != set(member.worker.snapshot().keys):
+                if member is None or view.index.keys.keys() != set(member.worker.snapshot().keys):
                     found.append(f"{router.id} has a wrong index of {view.id}")
         return found
 

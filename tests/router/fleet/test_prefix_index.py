@@ -17,3 +17,15 @@ def test_it_follows_events_and_asks_once_for_a_snapshot_after_a_gap():
     index.restore(Snapshot(next_event=10, keys=[1]))
     assert index.cached_blocks([1, 2, 3]) == 1
     assert not index.apply(BlockEvent(number=11))
+
+
+def test_expected_blocks_count_until_they_are_retracted_unless_an_event_confirms_them():
+    index = PrefixIndex()
+    index.restore(Snapshot(keys=[1]))
+    expected = index.expect([1, 2, 3, 4])
+    index.apply(BlockEvent(stored=[2]))
+    assert (index.cached_blocks([1, 2, 3, 4, 5]), index.stored_blocks([1, 2, 3, 4, 5])) == (4, 2)
+    index.restore(Snapshot(keys=[1, 2, 3]))
+    assert (index.cached_blocks([1, 2, 3, 4, 5]), index.stored_blocks([1, 2, 3, 4, 5])) == (4, 3)
+    index.retract(expected)
+    assert list(index.keys) == [1, 2, 3]

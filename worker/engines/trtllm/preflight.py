@@ -8,8 +8,8 @@ from importlib.util import find_spec
 from itertools import combinations
 from pathlib import Path
 
-from kvtransfer.pairing import layout_mismatch
 from protocol.errors import SetupError
+from protocol.layout import layout_mismatch
 from worker.engines.trtllm.built_folder import check_built_folder
 from worker.engines.trtllm.checkpoint import Checkpoint
 from worker.engines.trtllm.engine_args import check_engine_args
