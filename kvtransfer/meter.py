@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from protocol.logs import log
+from protocol.worker_pb2 import Load
 
 # UCX falls back to TCP without a word, and then moves about 0.5 GB/s between GPUs.
 SLOW_GPU_GB_PER_S = 5.0
@@ -37,6 +38,7 @@ class TransferMeter:
         self._slow_gb_per_s = slow_gb_per_s
         self.totals: dict[str, Totals] = {}
         self._windows: dict[str, Totals] = {}
+        self._is_slow: dict[str, bool] = {}
         self._next_log_s: dict[tuple[str, bool], float] = {}
 
     def record(self, transport: str, size_bytes: int, seconds: float) -> None:
@@ -53,8 +55,19 @@ class TransferMeter:
         if window.bytes >= _WINDOW_BYTES:
             self._judge(transport, self._windows.pop(transport))
 
+    def add_to(self, load: Load) -> None:
+        for transport, totals in self.totals.items():
+            load.received_bytes += totals.bytes
+            load.copy_s += totals.seconds
+            load.transfers.add(
+                transport=transport,
+                received_bytes=totals.bytes,
+                copy_s=totals.seconds,
+                is_slow=self._is_slow.get(transport, False),
+            )
+
     def _judge(self, transport: str, window: Totals) -> None:
-        slow = window.gb_per_s < self._slow_gb_per_s
+        slow = self._is_slow[transport] = window.gb_per_s < self._slow_gb_per_s
         if self._clock() < self._next_log_s.get((transport, slow), float("-inf")):
             return
         self._next_log_s[transport, slow] = self._clock() + _LOG_INTERVAL_S

@@ -92,9 +92,7 @@ class PagedEngine:
     def load(self) -> Load:
         load = self._scheduler.load()
         load.leases = len(self._exchange.leases)
-        for totals in self._exchange.meter.totals.values():
-            load.received_bytes += totals.bytes
-            load.copy_s += totals.seconds
+        self._exchange.meter.add_to(load)
         load.pace.CopyFrom(self._timer.meter.pace)
         load.token_gap_s = self._timer.meter.token_gap_s(load.context_tokens)
         if self._failure is not None or self._timer.stalled_s:

@@ -104,9 +104,7 @@ class TrtllmEngine:
             computed_prompt_tokens=self._computed_prompt_tokens,
             pace=meter.pace,
         )
-        for totals in self._exchange.meter.totals.values():
-            load.received_bytes += totals.bytes
-            load.copy_s += totals.seconds
+        self._exchange.meter.add_to(load)
         # Counted here, as the library's statistics lag a burst by a step and a poll.
         computing = False
         for run, _ in self._runs.values():
