@@ -1,5 +1,6 @@
 """The `baton` command."""
 
+import io
 import sys
 
 import typer
@@ -25,6 +26,9 @@ for command in (serve, status, doctor, render, plan, profile, bench):
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A name that the terminal cannot show is no reason to lose a report.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app()
     except SetupError as error:

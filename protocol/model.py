@@ -47,9 +47,13 @@ class ModelLimits:
         generation = read_model_json(folder / "generation_config.json", required=False)
         eos_token_ids: list[int] = []
         for stated in (config.get("eos_token_id"), generation.get("eos_token_id")):
-            eos_token_ids += [stated] if isinstance(stated, int) else stated or []
+            eos_token_ids += stated if isinstance(stated, list) else [stated] * (stated is not None)
+        if not all(isinstance(each, int) for each in eos_token_ids):
+            raise SetupError(f"the eos_token_id of the model in {folder} is not a whole number")
         if not isinstance(config.get("vocab_size"), int):
             raise SetupError(f"{folder / 'config.json'} states no vocab_size")
+        if not isinstance(config.get("max_position_embeddings"), int | None):
+            raise SetupError(f"{folder / 'config.json'}: max_position_embeddings is not a number")
         return cls(
             config["vocab_size"],
             config.get("max_position_embeddings"),

@@ -6,7 +6,8 @@ import msgspec
 
 Count = Annotated[int, msgspec.Meta(ge=0)]
 PositiveInt = Annotated[int, msgspec.Meta(ge=1)]
-PositiveFloat = Annotated[float, msgspec.Meta(gt=0)]
+# The upper bound keeps out infinity.
+PositiveFloat = Annotated[float, msgspec.Meta(gt=0, le=1e15)]
 
 
 class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

@@ -1,8 +1,10 @@
-"""Reads a trace in Mooncake's format: a JSON object on each line."""
+"""Reads a trace in Mooncake's format: a JSON object on each line, or an array of them."""
 
 import codecs
 import gzip
 import io
+import json
+import re
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator
@@ -17,10 +19,16 @@ from protocol.block_keys import blocks_for
 from protocol.errors import SetupError
 
 MAX_LINE_CHARS = 1 << 22
+MAX_ARRAY_CHARS = 1 << 27
+_ROW_START = re.compile(r"[^\s,]")
 # What one of `hash_ids` may stand for. The format does not say, and Mooncake's own comes first.
 _ID_TOKENS = (512, 256, 128, 64, 32, 16, 1024, 2048, 4096)
 # A longer silence is a timestamp in other units, and would be simulated for hours.
 _LONGEST_GAP_MS = 24 * 3600 * 1000
+
+
+class _BadLine(Exception):
+    """Its arguments are a line's number and what is wrong with it."""
 
 
 class _Row(msgspec.Struct):
@@ -74,29 +82,64 @@ def _read_rows(path: Path) -> list[tuple[int, _Row]]:
     number = 0
     try:
         with path.open("rb") as file:
-            for number, line in enumerate(_lines(file), 1):
-                if len(line) > MAX_LINE_CHARS:
-                    raise ValueError(f"it is over {MAX_LINE_CHARS:,} characters long")
-                # Files that were joined have a byte-order mark in the middle too.
-                if text := line.strip().strip("\ufeff\x1a"):
-                    rows.append((number, decoder.decode(text)))
+            for number, text in _row_texts(_open_text(file)):
+                rows.append((number, decoder.decode(text)))
                 if len(rows) > MAX_REQUESTS:
                     raise ValueError(f"a trace may have {MAX_REQUESTS:,} requests at most")
     except (EOFError, zlib.error, gzip.BadGzipFile):
         raise SetupError(f"{path} is a damaged gzip file, from line {number + 1} on") from None
     except OSError as error:
         raise SetupError(f"cannot read {path}: {error.strerror}") from None
+    except _BadLine as error:
+        raise SetupError(f"{path}, line {error.args[0]}: {error.args[1]}") from None
     except (ValueError, RecursionError) as error:
         raise SetupError(f"{path}, line {number}: {error}") from None
     return rows
 
 
-def _lines(file: io.BufferedReader) -> Iterator[str]:
+def _row_texts(file: IO[str]) -> Iterator[tuple[int, str]]:
+    """Each row, with the number of the line that it starts on."""
+    is_first = True
+    for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARS + 1), ""), 1):
+        # Files that were joined have a byte-order mark in the middle too.
+        text = line.lstrip("\ufeff\x1a").strip()
+        if is_first and text.startswith("["):
+            yield from _array_rows(line + file.read(MAX_ARRAY_CHARS), number)
+            return
+        if len(line) > MAX_LINE_CHARS:
+            raise _BadLine(number, f"it is over {MAX_LINE_CHARS:,} characters long")
+        if text and not text.startswith(("#", "//")):
+            is_first = False
+            yield number, text
+
+
+def _array_rows(text: str, number: int) -> Iterator[tuple[int, str]]:
+    if len(text) > MAX_ARRAY_CHARS:
+        raise _BadLine(number, "an array this long must be saved as one object on each line")
+    first_number, decoder = number, json.JSONDecoder()
+    end = text.index("[") + 1
+    number += text.count("\n", 0, end)
+    while not text.startswith("]", start := _next_row_at(text, end)):
+        number += text.count("\n", end, start)
+        try:
+            _, end = decoder.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            raise _BadLine(first_number + error.lineno - 1, error.msg) from None
+        yield number, text[start:end]
+        number += text.count("\n", start, end)
+    if text[start + 1 :].strip():
+        raise _BadLine(number, "a row must be an object, and nothing may follow an array of them")
+
+
+def _next_row_at(text: str, position: int) -> int:
+    found = _ROW_START.search(text, position)
+    return found.start() if found else len(text)
+
+
+def _open_text(file: io.BufferedReader) -> IO[str]:
     data: io.BufferedReader | gzip.GzipFile = file
     if file.peek(2).startswith(b"\x1f\x8b"):
         data = gzip.GzipFile(fileobj=file)
     is_utf16 = data.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     # A byte that is not UTF-8 is harmless in a key of the user's own, and an error anywhere else.
-    text: IO[str] = io.TextIOWrapper(data, "utf-16" if is_utf16 else "utf-8", errors="replace")
-    while line := text.readline(MAX_LINE_CHARS + 1):
-        yield line
+    return io.TextIOWrapper(data, "utf-16" if is_utf16 else "utf-8", errors="replace")

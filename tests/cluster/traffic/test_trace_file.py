@@ -42,6 +42,9 @@ def test_equal_ids_become_equal_text_of_512_tokens(tmp_path):
         gzip.compress(CLEAN.encode("utf-8-sig")),
         CLEAN.replace("{", '{"user": "Zo\xeb", "more": {"a": [1]}, ').encode("latin-1"),
         "\n".join(reversed(LINES)),
+        f"# recorded on Monday\n{CLEAN}",
+        json.dumps(ROWS),
+        json.dumps(ROWS, indent=2).encode("utf-8-sig"),
         CLEAN.replace("1100", '"1100"').replace("600", "600.0"),
     ],
 )
@@ -81,8 +84,14 @@ def test_a_broken_row_is_named_by_its_line(tmp_path, monkeypatch, line, cause):
 
 
 @pytest.mark.parametrize(
-    ("content", "cause"), [("\n", "no request"), (gzip.compress(CLEAN.encode())[:-9], "damaged")]
+    ("content", "cause"),
+    [
+        ("\n", "no request"),
+        (gzip.compress(CLEAN.encode())[:-9], "damaged"),
+        (f"\n[\n{LINES[0]},\n{{}},\n]", "line 4: .*timestamp"),
+        (f"\n[\n{LINES[0]},\n{LINES[1]}", "line 4: Expecting value"),
+    ],
 )
-def test_a_file_with_nothing_to_replay_says_why(tmp_path, content, cause):
+def test_a_file_that_cannot_be_replayed_says_why(tmp_path, content, cause):
     with pytest.raises(SetupError, match=cause):
         read(tmp_path, content)

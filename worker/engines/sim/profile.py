@@ -1,5 +1,6 @@
 """How long one model's steps take on one kind of worker."""
 
+import re
 from bisect import bisect_left
 from itertools import pairwise
 from typing import Annotated, Literal
@@ -9,13 +10,14 @@ import msgspec
 from protocol.settings import PositiveFloat, PositiveInt, Settings
 from worker.engines.paged.runner import StepWork
 
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 _Cost = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
 # Rows of (count, milliseconds). Straight lines join them, and go on past the last.
 Curve = Annotated[list[tuple[PositiveInt, _Cost]], msgspec.Meta(min_length=2)]
 
 
 class Profile(Settings, frozen=True, kw_only=True):
-    format: Literal[1] = 1
+    format: int = 1
     model: str
     gpu: str
     engine: str
@@ -35,6 +37,10 @@ class Profile(Settings, frozen=True, kw_only=True):
     attention_ns: _Cost
 
     def __post_init__(self) -> None:
+        if self.format != 1:
+            raise ValueError(f"format {self.format} is not one that this release can read")
+        if _CONTROL.search(self.model + self.gpu + self.engine):
+            raise ValueError("model, gpu and engine cannot have control characters")
         for name, curve in (("decode_ms", self.decode_ms), ("prefill_ms", self.prefill_ms)):
             if any(left[0] >= right[0] for left, right in pairwise(curve)):
                 raise ValueError(f"the counts of {name} must rise from row to row")
