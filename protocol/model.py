@@ -47,7 +47,8 @@ class ModelLimits:
         generation = read_model_json(folder / "generation_config.json", required=False)
         eos_token_ids: list[int] = []
         for stated in (config.get("eos_token_id"), generation.get("eos_token_id")):
-            eos_token_ids += stated if isinstance(stated, list) else [stated] * (stated is not None)
+            if stated is not None:
+                eos_token_ids += stated if isinstance(stated, list) else [stated]
         if not all(isinstance(each, int) for each in eos_token_ids):
             raise SetupError(f"the eos_token_id of the model in {folder} is not a whole number")
         if not isinstance(config.get("vocab_size"), int):
