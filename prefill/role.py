@@ -1,5 +1,6 @@
-"""How a prefill worker batches and admits."""
+"""How a prefill worker batches and admits, and what its pool scales on."""
 
+from protocol.demand import Backlog, Capacity, Flow, Usage, prompt_workers
 from protocol.worker_pb2 import Load
 from worker.engines.interface import EngineInfo
 from worker.settings import Batching, RoleName
@@ -16,3 +17,12 @@ class PrefillRole:
     def has_room(self, load: Load, info: EngineInfo) -> bool:
         """Prefill is bound by compute, so its queue is bounded in tokens."""
         return load.queued_tokens < MAX_QUEUED_TOKENS
+
+    def usage(
+        self, flow: Flow, backlog: Backlog, capacity: Capacity, tpot_ms: float | None
+    ) -> Usage:
+        return Usage(
+            prompt_workers(flow, backlog, capacity),
+            f"{flow.prompt_tokens:,.0f} uncached prompt tokens/s "
+            f"and {backlog.queued_tokens:,.0f} queued",
+        )

@@ -2,6 +2,7 @@
 
 from typing import Protocol
 
+from protocol.demand import Backlog, Capacity, Flow, Usage
 from protocol.worker_pb2 import Load
 from worker.engines.interface import EngineInfo
 from worker.settings import Batching, RoleName
@@ -17,3 +18,8 @@ class Role(Protocol):
 
     def has_room(self, load: Load, info: EngineInfo) -> bool:
         """Whether one more order may join the queue."""
+
+    def usage(
+        self, flow: Flow, backlog: Backlog, capacity: Capacity, tpot_ms: float | None
+    ) -> Usage:
+        """What its pool scales on."""

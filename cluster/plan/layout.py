@@ -28,12 +28,14 @@ class Layout:
     def workers(self, role: RoleName) -> int:
         return sum(pool.min_replicas for pool in self.config.pools.values() if pool.role == role)
 
+    @property
+    def is_elastic(self) -> bool:
+        return any(pool.most_replicas > pool.min_replicas for pool in self.config.pools.values())
+
     def pools(self) -> list[WorkerSpec]:
         config = self.config
         specs = []
-        for name, pool in config.pools.items():
-            if not pool.min_replicas:
-                continue
+        for name, pool in config.deployed_pools().items():
             profile = pool_profile(config, pool)
             default_tokens = profile.max_context_tokens if profile else _ANY_CONTEXT_TOKENS
             engine = EngineSpec(

@@ -6,9 +6,9 @@ import random
 from collections.abc import Callable, Sequence
 from itertools import cycle
 
-from cluster.plan.coasting import CoastingEngine
+from cluster.plan.fleet import Elasticity, SimulatedFleet
 from cluster.plan.layout import Layout, UnloadedTimes
-from cluster.simulation.members import SimulatedRouter, SimulatedWorker
+from cluster.simulation.members import SimulatedRouter
 from cluster.simulation.network import Network
 from cluster.simulation.virtual_time import simulate
 from cluster.traffic.drive import drive
@@ -32,17 +32,16 @@ def replay(
     unloaded: UnloadedTimes | None = None,
     policy: type[Placement] | None = None,
     on_outcome: Callable[[], None] = lambda: None,
+    elasticity: Elasticity | None = None,
 ) -> list[Outcome]:
-    """The same arguments give the same outcomes."""
+    """The same arguments give the same outcomes. Without `elasticity`, no pool is scaled."""
     pools = layout.pools()
     first_token_s = (unloaded or UnloadedTimes([spec.engine for spec in pools])).first_token_s
 
     async def run() -> list[Outcome]:
         rng, network = random.Random(0), Network(layout.link_gb_per_s)
-        for spec in pools:
-            for number in range(spec.engine.pool.min_replicas):
-                name = f"{spec.pool_name}-{number}"
-                await SimulatedWorker(name, spec, CoastingEngine, network, rng).start()
+        fleet = SimulatedFleet(layout, network, rng, elasticity or Elasticity())
+        await fleet.start()
         routers = [
             SimulatedRouter(f"router-{number}", layout.router(), network, rng, policy)
             for number in range(layout.config.router.min_replicas)
@@ -58,7 +57,13 @@ def replay(
             outcome.ttft_objective_s = objective_s
             return outcome
 
-        return await drive(requests, send, concurrency, on_outcome)
+        if elasticity is None:
+            return await drive(requests, send, concurrency, on_outcome)
+        async with asyncio.TaskGroup() as group:
+            scaling = group.create_task(fleet.scale(routers))
+            outcomes = await drive(requests, send, concurrency, on_outcome)
+            scaling.cancel()
+        return outcomes
 
     # Full collections would walk the caches' millions of keys again and again.
     thresholds = gc.get_threshold()

@@ -1,0 +1,80 @@
+"""Shares one GPU budget among pools that together want more."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from cluster.autoscaling.rules import Size
+
+# Moving a GPU costs a cold start, so its pool must stay this much less strained than the taker is.
+_MOVE_MARGIN = 0.8
+
+
+@dataclass(frozen=True)
+class Claim:
+    size: Size
+    wish: int
+    worker_gpus: float
+    # In workers kept busy: now, and at the most lately.
+    usage: float
+    peak: float
+    is_stalled: bool = False
+
+
+def share_gpus(claims: Mapping[str, Claim], budget: float) -> dict[str, int]:
+    """Starts from what each has, and gives the next replica to the pool that is most strained."""
+    counts = {
+        name: max(claim.size.min_replicas, min(claim.wish, claim.size.target))
+        if claim.worker_gpus
+        else claim.wish
+        for name, claim in claims.items()
+    }
+    # The budget may have been lowered, or a minimum raised.
+    counts = _fit(claims, counts, budget, None, math.inf) or counts
+    wanting = [name for name in claims if counts[name] < claims[name].wish]
+    while wanting:
+        name = max(wanting, key=lambda each: _strain(claims[each].usage, counts[each]))
+        claim = claims[name]
+        limit = -1 if claim.is_stalled else _MOVE_MARGIN * _strain(claim.usage, counts[name])
+        grown = _fit(claims, counts | {name: counts[name] + 1}, budget, name, limit)
+        if grown is None or grown[name] == claim.wish:
+            wanting.remove(name)
+        # A pool that has just given does not take in the same round.
+        wanting = [each for each in wanting if (grown or counts)[each] >= counts[each]]
+        counts = grown or counts
+    return counts
+
+
+def _fit(
+    claims: Mapping[str, Claim],
+    counts: dict[str, int],
+    budget: float,
+    taker: str | None,
+    most_strain: float,
+) -> dict[str, int] | None:
+    """Takes replicas from those that miss them least. None if that cannot meet the budget."""
+    counts = dict(counts)
+    while round(sum(counts[name] * claims[name].worker_gpus for name in claims), 6) > budget:
+        losses = {
+            name: _strain_without_one(claim, counts[name])
+            for name, claim in claims.items()
+            if name != taker and claim.worker_gpus and counts[name] > claim.size.min_replicas
+        }
+        giver = min(losses, key=losses.__getitem__, default=None)
+        if giver is None or losses[giver] > most_strain:
+            return None
+        if taker is not None and losses[giver] == math.inf:
+            return None
+        counts[giver] -= 1
+    return counts
+
+
+def _strain_without_one(claim: Claim, count: int) -> float:
+    # One replica that does not come is kept, so that Ray goes on asking for its node.
+    if claim.is_stalled and count > claim.size.running + 1:
+        return 0
+    return _strain(claim.peak, count - 1)
+
+
+def _strain(usage: float, replicas: int) -> float:
+    return usage / replicas if replicas else math.inf if usage else 0

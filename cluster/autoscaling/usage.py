@@ -1,0 +1,92 @@
+"""Adds up the routers' reports into how many replicas each pool would keep busy."""
+
+from collections.abc import Collection, Mapping, Sequence
+
+from cluster.autoscaling.rules import Rules, Size
+from decode.role import DecodeRole
+from prefill.role import PrefillRole
+from protocol.demand import Backlog, Capacity, Demand, Flow, Usage
+from router.pools import ROUTERS
+
+# Beyond this share of a core, tokens begin to queue on a router's event loop.
+_FULL_ROUTER_CPU = 0.75
+# With `split: auto`, decode workers can take a trickle of prompts. In workers' worth: a prefill
+# pool may go to zero below the first, and is woken above the second.
+_SLEEP_BELOW, _WAKE_ABOVE = 0.1, 0.3
+
+
+class UsageModel:
+    def __init__(self) -> None:
+        # The last that was measured, which outlasts a pool's last worker.
+        self._capacities: dict[str, Capacity] = {}
+
+    def measure(
+        self,
+        rules: Rules,
+        sizes: Mapping[str, Size],
+        reports: Sequence[Demand],
+        stalled: Collection[str],
+    ) -> dict[str, Usage]:
+        """What is not known is left out."""
+        if not reports:
+            return {}
+        cpu = sum(report.cpu_share for report in reports)
+        usages = {ROUTERS: Usage(cpu / _FULL_ROUTER_CPU, f"routers use {cpu:.2f} cores")}
+        pools = [name for name in rules.pools if name in sizes]
+        flows, backlogs = {}, {}
+        for name in pools:
+            flows[name], backlogs[name] = self._add_up(name, reports)
+        if not self._capacities:
+            return usages
+        # Prefill pools first, as they may pass work on to decode pools.
+        for name in sorted(pools, key=lambda name: rules.pools[name].role == "decode"):
+            usages[name] = self._usage(rules, name, flows[name], backlogs[name])
+            heir, share = _passed_on(rules, sizes, name, usages[name].workers, name in stalled)
+            if heir is not None:
+                flows[heir] = flows[heir].plus(flows[name], share)
+                usages[heir] = self._usage(rules, heir, flows[heir], backlogs[heir])
+                if share == 1 and name not in stalled:
+                    usages[name] = Usage(0, f"{heir} can compute the few prompts")
+        return usages
+
+    def _add_up(self, pool: str, reports: Sequence[Demand]) -> tuple[Flow, Backlog]:
+        views = [report.pools[pool] for report in reports if pool in report.pools]
+        if not views:
+            return Flow(), Backlog()
+        widest = max(views, key=lambda view: view.workers)
+        if widest.capacity is not None:
+            self._capacities[pool] = widest.capacity
+        flow = Flow(*map(sum, zip(*(view.flow for view in views), strict=True)))
+        backlogs = [widest.backlog, *(view.held for view in views)]
+        return flow, Backlog(*map(sum, zip(*backlogs, strict=True)))
+
+    def _usage(self, rules: Rules, pool: str, flow: Flow, backlog: Backlog) -> Usage:
+        # A pool that has never had a worker is taken to be like another.
+        capacity = self._capacities.get(pool) or next(iter(self._capacities.values()))
+        decodes = rules.pools[pool].role == "decode" or flow.output_tokens > 0
+        role = DecodeRole() if decodes else PrefillRole()
+        return role.usage(flow, backlog, capacity, rules.tpot_ms)
+
+
+def _passed_on(
+    rules: Rules, sizes: Mapping[str, Size], pool: str, workers: float, is_stalled: bool
+) -> tuple[str | None, float]:
+    """Which other pool is to be sized for some of this one's work, and for what share of it."""
+    if not workers:
+        return None, 0
+    shape, size = rules.pools[pool], sizes[pool]
+    others = {n: p for n, p in rules.pools.items() if n != pool and n in sizes}
+    reach = size.running if is_stalled else size.max_replicas
+    excess = max(0.0, 1 - reach * rules.settings.target_utilization / workers)
+    for name, other in others.items():
+        # One that has workers gets its share from placement, and so needs no help here.
+        is_spare = other.role == shape.role and not sizes[name].running
+        if excess and is_spare and other.max_context_tokens >= shape.max_context_tokens:
+            return name, excess
+    decoders = [name for name, other in others.items() if other.role == "decode"]
+    if shape.role != "prefill" or rules.split != "auto" or not decoders:
+        return None, 0
+    decoder = max(decoders, key=lambda name: sizes[name].running)
+    if not size.min_replicas and workers < (_SLEEP_BELOW if size.target else _WAKE_ABOVE):
+        return decoder, 1
+    return (decoder, excess) if is_stalled and excess else (None, 0)

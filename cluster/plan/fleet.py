@@ -1,0 +1,131 @@
+"""The planner's control plane: it starts and drains simulated workers as the policy says."""
+
+import asyncio
+import itertools
+import random
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from cluster.autoscaling.rules import Rules, Size
+from cluster.autoscaling.scaler import DECISION_INTERVAL_S, Scaler, Verdict
+from cluster.plan.coasting import CoastingEngine
+from cluster.plan.layout import Layout
+from cluster.simulation.members import SimulatedRouter, SimulatedWorker
+from cluster.simulation.network import Network
+from protocol.demand import Demand
+from router.demand_meter import DemandMeter
+from worker.draining import drain
+
+DEFAULT_COLD_START_S = 90.0
+
+
+class ScalingPolicy(Protocol):
+    def decide(
+        self, now_s: float, rules: Rules, sizes: Mapping[str, Size], reports: Sequence[Demand]
+    ) -> dict[str, Verdict]: ...
+
+
+@dataclass(frozen=True)
+class Step:
+    at_s: float
+    pool: str
+    from_replicas: int
+    to_replicas: int
+    reason: str
+
+
+@dataclass
+class Elasticity:
+    """How one replay's pools are scaled, and afterwards what came of it."""
+
+    cold_start_s: float = DEFAULT_COLD_START_S
+    new_policy: Callable[[], ScalingPolicy] = Scaler
+    # Where a pool does not begin at its minimum.
+    initial_replicas: Mapping[str, int] = field(default_factory=dict)
+    decisions: list[Step] = field(default_factory=list)
+    # By pool. A worker counts from when it is asked for until it has drained.
+    gpu_hours: dict[str, float] = field(default_factory=dict)
+
+
+class SimulatedFleet:
+    def __init__(
+        self, layout: Layout, network: Network, rng: random.Random, elasticity: Elasticity
+    ) -> None:
+        self._layout = layout
+        self._network = network
+        self._rng = rng
+        self._elasticity = elasticity
+        self._specs = {spec.pool_name: spec for spec in layout.pools()}
+        self._numbers = {name: itertools.count() for name in self._specs}
+        self._running: dict[str, list[SimulatedWorker]] = {name: [] for name in self._specs}
+        # When each will be ready.
+        self._loading: dict[str, list[float]] = {name: [] for name in self._specs}
+        self._draining: dict[asyncio.Task[None], str] = {}
+
+    async def start(self) -> None:
+        for name, spec in self._specs.items():
+            count = self._elasticity.initial_replicas.get(name, spec.engine.pool.min_replicas)
+            for _ in range(count):
+                await self._add(name)
+
+    async def scale(self, routers: Sequence[SimulatedRouter]) -> None:
+        """Until it is cancelled. Routers cost no simulated time, so their number stays."""
+        clock = asyncio.get_running_loop().time
+        config, policy = self._layout.config, self._elasticity.new_policy()
+        rules = Rules.of(self._layout.router(), self._layout.pools(), config.autoscaling)
+        meters = [DemandMeter(r.dispatcher, rules.kinds(), rules.split, clock) for r in routers]
+        began_s = clock()
+        while True:
+            await self._pay_for_interval()
+            for name, loading in self._loading.items():
+                while loading and loading[0] <= clock():
+                    loading.pop(0)
+                    await self._add(name)
+            for router in routers:
+                router.discover()
+            now_s, sizes = clock() - began_s, {name: self._size(name) for name in self._specs}
+            verdicts = policy.decide(now_s, rules, sizes, [meter.read() for meter in meters])
+            for name, (replicas, reason) in verdicts.items():
+                if replicas != sizes[name].target:
+                    step = Step(round(now_s, 1), name, sizes[name].target, replicas, reason)
+                    self._elasticity.decisions.append(step)
+                    self._resize(name, replicas - sizes[name].target, clock())
+
+    async def _pay_for_interval(self) -> None:
+        clock, hours = asyncio.get_running_loop().time, self._elasticity.gpu_hours
+        draining, began_s = list(self._draining.values()), clock()
+        try:
+            await asyncio.sleep(DECISION_INTERVAL_S)
+        finally:
+            for name, spec in self._specs.items():
+                gpus = (self._size(name).target + draining.count(name)) * spec.engine.gpus
+                hours[name] = hours.get(name, 0) + gpus * (clock() - began_s) / 3600
+
+    def _size(self, name: str) -> Size:
+        pool, running = self._specs[name].engine.pool, len(self._running[name])
+        target = running + len(self._loading[name])
+        return Size(pool.min_replicas, pool.most_replicas, target, running)
+
+    def _resize(self, name: str, change: int, now_s: float) -> None:
+        """As Serve does: those that are loading go first, and then the newest."""
+        self._loading[name] += [now_s + self._elasticity.cold_start_s] * change
+        for _ in range(-change):
+            if self._loading[name]:
+                self._loading[name].pop()
+            else:
+                task = asyncio.create_task(_remove(self._running[name].pop()))
+                self._draining[task] = name
+                task.add_done_callback(self._draining.pop)
+
+    async def _add(self, name: str) -> None:
+        worker_id = f"{name}-{next(self._numbers[name])}"
+        spec = self._specs[name]
+        worker = SimulatedWorker(worker_id, spec, CoastingEngine, self._network, self._rng)
+        await worker.start()
+        self._running[name].append(worker)
+
+
+async def _remove(member: SimulatedWorker) -> None:
+    await drain(member.worker)
+    await member.close()

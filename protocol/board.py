@@ -1,0 +1,44 @@
+"""Where replicas and the scaling policy leave notes for each other. No request waits for it."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Literal, Protocol
+
+from protocol.logs import log
+
+POST_INTERVAL_S = 1
+
+# Lists with an entry for each live replica.
+Roster = Literal["workers", "routers"]
+Notice = Literal["rules", "scaling"]
+
+
+class Board(Protocol):
+    """Every call blocks, and raises ConnectionError if the board is out of reach."""
+
+    def post(self, roster: Roster, name: str, entry: bytes) -> None:
+        """The entry lapses unless it is posted again and again."""
+
+    def withdraw(self, roster: Roster, name: str) -> None: ...
+
+    def entries(self, roster: Roster) -> list[bytes]: ...
+
+    def pin(self, notice: Notice, text: bytes) -> None:
+        """It stays until it is replaced."""
+
+    def notice(self, notice: Notice) -> bytes | None: ...
+
+
+async def keep_posted(board: Board, roster: Roster, name: str, entry: Callable[[], bytes]) -> None:
+    """Until it is cancelled."""
+    try:
+        while True:
+            try:
+                await asyncio.to_thread(board.post, roster, name, entry())
+            except ConnectionError as error:
+                log.debug("%s", error)
+            await asyncio.sleep(POST_INTERVAL_S)
+    finally:
+        with suppress(ConnectionError):
+            await asyncio.to_thread(board.withdraw, roster, name)

@@ -1,0 +1,80 @@
+"""What is asked of a pool and what its workers can do. Routers measure it, and roles size by it."""
+
+from typing import NamedTuple
+
+import msgspec
+
+
+class Flow(NamedTuple):
+    """Work that one router is offered, a second, whether it then refuses it or not."""
+
+    # Those that no cache has, and how many tokens they attend to.
+    prompt_tokens: float = 0
+    attention: float = 0
+    output_tokens: float = 0
+    # For each output token, its context; and the part of that which it shares with no other.
+    context_tokens: float = 0
+    own_context_tokens: float = 0
+
+    def plus(self, other: "Flow", share: float = 1) -> "Flow":
+        return Flow(*(mine + share * theirs for mine, theirs in zip(self, other, strict=True)))
+
+
+class Backlog(NamedTuple):
+    """Work that has been taken on."""
+
+    queued_tokens: float = 0
+    queued_attention: float = 0
+    streams: float = 0
+    kv_tokens: float = 0
+
+
+class Capacity(msgspec.Struct, frozen=True):
+    """Of one worker. The times are those of its `Pace`."""
+
+    step_s: float
+    context_token_s: float
+    prefill_token_s: float
+    attention_s: float
+    step_tokens: int
+    max_sequences: int
+    kv_tokens: int
+
+    def prompt_s(self, tokens: float, attention: float) -> float:
+        token_s = self.prefill_token_s + self.step_s / self.step_tokens
+        return tokens * token_s + attention * self.attention_s
+
+
+class PoolDemand(msgspec.Struct, frozen=True):
+    """As one router sees it."""
+
+    # These two are its own, and add up over routers.
+    flow: Flow = Flow()
+    held: Backlog = Backlog()
+    # The rest is what workers tell every router.
+    workers: int = 0
+    requests: int = 0
+    backlog: Backlog = Backlog()
+    capacity: Capacity | None = None
+
+
+class Demand(msgspec.Struct, frozen=True):
+    pools: dict[str, PoolDemand]
+    # Of one core, taken by the router's event loop.
+    cpu_share: float = 0
+
+
+class Usage(NamedTuple):
+    """How many workers some demand would keep fully busy, and what it is that fills them."""
+
+    workers: float
+    cause: str
+
+
+# A queue is to be worked off within this long, on top of what keeps arriving.
+CATCH_UP_S = 10
+
+
+def prompt_workers(flow: Flow, backlog: Backlog, capacity: Capacity) -> float:
+    queue_s = capacity.prompt_s(backlog.queued_tokens, backlog.queued_attention)
+    return capacity.prompt_s(flow.prompt_tokens, flow.attention) + queue_s / CATCH_UP_S

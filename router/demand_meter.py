@@ -1,0 +1,170 @@
+"""Measures what a router's clients ask of each pool, for the scaling policy. It does no I/O."""
+
+from collections import deque
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from protocol.demand import Backlog, Capacity, Demand, Flow, PoolDemand
+from protocol.pace import attention_of, prefill_s
+from router.dispatcher import Dispatcher
+from router.fleet.worker_view import WorkerView
+from router.placement.need import Need
+from router.placement.route import Route, Stop
+from router.settings import Split
+
+# Shorter is too noisy at tens of requests a second, and longer is late.
+WINDOW_S = 10
+# A reply counts for what it can generate in this long, or one very long reply would look like a
+# steady flow of them. The rest of it shows as KV in use.
+_HORIZON_S = 30
+
+
+class PoolKind(NamedTuple):
+    role: str
+    max_context_tokens: int
+
+
+class _Span(NamedTuple):
+    """What arrived between two readings."""
+
+    began_s: float
+    began_cpu_s: float
+    work: dict[str, Flow]
+
+
+class DemandMeter:
+    """Work is charged to the pool that is there for it, even when another has had to take it."""
+
+    def __init__(
+        self,
+        dispatcher: Dispatcher,
+        pools: Mapping[str, PoolKind],
+        split: Split,
+        clock: Callable[[], float],
+        cpu_clock: Callable[[], float] = lambda: 0,
+    ) -> None:
+        self._dispatcher = dispatcher
+        self._pools = dict(sorted(pools.items(), key=lambda pool: pool[1].max_context_tokens))
+        self._splits = split != "never" and len({kind.role for kind in pools.values()}) > 1
+        self._clock = clock
+        self._cpu_clock = cpu_clock
+        self._spans = deque([_Span(clock(), cpu_clock(), {})])
+        dispatcher.watch_arrivals(self._on_arrival)
+
+    def read(self) -> Demand:
+        """Call it about once a second."""
+        now_s, spans = self._clock(), self._spans
+        spans.append(_Span(now_s, self._cpu_clock(), {}))
+        while now_s - spans[1].began_s >= WINDOW_S:
+            spans.popleft()
+        # In a new router's first moments, one request would pass for a flood.
+        window_s = max(now_s - spans[0].began_s, WINDOW_S)
+        workers = {name: self._workers(name) for name in self._pools}
+        started = self._started_share()
+        held = Backlog(0, 0, self._dispatcher.waiting_requests, self._dispatcher.waiting_tokens)
+        # A request is held at the router only when the workers that would decode it are full.
+        fullest = max(self._pools, key=lambda name: self._fullness(name, workers[name]))
+        pools = {}
+        for name in self._pools:
+            flow = Flow()
+            for span in spans:
+                flow = flow.plus(span.work.get(name, Flow()), 1 / window_s)
+            pools[name] = PoolDemand(
+                flow=flow,
+                held=held if name == fullest else Backlog(),
+                workers=len(workers[name]),
+                requests=sum(each.report.active_requests for each in workers[name]),
+                backlog=self._backlog(name, workers[name], started),
+                capacity=_capacity(workers[name][0]) if workers[name] else None,
+            )
+        return Demand(pools, (spans[-1].began_cpu_s - spans[0].began_cpu_s) / window_s)
+
+    def _on_arrival(self, need: Need, route: Route | None) -> None:
+        decoder = self._pool("decode", need.context_tokens, route and route.decode)
+        decoder = decoder or self._pool("prefill", need.context_tokens, route and route.decode)
+        if decoder is None:
+            return
+        prompt = Flow(need.tokens, attention_of(0, need.tokens))
+        steps, shared_tokens = need.reply_tokens - 1, 0
+        if route is not None:
+            computing, reader = route.prefill or route.decode, route.decode.worker
+            prompt = Flow(computing.tokens, computing.attention)
+            steps = min(steps, _HORIZON_S / max(reader.pace.step_s, 1e-6))
+            shared_tokens = route.decode.cached_blocks * reader.hello.layout.block_tokens
+        context_tokens = need.tokens + steps / 2
+        reply = Flow(0, 0, steps, steps * context_tokens, steps * (context_tokens - shared_tokens))
+        work = self._spans[-1].work
+        for pool, flow in ((self._prefiller(need, route) or decoder, prompt), (decoder, reply)):
+            work[pool] = work.get(pool, Flow()).plus(flow)
+
+    def _prefiller(self, need: Need, route: Route | None) -> str | None:
+        """None if one more prefill worker would not be given such a prompt."""
+        if not self._splits:
+            return None
+        pool = self._pool("prefill", need.tokens + 1, route and route.prefill)
+        if pool and route and not route.prefill and (holders := self._workers(pool)):
+            stop = route.decode
+            copy_s = self._dispatcher.fleet.links.transfer_s(holders[0], stop.worker, stop.tokens)
+            if copy_s > prefill_s(stop.worker.pace, stop.tokens, stop.attention):
+                return None
+        return pool
+
+    def _pool(self, role: str, tokens: int, chosen: Stop | None) -> str | None:
+        """The chosen worker's if it has that role; else the one with the least context to spare."""
+        fitting = [
+            name
+            for name, kind in self._pools.items()
+            if kind.role == role and tokens <= kind.max_context_tokens
+        ]
+        if chosen is not None and chosen.worker.hello.pool in fitting:
+            return chosen.worker.hello.pool
+        return next(iter(fitting), None)
+
+    def _workers(self, pool: str) -> list[WorkerView]:
+        groups = self._dispatcher.fleet.groups.values()
+        return [worker for group in groups if group.hello.pool == pool for worker in group.ready]
+
+    def _started_share(self) -> float:
+        """Decode workers book room for prompts that are still queued. That is prefill's backlog."""
+        reports = [worker.report for worker in self._dispatcher.workers.values()]
+        booked_tokens = sum(report.context_tokens for report in reports)
+        if not (self._splits and booked_tokens):
+            return 1
+        return max(0.0, 1 - sum(report.queued_tokens for report in reports) / booked_tokens)
+
+    def _backlog(self, pool: str, workers: list[WorkerView], started_share: float) -> Backlog:
+        has_prompts = not self._splits or self._pools[pool].role == "prefill"
+        return Backlog(
+            queued_tokens=has_prompts * sum(each.report.queued_tokens for each in workers),
+            queued_attention=has_prompts * sum(each.report.queued_attention for each in workers),
+            streams=started_share * sum(each.report.active_requests for each in workers),
+            kv_tokens=started_share * sum(map(_claimed_tokens, workers)),
+        )
+
+    def _fullness(self, pool: str, workers: list[WorkerView]) -> tuple[bool, float]:
+        shares = [
+            max(
+                1 - each.free_blocks / each.hello.total_blocks,
+                each.requests / each.hello.max_sequences,
+            )
+            for each in workers
+        ]
+        return self._pools[pool].role == "decode", min(shares, default=0)
+
+
+def _claimed_tokens(worker: WorkerView) -> int:
+    blocks = worker.report.used_blocks + worker.report.wanted_blocks
+    return blocks * worker.hello.layout.block_tokens
+
+
+def _capacity(worker: WorkerView) -> Capacity:
+    hello, pace = worker.hello, worker.pace
+    return Capacity(
+        step_s=pace.step_s,
+        context_token_s=pace.context_token_s,
+        prefill_token_s=pace.prefill_token_s,
+        attention_s=pace.attention_s,
+        step_tokens=hello.step_tokens,
+        max_sequences=hello.max_sequences,
+        kv_tokens=hello.total_blocks * hello.layout.block_tokens,
+    )
