@@ -135,7 +135,9 @@ def run(policy, seconds):
 
 def main():
     parser = argument_parser("autoscaling", __doc__)
-    parser.add_argument("--policy", choices=POLICIES, action="append", help="keeps the others' rows")
+    parser.add_argument(
+        "--policy", choices=POLICIES, action="append", help="keeps the others' rows"
+    )
     parser.add_argument("--seconds", type=int, default=PERIOD_S, help="how much of the sine")
     arguments = parser.parse_args()
     results = {name: run(name, arguments.seconds) for name in arguments.policy or POLICIES}

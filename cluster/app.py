@@ -1,5 +1,6 @@
 """The Ray Serve application: `cluster.app:build`."""
 
+import os
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -8,9 +9,12 @@ from typing import Any
 import ray
 from ray import serve
 
+from cluster.autoscaling.rules import Rules
 from cluster.blueprint import Blueprint, draw_blueprint
+from cluster.board import RayBoard
 from cluster.config import Config
 from cluster.config_file import parse_config, read_config
+from cluster.embedded.environment import WORKER_THREADS
 from cluster.hardware import local_gpus, usable_cores
 from cluster.preflight import check_blueprint
 from cluster.secret import cluster_access
@@ -18,7 +22,10 @@ from decode.deployment import DecodeDeployment
 from prefill.deployment import PrefillDeployment
 from protocol.errors import SetupError
 from protocol.rpc import Access
+from router.control_plane import PoolTarget, Scaling
 from router.deployment import RouterDeployment
+from router.liaison import Briefing
+from router.pools import ROUTERS
 from worker.draining import DRAIN_TIMEOUT_S
 from worker.server import WorkerSpec
 
@@ -47,13 +54,13 @@ def build(args: dict[str, Any]) -> serve.Application:
     pools = [_pool(spec, blueprint, get_access) for spec in blueprint.pools]
     router: Any = RouterDeployment
     application: serve.Application = router.options(
-        name="router",
+        name=ROUTERS,
         autoscaling_config=_fixed_size(blueprint.router.settings.min_replicas),
         max_ongoing_requests=_ROUTER_MAX_REQUESTS,
         graceful_shutdown_timeout_s=_ROUTER_DRAIN_S,
         logging_config={"enable_access_log": False},
         ray_actor_options={"num_cpus": 0, "runtime_env": {"env_vars": _REPLICA_ENVIRONMENT}},
-    ).bind(blueprint.router, get_access, pools)
+    ).bind(blueprint.router, get_access, RayBoard, _briefing(config, blueprint), pools)
     return application
 
 
@@ -65,6 +72,14 @@ def _config(args: dict[str, Any]) -> Config:
     return read_config(Path(args["config"]))
 
 
+def _briefing(config: Config, blueprint: Blueprint) -> Briefing:
+    rules = Rules.of(blueprint.router, blueprint.pools, config.autoscaling)
+    sizes = {name: pool.min_replicas for name, pool in config.deployed_pools().items()}
+    sizes[ROUTERS] = config.router.min_replicas
+    targets = {name: PoolTarget(n, n, n, "no policy runs") for name, n in sizes.items()}
+    return Briefing(rules.kinds(), rules.split, Scaling(targets), rules.notice)
+
+
 def _fixed_size(replicas: int) -> dict[str, int]:
     """Unless the Serve config overrides it. `num_replicas` could not be zero."""
     return {"min_replicas": replicas, "max_replicas": max(1, replicas)}
@@ -73,7 +88,7 @@ def _fixed_size(replicas: int) -> dict[str, int]:
 def _pool(spec: WorkerSpec, blueprint: Blueprint, get_access: Callable[[], Access]) -> Any:
     pool = spec.engine.pool
     # Ray would give each worker one thread.
-    threads = max(1, usable_cores() // blueprint.worker_count)
+    threads = os.environ.get(WORKER_THREADS) or max(1, usable_cores() // blueprint.worker_count)
     actor_options = {
         "num_cpus": 0,
         "num_gpus": spec.engine.gpus,
@@ -88,11 +103,9 @@ def _pool(spec: WorkerSpec, blueprint: Blueprint, get_access: Callable[[], Acces
         .options(
             name=spec.pool_name,
             autoscaling_config=_fixed_size(pool.min_replicas),
-            # Every router asks for the address at once when it starts.
-            max_ongoing_requests=1000,
             graceful_shutdown_timeout_s=DRAIN_TIMEOUT_S + _CLOSE_S,
             logging_config={"enable_access_log": False},
             ray_actor_options=actor_options,
         )
-        .bind(spec, get_access)
+        .bind(spec, get_access, RayBoard)
     )

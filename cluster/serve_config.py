@@ -10,11 +10,11 @@ import msgspec
 
 from cluster.autoscaling.budget import check_gpu_budget
 from cluster.config import Config
+from router.pools import ROUTERS
 from router.settings import RouterSettings
 from worker.settings import PoolSettings
 
 APP_NAME = "baton"
-ROUTER = "router"
 _SURGE_PERCENT = 25
 _BOUNDS = ("min_replicas", "max_replicas")
 
@@ -23,12 +23,19 @@ def serve_config(config: Config, *, host: str) -> dict[str, Any]:
     """`host` is where Serve listens. Raises SetupError if the bounds are beyond the GPU budget."""
     check_gpu_budget(config)
     pools = [_deployment(name, pool) for name, pool in config.deployed_pools().items()]
+    # Routers pass these on to the policy, as a change of its own arguments would restart all.
+    settings = {"user_config": msgspec.to_builtins(config.autoscaling)}
+    routers = _deployment(ROUTERS, config.router) | settings
     application = {
         "name": APP_NAME,
         "route_prefix": "/",
         "import_path": "cluster.app:build",
         "args": _arguments(config),
-        "deployments": [_deployment(ROUTER, config.router), *pools],
+        "deployments": [routers, *pools],
+        "autoscaling_policy": {
+            "policy_function": "cluster.autoscaling.serve_policy:ServePolicy",
+            "policy_kwargs": {"telemetry": _stated(config.telemetry)},
+        },
     }
     return {
         "http_options": {"host": host, "port": config.router.port},
@@ -39,7 +46,7 @@ def serve_config(config: Config, *, host: str) -> dict[str, Any]:
 def _deployment(name: str, section: RouterSettings | PoolSettings) -> dict[str, Any]:
     # A worker that is to be replaced stops first only if another can serve meanwhile. Otherwise
     # its successor starts first, and waits for a GPU if there is none to spare.
-    stops_first = name != ROUTER and section.min_replicas > 1
+    stops_first = name != ROUTERS and section.min_replicas > 1
     return {
         "name": name,
         # Also where the size is fixed: the policy sees no other deployments.

@@ -6,6 +6,7 @@ from ray import serve
 from ray.util import get_node_ip_address
 
 from prefill.role import PrefillRole
+from protocol.board import Board
 from protocol.rpc import Access
 from worker.replica import WorkerReplica
 from worker.server import WorkerSpec
@@ -13,5 +14,8 @@ from worker.server import WorkerSpec
 
 @serve.deployment
 class PrefillDeployment(WorkerReplica):
-    async def __init__(self, spec: WorkerSpec, get_access: Callable[[], Access]) -> None:  # type: ignore[misc]
-        await self.start(spec, PrefillRole(), get_node_ip_address(), get_access())
+    async def __init__(  # type: ignore[misc]
+        self, spec: WorkerSpec, get_access: Callable[[], Access], open_board: Callable[[str], Board]
+    ) -> None:
+        board = open_board(serve.get_replica_context().app_name)
+        await self.start(spec, PrefillRole(), get_node_ip_address(), get_access(), board)

@@ -61,7 +61,10 @@ class DemandMeter:
         window_s = max(now_s - spans[0].began_s, WINDOW_S)
         workers = {name: self._workers(name) for name in self._pools}
         started = self._started_share()
-        held = Backlog(0, 0, self._dispatcher.waiting_requests, self._dispatcher.waiting_tokens)
+        held = Backlog(
+            streams=started * self._dispatcher.waiting_requests,
+            kv_tokens=started * self._dispatcher.waiting_tokens,
+        )
         # A request is held at the router only when the workers that would decode it are full.
         fullest = max(self._pools, key=lambda name: self._fullness(name, workers[name]))
         pools = {}
@@ -80,8 +83,8 @@ class DemandMeter:
         return Demand(pools, (spans[-1].began_cpu_s - spans[0].began_cpu_s) / window_s)
 
     def _on_arrival(self, need: Need, route: Route | None) -> None:
-        decoder = self._pool("decode", need.context_tokens, route and route.decode)
-        decoder = decoder or self._pool("prefill", need.context_tokens, route and route.decode)
+        tokens, chosen = need.context_tokens, route.decode if route else None
+        decoder = self._pool("decode", tokens, chosen) or self._pool("prefill", tokens, chosen)
         if decoder is None:
             return
         prompt = Flow(need.tokens, attention_of(0, need.tokens))
@@ -101,7 +104,7 @@ class DemandMeter:
         """None if one more prefill worker would not be given such a prompt."""
         if not self._splits:
             return None
-        pool = self._pool("prefill", need.tokens + 1, route and route.prefill)
+        pool = self._pool("prefill", need.tokens + 1, route.prefill if route else None)
         if pool and route and not route.prefill and (holders := self._workers(pool)):
             stop = route.decode
             copy_s = self._dispatcher.fleet.links.transfer_s(holders[0], stop.worker, stop.tokens)

@@ -1,5 +1,8 @@
 """The methods that Ray Serve calls on a worker of either role."""
 
+import asyncio
+
+from protocol.board import Board, keep_posted
 from protocol.logs import log_to_stderr
 from protocol.rpc import Access
 from worker.draining import drain
@@ -11,7 +14,9 @@ class WorkerReplica:
     _server: WorkerServer
     _serving = False
 
-    async def start(self, spec: WorkerSpec, role: Role, host: str, access: Access) -> None:
+    async def start(
+        self, spec: WorkerSpec, role: Role, host: str, access: Access, board: Board
+    ) -> None:
         log_to_stderr(spec.telemetry)
         self._server = WorkerServer(spec, role, host, access)
         try:
@@ -19,10 +24,12 @@ class WorkerReplica:
         except BaseException:
             await self._server.close()
             raise
+        # Only now do routers learn of it.
+        entry = self._server.address.encode
+        self._posting = asyncio.create_task(
+            keep_posted(board, "workers", self._server.worker_id, entry)
+        )
         self._serving = True
-
-    async def address(self) -> str:
-        return self._server.address
 
     async def check_health(self) -> None:
         self._server.engine.check_health()
@@ -32,4 +39,6 @@ class WorkerReplica:
         if self._serving:
             self._serving = False
             await drain(self._server.worker)
+            self._posting.cancel()
+            await asyncio.wait([self._posting])
             await self._server.close()

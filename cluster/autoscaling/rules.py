@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import msgspec
 
@@ -35,6 +36,11 @@ class Rules(msgspec.Struct, frozen=True):
             for spec in pools
         }
         return cls(shapes, router.settings.split, router.slo.tpot_ms, settings)
+
+    def notice(self, autoscaling: dict[str, Any]) -> bytes:
+        """For the board, with that `autoscaling` section."""
+        settings = msgspec.convert(autoscaling, AutoscalingSettings)
+        return msgspec.json.encode(msgspec.structs.replace(self, settings=settings))
 
     def kinds(self) -> dict[str, PoolKind]:
         return {name: PoolKind(p.role, p.max_context_tokens) for name, p in self.pools.items()}

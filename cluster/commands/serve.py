@@ -18,10 +18,15 @@ def serve(
     split: Annotated[str | None, typer.Option(help="auto, always or never.")] = None,
     host: Annotated[str | None, typer.Option(help="The address to listen on.")] = None,
     port: Annotated[int | None, typer.Option(help="The port to listen on.")] = None,
+    address: Annotated[
+        str | None, typer.Option(metavar="RAY", help="Deploy to this Ray: auto or HOST:PORT.")
+    ] = None,
+    wait: Annotated[
+        int, typer.Option(min=0, help="With --address: seconds to wait for workers.")
+    ] = 30,
 ) -> None:
-    """Start a cluster on this machine. Flags win over the file."""
+    """Start a cluster on this machine, or deploy to a running one. Flags win over the file."""
     from cluster.config_file import override, read_config
-    from cluster.embedded import launcher
 
     config = override(
         read_config(config_file),
@@ -29,4 +34,11 @@ def serve(
         router={"split": split, "host": host, "port": port},
         workers={"prefill": prefill, "decode": decode},
     )
-    launcher.serve(config)
+    if address is None:
+        from cluster.embedded import launcher
+
+        launcher.serve(config)
+    else:
+        from cluster import remote
+
+        remote.serve(config, address, wait)

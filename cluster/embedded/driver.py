@@ -7,7 +7,6 @@ import os
 import re
 import shlex
 import shutil
-import socket
 import sys
 import threading
 import time
@@ -15,24 +14,21 @@ from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 from typing import NoReturn, TextIO
 
-import msgspec
 import ray
-from ray import serve
-from ray.serve.schema import ServeDeploySchema
 
 from cluster.config import Config
 from cluster.config_file import read_config
 from cluster.console import say
+from cluster.deploying import deploy, watch
 from cluster.embedded.environment import REAL_HOME
 from cluster.embedded.launcher import FAILURE_FILE
 from cluster.embedded.processes import adopt_orphans, kill_descendants
 from protocol.errors import SetupError
+from router.serve_messages import last_line
 
-_APP_NAME = "baton"
 # Nothing of ours goes through Ray's object store, which would take 30% of memory.
 _OBJECT_STORE_BYTES = 128 << 20
 _POLL_S = 0.25
-_PROGRESS_INTERVAL_S = 15
 # Once every replica runs, the routers need only a discovery round or two.
 _CONNECT_TIMEOUT_S = 60
 _WATCH_INTERVAL_S = 5
@@ -45,8 +41,9 @@ def main() -> NoReturn:
     try:
         config = read_config(Path("config.json"))
         _start_ray(config, gpu_count=int(sys.argv[1]))
-        _deploy(config)
-        _wait_for_replicas()
+        deploy(config)
+        say("Starting the router, and loading the model on each worker")
+        watch()
         _wait_for_workers(config)
         _announce(config)
         # Raises if Ray's head processes die.
@@ -54,13 +51,13 @@ def main() -> NoReturn:
             time.sleep(_WATCH_INTERVAL_S)
         raise SetupError("Ray's node died")
     except Exception as error:
-        Path(FAILURE_FILE).write_text(_last_line(str(error)) or type(error).__name__)
+        Path(FAILURE_FILE).write_text(last_line(str(error)) or type(error).__name__)
     # Ray's exit handlers would wait for processes that the launcher is about to end.
     os._exit(1)
 
 
 class _WithoutServeChatter(io.TextIOBase):
-    """Passes on what routers and workers log. What Serve says of itself stays in its log files."""
+    """Passes on what Baton logs. What Serve says of itself stays in its log files."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
@@ -69,7 +66,8 @@ class _WithoutServeChatter(io.TextIOBase):
     def write(self, text: str) -> int:
         *lines, self._partial_line = (self._partial_line + text).split("\n")
         for line in lines:
-            if not re.match(r"(\x1b\[\d+m)*\(ServeController ", line):
+            is_controller = re.match(r"(\x1b\[\d+m)*\(ServeController ", line)
+            if not is_controller or re.search(r"\bscaling (\S+ from \d|is on hold)", line):
                 print(line, file=self._stream, flush=True)
         return len(text)
 
@@ -100,47 +98,12 @@ def _start_ray(config: Config, gpu_count: int) -> None:
         _temp_dir=str(Path.cwd()),
     )
     resources = ray.cluster_resources()
-    for name, pool in config.pools.items():
-        wanted = pool.accelerator if pool.min_replicas else None
+    for name, pool in config.deployed_pools().items():
+        if pool.labels and not pool.labels.items() <= ray.nodes()[0]["Labels"].items():
+            raise SetupError(f"pools.{name}.labels are not those of this machine; see --address")
+        wanted = pool.accelerator
         if wanted and f"accelerator_type:{wanted}" not in resources:
             raise SetupError(f"pools.{name}.accelerator is {wanted}, and this machine has none")
-
-
-def _deploy(config: Config) -> None:
-    host = socket.getaddrinfo(config.router.host, None, type=socket.SOCK_STREAM)[0][4][0]
-    logging.getLogger("ray.serve").addFilter(lambda record: record.levelno > logging.INFO)
-    serve.start(http_options={"host": host, "port": config.router.port})
-    application = {
-        "name": _APP_NAME,
-        "import_path": "cluster.app:build",
-        "args": msgspec.to_builtins(config),
-    }
-    # The public way to submit a declarative config is the dashboard, which we leave off.
-    client = serve.context._get_global_client()
-    assert client is not None
-    client.deploy_apps(ServeDeploySchema.model_validate({"applications": [application]}))
-
-
-def _wait_for_replicas() -> None:
-    """It has no deadline, as a large model may load for many minutes; a failure ends it at once."""
-    say("Starting the router, and loading the model on each worker")
-    started_s = time.monotonic()
-    next_report_s = _PROGRESS_INTERVAL_S
-    while True:
-        application = serve.status().applications[_APP_NAME]
-        if application.status == "RUNNING":
-            return
-        for name, deployment in application.deployments.items():
-            # Serve would try again many times, to fail in the same way.
-            if "failed to start" in deployment.message:
-                raise SetupError(f"{name} failed to start: {_last_line(deployment.message)}")
-        if application.status == "DEPLOY_FAILED":
-            raise SetupError(application.message)
-        if time.monotonic() - started_s > next_report_s:
-            waiting = [name for name, d in application.deployments.items() if d.status != "HEALTHY"]
-            say(f"  {next_report_s} s: waiting for {', '.join(waiting) or 'Serve'}")
-            next_report_s += _PROGRESS_INTERVAL_S
-        time.sleep(_POLL_S)
 
 
 def _wait_for_workers(config: Config) -> None:
@@ -150,7 +113,7 @@ def _wait_for_workers(config: Config) -> None:
     complete_answers = 0
     # HAProxy takes idle routers in turn.
     while complete_answers < config.router.min_replicas:
-        if _connected_workers(config) == expected:
+        if _connected_workers(config) >= expected:
             complete_answers += 1
             continue
         if time.monotonic() > deadline_s:
@@ -189,12 +152,6 @@ def _announce(config: Config) -> None:
 
 def _local_host(config: Config) -> str:
     return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(config.router.host, config.router.host)
-
-
-def _last_line(text: str) -> str:
-    """The end of a traceback, which is its cause, less the name of our own exception."""
-    lines = text.strip().splitlines() or [""]
-    return re.sub(r"protocol\.errors\.SetupError: |\x1b\[[0-9;]*m", "", lines[-1])
 
 
 if __name__ == "__main__":

@@ -12,6 +12,8 @@ from cluster.serve_environment import serve_environment
 
 # Where the driver finds the home folder that replicas are given back.
 REAL_HOME = "BATON_REAL_HOME"
+# How many threads a worker is to compute with.
+WORKER_THREADS = "BATON_WORKER_THREADS"
 
 _PORT_SETTINGS = (
     "RAY_SERVE_HAPROXY_METRICS_PORT",
@@ -57,7 +59,8 @@ def prepare_environment(folder: Path) -> dict[str, str]:
         # Despite its name, this keeps Ray's own servers on loopback.
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_AUTH_MODE": "token",
-        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        # With a token of their own, operators can deploy to this cluster again.
+        "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32),
         # Under `uv run`, Ray would copy the working folder and install it for each replica.
         "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
         "PYTHONUNBUFFERED": "1",

@@ -15,15 +15,16 @@ from types import FrameType
 
 import msgspec
 
+from cluster.autoscaling.budget import check_gpu_budget
 from cluster.blueprint import Blueprint, draw_blueprint
 from cluster.config import Config
 from cluster.console import say
-from cluster.embedded.environment import prepare_environment
+from cluster.embedded.environment import WORKER_THREADS, prepare_environment
 from cluster.embedded.processes import adopt_orphans, kill_descendants
-from cluster.hardware import Gpu, available_host_bytes, local_gpus
+from cluster.hardware import Gpu, available_host_bytes, local_gpus, usable_cores
 from cluster.model_files import fetch_weights
+from cluster.pinning import pin
 from cluster.preflight import check_blueprint, check_gpus, check_memory, check_port
-from cluster.profiles import with_absolute_profiles
 from protocol.errors import SetupError
 from worker.engines.trtllm.preflight import require_library
 
@@ -62,37 +63,40 @@ def _prepare(config: Config, gpus: list[Gpu]) -> Blueprint:
     check_port(config.router.host, config.router.port)
     if config.tls:
         config.tls.check()
-    if any(
-        (p.engine or config.engine) == "trtllm" for p in config.pools.values() if p.min_replicas
-    ):
+    if any((p.engine or config.engine) == "trtllm" for p in config.deployed_pools().values()):
         require_library()
     say(f"Finding {config.model}")
     blueprint = draw_blueprint(config, len(gpus))
     check_blueprint(blueprint)
+    check_gpu_budget(_with_gpu_shares(config, blueprint))
     check_gpus(blueprint, gpus)
     check_memory(blueprint, gpus, available_host_bytes())
     for spec in blueprint.pools:
         engine = spec.engine
         device = f"{engine.gpus:g} GPU each" if engine.gpus else "the CPU"
-        say(f"Pool {spec.pool_name}: {engine.pool.min_replicas} x {engine.name} engine on {device}")
-    for key, section in config.scaled_sections().items():
-        if (section.max_replicas or 0) > section.min_replicas:
-            say(f"Note: {key} stays at min_replicas; Baton does not scale it to max_replicas")
+        least, most = engine.pool.min_replicas, engine.pool.most_replicas
+        count = f"{least} to {most}" if most > least else least
+        say(f"Pool {spec.pool_name}: {count} x {engine.name} engine on {device}")
     if config.weights == "checkpoint" and any(s.engine.name != "sim" for s in blueprint.pools):
         say("Fetching the weights")
         fetch_weights(blueprint.router.model)
     return blueprint
 
 
+def _with_gpu_shares(config: Config, blueprint: Blueprint) -> Config:
+    """Shares follow from the pools' sizes, which the application is not told."""
+    replace = msgspec.structs.replace
+    pools = {
+        spec.pool_name: replace(spec.engine.pool, gpus_per_worker=spec.engine.gpus)
+        for spec in blueprint.pools
+        if spec.engine.gpus
+    }
+    return replace(config, pools=config.pools | pools)
+
+
 def _run(config: Config, blueprint: Blueprint, gpus: list[Gpu]) -> None:
-    model = blueprint.router.model
-    pinned = msgspec.structs.replace(
-        with_absolute_profiles(config),
-        tls=config.tls and config.tls.with_absolute_paths(),
-        model=model.name,
-        revision=model.revision or None,
-        served_name=blueprint.router.served_name,
-    )
+    pinned = pin(_with_gpu_shares(config, blueprint), blueprint.router.model)
+    threads = max(1, usable_cores() // blueprint.worker_count)
     short = len(tempfile.gettempdir()) <= _MAX_TEMP_PATH_CHARS
     folder = Path(tempfile.mkdtemp(prefix="baton-", dir=None if short else "/tmp"))
     keep_logs = False
@@ -104,7 +108,7 @@ def _run(config: Config, blueprint: Blueprint, gpus: list[Gpu]) -> None:
         driver = subprocess.Popen(
             [sys.executable, "-m", "cluster.embedded.driver", str(len(gpus))],
             cwd=folder,
-            env=prepare_environment(folder) | {"PYTHONPATH": _python_path()},
+            env=prepare_environment(folder) | {"PYTHONPATH": _python_path(), WORKER_THREADS: str(threads)},
             stdin=subprocess.PIPE,
             start_new_session=True,
         )

@@ -1,0 +1,50 @@
+"""Runs the policy against the board: reads the routers' reports, and says what was decided."""
+
+import time
+from collections.abc import Mapping
+
+import msgspec
+
+from cluster.autoscaling.rules import Rules, Size
+from cluster.autoscaling.scaler import Scaler
+from protocol.board import Board
+from protocol.logs import log
+from router.control_plane import Decision, PoolTarget, Scaling
+from router.liaison import RouterEntry
+
+_KEPT_DECISIONS = 50
+
+
+class Controller:
+    def __init__(self, board: Board) -> None:
+        self._board = board
+        self._scaler = Scaler()
+        self._decisions: list[Decision] | None = None
+
+    def step(self, now_s: float, sizes: Mapping[str, Size]) -> dict[str, int]:
+        """Raises ConnectionError if the board is out of reach."""
+        board, decode = self._board, msgspec.json.decode
+        if self._decisions is None:
+            # Those from before Serve's controller restarted.
+            earlier = board.notice("scaling")
+            self._decisions = decode(earlier, type=Scaling).decisions if earlier else []
+        text = board.notice("rules")
+        rules = decode(text, type=Rules) if text else Rules(pools={})
+        reports = [decode(each, type=RouterEntry).demand for each in board.entries("routers")]
+        verdicts = self._scaler.decide(now_s, rules, sizes, reports if text else [])
+        targets = {
+            name: PoolTarget(sizes[name].min_replicas, sizes[name].max_replicas, *verdict)
+            for name, verdict in verdicts.items()
+        }
+        new = [
+            Decision(time.time(), name, sizes[name].target, *verdict)
+            for name, verdict in verdicts.items()
+            if verdict.replicas != sizes[name].target
+        ]
+        decisions = [*self._decisions, *new][-_KEPT_DECISIONS:]
+        board.pin("scaling", msgspec.json.encode(Scaling(targets, decisions)))
+        self._decisions = decisions
+        for each in new:
+            change = each.pool, each.from_replicas, each.to_replicas, each.reason
+            log.info("scaling %s from %d to %d: %s", *change)
+        return {name: verdict.replicas for name, verdict in verdicts.items()}

@@ -1,0 +1,90 @@
+"""Hands a cluster's Serve config to the Ray that this process is connected to, and watches it."""
+
+import logging
+import socket
+import time
+from collections.abc import Callable
+from typing import Any
+
+from ray import serve
+from ray.serve.schema import ServeDeploySchema
+
+from cluster.config import Config
+from cluster.console import say
+from cluster.serve_config import APP_NAME, serve_config
+from protocol.errors import SetupError
+from router.serve_messages import last_line, problem_in
+
+_POLL_S = 0.25
+_PROGRESS_INTERVAL_S = 15
+
+# For each deployment that is not yet as configured, how it stands.
+Pending = dict[str, str]
+# Stands for them all while Serve builds the application.
+UNBUILT = "Serve"
+
+
+def deploy(config: Config) -> None:
+    try:
+        host = socket.getaddrinfo(config.router.host, None, type=socket.SOCK_STREAM)[0][4][0]
+    except (OSError, UnicodeError) as error:
+        raise SetupError(f"cannot listen on {config.router.host}: {error}") from None
+    document = serve_config(config, host=str(host))
+    logging.getLogger("ray.serve").addFilter(lambda record: record.levelno > logging.WARNING)
+    serve.start(http_options=document["http_options"])
+    # The public way to submit a declarative config is the dashboard, which may be off.
+    client = serve.context._get_global_client()
+    assert client is not None
+    details = client.get_serve_details()
+    _check_listener(details["http_options"], document["http_options"])
+    # Serve would delete the applications of earlier configs that this one does not list.
+    document["applications"] += [
+        application["deployed_app_config"]
+        for name, application in details["applications"].items()
+        if name != APP_NAME and application.get("deployed_app_config")
+    ]
+    client.deploy_apps(ServeDeploySchema.model_validate(document))
+
+
+def watch(is_enough: Callable[[Pending, float], bool] = lambda pending, waited_s: False) -> Pending:
+    """Until all runs or `is_enough`. There is no deadline, but a failure ends it at once."""
+    started_s = time.monotonic()
+    next_report_s = _PROGRESS_INTERVAL_S
+    while pending := _pending():
+        waited_s = time.monotonic() - started_s
+        if is_enough(pending, waited_s):
+            break
+        if waited_s > next_report_s:
+            say(f"  {next_report_s} s: waiting for {describe(pending)}")
+            next_report_s += _PROGRESS_INTERVAL_S
+        time.sleep(_POLL_S)
+    return pending
+
+
+def describe(pending: Pending) -> str:
+    return ", ".join(f"{name} ({state})" for name, state in pending.items())
+
+
+def _pending() -> Pending:
+    application = serve.status().applications[APP_NAME]
+    if application.status == "RUNNING":
+        return {}
+    pending = {}
+    for name, deployment in application.deployments.items():
+        # Serve would try again many times, to fail in the same way.
+        if "failed to start" in deployment.message:
+            raise SetupError(f"{name} failed to start: {last_line(deployment.message)}")
+        if deployment.status not in ("HEALTHY", "UPSCALING", "DOWNSCALING"):
+            states = [f"{n} {state.lower()}" for state, n in deployment.replica_states.items()]
+            pending[name] = problem_in(deployment.message) or ", ".join(states) or "starting"
+    if application.status == "DEPLOY_FAILED":
+        raise SetupError(last_line(application.message))
+    return pending or {UNBUILT: "applying the configuration"}
+
+
+def _check_listener(running: dict[str, Any], wanted: dict[str, Any]) -> None:
+    if any(running.get(key, value) != value for key, value in wanted.items()):
+        raise SetupError(
+            f"Serve already listens on {running.get('host')}, port {running.get('port')}, and "
+            "cannot move: give those as --host and --port, or run `serve shutdown` first"
+        )

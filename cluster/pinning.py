@@ -1,0 +1,17 @@
+"""Makes a configuration mean the same in every process of a cluster, and at any later time."""
+
+from msgspec.structs import replace
+
+from cluster.config import Config
+from cluster.profiles import with_absolute_profiles
+from protocol.model import ModelSource
+
+
+def pin(config: Config, model: ModelSource) -> Config:
+    return replace(
+        with_absolute_profiles(config),
+        tls=config.tls and config.tls.with_absolute_paths(),
+        model=model.name,
+        revision=model.revision or None,
+        served_name=config.served_name or config.model,
+    )

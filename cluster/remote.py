@@ -1,0 +1,63 @@
+"""`baton serve --address`: deploys to a Ray cluster that is already running, and leaves."""
+
+import logging
+import socket
+
+import ray
+
+from cluster.autoscaling.budget import check_gpu_budget
+from cluster.config import Config
+from cluster.console import say
+from cluster.deploying import UNBUILT, Pending, deploy, describe, watch
+from cluster.model_files import resolve_model
+from cluster.pinning import pin
+from protocol.errors import SetupError
+from router.pools import ROUTERS
+from router.serve_messages import last_line
+
+_CONNECT_TIMEOUT_S = 5
+_ROUTERS_TIMEOUT_S = 600
+
+
+def serve(config: Config, address: str, wait_s: float) -> None:
+    """Waits for the routers, and up to `wait_s` in all for workers, whose nodes may be far off."""
+    check_gpu_budget(config)
+    _check_address(address)
+    say(f"Finding {config.model}")
+    config = pin(config, resolve_model(config.model, config.revision))
+    _connect(address)
+
+    def is_enough(pending: Pending, waited_s: float) -> bool:
+        if ROUTERS not in pending and UNBUILT not in pending:
+            return waited_s >= wait_s
+        if waited_s > max(wait_s, _ROUTERS_TIMEOUT_S):
+            raise SetupError(f"after {waited_s:.0f} s, still waiting for {describe(pending)}")
+        return False
+
+    say("Deploying")
+    deploy(config)
+    pending = watch(is_enough)
+    say(f"Baton is deployed, on port {config.router.port} of {config.router.host}.")
+    if pending:
+        say(f"Still pending: {describe(pending)}. `baton status` shows them as they come.")
+
+
+def _check_address(address: str) -> None:
+    """Ray would try an address where nothing listens for many minutes."""
+    if address == "auto":
+        return
+    host, _, port = address.rpartition(":")
+    if not host or "/" in host or not port.isdecimal() or int(port) > 65535:
+        raise SetupError(f"--address is {address!r}, but must be auto or the head's HOST:PORT")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), _CONNECT_TIMEOUT_S).close()
+    except (OSError, UnicodeError) as error:
+        raise SetupError(f"no Ray cluster answers at {address}: {error}") from None
+
+
+def _connect(address: str) -> None:
+    try:
+        ray.init(address, namespace="serve", logging_level=logging.ERROR, log_to_driver=False)
+    except Exception as error:  # Ray raises many kinds, some of them not public
+        cause = " ".join(str(error).split()) or last_line(repr(error))
+        raise SetupError(f"cannot join the Ray cluster at {address}: {cause}") from None

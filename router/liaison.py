@@ -1,0 +1,133 @@
+"""A router's dealings with the control plane: it finds workers, reports load and hears the plan."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import msgspec
+
+from protocol.board import POST_INTERVAL_S, Board, keep_posted
+from protocol.demand import Demand
+from protocol.logs import log
+from router.connections import Connections
+from router.control_plane import Scaling
+from router.demand_meter import DemandMeter, PoolKind
+from router.dispatcher import Dispatcher
+from router.pools import ROUTERS
+from router.serve_messages import problem_in
+from router.settings import Split
+
+# How soon a new worker is used. A lost one is noticed at once, by its stream.
+_DISCOVERY_INTERVAL_S = 0.5
+_STATUS_INTERVAL_S = 5
+# A worker that has not answered a new router by then is frozen or gone.
+_CONNECT_S = 3
+
+
+@dataclass(frozen=True)
+class Briefing:
+    pools: dict[str, PoolKind]
+    split: Split
+    # The sizes that stand if no policy runs.
+    fixed: Scaling
+    # Turns the `autoscaling` section into the notice that the policy reads.
+    write_rules: Callable[[dict[str, Any]], bytes]
+
+
+class RouterEntry(msgspec.Struct):
+    identity: dict[str, Any]
+    demand: Demand
+
+
+class Liaison:
+    """The router's `ControlPlane`. While Ray is out of reach it keeps what it last heard."""
+
+    def __init__(
+        self, board: Board, briefing: Briefing, serve_messages: Callable[[], dict[str, str]]
+    ) -> None:
+        self._board = board
+        self._briefing = briefing
+        self._serve_messages = serve_messages
+        self._scaling = briefing.fixed
+        self._problems: dict[str, str] = {}
+        self._routers: list[dict[str, Any]] = []
+        self._addresses: list[str] = []
+        self._tasks: list[asyncio.Task[None]] = []
+
+    async def start(
+        self, identity: dict[str, Any], dispatcher: Dispatcher, connections: Connections
+    ) -> None:
+        """Returns once the running workers can be used, so that a new router refuses nothing."""
+        self._identity, self._dispatcher, self._connections = identity, dispatcher, connections
+        pools, split = self._briefing.pools, self._briefing.split
+        meter = DemandMeter(dispatcher, pools, split, time.monotonic, time.thread_time)
+        with suppress(ConnectionError, TimeoutError):
+            await self._discover()
+            async with asyncio.timeout(_CONNECT_S):
+                while len(dispatcher.workers) < len(self._addresses):  # noqa: ASYNC110
+                    await asyncio.sleep(0.02)
+
+        def entry() -> bytes:
+            return msgspec.json.encode(RouterEntry(identity, meter.read()))
+
+        loops = (
+            keep_posted(self._board, "routers", identity["id"], entry),
+            _repeat(self._discover, _DISCOVERY_INTERVAL_S),
+            _repeat(self._listen, POST_INTERVAL_S),
+            _repeat(self._look_for_problems, _STATUS_INTERVAL_S),
+        )
+        self._tasks = [asyncio.create_task(each) for each in loops]
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    def pin_rules(self, autoscaling: dict[str, Any]) -> None:
+        self._board.pin("rules", self._briefing.write_rules(autoscaling))
+
+    async def routers(self) -> list[dict[str, Any]]:
+        with suppress(ConnectionError):
+            entries = await asyncio.to_thread(self._board.entries, "routers")
+            self._routers = [msgspec.json.decode(each)["identity"] for each in entries]
+        return list({each["id"]: each for each in [*self._routers, self._identity]}.values())
+
+    def scaling(self) -> Scaling:
+        targets = {
+            name: replace(target, problem=self._problems.get(name, ""))
+            for name, target in self._scaling.targets.items()
+        }
+        return Scaling(targets, self._scaling.decisions)
+
+    async def _discover(self) -> None:
+        entries = await asyncio.to_thread(self._board.entries, "workers")
+        self._addresses = [entry.decode() for entry in entries]
+        self._connections.connect(self._addresses)
+
+    async def _listen(self) -> None:
+        if text := await asyncio.to_thread(self._board.notice, "scaling"):
+            self._scaling = msgspec.json.decode(text, type=Scaling)
+
+    async def _look_for_problems(self) -> None:
+        """Serve is asked only while something is missing, as its answer lists every replica."""
+        counts = {ROUTERS: len(await self.routers())}
+        for worker in self._dispatcher.workers.values():
+            counts[worker.hello.pool] = counts.get(worker.hello.pool, 0) + 1
+        targets = self._scaling.targets
+        short = [name for name in targets if counts.get(name, 0) < targets[name].wanted_replicas]
+        messages = await asyncio.to_thread(self._serve_messages) if short else {}
+        self._problems = {name: problem_in(messages.get(name, "")) for name in short}
+
+
+async def _repeat(action: Callable[[], Awaitable[None]], interval_s: float) -> None:
+    while True:
+        try:
+            await action()
+        except ConnectionError as error:
+            log.debug("%s", error)
+        except Exception:
+            log.exception("the control plane was not understood")
+        await asyncio.sleep(interval_s)

@@ -1,0 +1,28 @@
+"""Makes one line of what Serve says about a deployment."""
+
+import re
+
+_UNSCHEDULED = re.compile(
+    r"has (\d+) replicas that have taken more than \S+ to be scheduled.*"
+    r"required for each replica: (.*?), total resources available: .*?\}\."
+    r" ?(.*?) ?Use `ray status`",
+    re.DOTALL,
+)
+
+
+def problem_in(message: str) -> str:
+    """Empty if replicas are only on their way."""
+    if found := _UNSCHEDULED.search(message):
+        count, resources, constraints = found.groups()
+        return f"no node has room for {count} replica(s) needing {resources}. {constraints}".strip()
+    if "to be scheduled" in message:
+        return "no node has room for its replicas"
+    if "failed to start" in message:
+        return f"a replica failed to start: {last_line(message)}"
+    return ""
+
+
+def last_line(text: str) -> str:
+    """The end of a traceback, which is its cause, less the name of our own exception."""
+    lines = text.strip().splitlines() or [""]
+    return re.sub(r"protocol\.errors\.SetupError: |\x1b\[[0-9;]*m", "", lines[-1])

@@ -1,0 +1,86 @@
+"""For tests that deploy again to a live cluster, and keep it busy meanwhile."""
+
+import os
+import secrets
+import subprocess
+import threading
+from contextlib import contextmanager
+
+import yaml
+
+from tests.support.cluster import BATON, run_cluster
+from tests.support.workers import random_prompt
+
+
+@contextmanager
+def run_redeployable(folder, config):
+    """The cluster gets a `redeploy`, which runs `baton serve --address` against it."""
+    env = {
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_USAGE_STATS_ENABLED": "0",
+    }
+    with run_cluster(folder, config, env=env) as cluster:
+        (raylet,) = [each for each in cluster.processes() if each.name() == "raylet"]
+        (flag,) = [each for each in raylet.cmdline() if each.startswith("--gcs-address=")][:1]
+        flags = ["--port", str(cluster.port), "--address", flag.partition("=")[2]]
+
+        def redeploy(config, wait_s=200):
+            (folder / "again.yaml").write_text(yaml.safe_dump(config))
+            result = subprocess.run(
+                [*BATON, "serve", "-c", "again.yaml", *flags, "--wait", str(wait_s)],
+                cwd=folder,
+                env=os.environ | env,
+                capture_output=True,
+                text=True,
+                timeout=wait_s + 200,
+            )
+            assert result.returncode == 0, result.stdout + result.stderr
+            return result.stdout
+
+        cluster.redeploy = redeploy
+        yield cluster
+
+
+def pool(cluster, name):
+    return next(each for each in cluster.get("/v1/cluster")["pools"] if each["name"] == name)
+
+
+def ids(cluster, kind):
+    return {each["id"] for each in cluster.get("/v1/cluster")[kind]}
+
+
+@contextmanager
+def traffic(cluster, prompt_tokens=64, max_tokens=4, gap_s=0.25):
+    """Sends a new prompt every `gap_s`. On leaving, every one must have been answered in full."""
+    replies, failures, senders, done = [], [], [], threading.Event()
+
+    def send():
+        prompt = random_prompt(prompt_tokens, secrets.randbits(32))
+        try:
+            reply = cluster.client.completions.create(
+                model="tiny", prompt=prompt, max_tokens=max_tokens, temperature=0, timeout=120
+            )
+            assert reply.usage.completion_tokens == max_tokens
+            replies.append(reply)
+        except Exception as error:
+            failures.append(error)
+
+    def keep_sending():
+        while not done.is_set():
+            senders.append(threading.Thread(target=send))
+            senders[-1].start()
+            done.wait(gap_s)
+
+    pacer = threading.Thread(target=keep_sending)
+    pacer.start()
+    try:
+        yield replies
+    finally:
+        done.set()
+        pacer.join()
+        for sender in senders:
+            sender.join()
+    assert failures == []
+    assert replies
