@@ -67,7 +67,7 @@ class Liaison:
         with suppress(ConnectionError, TimeoutError):
             await self._discover()
             async with asyncio.timeout(_CONNECT_S):
-                while len(dispatcher.workers) < len(self._addresses):  # noqa: ASYNC110
+                while self._has_unmet_workers():  # noqa: ASYNC110
                     await asyncio.sleep(0.02)
 
         def entry() -> bytes:
@@ -101,6 +101,10 @@ class Liaison:
             for name, target in self._scaling.targets.items()
         }
         return Scaling(targets, self._scaling.decisions)
+
+    def _has_unmet_workers(self) -> bool:
+        met = {worker.hello.address for worker in self._dispatcher.workers.values()}
+        return not met.issuperset(self._addresses)
 
     async def _discover(self) -> None:
         entries = await asyncio.to_thread(self._board.entries, "workers")

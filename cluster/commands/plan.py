@@ -38,6 +38,9 @@ def plan(
         list[str] | None, typer.Option(help="Dollars a GPU-hour: one, or one for each --profile.")
     ] = None,
     link: Annotated[list[str] | None, typer.Option(help="Link speeds to try, in GB/s.")] = None,
+    cold_start: Annotated[
+        int, typer.Option(min=0, max=86_400, help="Seconds until a worker that is added is ready.")
+    ] = 90,
     as_json: JsonOption = False,
     html: HtmlOption = None,
 ) -> None:
@@ -62,5 +65,6 @@ def plan(
         profiles=profile or [],
         links_gb_per_s=positive_numbers("--link", link) or [planner.DEFAULT_LINK_GB_PER_S],
         prices=Prices.given(profile or [], positive_numbers("--price", price)),
+        cold_start_s=cold_start,
     )
     show(planner.plan(question), as_json=as_json, html_file=html)

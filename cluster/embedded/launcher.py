@@ -108,7 +108,8 @@ def _run(config: Config, blueprint: Blueprint, gpus: list[Gpu]) -> None:
         driver = subprocess.Popen(
             [sys.executable, "-m", "cluster.embedded.driver", str(len(gpus))],
             cwd=folder,
-            env=prepare_environment(folder) | {"PYTHONPATH": _python_path(), WORKER_THREADS: str(threads)},
+            env=prepare_environment(folder)
+            | {"PYTHONPATH": _python_path(), WORKER_THREADS: str(threads)},
             stdin=subprocess.PIPE,
             start_new_session=True,
         )

@@ -15,6 +15,8 @@ from cluster.traffic.traffic import Traffic
 from protocol.errors import SetupError
 from worker.settings import EngineSpec, PoolSettings
 
+_SHOWN_DECISIONS = 30
+
 
 @dataclass(frozen=True)
 class Prices:
@@ -38,11 +40,12 @@ class Prices:
 def describe(run: Run, layout: Layout, prices: Prices, name_link: bool) -> None:
     """Give a run its label, and the layout's part of its details."""
     engines = [spec.engine for spec in layout.pools()]
-    is_split = bool(layout.workers("prefill") and layout.workers("decode"))
+    is_split = len({engine.pool.role for engine in engines}) > 1
+    gpu_hours = run.details.get("pool_gpu_hours")
     run.label = " + ".join(
         " ".join(
             [
-                str(engine.pool.min_replicas),
+                _bounds(engine.pool) if gpu_hours else str(engine.pool.min_replicas),
                 engine.pool.role if is_split else "unsplit",
                 *([_short_gpu_name(engine.profile.gpu)] if engine.profile else []),
             ]
@@ -51,6 +54,10 @@ def describe(run: Run, layout: Layout, prices: Prices, name_link: bool) -> None:
     ) + (f", {layout.link_gb_per_s:g} GB/s" if name_link else "")
     usd_per_hour = sum(e.pool.min_replicas * e.gpus * prices.of(e) for e in engines)
     summary = run.summary
+    if gpu_hours:
+        usd = sum(gpu_hours[spec.pool_name] * prices.of(spec.engine) for spec in layout.pools())
+        # Too short a run rounds to no GPU-hours.
+        usd_per_hour = usd * 3600 / summary.duration_s if usd else usd_per_hour
 
     def usd_per_million(per_s: float) -> float | None:
         return round(usd_per_hour / 3600 / per_s * 1e6, 5) if per_s else None
@@ -63,7 +70,7 @@ def describe(run: Run, layout: Layout, prices: Prices, name_link: bool) -> None:
         "usd_per_hour": round(usd_per_hour, 4),
         "usd_per_million_tokens": usd_per_million(summary.total_tokens_per_s),
         "usd_per_million_output_tokens": usd_per_million(summary.output_tokens_per_s),
-    }
+    } | run.details
 
 
 def merit(run: Run) -> tuple[bool, float, float]:
@@ -120,6 +127,29 @@ def timing_notes(layouts: Sequence[Layout], prices: Prices) -> list[str]:
         notes.append(f"Timing: {timing}; priced at ${prices.of(engine):.2f} a GPU-hour")
     links = dict.fromkeys(f"{layout.link_gb_per_s:g}" for layout in layouts)
     return [*dict.fromkeys(notes), f"Links: {', '.join(links)} GB/s for each worker"]
+
+
+def scaling_notes(layout: Layout, run: Run) -> list[str]:
+    if not layout.is_elastic:
+        return []
+    if (decisions := run.details.get("decisions")) is None:
+        return ["Pools stay at min_replicas in this search; give --rate or --trace to scale them"]
+    lines = [
+        "  {at_s:,.0f} s: {pool} from {from_replicas} to {to_replicas}: {reason}".format(**each)
+        for each in decisions[:_SHOWN_DECISIONS]
+    ]
+    if len(decisions) > len(lines):
+        lines.append(f"  and {len(decisions) - len(lines):,} more, which --json lists")
+    return [
+        f"Scaling {run.label}, with cold starts of {run.details['cold_start_s']:g} s: "
+        f"{number(run.details['gpu_hours'])} GPU-hours, {len(decisions):,} decision(s)",
+        *lines,
+    ]
+
+
+def _bounds(pool: PoolSettings) -> str:
+    least, most = pool.min_replicas, pool.most_replicas
+    return f"{least}-{most}" if most > least else str(least)
 
 
 def _profile_name(engine: EngineSpec) -> str | None:

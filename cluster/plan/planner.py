@@ -3,13 +3,15 @@
 import multiprocessing
 import signal
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 from msgspec.structs import replace
 
+from cluster.autoscaling.budget import check_gpu_budget
 from cluster.config import Config
 from cluster.hardware import available_host_bytes, usable_cores
-from cluster.plan.advice import Prices, conclude, describe, merit, timing_notes
+from cluster.plan.advice import Prices, conclude, describe, merit, scaling_notes, timing_notes
+from cluster.plan.fleet import DEFAULT_COLD_START_S, Elasticity
 from cluster.plan.goodput import find_goodput
 from cluster.plan.layout import Layout, UnloadedTimes
 from cluster.plan.replay import replay
@@ -40,6 +42,8 @@ class Question:
     profiles: Sequence[str] = ()
     links_gb_per_s: Sequence[float] = (DEFAULT_LINK_GB_PER_S,)
     prices: Prices = Prices()  # noqa: RUF009 (frozen)
+    # For pools that scale, which they do under a given load.
+    cold_start_s: float = DEFAULT_COLD_START_S
 
 
 def plan(question: Question) -> Report:
@@ -47,6 +51,7 @@ def plan(question: Question) -> Report:
     if question.load is None and config.slo == SloSettings():
         config = replace(config, slo=_SEARCH_SLO)
     if question.gpus is None:
+        check_gpu_budget(config)
         runner = _Runner(question, _own_layouts(config, question))
     else:
         runner = _search(config, question, question.gpus)
@@ -55,6 +60,7 @@ def plan(question: Question) -> Report:
         f"Workload: {question.traffic}; {question.load or 'each layout at its highest good rate'}",
         describe_objectives(config.slo),
         *timing_notes([layout for layout, _ in results], question.prices),
+        *(note for layout, run in results for note in scaling_notes(layout, run)),
     ]
     report = Report("Simulated", notes, [run for _, run in results], details={"simulated": True})
     conclude(report, results, question.traffic)
@@ -135,11 +141,21 @@ class _Runner:
         if load is None:
             assert isinstance(traffic.source, Workload)
             return find_goodput(layout, traffic.source, unloaded)
+        elasticity = Elasticity(self._question.cold_start_s) if layout.is_elastic else None
         outcomes = replay(
             layout,
             traffic.requests(load),
             concurrency=load.concurrency,
             unloaded=unloaded,
             on_outcome=on_outcome,
+            elasticity=elasticity,
         )
-        return Run.of("", outcomes, layout.config.slo.tpot_ms)
+        run = Run.of("", outcomes, layout.config.slo.tpot_ms)
+        if elasticity is not None:
+            run.details = {
+                "cold_start_s": elasticity.cold_start_s,
+                "gpu_hours": round(sum(elasticity.gpu_hours.values()), 6),
+                "pool_gpu_hours": {n: round(h, 6) for n, h in elasticity.gpu_hours.items()},
+                "decisions": [asdict(step) for step in elasticity.decisions],
+            }
+        return run

@@ -94,3 +94,11 @@ def test_a_signal_while_ray_starts_leaves_no_process(tmp_path, word_model, numbe
         _, alive = psutil.wait_procs(processes, timeout=30)
     assert [each for each in alive if each.status() != psutil.STATUS_ZOMBIE] == []
     assert "Traceback" not in cluster.output
+
+
+@pytest.mark.parametrize(
+    ("address", "cause"),
+    [("http://127.0.0.1:8265", "must be auto or"), ("127.0.0.1:{port}", "no Ray cluster answers")],
+)
+def test_an_address_with_no_cluster(refusal, address, cause):
+    assert cause in refusal({}, "--address", address.format(port=free_port()))

@@ -7,8 +7,8 @@ import pytest
 
 from tests.support.live_scaling import ids, run_redeployable, traffic
 from tests.support.stack import Stack
-from tests.support.workers import worker_spec
 from tests.support.waiting import wait_until
+from tests.support.workers import worker_spec
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 

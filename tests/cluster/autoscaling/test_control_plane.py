@@ -1,0 +1,106 @@
+"""The board, and the policy and a router on either side of it, with a dict for Ray's store."""
+
+import asyncio
+from types import SimpleNamespace
+
+import msgspec
+import pytest
+from ray.exceptions import RpcError
+
+from cluster.autoscaling.controller import Controller
+from cluster.autoscaling.rules import PoolShape, Rules, Size
+from cluster.board import RayBoard
+from router.control_plane import Scaling
+from router.liaison import Briefing, Liaison, RouterEntry
+from router.serve_messages import problem_in
+from tests.cluster.autoscaling.test_scaler import report
+from tests.support.stack import Stack
+from tests.support.waiting import eventually
+from tests.support.workers import start_worker, worker_spec
+
+RULES = Rules({role: PoolShape(role, 4096, 1) for role in ("prefill", "decode")})
+SIZES = {name: Size(1, 8, 1, 1) for name in RULES.pools}
+UNSCHEDULED = (
+    "Deployment 'prefill' in application 'baton' has 2 replicas that have taken more than 30s to "
+    'be scheduled. Resources required for each replica: {"GPU": 1, "accelerator_type:H100": 0.001}'
+    ', total resources available: {"GPU": 0}. Use `ray status` for more details.'
+)
+
+
+@pytest.fixture
+def store():
+    values = {}
+    store = SimpleNamespace(is_down=False, now_s=0, values=values)
+
+    def method(action):
+        def call(*arguments, namespace, timeout):
+            if store.is_down:
+                raise RpcError("timed out")
+            return action(*arguments)
+
+        return call
+
+    store.internal_kv_put = method(lambda key, value, _: values.update({key: value}))
+    store.internal_kv_get = method(values.get)
+    store.internal_kv_del = method(lambda key, _: values.pop(key, None))
+    store.internal_kv_keys = method(lambda head: [k for k in list(values) if k.startswith(head)])
+    store.internal_kv_multi_get = method(lambda keys: {key: values[key] for key in keys})
+    return store
+
+
+@pytest.fixture
+def board(store):
+    return RayBoard("baton", store, lambda: store.now_s)
+
+
+def test_an_entry_lapses_unless_it_is_posted_again(board, store):
+    board.post("workers", "dead", b"a")
+    for store.now_s in range(10):
+        board.post("workers", "live", b"b")
+        entries = board.entries("workers")
+        assert store.now_s > 2 or entries == [b"a", b"b"]
+    assert entries == [b"b"]
+    assert len(store.values) == 1
+
+
+def test_decisions_outlast_the_controller_and_new_settings_need_no_new_one(board):
+    board.pin("rules", RULES.notice({}))
+    board.post("routers", "r", msgspec.json.encode(RouterEntry({"id": "r"}, report(prefill=3))))
+    assert Controller(board).step(0, SIZES) == {"prefill": 4, "decode": 1}
+    board.pin("rules", RULES.notice({"max_gpus": 3}))
+    assert Controller(board).step(0, SIZES) == {"prefill": 2, "decode": 1}
+    scaling = msgspec.json.decode(board.notice("scaling"), type=Scaling)
+    assert [each.to_replicas for each in scaling.decisions] == [4, 2]
+
+
+async def test_a_router_finds_workers_names_what_is_missing_and_outlasts_the_store(
+    board, store, word_model
+):
+    Controller(board).step(0, SIZES | {"prefill": Size(3, 3, 3, 1)})
+    briefing = Briefing(RULES.kinds(), "auto", Scaling(), RULES.notice)
+    briefing.fixed.targets.update(
+        msgspec.json.decode(board.notice("scaling"), type=Scaling).targets
+    )
+    liaison = Liaison(board, briefing, lambda: {"prefill": UNSCHEDULED})
+    async with Stack(worker_spec(word_model, "decode")) as stack:
+        stack.workers.append(worker := await start_worker(worker_spec(word_model, "prefill")))
+        board.post("workers", "new", worker.address.encode())
+        await liaison.start({"id": "r"}, stack.router.dispatcher, stack.router.connections)
+        assert worker.worker_id in stack.router.dispatcher.workers
+        await eventually(lambda: liaison.scaling().targets["prefill"].problem)
+        await eventually(lambda: board.entries("routers"))
+        store.is_down = True
+        await asyncio.sleep(0.6)
+        assert len((await stack.greedy([40, 41])).tokens) == 8
+        assert await liaison.routers() == [{"id": "r"}]
+        assert liaison.scaling().targets["prefill"].problem == (
+            'no node has room for 2 replica(s) needing {"GPU": 1, "accelerator_type:H100": 0.001}.'
+        )
+        store.is_down = False
+        await liaison.close()
+    assert board.entries("routers") == []
+
+
+def test_replicas_that_are_only_loading_are_no_problem():
+    assert not problem_in("Upscaling from 1 to 2 replicas.")
+    assert not problem_in("It has 1 replicas that have taken more than 30s to initialize.")
