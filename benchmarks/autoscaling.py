@@ -1,4 +1,4 @@
-"""Simulated: the chat workload on a sine, under our policy, a clairvoyant one and Serve's default.
+"""Simulated: the chat workload on a sine, under our policy and Serve's, beside a clairvoyant.
 
 A full run takes about five CPU-minutes for each policy.
 """
@@ -6,7 +6,6 @@ A full run takes about five CPU-minutes for each policy.
 import json
 import math
 import random
-from functools import partial
 
 from ray.serve._private.common import DeploymentID
 from ray.serve.autoscaling_policy import _apply_delay_logic, replica_queue_length_autoscaling_policy
@@ -64,29 +63,27 @@ def sized_for(rps):
     return {pool: math.ceil(rps * seconds / full) for pool, seconds in busy_s().items()}
 
 
-class Clairvoyant:
-    """Asks for each worker one cold start before the rate needs it, and drops it at once after."""
+def clairvoyant_gpu_hours(seconds):
+    """It asks for each worker one cold start before the rate needs it, and drops it at once after.
 
-    def decide(self, now_s, rules, sizes, reports):
-        rps = max(rate_rps(now_s + ahead_s) for ahead_s in range(COLD_START_S + 1))
-        return {pool: Verdict(count, "foreseen") for pool, count in sized_for(rps).items()}
+    This needs no simulation. Unlike the others, it pays nothing for draining.
+    """
+    rates = (max(map(rate_rps, range(at_s, at_s + COLD_START_S + 1))) for at_s in range(seconds))
+    return round(sum(sum(sized_for(rps).values()) for rps in rates) / 3600, 3)
 
 
 class ServeDefault:
     """Serve's own policy and delays, told of every request on a worker as if by a handle."""
 
-    def __init__(self, targets):
-        self._configs = {
-            pool: AutoscalingConfig(**BOUNDS, **({"target_ongoing_requests": n} if n else {}))
-            for pool, n in targets.items()
-        }
-        self._states = {pool: {} for pool in targets}
-        self._ongoing = {pool: [] for pool in targets}
+    def __init__(self):
+        self._config = AutoscalingConfig(**BOUNDS)
+        self._states = {pool: {} for pool in CONFIG.pools}
+        self._ongoing = {pool: [] for pool in CONFIG.pools}
 
     def decide(self, now_s, rules, sizes, reports):
         verdicts = {}
         for pool, size in sizes.items():
-            config, demand = self._configs[pool], reports[0].pools[pool]
+            config, demand = self._config, reports[0].pools[pool]
             self._ongoing[pool].append(demand.requests + demand.held.streams)
             recent = self._ongoing[pool][-int(config.look_back_period_s) :]
             context = AutoscalingContext(
@@ -103,11 +100,7 @@ class ServeDefault:
         return verdicts
 
 
-POLICIES = {
-    "baton": Scaler,
-    "clairvoyant": Clairvoyant,
-    "serve_default": partial(ServeDefault, {"prefill": None, "decode": None}),
-}
+POLICIES = {"baton": Scaler, "serve_default": ServeDefault}
 
 
 def run(policy, seconds):
@@ -146,6 +139,7 @@ def main():
         earlier = json.loads(arguments.output.read_text())
         figures = earlier if earlier["seconds"] == arguments.seconds else figures
     figures["policies"] |= results
+    figures["clairvoyant_gpu_hours"] = clairvoyant_gpu_hours(arguments.seconds)
     save(figures, arguments.output)
 
 
