@@ -2,6 +2,8 @@
 
 from protocol.worker_pb2 import Pace, WorkOrder
 
+# A prompt that is due within this is a short one.
+DUE_SOON_S = 1.0
 # A shorter reply is over before it has felt the whole of a prefill.
 _SHORTEST_REPLY_TOKENS = 16
 

@@ -53,7 +53,7 @@ class Command(_message.Message):
     def __init__(self, start: _Optional[_Union[WorkOrder, _Mapping]] = ..., cancel: _Optional[int] = ..., release: _Optional[int] = ..., snapshot: _Optional[bool] = ..., hand_over: _Optional[_Union[HandOver, _Mapping]] = ...) -> None: ...
 
 class WorkOrder(_message.Message):
-    __slots__ = ("order_id", "packed_tokens", "prompt_tokens", "sampling", "hand_off", "ticket", "cache_salt", "adapter", "grammar", "priority", "tenant", "due_in_ms", "lender", "awaits_hand_over")
+    __slots__ = ("order_id", "packed_tokens", "prompt_tokens", "sampling", "hand_off", "ticket", "cache_salt", "adapter", "grammar", "priority", "tenant", "due_in_ms", "lender", "awaits_hand_over", "expected_blocks")
     ORDER_ID_FIELD_NUMBER: _ClassVar[int]
     PACKED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -68,6 +68,7 @@ class WorkOrder(_message.Message):
     DUE_IN_MS_FIELD_NUMBER: _ClassVar[int]
     LENDER_FIELD_NUMBER: _ClassVar[int]
     AWAITS_HAND_OVER_FIELD_NUMBER: _ClassVar[int]
+    EXPECTED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     order_id: int
     packed_tokens: bytes
     prompt_tokens: int
@@ -82,7 +83,8 @@ class WorkOrder(_message.Message):
     due_in_ms: float
     lender: Lender
     awaits_hand_over: bool
-    def __init__(self, order_id: _Optional[int] = ..., packed_tokens: _Optional[bytes] = ..., prompt_tokens: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., hand_off: _Optional[bool] = ..., ticket: _Optional[bytes] = ..., cache_salt: _Optional[str] = ..., adapter: _Optional[str] = ..., grammar: _Optional[_Union[Grammar, _Mapping]] = ..., priority: _Optional[int] = ..., tenant: _Optional[str] = ..., due_in_ms: _Optional[float] = ..., lender: _Optional[_Union[Lender, _Mapping]] = ..., awaits_hand_over: _Optional[bool] = ...) -> None: ...
+    expected_blocks: int
+    def __init__(self, order_id: _Optional[int] = ..., packed_tokens: _Optional[bytes] = ..., prompt_tokens: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., hand_off: _Optional[bool] = ..., ticket: _Optional[bytes] = ..., cache_salt: _Optional[str] = ..., adapter: _Optional[str] = ..., grammar: _Optional[_Union[Grammar, _Mapping]] = ..., priority: _Optional[int] = ..., tenant: _Optional[str] = ..., due_in_ms: _Optional[float] = ..., lender: _Optional[_Union[Lender, _Mapping]] = ..., awaits_hand_over: _Optional[bool] = ..., expected_blocks: _Optional[int] = ...) -> None: ...
 
 class Lender(_message.Message):
     __slots__ = ("worker_id", "address", "blocks", "is_computing")
@@ -321,7 +323,7 @@ class Snapshot(_message.Message):
     def __init__(self, next_event: _Optional[int] = ..., keys: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Load(_message.Message):
-    __slots__ = ("active_requests", "queued_tokens", "used_blocks", "cached_blocks", "wanted_blocks", "leases", "computed_prompt_tokens", "preemptions", "received_bytes", "copy_s", "queued_attention", "context_tokens", "pace", "token_gap_s", "state", "pause_share", "transfers")
+    __slots__ = ("active_requests", "queued_tokens", "used_blocks", "cached_blocks", "wanted_blocks", "leases", "computed_prompt_tokens", "preemptions", "received_bytes", "copy_s", "queued_attention", "context_tokens", "pace", "token_gap_s", "state", "pause_share", "deferrable_tokens", "transfers")
     class State(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         READY: _ClassVar[Load.State]
@@ -348,6 +350,7 @@ class Load(_message.Message):
     TOKEN_GAP_S_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     PAUSE_SHARE_FIELD_NUMBER: _ClassVar[int]
+    DEFERRABLE_TOKENS_FIELD_NUMBER: _ClassVar[int]
     TRANSFERS_FIELD_NUMBER: _ClassVar[int]
     active_requests: int
     queued_tokens: int
@@ -365,8 +368,9 @@ class Load(_message.Message):
     token_gap_s: float
     state: Load.State
     pause_share: float
+    deferrable_tokens: int
     transfers: _containers.RepeatedCompositeFieldContainer[TransferTotals]
-    def __init__(self, active_requests: _Optional[int] = ..., queued_tokens: _Optional[int] = ..., used_blocks: _Optional[int] = ..., cached_blocks: _Optional[int] = ..., wanted_blocks: _Optional[int] = ..., leases: _Optional[int] = ..., computed_prompt_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ..., received_bytes: _Optional[int] = ..., copy_s: _Optional[float] = ..., queued_attention: _Optional[int] = ..., context_tokens: _Optional[int] = ..., pace: _Optional[_Union[Pace, _Mapping]] = ..., token_gap_s: _Optional[float] = ..., state: _Optional[_Union[Load.State, str]] = ..., pause_share: _Optional[float] = ..., transfers: _Optional[_Iterable[_Union[TransferTotals, _Mapping]]] = ...) -> None: ...
+    def __init__(self, active_requests: _Optional[int] = ..., queued_tokens: _Optional[int] = ..., used_blocks: _Optional[int] = ..., cached_blocks: _Optional[int] = ..., wanted_blocks: _Optional[int] = ..., leases: _Optional[int] = ..., computed_prompt_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ..., received_bytes: _Optional[int] = ..., copy_s: _Optional[float] = ..., queued_attention: _Optional[int] = ..., context_tokens: _Optional[int] = ..., pace: _Optional[_Union[Pace, _Mapping]] = ..., token_gap_s: _Optional[float] = ..., state: _Optional[_Union[Load.State, str]] = ..., pause_share: _Optional[float] = ..., deferrable_tokens: _Optional[int] = ..., transfers: _Optional[_Iterable[_Union[TransferTotals, _Mapping]]] = ...) -> None: ...
 
 class TransferTotals(_message.Message):
     __slots__ = ("transport", "received_bytes", "copy_s", "is_slow")

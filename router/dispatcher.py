@@ -82,7 +82,7 @@ class Dispatcher:
             is_given_up = worker.is_unresponsive and self._clock() - since_s > _RECOVERY_S
             self._vacate(worker, at_any_cost=is_given_up)
         self._starter.let_in()
-        for job in self._starter.overdue():
+        for job in self._starter.take_overdue():
             was_broken = job.generated or job.failures
             self._fail(
                 job, worker_failed("no worker carried it on") if was_broken else overloaded()
@@ -164,7 +164,7 @@ class Dispatcher:
             case pb.Ending.BUSY:
                 self._try_elsewhere(job, leg.worker)
             case _:
-                self._recover(job, leg.worker, ending.detail)
+                self._recover(job, leg, ending.detail)
 
     # ---- Next steps ----
 
@@ -174,7 +174,6 @@ class Dispatcher:
             self._starter.resume(job)
         else:
             self._legs.hand_over(job)
-            self._starter.note_hand_over(job)
 
     def _try_elsewhere(self, job: Job, busy: WorkerView) -> None:
         self._stop_legs(job)
@@ -194,7 +193,7 @@ class Dispatcher:
                 continue
             elif at_any_cost or self._is_better_off_elsewhere(job, leg):
                 if worker.is_unresponsive:
-                    self._recover(job, worker, "its worker was lost")
+                    self._recover(job, leg, "its worker was lost")
                 else:
                     self._move(job)
 
@@ -207,10 +206,10 @@ class Dispatcher:
         route = self._starter.route_now(job)
         return route is not None and (leg.worker.is_unresponsive or not route.hold_s)
 
-    def _recover(self, job: Job, failed: WorkerView, cause: str) -> None:
-        job.avoid.add(failed.id)
-        may_retry = self._starter.suspects.note_failure(job, worker_down=failed.is_unresponsive)
-        if job.finish_reason() or (may_retry and not _would_lose_grammar(job, failed)):
+    def _recover(self, job: Job, failed: Leg, cause: str) -> None:
+        job.avoid.add(failed.worker.id)
+        may_retry = self._starter.suspects.note_failure(job, failed)
+        if job.finish_reason() or (may_retry and not _would_lose_grammar(job, failed.worker)):
             self._move(job)
         else:
             self._fail(job, worker_failed(cause))

@@ -41,6 +41,8 @@ class Leg:
 
     worker: WorkerView
     order_id: int
+    # Its place among the orders sent to that worker.
+    number: int
     hand_off: bool
     # The worker whose KV it is to fetch.
     source: WorkerView | None
@@ -52,6 +54,18 @@ class Leg:
 class HeldKv:
     leg: Leg
     ticket: bytes
+
+
+@dataclass(slots=True)
+class Failures:
+    count: int = 0
+    # Those in which the worker went down with it.
+    workers_downed: int = 0
+    # Whether it has been sent to a worker that turned out to be gone already.
+    was_misdirected: bool = False
+    # At the latest one.
+    at_s: float = 0
+    generated_tokens: int = 0
 
 
 @dataclass(slots=True, eq=False)
@@ -66,6 +80,10 @@ class Job:
     # Prompt tokens that no worker had to compute.
     cached_tokens: int = 0
     trace: Trace = field(default_factory=Trace)
+    # False for a request's later choices, which would be refused for queueing behind its first.
+    may_be_refused: bool = True
+    # Whether any worker has been sent it.
+    was_started: bool = False
     # Whether the client set no `max_tokens`.
     is_open_ended: bool = False
     # The name and revision of the model that drew its first token.
@@ -78,10 +96,8 @@ class Job:
     held: HeldKv | None = None
     # Workers that have just refused or failed this job.
     avoid: set[str] = field(default_factory=set)
-    # Since it last made progress: how often it failed, and how often its worker went down with it.
-    failures: int = 0
-    workers_downed: int = 0
-    generated_at_failure: int = 0
+    # Since it last made progress.
+    failures: Failures | None = None
 
     def finish_reason(self) -> FinishReason | None:
         """Whether the tokens so far are the whole reply."""

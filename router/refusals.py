@@ -38,14 +38,13 @@ def too_long(prompt_tokens: int | str, max_tokens: int, context_tokens: int) -> 
     )
 
 
-def explain_unplaceable(job: Job, workers: Sequence[Hello]) -> RequestError:
+def explain_unplaceable(job: Job, workers: Sequence[Hello], context_tokens: int) -> RequestError:
     order = job.template
     if workers:
         for feature, parameter in required_features(order).items():
             if not any(feature in worker.features for worker in workers):
                 message = f"the {workers[0].layout.engine} engine does not support {parameter}"
                 return RequestError(message, param=parameter, code="unsupported_parameter")
-        context_tokens = max(worker.max_context_tokens for worker in workers)
         if order.prompt_tokens + order.sampling.max_tokens > context_tokens:
             max_tokens = 0 if job.is_open_ended else order.sampling.max_tokens
             return too_long(order.prompt_tokens, max_tokens, context_tokens)

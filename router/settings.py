@@ -37,6 +37,10 @@ class SloSettings(Settings, frozen=True):
     def first_token_s(self, unloaded_s: float) -> float | None:
         return max((self.ttft_ms or 0) / 1e3, (self.ttft_slowdown or 0) * unloaded_s) or None
 
+    def due_in_s(self, own_s: float) -> float:
+        """The deadline by which workers order prompts. There is one even with no objective."""
+        return max((self.ttft_ms or 500) / 1e3, (self.ttft_slowdown or 5) * own_s)
+
 
 @dataclass(frozen=True)
 class RouterSpec:

@@ -28,8 +28,8 @@ class Worker:
         self._pause_shares: dict[int, float] = {}
         # Orders whose prompt another worker is computing.
         self._awaited: dict[int, pb.WorkOrder] = {}
-        # The lengths of those that the engine has no use for yet. Routers see them in our load.
-        self._parked: dict[int, int] = {}
+        # Those that the engine has no use for yet, with the tokens and new blocks of their load.
+        self._parked: dict[int, tuple[int, int]] = {}
         # Kept from the engine's reports, as TensorRT-LLM cannot be asked for a snapshot.
         self._cached_keys: set[int] = set()
         self._next_event = 0
@@ -50,10 +50,10 @@ class Worker:
         load = self.engine.load()
         load.pause_share = sum(self._pause_shares.values())
         if self._parked:
-            tokens, orders = sum(self._parked.values()), len(self._parked)
-            load.active_requests += orders
+            tokens, blocks = map(sum, zip(*self._parked.values(), strict=True))
+            load.active_requests += len(self._parked)
             load.context_tokens += tokens
-            load.wanted_blocks += blocks_for(tokens, self.info.layout.block_tokens) + orders
+            load.wanted_blocks += blocks
         if load.state == pb.Load.READY:
             load.state = self._state
         return load
@@ -128,7 +128,9 @@ class Worker:
         if order.awaits_hand_over:
             self._awaited[order.order_id] = order
         if order.awaits_hand_over and not order.lender.blocks:
-            self._parked[order.order_id] = order_length(order)
+            tokens = order_length(order) + 1
+            new_blocks = blocks_for(tokens, self.info.layout.block_tokens) - order.expected_blocks
+            self._parked[order.order_id] = tokens, max(1, new_blocks)
             self._on_report(Report())
         else:
             self.engine.submit(order)

@@ -1,5 +1,6 @@
 """The layouts that a number of GPUs could be put in."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
@@ -59,11 +60,12 @@ class Family:
 def families(
     config: Config, gpus: int, profiles: Sequence[str], links_gb_per_s: Sequence[float]
 ) -> Iterator[Family]:
-    """Each role's pool is like the configuration's first of that role, on each kind of GPU."""
+    """Each role's pool is like the configuration's with the longest context, on each kind of GPU."""
 
     def pools(role: RoleName) -> list[PoolSettings]:
         own = [pool for pool in config.pools.values() if pool.role == role]
-        pool = own[0] if own else replace(next(iter(config.pools.values())), role=role)
+        longest = max(own or config.pools.values(), key=lambda p: p.max_context_tokens or math.inf)
+        pool = replace(longest, role=role)
         return [replace(pool, profile=name) for name in profiles] or [pool]
 
     for prefill, decode, link in product(pools("prefill"), pools("decode"), links_gb_per_s):

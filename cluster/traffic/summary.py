@@ -10,6 +10,8 @@ from cluster.traffic.request import Outcome
 
 # Goodput is the highest rate at which this share of requests meets the objectives.
 GOODPUT_ATTAINMENT = 0.9
+# Requests that were all sent within this have no rate of their own.
+_BURST_S = 0.01
 
 
 class Spread(msgspec.Struct):
@@ -57,6 +59,12 @@ def summarise(
     began_s = min(each.sent_s for each in outcomes)
     duration_s = max(max(each.ended_s for each in outcomes) - began_s, 1e-9)
     span_s = len(outcomes) / offered_rps if offered_rps else duration_s
+    # The wait for the last replies is no part of the rate at which requests came.
+    sending_s = max(each.sent_s for each in outcomes) - began_s
+    if offered_rps is None:
+        offered_rps = (
+            (len(outcomes) - 1) / sending_s if sending_s > _BURST_S else len(outcomes) / span_s
+        )
     good = sum(_meets_objectives(each, tpot_objective_ms) for each in done)
     prompt_tokens = sum(each.prompt_tokens for each in done)
     output_tokens = sum(each.output_tokens for each in done)
@@ -67,17 +75,21 @@ def summarise(
         rejected=rejected,
         failed=len(outcomes) - len(done) - rejected,
         duration_s=round(duration_s, 3),
-        offered_rps=round(len(outcomes) / span_s, 4),
+        offered_rps=_round(offered_rps),
         slo_attainment=round(good / len(outcomes), 6),
-        goodput_rps=round(good / span_s, 4),
-        output_tokens_per_s=round(output_tokens / span_s, 2),
-        total_tokens_per_s=round((prompt_tokens + output_tokens) / span_s, 2),
+        goodput_rps=_round(good / span_s),
+        output_tokens_per_s=_round(output_tokens / span_s),
+        total_tokens_per_s=_round((prompt_tokens + output_tokens) / span_s),
         hit_rate=round(sum(each.cached_tokens for each in done) / max(1, prompt_tokens), 6),
         split_rate=round(sum(splits) / len(splits), 6) if splits else None,
         ttft_ms=Spread.of_ms([each.ttft_s for each in done]),
         tpot_ms=Spread.of_ms([each.tpot_s for each in done if each.tpot_s is not None]),
         errors=dict(Counter(each.error for each in outcomes if each.error).most_common(5)),
     )
+
+
+def _round(rate: float) -> float:
+    return float(f"{rate:.6g}")
 
 
 def _meets_objectives(outcome: Outcome, tpot_objective_ms: float | None) -> bool:

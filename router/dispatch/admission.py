@@ -1,6 +1,7 @@
 """Whether a new request is taken on. It is judged by its forecast, so a refusal is immediate."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 
 from router.fleet.group import Group
 from router.fleet.worker_view import WorkerView
@@ -26,9 +27,8 @@ class Admission:
         self._settings = settings
         self._slo = slo
         self._clock = clock
-        self._late_requests = 0
-        self._late_since_s = 0.0
-        self._overloaded_until_s = -1.0
+        # One pool can be overloaded while another is not.
+        self._lateness: dict[Hashable, _Lateness] = {}
 
     def max_wait_s(self, worker: WorkerView | None) -> float:
         """By default it follows the model's speed: on a CPU, 10 s is no queue at all."""
@@ -36,7 +36,8 @@ class Admission:
         default_s = max(_LEAST_MAX_WAIT_S, _MAX_WAIT_STEPS * step_s, (self._slo.ttft_ms or 0) / 1e3)
         return self._settings.max_wait_s or default_s
 
-    def refuses(self, route: Route, hold_s: float) -> bool:
+    def refuses(self, route: Route, hold_s: float, pools: Hashable) -> bool:
+        """`pools` stands for those that could serve the request."""
         if route.least_wait_s + hold_s > self.max_wait_s(route.decode.worker):
             return True
         objective_s = self._slo.first_token_s(route.own_s)
@@ -45,20 +46,28 @@ class Admission:
             and objective_s is not None
             and hold_s + route.wait_s + route.own_s > objective_s
         )
-        now_s = self._clock()
-        if not (route.is_late or held_too_long):
-            self._late_requests = 0
+        lateness = self._lateness.setdefault(pools, _Lateness())
+        return lateness.is_overload(route.is_late or held_too_long, self._clock())
+
+
+@dataclass(slots=True)
+class _Lateness:
+    # In a row.
+    requests: int = 0
+    since_s: float = 0
+    overloaded_until_s: float = -1
+
+    def is_overload(self, is_late: bool, now_s: float) -> bool:
+        if not is_late:
+            self.requests = 0
             return False
-        if not self._late_requests:
-            self._late_since_s = now_s
-        self._late_requests += 1
-        has_lasted = now_s - self._late_since_s >= _OVERLOAD_S
-        if now_s < self._overloaded_until_s or (
-            has_lasted and self._late_requests >= _OVERLOAD_REQUESTS
-        ):
-            self._overloaded_until_s = now_s + _RECOVERY_S
-            return True
-        return False
+        if not self.requests:
+            self.since_s = now_s
+        self.requests += 1
+        has_lasted = self.requests >= _OVERLOAD_REQUESTS and now_s - self.since_s >= _OVERLOAD_S
+        if has_lasted or now_s < self.overloaded_until_s:
+            self.overloaded_until_s = now_s + _RECOVERY_S
+        return now_s < self.overloaded_until_s
 
 
 def line_wait_s(

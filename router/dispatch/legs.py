@@ -13,9 +13,6 @@ from router.settings import SloSettings
 
 # TensorRT-LLM needs its transfer ids in this range, and uses ours.
 _ORDER_IDS = (1 << 40, 1 << 63)
-# The deadlines that order a worker's prompts, where `slo` is silent.
-_DUE_IN_MS = 500
-_DUE_SLOWDOWN = 5
 
 
 class Legs:
@@ -40,9 +37,7 @@ class Legs:
 
     def start(self, job: Job, route: Route) -> None:
         """The decode worker gets its order at once, so that every router sees its room as taken."""
-        slo = self._slo
-        own_ms = (slo.ttft_slowdown or _DUE_SLOWDOWN) * route.own_s * 1e3
-        due_in_ms = max(slo.ttft_ms or _DUE_IN_MS, own_ms)
+        due_in_ms = self._slo.due_in_s(route.own_s) * 1e3
         if route.prefill is None:
             job.leg = self._send(job, route.decode, due_in_ms)
             return
@@ -105,7 +100,7 @@ class Legs:
         order = command.start
         order.order_id = self._rng.randrange(*_ORDER_IDS)
         order.hand_off, order.awaits_hand_over = hand_off, awaits is not None
-        order.due_in_ms = due_in_ms
+        order.due_in_ms, order.expected_blocks = due_in_ms, stop.cached_blocks
         if job.generated:
             order.packed_tokens += pack_tokens(job.generated)
         if job.is_open_ended and not hand_off:
@@ -124,10 +119,10 @@ class Legs:
         booking = Booking(
             stop.tokens, stop.attention, context_tokens, stop.new_blocks, pause_share(order)
         )
-        worker.start(command, booking)
+        number = worker.start(command, booking)
         self.job_of[order.order_id] = job
         expected_keys = worker.index.expect(job.keys[stop.cached_blocks :])
-        return Leg(worker, order.order_id, hand_off, source, expected_keys)
+        return Leg(worker, order.order_id, number, hand_off, source, expected_keys)
 
 
 def _tell(worker: WorkerView, command: pb.Command) -> None:

@@ -4,6 +4,11 @@ from collections import Counter
 
 from router.job import Job
 
+# A light user has less than one part in this many of what a heavy one has.
+_LIGHT_USE = 2
+# A heavy user has more than one part in this many of all that is in use.
+_HEAVY_USE = 4
+
 
 class Shares:
     def __init__(self) -> None:
@@ -27,6 +32,9 @@ class Shares:
     def tokens(self, tenant: str) -> int:
         return self._tokens[tenant]
 
+    def is_heavy(self, tenant: str) -> bool:
+        return _HEAVY_USE * self._tokens[tenant] > self._tokens.total()
+
     def goes_first(self, job: Job) -> bool:
         """Whether the queue is mostly of requests that this one will be let past."""
         order = job.template
@@ -35,7 +43,9 @@ class Shares:
         behind = sum(n for priority, n in self._priorities.items() if priority < order.priority)
         if behind or order.priority < min(self._priorities):
             return 2 * behind > len(self._jobs)
-        return 2 * self._tokens[order.tenant] < max(self._tokens.values())
+        # What the tenant behind a typical token has in use. Among many equals, none goes first.
+        typical_tokens = sum(each * each for each in self._tokens.values()) / self._tokens.total()
+        return _LIGHT_USE * (self._tokens[order.tenant] + _size_tokens(job)) < typical_tokens
 
 
 def _size_tokens(job: Job) -> int:

@@ -8,7 +8,7 @@ from protocol.tokens import order_tokens
 from router.dispatch.admission import MAX_WAITING_TOKENS, Admission, line_wait_s
 from router.dispatch.legs import Legs
 from router.dispatch.shares import Shares
-from router.dispatch.suspects import Suspects
+from router.dispatch.suspects import Suspects, recent_failures
 from router.dispatch.waiting_room import WaitingRoom
 from router.fleet.fleet import Fleet
 from router.job import Job
@@ -20,8 +20,9 @@ from router.settings import RouterSpec
 
 # A reply with no limit may start on a worker with only this much room, and move if it outgrows it.
 _OPEN_REPLY_TOKENS = 1024
-# An admitted request waits this many times longer than it was forecast to, at most.
+# A worker gets this many times the forecast for a first token, and never less than the second.
 _PATIENCE = 3
+_LEAST_PATIENCE_S = 30
 
 
 class Starter:
@@ -44,7 +45,7 @@ class Starter:
         self._admission = Admission(spec.settings, spec.slo, clock)
         self._shares = Shares()
         self.waiting = WaitingRoom(self._shares)
-        # For jobs that are on workers and await a token. A low priority could wait there for ever.
+        # For jobs that are on workers and await their first token. A low priority might never.
         self._token_due_s: dict[Job, float] = {}
 
     def admit(self, job: Job) -> None:
@@ -54,8 +55,7 @@ class Starter:
             raise barred()
         job.is_open_ended = not order.sampling.max_tokens
         if job.is_open_ended:
-            groups = self._fleet.groups.values()
-            context_tokens = max((group.hello.max_context_tokens for group in groups), default=0)
+            context_tokens = max(self._fleet.context_tokens_of.values(), default=0)
             order.sampling.max_tokens = max(1, context_tokens - order.prompt_tokens)
         need = self._need(job)
         route = self._placement.route(need)
@@ -65,9 +65,10 @@ class Starter:
             return
         kind = self._kind(job, need)
         # The queue is no reason to refuse or hold back one that every worker will take first.
-        hold_s = 0 if self._shares.goes_first(job) else self._judge(route, need, kind)
+        hold_s = 0 if self._shares.goes_first(job) else self._judge(job, route, need, kind)
         if hold_s:
-            wait_s = _PATIENCE * self._admission.max_wait_s(route.decode.worker)
+            wait_s = self._admission.max_wait_s(route.decode.worker)
+            wait_s *= _PATIENCE if need.leaves_reserve else 1
             self.waiting.add(job, kind, self._clock() + wait_s)
             self.let_in()
         else:
@@ -80,11 +81,11 @@ class Starter:
             deadline_s = self._clock() + self._spec.settings.resume_wait_s
             self.waiting.add(job, self._kind(job, self._need(job)), deadline_s)
 
-    def route_now(self, job: Job) -> Route | None:
+    def route_now(self, job: Job, *, may_split: bool = True) -> Route | None:
         """Where the job would go if it were resumed, room or no room."""
         if job in self.suspects and self._fleet.ready_workers < 2:
             return None
-        need = self._need(job)
+        need = self._need(job, may_split)
         if job.held is not None:
             holder = job.held.leg.worker
             if not holder.is_unresponsive and (route := self._placement.reader(need, holder)):
@@ -98,13 +99,19 @@ class Starter:
     def note_token(self, job: Job) -> None:
         self._token_due_s.pop(job, None)
 
-    def note_hand_over(self, job: Job) -> None:
-        self._token_due_s[job] = self._clock() + self._spec.settings.resume_wait_s
-
-    def overdue(self) -> list[Job]:
+    def take_overdue(self) -> list[Job]:
+        """Those that have waited in vain. One that has only waited for room goes to a worker,
+        where its turn comes whatever other routers send."""
         now_s = self._clock()
-        unanswered = [job for job, due_s in self._token_due_s.items() if due_s <= now_s]
-        return self.waiting.overdue(now_s) + unanswered
+        overdue = [job for job, due_s in self._token_due_s.items() if due_s <= now_s]
+        for job in self.waiting.overdue(now_s):
+            route = None if self._leaves_reserve(job) else self.route_now(job, may_split=False)
+            if route is None:
+                overdue.append(job)
+            else:
+                self.waiting.discard(job)
+                self._start(job, route)
+        return overdue
 
     def forget(self, job: Job) -> None:
         self.waiting.discard(job)
@@ -112,24 +119,35 @@ class Starter:
         self._shares.discard(job)
         self._token_due_s.pop(job, None)
 
-    def _judge(self, route: Route, need: Need, kind: Hashable) -> float:
+    def _judge(self, job: Job, route: Route, need: Need, kind: Hashable) -> float:
         """How long a new job will have to wait here. Raises RequestError if that is too long."""
         hold_s = route.hold_s
         jobs, tokens = self.waiting.waiting_for(kind)
         if jobs:
             decoders, replies = self._placement.decoders(need), self._placement.replies
+            computing = route.prefill or route.decode
             hold_s += max(
                 line_wait_s(route, decoders, jobs, tokens, replies.mean_tokens),
-                route.own_s * tokens / need.tokens / self._placement.prefill_workers(need),
+                tokens
+                * computing.worker.pace.prefill_token_s
+                / self._placement.prefill_workers(need),
             )
         is_full = hold_s > 0 and self.waiting.tokens > MAX_WAITING_TOKENS
-        if self._admission.refuses(route, hold_s) or is_full:
+        if is_full or (job.may_be_refused and self._admission.refuses(route, hold_s, kind)):
             raise overloaded(route.wait_s + hold_s)
         return hold_s
 
     def _admit_unplaceable(self, job: Job, need: Need) -> None:
         groups = self._fleet.groups.values()
-        error = explain_unplaceable(job, [group.hello for group in groups])
+        # A request is not called too long for a pool that may only be starting.
+        known = self._fleet.context_tokens_of
+        unknown = [
+            name for name, role in self._spec.pools.items() if role == "decode"
+        ] - known.keys()
+        context_tokens = (
+            self._spec.max_context_tokens if unknown else max(known.values(), default=0)
+        )
+        error = explain_unplaceable(job, [group.hello for group in groups], context_tokens)
         # A worker that is silent may only be held up, and speak again in a moment.
         may_recover = any(each.state == "silent" for group in groups for each in group.members)
         if error.status != 503 or not may_recover or self.waiting.tokens > MAX_WAITING_TOKENS:
@@ -139,8 +157,8 @@ class Starter:
 
     def _try_start(self, job: Job) -> bool:
         route = self.route_now(job)
-        # KV that is held already is better waited for on the worker that will read it.
-        if route is None or (route.hold_s and job.held is None):
+        # A stream waits for room on the worker, which lets it in before any new prompt.
+        if route is None or (route.hold_s and not job.generated):
             # Whoever refused it gets another chance at the next try.
             job.avoid.clear()
             return False
@@ -150,22 +168,28 @@ class Starter:
     def _start(self, job: Job, route: Route) -> None:
         self._legs.start(job, route)
         self._shares.add(job)
-        forecast_s = self._admission.max_wait_s(route.decode.worker) + route.wait_s + route.own_s
-        self._token_due_s[job] = self._clock() + max(
-            _PATIENCE * forecast_s, self._spec.settings.resume_wait_s
-        )
+        job.was_started = True
+        if not job.generated:
+            wait_s = self._admission.max_wait_s(route.decode.worker) + route.wait_s
+            patience_s = max(_PATIENCE * (wait_s + route.own_s), _LEAST_PATIENCE_S)
+            self._token_due_s[job] = self._clock() + patience_s
+
+    def _leaves_reserve(self, job: Job) -> bool:
+        has_rivals = len(self._spec.tenants) > 1
+        return has_rivals and not job.generated and self._shares.is_heavy(job.template.tenant)
 
     def _kind(self, job: Job, need: Need) -> Hashable:
-        if job in self.suspects:
-            return "suspect"
+        if recent_failures(job):
+            # It may have to pass over workers that would do for any other.
+            return job
         groups = self._fleet.groups.values()
         return frozenset(
-            group.hello.pool
+            (group.hello.pool, group.hello.layout.revision)
             for group in groups
             if need.is_met_by(group) and need.context_tokens <= group.hello.max_context_tokens
         )
 
-    def _need(self, job: Job) -> Need:
+    def _need(self, job: Job, may_split: bool = True) -> Need:
         order, block_tokens = job.template, self._spec.block_tokens
         sampling = order.sampling
         tokens = order.prompt_tokens + len(job.generated)
@@ -183,7 +207,6 @@ class Starter:
         if sampling.stop_token_ids:
             reply_tokens = min(left_tokens, max(2, self._placement.replies.mean_tokens))
         is_scored = sampling.prompt_logprobs and not job.generated
-        is_suspect = job in self.suspects
         return Need(
             tokens=tokens,
             context_tokens=tokens + room_tokens,
@@ -192,6 +215,7 @@ class Starter:
             features=required_features(order),
             adapter=order.adapter,
             model=job.model,
-            avoid=job.avoid | self.suspects.occupied_workers() if is_suspect else job.avoid,
-            may_split=not is_suspect,
+            avoid=job.avoid | self.suspects.workers_to_avoid(job, self._fleet.workers.values()),
+            may_split=may_split and job not in self.suspects,
+            leaves_reserve=self._leaves_reserve(job),
         )

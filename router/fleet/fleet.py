@@ -20,6 +20,8 @@ class Fleet:
         self.links = Links(clock)
         # Those whose streams should go elsewhere, each with the time since when.
         self.to_vacate: dict[WorkerView, float] = {}
+        # Of each pool's latest worker, so that it is known while the pool restarts.
+        self.context_tokens_of: dict[str, int] = {}
         self._clock = clock
         self._group_of: dict[WorkerView, Group] = {}
 
@@ -33,6 +35,7 @@ class Fleet:
         hello.CopyFrom(first.hello)
         worker = self.workers[hello.worker_id] = WorkerView(hello, send)
         group = self._group_of[worker] = self.groups.setdefault(group_key(hello), Group(hello))
+        self.context_tokens_of[hello.pool] = hello.max_context_tokens
         worker.pace = group.pace
         worker.report.CopyFrom(first.load)
         group.members.append(worker)
@@ -55,6 +58,7 @@ class Fleet:
 
     def update(self, worker: WorkerView, frame: pb.Frame) -> None:
         worker.update(frame)
+        worker.heard_at_s = self._clock()
         # A state from a later release is no reason to send it work.
         state = REPORTED_STATES.get(worker.report.state, "draining")
         if state != worker.state:

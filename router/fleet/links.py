@@ -48,12 +48,12 @@ class _Ban:
 
 
 class Links:
-    """Speeds are kept for each pair of nodes. A pair with none is taken to be like the others."""
+    """Speeds are kept for each pair of nodes. One with none is like its sender's others."""
 
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
-        self._everywhere = _Rate()
-        self._rates: dict[tuple[str, str], _Rate] = {}
+        # By the sender's node and the reader's; None stands for any.
+        self._rates: dict[tuple[str, str | None], _Rate] = {}
         self._bans: dict[tuple[str, str], _Ban] = {}
 
     def is_usable(self, holder: WorkerView, reader: WorkerView) -> bool:
@@ -62,10 +62,10 @@ class Links:
 
     def transfer_s(self, holder: WorkerView, reader: WorkerView, tokens: int) -> float:
         now_s, layout = self._clock(), reader.hello.layout
-        assumed_s = layout.block_bytes / layout.block_tokens / _ASSUMED_BYTES_PER_S
-        token_s = self._everywhere.token_s(assumed_s, now_s)
-        if (rate := self._rates.get((holder.hello.node, reader.hello.node))) is not None:
-            token_s = rate.token_s(token_s, now_s)
+        token_s = layout.block_bytes / layout.block_tokens / _ASSUMED_BYTES_PER_S
+        for node in (None, reader.hello.node):
+            if (rate := self._rates.get((holder.hello.node, node))) is not None:
+                token_s = rate.token_s(token_s, now_s)
         return _OVERHEAD_S + tokens * token_s
 
     def note_use(self, holder: WorkerView, reader: WorkerView) -> None:
@@ -75,9 +75,9 @@ class Links:
 
     def note_copy(self, holder: WorkerView, reader: WorkerView, tokens: int, copy_s: float) -> None:
         self._bans.pop((holder.id, reader.id), None)
-        rate = self._rates.setdefault((holder.hello.node, reader.hello.node), _Rate())
-        for each in (rate, self._everywhere):
-            each.add(tokens, max(0, copy_s - _COPY_LATENCY_S), self._clock())
+        for node in (None, reader.hello.node):
+            rate = self._rates.setdefault((holder.hello.node, node), _Rate())
+            rate.add(tokens, max(0, copy_s - _COPY_LATENCY_S), self._clock())
 
     def note_failure(self, holder: WorkerView, reader: WorkerView) -> None:
         ban = self._bans.get((holder.id, reader.id))

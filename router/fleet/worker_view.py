@@ -38,13 +38,14 @@ class WorkerView:
         self.send = send
         self.index = PrefixIndex()
         self.report = pb.Load()
-        # The fleet keeps these three. The pace is that of all workers like this one.
+        # The fleet keeps these four. The pace is that of all workers like this one.
         self.state: State = "ready"
         self.silent_s = 0.0
+        self.heard_at_s = 0.0
         self.pace = assumed_pace()
         self._in_flight: deque[Booking] = deque()
         self._booked = Booking(0, 0, 0, 0, 0)
-        self._orders_received = 0
+        self.orders_received = 0
 
     @property
     def is_unresponsive(self) -> bool:
@@ -76,11 +77,12 @@ class WorkerView:
         claimed = self.report.used_blocks + self.report.wanted_blocks + self._booked.blocks
         return self.hello.total_blocks - claimed
 
-    def start(self, command: pb.Command, booking: Booking) -> None:
-        """Send an order. Its booking ends with the first report that accounts for it."""
+    def start(self, command: pb.Command, booking: Booking) -> int:
+        """Send an order, and return its number. Its booking ends with the report that has it."""
         self._in_flight.append(booking)
         self._booked = Booking(*map(operator.add, self._booked, booking))
         self.send(command)
+        return self.orders_received + len(self._in_flight)
 
     def update(self, frame: pb.Frame) -> None:
         self.silent_s = 0
@@ -92,6 +94,6 @@ class WorkerView:
         # A copy, or the whole frame would stay in memory with it.
         self.report = pb.Load()
         self.report.CopyFrom(frame.load)
-        while self._orders_received < frame.orders_received:
-            self._orders_received += 1
+        while self.orders_received < frame.orders_received:
+            self.orders_received += 1
             self._booked = Booking(*map(operator.sub, self._booked, self._in_flight.popleft()))

@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass
 
 from protocol.block_keys import blocks_for
-from protocol.pace import attention_of, decode_step_s, prefill_s
+from protocol.pace import DUE_SOON_S, attention_of, decode_step_s, prefill_s
 from protocol.worker_pb2 import FEATURE_FETCH
 from router.fleet.links import Links
 from router.fleet.worker_view import WorkerView
@@ -27,6 +27,8 @@ _DUPLICATE_PRICE = 0.5
 _TOKENS_WORTH_A_STEP = 500_000
 # Of a worker's blocks, the most that is left for its streams to grow into.
 _MOST_HEADROOM = 0.05
+# Of its blocks and slots, what a heavy tenant leaves free: a stream keeps them until it ends.
+_RESERVE = 1 / 16
 # Predictions are rough, so they must meet an objective with this much to spare.
 _FIRST_TOKEN_MARGIN = 0.8
 _TOKEN_MARGIN = 0.95
@@ -57,9 +59,6 @@ class Prefill:
     compute_s: float
     is_late: bool
     cost_s: float
-
-    def rank(self) -> tuple[bool, bool, float]:
-        return self.stop.new_blocks > self.stop.worker.free_blocks, self.is_late, self.cost_s
 
 
 class Forecast:
@@ -92,14 +91,18 @@ class Forecast:
             + worker.queued_tokens / step_tokens * step_s
             + math.ceil(stop.tokens / step_tokens) * (step_s - pace.step_s)
         )
+        # Whether it waits or passes, the whole queue is a cost: to itself or to those it passes.
+        queue_s = wait_s
+        if worker.report.deferrable_tokens and self._slo.due_in_s(own_s) <= DUE_SOON_S:
+            passed_tokens = max(0, worker.report.deferrable_tokens - step_tokens)
+            wait_s *= 1 - passed_tokens / max(passed_tokens + 1, worker.queued_tokens)
         objective_s = self._slo.first_token_s(pace.step_s + self._compute_s(worker, 0))
         used = 0.0
         if objective_s is not None:
             # A prompt that is too long to be on time is still not to be kept waiting.
             used = wait_s / (objective_s - own_s if own_s < objective_s else objective_s)
-        first_token_s = wait_s + own_s
-        cost_s = own_s + wait_s * _urgency(used, _FIRST_TOKEN_MARGIN)
-        cost_s += first_token_s**2 / _LONG_WAIT_S
+        cost_s = own_s + queue_s * _urgency(used, _FIRST_TOKEN_MARGIN)
+        cost_s += (queue_s + own_s) ** 2 / _LONG_WAIT_S
         cost_s += self._duplicate_s(stop, prefix.blocks)
         return Prefill(stop, wait_s, own_s, compute_s, used > _FIRST_TOKEN_MARGIN, cost_s)
 
@@ -221,9 +224,13 @@ class Forecast:
             return 0
         growth_blocks = worker.requests * self._mean_reply_tokens / 2 / self._block_tokens
         headroom_blocks = min(growth_blocks, int(_MOST_HEADROOM * hello.total_blocks))
+        slots = hello.max_sequences
+        if self._need.leaves_reserve:
+            headroom_blocks += _RESERVE * hello.total_blocks
+            slots -= math.ceil(_RESERVE * slots)
         lacking = max(
             (stop.new_blocks + headroom_blocks - worker.free_blocks) / hello.total_blocks,
-            (worker.requests + 1 - hello.max_sequences) / hello.max_sequences,
+            (worker.requests + 1 - slots) / hello.max_sequences,
             0,
         )
         return lacking * turnover_s(worker, self._mean_reply_tokens)

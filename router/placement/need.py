@@ -24,6 +24,8 @@ class Need:
     # The ids of workers that it must not go to.
     avoid: Collection[str] = ()
     may_split: bool = True
+    # Whether it must leave some of a worker's room to other tenants.
+    leaves_reserve: bool = False
 
     def is_met_by(self, group: Group) -> bool:
         """Whether its workers could compute the prompt, at least."""

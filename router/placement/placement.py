@@ -124,7 +124,18 @@ class Placement:
                 prefill.cost_s += _LONG_POOL_PRICE_S
         # The copy that a hand-off makes is not priced, but a second one among decode workers is.
         decode_prefix = Prefix(max(holders[group][0] for group in listed))
-        for prefill in sorted(prefills, key=Prefill.rank):
+        any_reader = next(iter(listed.values()))[0]
+
+        def rank(prefill: Prefill) -> tuple[bool, bool, float]:
+            stop = prefill.stop
+            link_s = self._fleet.links.transfer_s(stop.worker, any_reader, need.tokens)
+            return (
+                stop.new_blocks > stop.worker.free_blocks,
+                prefill.is_late,
+                prefill.cost_s + link_s,
+            )
+
+        for prefill in sorted(prefills, key=rank):
             holder = prefill.stop.worker
             routes = [
                 forecast.remote(prefill, worker, decode_prefix)

@@ -91,7 +91,7 @@ async def test_a_waiting_request_whose_client_leaves_costs_nothing():
 @in_virtual_time
 async def test_a_request_that_waits_far_longer_than_forecast_is_refused():
     cluster = await Cluster(max_wait_s=3).start("decode", max_sequences=1)
-    running, waiting = cluster.call([50], 2000), cluster.call([51])
+    running, waiting = cluster.call([50], 5000), cluster.call([51])
     assert (await waiting.done()).error.status == 429
     assert not running.ended.is_set()
 
@@ -134,6 +134,22 @@ async def test_a_flood_leaves_another_tenant_or_a_higher_priority_its_latency(qu
     assert any(call.error for call in await flood)
 
 
+@pytest.mark.parametrize("split", ["always", "never"])
+@pytest.mark.parametrize("limit", [{"max_sequences": 8}, {"kv_cache_tokens": 16_384}])
+@in_virtual_time
+async def test_a_tenants_long_replies_leave_room_for_another(limit, split):
+    cluster = await Cluster(split=split, tenants=("loud", "quiet")).start(
+        "prefill", "decode", **limit
+    )
+    alone = await offer(cluster, per_s=0.5, seconds=20, tokens=500, tenant="quiet")
+    for seed in range(25):
+        cluster.call(random_prompt(2000, seed), 400, order={"tenant": "loud"})
+    await asyncio.sleep(3)
+    beside = await offer(cluster, per_s=0.5, seconds=12, tokens=500, tenant="quiet")
+    assert max(first_token_s(beside)) < 2 * max(first_token_s(alone))
+    assert max(call.longest_gap_s for call in beside) < 0.2
+
+
 @in_virtual_time
 async def test_tenants_that_both_flood_share_by_tokens_and_not_by_requests():
     cluster = await Cluster().start("decode", kv_cache_tokens=1 << 20, max_sequences=512)
@@ -141,3 +157,69 @@ async def test_tenants_that_both_flood_share_by_tokens_and_not_by_requests():
     small = [cluster.call(random_prompt(250, n), 1, order={"tenant": "b"}) for n in range(128)]
     await until(lambda: sum(call.ended.is_set() for call in large) == 10)
     assert sum(call.ended.is_set() for call in small) == pytest.approx(80, abs=10)
+
+
+@pytest.mark.parametrize("roles", [["decode"], ["prefill", "decode"]])
+@in_virtual_time
+async def test_a_cold_prefix_that_many_share_counts_once(roles):
+    cluster = await Cluster().start(*roles)
+    stem, calls = random_prompt(8000), []
+    for seed in range(40):
+        calls.append(cluster.call(stem + random_prompt(20, seed), 10))
+        await asyncio.sleep(0.01)
+    for call in calls:
+        await call.succeeded()
+
+
+@in_virtual_time
+async def test_a_short_prompt_is_not_refused_for_a_long_one_that_it_will_pass():
+    cluster = await Cluster().start("decode", kv_cache_tokens=1 << 18, max_context_tokens=1 << 18)
+    cluster.call(random_prompt(100_000), 1)
+    await asyncio.sleep(0.2)
+    assert first_token_s([await cluster.call(random_prompt(50)).succeeded()]) < 0.2
+
+
+@in_virtual_time
+async def test_a_tiny_prompt_is_not_refused_where_a_large_one_is_taken():
+    cluster = await Cluster().start("decode", max_sequences=8)
+    for seed in range(16):
+        cluster.call(random_prompt(2000, seed))
+    for call in [cluster.call(random_prompt(tokens, 99)) for tokens in (10, 2000)]:
+        await call.succeeded()
+
+
+@in_virtual_time
+async def test_overload_from_many_equal_tenants_is_refused_too():
+    cluster = await Cluster(slo={"ttft_ms": 600}).start("decode")
+    tenants = [cluster.spawn(offer(cluster, 1, 20, tenant=str(n))) for n in range(40)]
+    calls = [call for each in tenants for call in (await each)[10:]]
+    assert np.median(first_token_s(calls)) < 0.6
+
+
+@in_virtual_time
+async def test_one_pool_is_relieved_while_another_keeps_up():
+    cluster = Cluster(slo={"ttft_ms": 1000})
+    await cluster.add_worker("decode", name="short", max_context_tokens=1024)
+    await cluster.start("decode", kv_cache_tokens=1 << 20, max_sequences=512)
+    short = cluster.spawn(offer(cluster, per_s=10, seconds=15, tokens=100))
+    long = await offer(cluster, per_s=20, seconds=15, tokens=2000)
+    assert np.median(first_token_s(long[150:])) < 1
+    assert not any(call.error for call in await short)
+
+
+@in_virtual_time
+async def test_a_large_request_is_not_starved_by_the_small_ones_of_another_router():
+    cluster = await Cluster().start("decode", routers=2, kv_cache_tokens=1 << 14)
+    cluster.spawn(offer(cluster, per_s=4, seconds=60, max_tokens=100))
+    await asyncio.sleep(5)
+    await cluster.call(random_prompt(15_000), router=cluster.routers[1]).succeeded()
+
+
+@in_virtual_time
+async def test_a_stream_that_is_handed_to_a_full_worker_waits_for_its_room():
+    cluster = await Cluster().start("prefill", "decode", step_ms=100, max_sequences=8)
+    await offer(cluster, per_s=1, seconds=10, tokens=50, max_tokens=3)
+    for seed in range(8):
+        cluster.call(random_prompt(50, seed), 1500)
+    await asyncio.sleep(5)
+    assert (await cluster.call(random_prompt(8000)).succeeded()).longest_gap_s > 120

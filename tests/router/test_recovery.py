@@ -306,3 +306,59 @@ async def test_an_index_that_missed_events_is_mended(lost_by, monkeypatch):
         assert cluster.leftovers() == ["router-1 has a wrong index of decode-0"]
         await cluster.call(random_prompt(200)).succeeded()
     await cluster.settle()
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(("fault", "apart_s"), [("kill", 0), ("freeze", 0), ("freeze", 0.3)])
+@in_virtual_time
+async def test_half_of_the_workers_can_go_together(fault, apart_s, seed):
+    cluster = await Cluster(seed=seed).start(*["decode"] * 12)
+    calls = [cluster.call(random_prompt(50, n), 100) for n in range(36)]
+    await asyncio.sleep(0.3)
+    for worker_id in list(cluster.workers)[:6]:
+        getattr(cluster, fault)(worker_id)
+        await asyncio.sleep(apart_s)
+    for call in calls:
+        await call.succeeded()
+
+
+@pytest.mark.parametrize("fault", ["connections reset", "node lost"])
+@in_virtual_time
+async def test_streams_outlive_the_loss_of_every_worker_at_once(fault):
+    cluster = await Cluster().start("prefill", "decode")
+    calls = [cluster.call(random_prompt(100, n), 200) for n in range(8)]
+    await asyncio.sleep(0.5)
+    if fault == "connections reset":
+        cluster.break_streams(cluster.routers[0].id)
+    else:
+        cluster.kill("decode-1")
+        cluster.kill("prefill-0")
+        await asyncio.sleep(5)
+        await cluster.add_worker("decode")
+    for call in calls:
+        await call.succeeded()
+
+
+@in_virtual_time
+async def test_a_stream_that_waits_for_its_revision_holds_up_no_new_request():
+    cluster = await Cluster().start("decode", "decode", revision="old")
+    for seed in range(2):
+        cluster.call(random_prompt(100, seed), 1500)
+    await cluster.add_worker("decode", revision="new")
+    cluster.spawn(cluster.drain("decode-0"))
+    await asyncio.sleep(0.5)
+    cluster.kill("decode-1")
+    await asyncio.sleep(0.5)
+    call = await cluster.call(random_prompt(100, 9)).succeeded()
+    assert call.ended_s - call.sent_s < 1
+
+
+@in_virtual_time
+async def test_while_the_long_pool_restarts_a_long_request_is_neither_invalid_nor_cut_short():
+    cluster = Cluster()
+    await cluster.add_worker("decode", name="short", max_context_tokens=2048)
+    await cluster.start("decode")
+    cluster.kill("decode-1")
+    await asyncio.sleep(0.5)
+    assert (await cluster.call(random_prompt(5000)).done()).error.status == 503
+    assert (await cluster.call(random_prompt(2040), 0, expected=[0]).done()).error.status == 503

@@ -15,6 +15,7 @@ from protocol.model import ModelSource
 from protocol.tokens import pack_tokens
 from router.job import Job
 from router.settings import RouterSettings, RouterSpec, SloSettings
+from router.tenants.settings import TenantSettings
 from tests.support.workers import is_idle
 from worker.draining import drain
 from worker.engines.paged.engine import PagedEngine
@@ -117,6 +118,7 @@ class FaultyRunner(SimRunner):
 
     async def run(self, chunks):
         if any(POISON in chunk.tokens for chunk in chunks):
+            await asyncio.sleep(0.002)
             self._on_poison()
             await asyncio.Future()
         drawn = await super().run(chunks)
@@ -184,7 +186,7 @@ class Call:
 
 
 class Cluster:
-    def __init__(self, *, seed=0, link_gb_per_s=50, transfer=None, slo=None, **router):
+    def __init__(self, *, seed=0, link_gb_per_s=50, transfer=None, slo=None, tenants=(), **router):
         self.rng = random.Random(seed)
         self.network = FaultyNetwork(link_gb_per_s, self.rng)
         self.workers, self.routers = {}, []
@@ -197,6 +199,7 @@ class Cluster:
             BLOCK_TOKENS,
             RouterSettings(**router),
             SloSettings(**slo or {}),
+            tenants=tuple(TenantSettings(name, "unused") for name in tenants),
         )
         self._numbers = itertools.count()
         self._tasks = set()

@@ -109,7 +109,7 @@ def test_a_workload_that_no_layout_can_serve_is_said_to_be_so(baton, config, wor
         (["--trace", "absent.jsonl"], "cannot read absent.jsonl"),
         (["--rate", "nan"], "positive numbers"),
         (["--rate-scale", "2"], "needs --trace"),
-        (["--profile", "h900"], f"one of: {H100}"),
+        (["--profile", "h900"], f"one of: {H100},"),
         (["--html", "absent/plan.html"], "no folder absent"),
     ],
 )

@@ -133,6 +133,19 @@ async def test_auto_leaves_a_slow_link_and_tries_it_again_later():
     assert 1 < sum(split) < 6
 
 
+@pytest.mark.parametrize("split", ["auto", "always"])
+@in_virtual_time
+async def test_a_prefill_worker_on_a_slow_link_takes_no_work_from_one_on_a_fast_link(split):
+    cluster = Cluster(split=split)
+    far, copy = await cluster.add_worker("prefill"), cluster.network.copy
+    cluster.network.copy = lambda holder, reader, size_bytes: copy(
+        holder, reader, size_bytes * (1e8 if holder == far else 1)
+    )
+    await cluster.start("prefill", "decode")
+    calls = await stream_of(cluster, [random_prompt(2000, n) for n in range(60)], 2.5, 200)
+    assert spread(calls[15:], "prefill")["prefill-1"] > 35
+
+
 @in_virtual_time
 async def test_with_no_prefill_worker_decode_workers_do_it_all():
     cluster = await Cluster(split="always").start("decode")

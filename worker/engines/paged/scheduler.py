@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from protocol.block_keys import blocks_for
-from protocol.pace import attention_of
+from protocol.pace import DUE_SOON_S, attention_of
 from protocol.tokens import order_tokens
 from protocol.transfer_pb2 import Ticket
 from protocol.worker_pb2 import Ending, Load, TokenLogprobs, WorkOrder
@@ -91,8 +91,11 @@ class Scheduler:
 
     def load(self) -> Load:
         tokens, attention, blocks = self._waiting_total
+        soon_s = self._clock() + DUE_SOON_S
+        deferrable_tokens = sum(d.tokens for s, d in self._waiting.items() if s.due_s > soon_s)
         for sequence in self._prefilling:
             tokens += sequence.owed_tokens
+            deferrable_tokens += sequence.owed_tokens if sequence.due_s > soon_s else 0
             attention += attention_of(sequence.computed, sequence.owed_tokens)
         for sequence in self.inbound:
             demand = self._demand(sequence, sequence.committed_blocks)
@@ -101,6 +104,7 @@ class Scheduler:
             active_requests=len(self._sequences),
             queued_tokens=tokens,
             queued_attention=attention,
+            deferrable_tokens=deferrable_tokens,
             context_tokens=self._context_tokens,
             used_blocks=self.pool.used_blocks,
             cached_blocks=self.pool.cached_blocks,
@@ -311,7 +315,9 @@ class Scheduler:
         return Demand(tokens, attention_of(known_tokens, tokens), new_blocks)
 
     def _enqueue(self, sequence: TokenSequence) -> None:
-        demand = self._demand(sequence, len(self.pool.match(sequence.reusable_keys())))
+        keys = sequence.reusable_keys()
+        expected_blocks = 0 if sequence.was_admitted else min(sequence.expected_blocks, len(keys))
+        demand = self._demand(sequence, max(len(self.pool.match(keys)), expected_blocks))
         self._waiting[sequence] = demand
         self._waiting_total = Demand(*map(int.__add__, self._waiting_total, demand))
 

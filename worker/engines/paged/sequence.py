@@ -35,6 +35,7 @@ class TokenSequence:
         self.priority = order.priority
         self.tenant = order.tenant
         self.due_s = now_s + order.due_in_ms / 1e3
+        self.expected_blocks = order.expected_blocks
         # Where KV can be had. Each is cleared once it has been tried.
         self.ticket = ticket
         self.lender: Lender | None = order.lender if order.lender.blocks else None

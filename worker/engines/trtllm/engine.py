@@ -1,6 +1,7 @@
 """The engine interface over TensorRT-LLM, which keeps its scheduler and its memory to itself."""
 
 import asyncio
+import math
 import time
 from collections.abc import Callable
 from functools import partial
@@ -30,6 +31,8 @@ SHUTDOWN_TIMEOUT_S = 20.0
 # A reader ends a lease before it copies, so a worker that stops gives the last copy this long.
 LAST_COPY_S = 1.0
 _CAPACITY_TIMEOUT_S = 30.0
+# The library may tune a kernel or compile a grammar before a prompt's first token.
+_FIRST_OUTPUT_GRACE_S = 20.0
 
 
 class TrtllmEngine:
@@ -106,23 +109,29 @@ class TrtllmEngine:
         )
         self._exchange.meter.add_to(load)
         # Counted here, as the library's statistics lag a burst by a step and a poll.
-        computing = False
+        streams = prompts = 0
         for run, _ in self._runs.values():
             load.computed_prompt_tokens += run.computed_prompt_tokens
             load.context_tokens += 0 if run.order.hand_off else run.length
-            computing |= run.started
+            streams += run.started
+            prompts += not (run.started or run.awaits_kv)
             if not run.started:
-                new_tokens = run.given_tokens - run.cached_tokens
+                expected_tokens = run.order.expected_blocks * self._spec.block_tokens
+                new_tokens = max(1, run.given_tokens - max(run.cached_tokens, expected_tokens))
                 owed_tokens = 1 if run.awaits_kv else new_tokens
                 load.queued_tokens += owed_tokens
                 load.queued_attention += attention_of(run.length - owed_tokens, owed_tokens)
                 load.wanted_blocks += blocks_for(new_tokens, self._spec.block_tokens)
         load.token_gap_s = meter.token_gap_s(load.context_tokens)
-        # Only a stream is sure to get a token from each step; a prompt may be waiting for blocks.
-        expected_s = meter.decode_s(load.context_tokens) + meter.prefill_s(
-            load.queued_tokens, load.queued_attention
+        limit_s = stall_limit_s(
+            meter.decode_s(load.context_tokens)
+            + meter.prefill_s(load.queued_tokens, load.queued_attention)
         )
-        if self._failure is not None or (computing and self._silent_s > stall_limit_s(expected_s)):
+        if not streams:
+            # Only a stream is sure of a token from each step; a prompt may be waiting for blocks.
+            has_blocks = 2 * load.used_blocks < self._total_blocks
+            limit_s += _FIRST_OUTPUT_GRACE_S if prompts and has_blocks else math.inf
+        if self._failure is not None or self._silent_s > limit_s:
             load.state = Load.STUCK
         return load
 
