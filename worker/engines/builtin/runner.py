@@ -1,6 +1,7 @@
 """The `Runner` of the builtin engine: a model, its KV pool and its sampler on one device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 import psutil
 import torch
@@ -26,6 +27,10 @@ from worker.settings import EngineSpec
 class BuiltinRunner:
     def __init__(self, spec: EngineSpec) -> None:
         """Load the model and warm up. Raises SetupError if the model or the device will not do."""
+        # Names a part of a step for Nsight Systems. CPU builds of torch have no NVTX.
+        self.nvtx_range: Callable[[str], AbstractContextManager[object]] = (
+            torch.cuda.nvtx.range if spec.gpus else nullcontext
+        )
         folder = spec.model.folder(weights=spec.weights == "checkpoint")
         model = Architecture.read(folder)
         source: WeightSource = RandomWeights() if spec.weights == "random" else Checkpoint(folder)
@@ -53,8 +58,19 @@ class BuiltinRunner:
     def run(self, chunks: Sequence[Chunk]) -> Drawn:
         if not chunks:
             return Drawn([])
-        hidden = self._backend.hidden(chunks)
-        logits = self._logits(chunks, hidden)
+        with self.nvtx_range("baton.forward"):
+            hidden = self._backend.hidden(chunks)
+        with self.nvtx_range("baton.logits"):
+            logits = self._logits(chunks, hidden)
+        with self.nvtx_range("baton.sample"):
+            return self._draw(chunks, hidden, logits)
+
+    @torch.inference_mode()
+    def logits(self, chunks: Sequence[Chunk]) -> Tensor:
+        """`run` up to the logits: a row for each chunk with `sampling`. A GPU is not awaited."""
+        return self._logits(chunks, self._backend.hidden(chunks))
+
+    def _draw(self, chunks: Sequence[Chunk], hidden: Tensor, logits: Tensor) -> Drawn:
         # A GPU is still in the forward pass, so preparing the draws costs the step nothing.
         if any(chunk.history for chunk in chunks):
             drawn = self._options.draw(chunks, hidden, logits)
@@ -66,11 +82,6 @@ class BuiltinRunner:
         if not drawn.tokens and self._device.type == "cuda":
             torch.cuda.current_stream().synchronize()
         return drawn
-
-    @torch.inference_mode()
-    def logits(self, chunks: Sequence[Chunk]) -> Tensor:
-        """`run` up to the logits: a row for each chunk with `sampling`. A GPU is not awaited."""
-        return self._logits(chunks, self._backend.hidden(chunks))
 
     def _logits(self, chunks: Sequence[Chunk], hidden: Tensor) -> Tensor:
         # Queued while the layers run, so the head gains nothing from being in a CUDA graph.
