@@ -1,13 +1,43 @@
 """The one logger of every Baton process. Prompts and replies are never written to it."""
 
+import json
 import logging
+import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from datetime import UTC, datetime
 
 from protocol.telemetry import TelemetrySettings
 
 log = logging.getLogger("baton")
+_NEEDS_NO_QUOTES = re.compile(r"[\w./:{}-]+", re.ASCII)
+
+
+def log_event(level: int, event: str, fields: Mapping[str, str | float | None]) -> None:
+    """The fields are `key=value` in a text log, and keys of their own in a JSON one."""
+    known = {key: value for key, value in fields.items() if value not in (None, "")}
+    pairs = (f"{key}={_quote(str(value))}" for key, value in known.items())
+    log.log(level, "%s %s", event, " ".join(pairs), extra={"event": {"message": event} | known})
+
+
+def _quote(text: str) -> str:
+    return text if _NEEDS_NO_QUOTES.fullmatch(text) else json.dumps(text)
+
+
+class JsonFormatter(logging.Formatter):
+    """One object to a line, in ASCII."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        entry = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "pid": record.process,
+            **(getattr(record, "event", None) or {"message": record.getMessage()}),
+        }
+        if record.exc_info:
+            entry["exception"] = self.formatException(record.exc_info)
+        return json.dumps(entry)
 
 
 def log_to_stderr(settings: TelemetrySettings) -> None:
@@ -15,9 +45,10 @@ def log_to_stderr(settings: TelemetrySettings) -> None:
     if not log.handlers:
         # The real one: Serve may have replaced sys.stderr with a file of its own.
         handler = logging.StreamHandler(sys.__stderr__)
-        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+        as_text = logging.Formatter("%(asctime)s %(levelname)s %(message)s")
+        handler.setFormatter(JsonFormatter() if settings.log_format == "json" else as_text)
         log.addHandler(handler)
-        log.setLevel(logging.INFO)
+        log.setLevel(settings.log_level.upper())
         log.propagate = False
 
 

@@ -1,13 +1,17 @@
 """A request's replies as an HTTP handler sees them: text that arrives in pieces."""
 
 import asyncio
+from bisect import bisect_left
 from dataclasses import dataclass
+from time import monotonic
 from typing import Literal, NamedTuple
 
 from protocol.errors import RequestError
 from protocol.worker_pb2 import TokenLogprobs, WorkOrder
 from router.dispatcher import Dispatcher
 from router.job import FinishReason, Job
+from router.metrics.counts import Counts
+from router.metrics.histogram import BOUNDS_S
 from router.tenants.usage import Usage
 from router.text.detokenizer import Detokenizer
 from router.text.reply_parser import Part, ReplyParser
@@ -68,6 +72,7 @@ class Reply:
         dispatcher: Dispatcher,
         choices: list[Choice],
         tenant_usage: Usage,
+        counts: Counts,
         *,
         choices_per_prompt: int,
         max_unread_tokens: int | None,
@@ -75,6 +80,9 @@ class Reply:
         """With no `max_unread_tokens` there is one read, of a whole piece for each choice."""
         self.dispatcher = dispatcher
         self.tenant_usage = tenant_usage
+        self.counts = counts
+        # On the monotonic clock: when the request came, and when it was ready for workers.
+        self.arrived_s = self.started_s = 0.0
         self.streamed = max_unread_tokens is not None
         self.max_unread_tokens = max_unread_tokens
         self.unread_tokens = 0
@@ -92,7 +100,8 @@ class Reply:
         self._has_been_read = False
         self._reader: asyncio.Future[None] | None = None
 
-    async def start(self) -> None:
+    async def start(self, arrived_s: float) -> None:
+        self.arrived_s, self.started_s = arrived_s, monotonic()
         for generation in self.generations:
             if generation.index:
                 # Each takes a pass over its prompt, and there may be hundreds.
@@ -172,6 +181,10 @@ class Generation:
         self.tokens = 0
         self.reasoning_tokens = 0
         self.unread: Piece | None = None
+        # On the monotonic clock, and 0 until there is a token.
+        self.first_token_s = self.last_token_s = 0.0
+        self.queue_s = 0.0
+        self._gaps = reply.counts.inter_token
         self._reply = reply
         self._choice = choice
         self._stop_tokens = tuple(choice.order.sampling.stop_token_ids)
@@ -180,6 +193,15 @@ class Generation:
 
     def on_token(self, token: int, logprobs: TokenLogprobs | None) -> None:
         reply, choice, piece = self._reply, self._choice, self._piece()
+        now_s = monotonic()
+        if self.last_token_s:
+            # `Histogram.observe`, without a call for each token.
+            gaps, gap_s = self._gaps, now_s - self.last_token_s
+            gaps.counts[bisect_left(BOUNDS_S, gap_s)] += 1
+            gaps.sum_s += gap_s
+        else:
+            self._note_first_token(now_s)
+        self.last_token_s = now_s
         if choice.silent:
             return
         self.tokens += 1
@@ -219,6 +241,14 @@ class Generation:
 
     def on_error(self, error: RequestError) -> None:
         self._reply.fail(error)
+
+    def _note_first_token(self, now_s: float) -> None:
+        reply, trace = self._reply, self.job.trace
+        self.first_token_s = now_s
+        # Whatever was not work was waiting, here or on the worker.
+        worked_s = (trace.prefill_ms + trace.transfer_ms) / 1e3
+        self.queue_s = max(0, now_s - reply.started_s - worked_s)
+        reply.counts.count_first_token(trace, now_s - reply.arrived_s, self.queue_s)
 
     def _finish(self, text: str, reason: FinishReason) -> None:
         piece, parser = self._piece(), self._choice.parser

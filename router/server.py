@@ -1,31 +1,75 @@
 """A whole router, as an ASGI application. It knows nothing of Ray."""
 
+import asyncio
 import os
 import random
 import time
+from typing import TYPE_CHECKING
 
+from protocol.logs import log
 from protocol.rpc import Access
 from protocol.stream import RouterEnd
-from router.api.app import Api
+from router.api.app import Api, routing
 from router.api.formats import Json
+from router.api.monitoring import MonitoringRoutes
+from router.api.records import Records
 from router.api.status import StatusRoutes
 from router.connections import Connections
 from router.control_plane import ControlPlane
 from router.dispatcher import Dispatcher
+from router.metrics.counts import Counts
+from router.metrics.exposition import Exposition
+from router.metrics.history import History
+from router.own_port import OwnPort
 from router.settings import RouterSpec
+from router.tenants.directory import Directory, exposure_warning
 from router.text.codec import Codec
+
+if TYPE_CHECKING:
+    from router.tracing.spans import Tracing
 
 
 class RouterServer:
     def __init__(self, spec: RouterSpec, access: Access, control_plane: ControlPlane) -> None:
-        self.dispatcher = Dispatcher(spec, time.monotonic, random.Random())
-        self.connections = Connections(self.dispatcher, lambda address: RouterEnd(address, access))
-        status = StatusRoutes(spec, self.dispatcher, control_plane)
-        self.app = Api(spec, Codec(spec.model.folder()), self.dispatcher, status).app
+        directory = Directory(spec.tenants, os.environ, time.monotonic)
+        if warning := exposure_warning(spec.settings.host, spec.tenants):
+            log.warning(warning)
+        self.dispatcher = dispatcher = Dispatcher(spec, time.monotonic, random.Random())
+        self.connections = Connections(dispatcher, lambda address: RouterEnd(address, access))
+        self.counts = counts = Counts()
+        self.history = History(counts, directory.tenants, dispatcher)
+        self._tracing = tracing = _tracing(spec)
+        records = Records(
+            counts, tracing.record if tracing else None, access_log=spec.api.access_log
+        )
+        monitoring = MonitoringRoutes(
+            Exposition(spec, dispatcher, control_plane, counts, directory.tenants),
+            self.history,
+            control_plane,
+            metrics_need_admin=spec.api.metrics_need_admin,
+        )
+        status = StatusRoutes(spec, dispatcher, control_plane)
+        api = Api(spec, Codec(spec.model.folder()), dispatcher, counts, status, monitoring)
+        self.app = routing(api.operations, directory, records)
+        self._own_port = OwnPort(routing(monitoring.own_port_operations(), directory, records))
+        self._first_port = spec.telemetry.metrics_port
 
     async def start(self, router_id: str, node: str) -> Json:
         """Returns what other routers are to list of this one."""
-        return {"id": router_id, "node": node, "pid": os.getpid()}
+        address = await self._own_port.open(node, self._first_port)
+        return {"id": router_id, "node": node, "pid": os.getpid(), "metrics_address": address}
 
     async def close(self) -> None:
+        self.history.close()
         await self.connections.close()
+        self._own_port.close()
+        if self._tracing is not None:
+            await asyncio.to_thread(self._tracing.close)
+
+
+def _tracing(spec: RouterSpec) -> "Tracing | None":
+    if (endpoint := spec.telemetry.otlp_endpoint) is None:
+        return None
+    from router.tracing.spans import Tracing
+
+    return Tracing(endpoint, spec.telemetry.trace_sample_rate, spec.served_name)

@@ -1,7 +1,6 @@
 """The HTTP routes."""
 
-import os
-import time
+from collections.abc import Sequence
 from functools import partial
 
 from starlette.responses import Response
@@ -9,14 +8,15 @@ from starlette.routing import Route, Router
 from starlette.types import Receive, Scope, Send
 
 from protocol.errors import RequestError
-from protocol.logs import log
 from router.api.bodies import ChatBody, CompletionBody
 from router.api.call import Call
 from router.api.catalog import Catalog
 from router.api.choice_formats import ChatFormat, CompletionFormat
 from router.api.endpoint import Endpoint, Operation
+from router.api.monitoring import MonitoringRoutes
 from router.api.openapi import openapi_document
 from router.api.planner import Planner
+from router.api.records import Records
 from router.api.responses import error_response, json_response
 from router.api.responses_api.body import ResponsesBody
 from router.api.responses_api.reply import ResponsesFormat, rename_for_responses
@@ -25,9 +25,9 @@ from router.api.status import StatusRoutes
 from router.api.tokenizing import DetokenizeBody, TokenizeBody, Tokenizing
 from router.api.triton_routes import TritonRoutes
 from router.dispatcher import Dispatcher
-from router.metrics import CONTENT_TYPE, Metrics
+from router.metrics.counts import Counts
 from router.settings import RouterSpec
-from router.tenants.directory import Directory, exposure_warning
+from router.tenants.directory import Directory
 from router.text.codec import Codec
 
 
@@ -37,30 +37,23 @@ class Api:
         spec: RouterSpec,
         codec: Codec,
         dispatcher: Dispatcher,
+        counts: Counts,
         status: StatusRoutes,
+        monitoring: MonitoringRoutes,
     ) -> None:
-        directory = Directory(spec.tenants, os.environ, time.monotonic)
-        if warning := exposure_warning(spec.settings.host, spec.tenants):
-            log.warning(warning)
-        self.metrics = Metrics(directory.tenants)
         self._catalog = Catalog(spec, dispatcher)
-        self._planner = Planner(spec, codec, self._catalog, dispatcher)
+        self._planner = Planner(spec, codec, self._catalog, dispatcher, counts)
         self._serving = Serving(spec.api)
         tokenizing = Tokenizing(codec, self._catalog, self._planner, spec.max_context_tokens)
         # Tried in order, so the busiest go first.
-        operations = [
+        self.operations = [
             *self._openai_operations(),
             *TritonRoutes(self._catalog, self._planner, self._serving, status).operations(),
             *self._token_operations(tokenizing),
-            *self._own_operations(status, spec.api.metrics_need_admin),
+            *self._own_operations(status),
+            *monitoring.operations(),
         ]
-        self._document = openapi_document(operations)
-        access_log = spec.api.access_log
-        routes = [
-            Route(each.path, Endpoint(each, directory, self.metrics, access_log=access_log))
-            for each in operations
-        ]
-        self.app = Router(routes, redirect_slashes=False, default=_not_found)
+        self._document = openapi_document(self.operations)
 
     def _openai_operations(self) -> list[Operation]:
         post = partial(Operation, "POST", media_types=("application/json", "text/event-stream"))
@@ -83,19 +76,12 @@ class Api:
             Operation("POST", "/detokenize", "Tokens to text", detokenize, DetokenizeBody),
         ]
 
-    def _own_operations(self, status: StatusRoutes, metrics_need_admin: bool) -> list[Operation]:
+    def _own_operations(self, status: StatusRoutes) -> list[Operation]:
         get = partial(Operation, "GET", access="anyone")
         return [
             get("/health", "Whether the router lives", status.health),
             get("/ready", "Whether requests can be served", status.ready),
             get("/v1/cluster", "The routers and workers", status.cluster, access="admin"),
-            get(
-                "/metrics",
-                "This router's metrics",
-                self._metrics,
-                access="admin" if metrics_need_admin else "anyone",
-                media_types=("text/plain",),
-            ),
             get("/openapi.json", "This document", self._openapi),
         ]
 
@@ -119,11 +105,13 @@ class Api:
     async def _model(self, call: Call) -> Response:
         return json_response(self._catalog.describe(call.path_params["id"]))
 
-    async def _metrics(self, _call: Call) -> Response:
-        return Response(self.metrics.render(), media_type=CONTENT_TYPE)
-
     async def _openapi(self, _call: Call) -> Response:
         return json_response(self._document)
+
+
+def routing(operations: Sequence[Operation], directory: Directory, records: Records) -> Router:
+    routes = [Route(each.path, Endpoint(each, directory, records)) for each in operations]
+    return Router(routes, redirect_slashes=False, default=_not_found)
 
 
 async def _not_found(scope: Scope, receive: Receive, send: Send) -> None:

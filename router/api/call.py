@@ -1,11 +1,16 @@
 """One HTTP request on its way through the router."""
 
+import time
+
 from starlette.requests import Request
 from starlette.types import Receive, Scope, Send
 
 from protocol.errors import RequestError
+from router.generation import Reply
 from router.tenants.tenant import Tenant
 from router.tenants.usage import Usage
+
+_MAX_ID_CHARS = 128
 
 
 class Call(Request):
@@ -15,8 +20,16 @@ class Call(Request):
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         super().__init__(scope, receive, send)
         self.send = send
+        self.arrived_s = time.monotonic()
         self.tenant_name = ""
         # Once it is true, an error can no longer be an HTTP status.
         self.responding = False
         self.error: RequestError | None = None
         self.usage: Usage | None = None
+        # Once it has been started. The endpoint closes it.
+        self.reply: Reply | None = None
+
+    @property
+    def request_id(self) -> str:
+        """The caller's to choose, so only logs and traces use it. Serve makes one up if need be."""
+        return self.headers.get("x-request-id", "")[:_MAX_ID_CHARS]

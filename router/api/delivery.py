@@ -43,7 +43,7 @@ class Delivery:
         reply = self._reply
         watcher = asyncio.create_task(self._abandon_on_disconnect())
         try:
-            await reply.start()
+            await reply.start(self._call.arrived_s)
             pieces = await reply.read()
             if reply.streamed:
                 await self._stream(pieces)
@@ -95,8 +95,10 @@ class Delivery:
             data += self._format.ending()
         except Exception as error:
             reply.stop()
-            self._call.error = error if isinstance(error, RequestError) else internal_error(error)
-            data = self._format.failure(self._call.error)
+            if not isinstance(error, RequestError):
+                error = internal_error(error, self._call)
+            self._call.error = error
+            data = self._format.failure(error)
         await self._send({"type": "http.response.body", "body": data})
 
     def _events(self, pieces: list[Piece]) -> bytes:

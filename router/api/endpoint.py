@@ -4,7 +4,7 @@ This is a bare ASGI application, since each layer of middleware is a call for ev
 """
 
 import asyncio
-import time
+import logging
 import traceback
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -14,17 +14,15 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from protocol.errors import RequestError
-from protocol.logs import log
+from protocol.logs import log_event
 from router.api.call import Call
 from router.api.formats import error_body
+from router.api.records import Records
 from router.api.responses import ErrorFormat, error_response
-from router.metrics import Metrics, outcome_of
 from router.tenants.directory import Directory
-from router.tenants.usage import Usage
 
 # Returns None if it has sent the response itself.
 Handler = Callable[[Call], Awaitable[Response | None]]
-_MAX_ID_CHARS = 128
 
 
 @dataclass(frozen=True)
@@ -45,18 +43,15 @@ class Operation:
 
 
 class Endpoint:
-    def __init__(
-        self, operation: Operation, directory: Directory, metrics: Metrics, *, access_log: bool
-    ) -> None:
+    def __init__(self, operation: Operation, directory: Directory, records: Records) -> None:
         self._operation = operation
         self._route = operation.template
         self._methods = ("GET", "HEAD") if operation.method == "GET" else ("POST",)
         self._directory = directory
-        self._metrics = metrics
-        self._access_log = access_log
+        self._records = records
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        call, began_s = Call(scope, receive, send), time.monotonic()
+        call = Call(scope, receive, send)
         try:
             if (response := await self._respond(call)) is not None:
                 await response(scope, receive, send)
@@ -65,9 +60,12 @@ class Endpoint:
             call.error = call.error or RequestError("the client has gone", status=499)
             raise
         finally:
-            # Probes and scrapes would drown the rest.
-            if self._operation.access != "anyone":
-                self._record(call, time.monotonic() - began_s)
+            # Probes, scrapes and an open status page would drown the rest.
+            access = self._operation.access
+            if access == "tenant" or (access == "admin" and call.error):
+                self._records.add(call, self._route)
+            if call.reply is not None:
+                call.reply.close()
 
     async def _respond(self, call: Call) -> Response | None:
         operation = self._operation
@@ -83,7 +81,7 @@ class Endpoint:
         except RequestError as error:
             call.error = error
         except Exception as error:
-            call.error = internal_error(error)
+            call.error = internal_error(error, call)
         if call.responding:
             return None
         response = error_response(call.error, operation.error_format)
@@ -91,25 +89,10 @@ class Endpoint:
             response.headers["allow"] = ", ".join(self._methods)
         return response
 
-    def _record(self, call: Call, took_s: float) -> None:
-        self._metrics.count_request(self._route, call.tenant_name, call.error)
-        if self._access_log or (call.error and call.error.status == 500):
-            used = call.usage or Usage()
-            log.info(
-                "%s tenant=%s outcome=%s prompt_tokens=%d completion_tokens=%d ms=%.0f id=%a",
-                self._route,
-                call.tenant_name,
-                outcome_of(call.error),
-                used.prompt_tokens,
-                used.completion_tokens,
-                1000 * took_s,
-                # The caller's to choose, so nothing but this line depends on it.
-                call.headers.get("x-request-id", "")[:_MAX_ID_CHARS],
-            )
 
-
-def internal_error(error: Exception) -> RequestError:
+def internal_error(error: Exception, call: Call) -> RequestError:
     """Logs where it happened, but not its message, which may quote a prompt."""
     frames = "".join(traceback.format_tb(error.__traceback__))
-    log.error("a request failed with %s:\n%s", type(error).__name__, frames)
+    fields = {"request_id": call.request_id, "type": type(error).__name__, "traceback": frames}
+    log_event(logging.ERROR, "internal error", fields)
     return RequestError("internal error", status=500)

@@ -13,6 +13,7 @@ from router.api.options import Options
 from router.api.orders import OrderBuilder
 from router.dispatcher import Dispatcher
 from router.generation import Choice, Reply
+from router.metrics.counts import Counts
 from router.refusals import too_long
 from router.settings import RouterSpec
 from router.tenants.tenant import Tenant
@@ -44,7 +45,12 @@ class Plan:
 
 class Planner:
     def __init__(
-        self, spec: RouterSpec, codec: Codec, catalog: Catalog, dispatcher: Dispatcher
+        self,
+        spec: RouterSpec,
+        codec: Codec,
+        catalog: Catalog,
+        dispatcher: Dispatcher,
+        counts: Counts,
     ) -> None:
         self.chat_prompts = ChatPrompts(codec, catalog, spec.api)
         self.orders = OrderBuilder(codec, catalog, spec.max_context_tokens, random.Random())
@@ -52,6 +58,7 @@ class Planner:
         self._spec = spec
         self._codec = codec
         self._dispatcher = dispatcher
+        self._counts = counts
 
     def chat(self, body: ChatBody, tenant: Tenant) -> Plan:
         top_logprobs = (body.top_logprobs or 0) if body.logprobs else None
@@ -143,6 +150,7 @@ class Planner:
             self._dispatcher,
             choices,
             tenant.usage,
+            self._counts,
             choices_per_prompt=body.n or 1,
             max_unread_tokens=self._spec.api.max_unread_tokens if body.stream else None,
         )

@@ -44,12 +44,12 @@ class Serving:
                 reply_format.traced = call.headers.get("x-baton-trace") in ("1", "true")
                 reply = reply_format.reply
                 tenant.reserve(reply.prompt_tokens)
+                call.reply = reply
                 try:
                     await Delivery(call, reply_format, self._timeout_s).run()
                 finally:
                     call.usage = reply.usage()
                     tenant.settle(reply.prompt_tokens, call.usage)
-                    reply.close()
             finally:
                 tenant.leave()
 

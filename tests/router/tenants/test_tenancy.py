@@ -63,14 +63,14 @@ async def test_every_route_but_the_probes_needs_a_key(stack):
                 assert key_of("nobody") not in await response.text()
             else:
                 served.add(path.rpartition("/")[2])
-    assert served == {"health", "ready", "live", "metrics", "openapi.json"}
+    assert served == {"health", "ready", "live", "metrics", "openapi.json", "status"}
     with pytest.raises(openai.AuthenticationError):
         await stack.chat(tenant="nobody")
 
 
 async def test_only_an_admin_sees_the_cluster_and_if_so_set_the_metrics(word_model):
     async with ApiStack(word_model, tenants=TENANTS, api={"metrics_need_admin": True}) as stack:
-        for path in ("/v1/cluster", "/metrics"):
+        for path in ("/v1/cluster", "/v1/cluster/activity", "/metrics", "/metrics/targets"):
             answers = [
                 await stack.http.get(path, headers=h) for h in ({}, bearer("b"), bearer("a"))
             ]

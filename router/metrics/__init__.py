@@ -1,0 +1,1 @@
+"""What a router counts, and how Prometheus and the status page read it."""

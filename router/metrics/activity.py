@@ -1,0 +1,57 @@
+"""Puts the histories of all routers together: `/v1/cluster/activity`."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from router.metrics.counts import LATEST_PATHS
+from router.metrics.histogram import quantile_s
+from router.metrics.history import SLOT_S, Recent, Slot
+
+SUMMARY_S = 60
+
+
+def describe_activity(histories: Sequence[Recent], now_unix_s: float) -> dict[str, Any]:
+    by_end: defaultdict[int, list[Slot]] = defaultdict(list)
+    for history in histories:
+        for slot in history.slots:
+            by_end[slot.end_unix_s].append(slot)
+    ends = sorted(by_end)
+    last_minute = [end for end in ends if end > now_unix_s - SUMMARY_S]
+    paths = sorted((path for each in histories for path in each.paths), key=lambda path: -path[0])
+    return {
+        "waiting_requests": sum(each.waiting_requests for each in histories),
+        "waiting_tokens": sum(each.waiting_tokens for each in histories),
+        "last_minute": _figures(
+            [slot for end in last_minute for slot in by_end[end]], SLOT_S * len(last_minute)
+        ),
+        "points": [{"unix_time_s": end} | _figures(by_end[end], SLOT_S) for end in ends],
+        "paths": [{"unix_time_s": at_s} | asdict(trace) for at_s, trace in paths[:LATEST_PATHS]],
+    }
+
+
+def _figures(slots: Sequence[Slot], seconds: int) -> dict[str, Any]:
+    """Buckets are added up first: there is no way to combine two routers' quantiles."""
+    totals: Counter[str] = Counter()
+    histograms: defaultdict[str, Counter[int]] = defaultdict(Counter)
+    for slot in slots:
+        totals.update(slot.totals)
+        for name, counts in slot.histograms.items():
+            histograms[name].update(counts)
+    sequences = totals["split"] + totals["local"]
+    figures: dict[str, Any] = {
+        "requests_per_s": _ratio(sequences, seconds),
+        "tokens_per_s": _ratio(totals["completion_tokens"], seconds),
+        "hit_rate": _ratio(totals["cached_tokens"], totals["prompt_tokens"]),
+        "split_rate": _ratio(totals["split"], sequences),
+        **{name: totals[name] for name in ("migrations", "refusals", "failures")},
+    }
+    for name in ("first_token", "inter_token", "queue", "transfer"):
+        quantiles = {f"p{rank}": quantile_s(histograms[name], rank / 100) for rank in (50, 95)}
+        figures[f"{name}_ms"] = {key: s and round(1e3 * s, 2) for key, s in quantiles.items()}
+    return figures
+
+
+def _ratio(part: int, whole: int) -> float | None:
+    return round(part / whole, 4) if whole else None

@@ -1,0 +1,66 @@
+"""What a router counts of its own requests: plain numbers, written only on its event loop."""
+
+import time
+from collections import Counter, defaultdict, deque
+
+from protocol.errors import RequestError
+from router.job import Trace
+from router.metrics.histogram import Histogram
+
+_OUTCOMES = {401: "denied", 403: "denied", 408: "slow_client", 429: "overloaded", 499: "cancelled"}
+# By the error's code.
+_REFUSALS = {
+    "overloaded": "overloaded",
+    "rate_limit_exceeded": "rate_limited",
+    "not_ready": "not_ready",
+    "request_barred": "barred",
+}
+LATEST_PATHS = 6
+
+
+class Counts:
+    """No key comes from a client. A sequence is one choice of a request."""
+
+    def __init__(self) -> None:
+        # By route, tenant and outcome.
+        self.requests: Counter[tuple[str, str, str]] = Counter()
+        self.refusals = dict.fromkeys(_REFUSALS.values(), 0)
+        self.split_sequences = 0
+        self.local_sequences = 0
+        self.migrations = 0
+        self.duration = Histogram()
+        self.first_token = Histogram()
+        self.inter_token = Histogram()
+        self.queue = Histogram()
+        # By transport.
+        self.transfer: defaultdict[str, Histogram] = defaultdict(Histogram)
+        # Of sequences that have ended, each with the Unix time at which it did.
+        self.latest_paths: deque[tuple[float, Trace]] = deque(maxlen=LATEST_PATHS)
+
+    def count_request(self, route: str, tenant: str, error: RequestError | None) -> None:
+        self.requests[route, tenant, outcome_of(error)] += 1
+        if error is not None and (reason := _REFUSALS.get(error.code or "")):
+            self.refusals[reason] += 1
+
+    def count_first_token(self, trace: Trace, first_token_s: float, queue_s: float) -> None:
+        self.first_token.observe(first_token_s)
+        self.queue.observe(queue_s)
+        if trace.prefill_worker is None:
+            self.local_sequences += 1
+        else:
+            self.split_sequences += 1
+
+    def count_path(self, trace: Trace) -> None:
+        self.migrations += trace.migrations
+        if trace.transport:
+            self.transfer[trace.transport].observe(trace.transfer_ms / 1e3)
+        if trace.prefill_worker or trace.decode_worker:
+            self.latest_paths.append((time.time(), trace))
+
+
+def outcome_of(error: RequestError | None) -> str:
+    if error is None:
+        return "ok"
+    if error.code == "rate_limit_exceeded":
+        return "rate_limited"
+    return _OUTCOMES.get(error.status, "failed" if error.status >= 500 else "invalid")

@@ -1,0 +1,51 @@
+"""A port that leads to one router. The API's port leads to whichever the balancer picks."""
+
+import errno
+import socket
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from protocol.errors import SetupError
+
+# More than the routers of one node, old and new ones together. A firewall can open just these.
+PORTS_TRIED = 30
+
+
+class OwnPort:
+    def __init__(self, app: ASGIApp) -> None:
+        config = uvicorn.Config(
+            app, lifespan="off", ws="none", proxy_headers=False, log_config=None, access_log=False
+        )
+        config.load()
+        # Driven by hand: `serve` would take the process's signals, and wake ten times a second.
+        self._server = uvicorn.Server(config)
+        self._server.lifespan = config.lifespan_class(config)
+
+    async def open(self, host: str, first_port: int) -> str:
+        """Returns its address."""
+        listener = _listen(host, first_port)
+        await self._server.startup([listener])
+        port = listener.getsockname()[1]
+        return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+    def close(self) -> None:
+        if self._server.started:
+            for listening in self._server.servers:
+                listening.close()
+            for connection in list(self._server.server_state.connections):
+                connection.shutdown()
+
+
+def _listen(host: str, first_port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    ports = range(first_port, min(first_port + PORTS_TRIED, 1 << 16)) if first_port else [0]
+    for port in ports:
+        try:
+            return socket.create_server((host, port), family=family)
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                reason = errno.errorcode.get(error.errno or 0, error)
+                message = f"telemetry.metrics_port: cannot listen on {host} port {port} ({reason})"
+                raise SetupError(message) from None
+    raise SetupError(f"telemetry.metrics_port: ports {ports[0]} to {ports[-1]} are all in use")

@@ -1,0 +1,1 @@
+"""OpenTelemetry spans. Nothing here is imported unless `telemetry.otlp_endpoint` is set."""
