@@ -1,0 +1,53 @@
+"""Asks a running cluster how it is."""
+
+import asyncio
+import re
+from typing import Any
+
+import aiohttp
+
+from cluster.bench.client import error_message
+from cluster.bench.sweep import _base_url
+from protocol.errors import SetupError
+
+Json = dict[str, Any]
+_TIMEOUT_S = 15
+
+
+class Source:
+    def __init__(self, url: str, api_key: str) -> None:
+        self._url = _base_url(url.strip().rstrip("/").removesuffix("/status"))
+        if "@" in self._url:
+            raise SetupError("the URL cannot hold a password; put the key in OPENAI_API_KEY")
+        if not re.fullmatch(r"[!-~]*", key := api_key.strip()):
+            raise SetupError("OPENAI_API_KEY has a space or is not ASCII")
+        self._headers = {"Authorization": f"Bearer {key}"} if key else {}
+
+    def read(self) -> Json:
+        """`/v1/cluster`, with the last minute's figures under `activity`. Raises SetupError."""
+        return asyncio.run(self._read())
+
+    async def _read(self) -> Json:
+        timeout = aiohttp.ClientTimeout(total=_TIMEOUT_S)
+        async with aiohttp.ClientSession(headers=self._headers, timeout=timeout) as session:
+            cluster = await _get(session, f"{self._url}/cluster", "router_pool")
+            activity = await _get(session, f"{self._url}/cluster/activity", "points")
+        del activity["points"]
+        return cluster | {"activity": activity}
+
+
+async def _get(session: aiohttp.ClientSession, url: str, expected_key: str) -> Json:
+    cause = "the answer is not that of a Baton router"
+    try:
+        async with session.get(url) as response:
+            if response.status in (401, 403):
+                cause = f"{await error_message(response)}; put an admin's key in OPENAI_API_KEY"
+            elif response.status != 200:
+                cause = f"HTTP {response.status}: {await error_message(response)}"
+            elif isinstance(answer := await response.json(), dict) and expected_key in answer:
+                return answer
+    except (aiohttp.ContentTypeError, ValueError):
+        pass
+    except (aiohttp.ClientError, TimeoutError) as error:
+        cause = str(error) or f"no answer in {_TIMEOUT_S} s"
+    raise SetupError(f"cannot get {url}: {cause}")

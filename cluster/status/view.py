@@ -1,0 +1,110 @@
+"""Lays the status out for a terminal."""
+
+import time
+from collections.abc import Iterable, Iterator, Sequence
+
+from rich.console import Group, RenderableType
+from rich.table import Column, Table
+from rich.text import Text
+
+from cluster.status.source import Json
+
+_DECISIONS_SHOWN = 5
+_COLOURS = {"ready": "green", "degraded": "yellow", "draining": "yellow", "leaving": "yellow"}
+
+
+def draw(status: Json) -> RenderableType:
+    pools = [*status["pools"], status["router_pool"]]
+    parts: list[RenderableType] = [plain(status["model"], "bold"), *_figures(status["activity"])]
+    parts += [plain(each, "bold yellow") for each in _problems(status, pools)]
+    for headings, rows in (
+        ("Pool,Role,State,Ready,Wanted,Bounds,Why", [*map(_pool_row, pools)]),
+        (
+            "Worker,Node,State,Requests,Queued,KV used,Leases",
+            [*map(_worker_row, status["workers"])],
+        ),
+        ("Router,Node,Metrics", sorted(map(_router_row, status["routers"]))),
+        (
+            "Scaled at,Pool,Replicas,Why",
+            [*map(_decision_row, status["decisions"])][-_DECISIONS_SHOWN:],
+        ),
+    ):
+        if rows:
+            parts += ["", _table(headings.split(","), rows)]
+    return Group(*parts)
+
+
+def plain(value: object, style: str = "") -> Text:
+    """Neither rich's markup nor a terminal's escapes mean anything in it."""
+    text = "-" if value is None else str(value)
+    return Text("".join(each if each.isprintable() else " " for each in text), style)
+
+
+def _figures(activity: Json) -> Iterator[Text]:
+    minute = activity["last_minute"]
+
+    def percent(key: str) -> str:
+        return "-" if minute[key] is None else f"{minute[key]:.0%}"
+
+    def p95(key: str) -> str:
+        return "-" if minute[key]["p95"] is None else f"{minute[key]['p95']:,.0f} ms"
+
+    yield plain(
+        f"Last minute: {minute['requests_per_s'] or 0:,.1f} requests/s, "
+        f"{minute['tokens_per_s'] or 0:,.0f} tokens/s, "
+        f"{minute['refusals']} refused, {minute['failures']} failed"
+    )
+    yield plain(
+        f"p95: first token {p95('first_token_ms')}, between tokens {p95('inter_token_ms')}, "
+        f"KV transfer {p95('transfer_ms')}"
+    )
+    yield plain(
+        f"Cache hits {percent('hit_rate')}, handed off {percent('split_rate')}, "
+        f"{activity['waiting_requests']} waiting at routers"
+    )
+
+
+def _problems(status: Json, pools: Iterable[Json]) -> Iterator[str]:
+    for pool in pools:
+        if pool["problem"]:
+            yield f"! {pool['name']}: {pool['problem']}"
+    for worker in status["workers"]:
+        for transport in worker["slow_transports"]:
+            yield f"! {worker['id']}: KV transfers over {transport} are slow"
+    for router in status["activity"]["silent_routers"]:
+        yield f"! {router} does not answer; the figures leave it out"
+
+
+def _pool_row(pool: Json) -> Sequence[object]:
+    wanted = pool["wanted_replicas"]
+    bounds = None if wanted is None else f"{pool['min_replicas']}-{pool['max_replicas']}"
+    ready = pool.get("ready_workers", pool.get("ready_routers"))
+    return pool["name"], pool["role"], _state(pool), ready, wanted, bounds, pool["reason"]
+
+
+def _worker_row(worker: Json) -> Sequence[object]:
+    used = f"{worker['used_blocks'] / max(1, worker['total_blocks']):.0%}"
+    load = worker["active_requests"], worker["queued_tokens"], used, worker["leases"]
+    return worker["id"], worker["node"], _state(worker), *load
+
+
+def _router_row(router: Json) -> tuple[str, str, str]:
+    return router["id"], router["node"], router.get("metrics_address", "-")
+
+
+def _decision_row(decision: Json) -> Sequence[object]:
+    when = time.strftime("%b %d %H:%M:%S", time.localtime(decision["unix_time_s"]))
+    change = f"{decision['from_replicas']} -> {decision['to_replicas']}"
+    return when, decision["pool"], change, decision["reason"]
+
+
+def _state(member: Json) -> Text:
+    return plain(member["state"], _COLOURS.get(member["state"], "red"))
+
+
+def _table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
+    columns = (Column(each, overflow="fold") for each in headings)
+    table = Table(*columns, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*(each if isinstance(each, Text) else plain(each) for each in row))
+    return table

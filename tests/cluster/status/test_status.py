@@ -1,0 +1,74 @@
+"""`baton status`, against real routers."""
+
+import asyncio
+import json
+import os
+import signal
+
+import pytest
+
+from cluster.status.output import show_once
+from cluster.status.source import Source
+from protocol.errors import SetupError
+from router.control_plane import Decision, PoolTarget, Scaling
+from tests.support.api_stack import key_of
+from tests.support.cluster import BATON
+from tests.support.observed import TENANTS, ObservedStack, two_routers
+
+MISSING = "2 replicas wait for a node with an H200 [/bold] \x1b[2J"
+
+
+async def test_it_names_what_is_missing_beside_what_serves(word_model, capsys):
+    async with two_routers(word_model, tenants=TENANTS) as (first, second):
+        first.control_plane.state = Scaling(
+            {"decode": PoolTarget(1, 4, 3, "KV is 93% full", MISSING)},
+            [Decision(1e9, "decode", 1, 3, "KV is 93% full")],
+        )
+        await second.ask()
+        second.close_slot()
+        source = Source(f"{first.url.removeprefix('http://')}/v1/", f"{key_of('admin')}\n")
+        await asyncio.to_thread(show_once, source, as_json=False)
+        text = capsys.readouterr().out
+        await asyncio.to_thread(show_once, source, as_json=True)
+        status = json.loads(capsys.readouterr().out)
+    lines = [" ".join(each.split()) for each in text.splitlines()]
+    assert "! decode: 2 replicas wait for a node with an H200 [/bold] [2J" in lines
+    assert "decode decode degraded 1 3 1-4 KV is 93% full" in lines
+    assert f"{first.worker('prefill').worker_id} 127.0.0.1 ready 0 0 0% 0" in lines
+    assert lines[-1].endswith("decode 1 -> 3 KV is 93% full")
+    assert ("handed off 100%" in text, "router-1" in text, "\x1b" in text) == (True, True, False)
+    assert status["pools"][1]["problem"] == MISSING
+    assert status["activity"]["last_minute"]["split_rate"] == 1
+
+
+async def test_each_way_to_fail_is_one_line_that_says_what_to_do(word_model):
+    async with ObservedStack(word_model, tenants=TENANTS) as stack:
+        for url, key, cause in [
+            (stack.url, "", "missing_api_key; put an admin's key in OPENAI_API_KEY"),
+            (stack.url, key_of("user"), "not_admin; put an admin's key"),
+            (stack.url, "two words", "OPENAI_API_KEY has a space"),
+            (f"{stack.url}/elsewhere", "", "HTTP 404"),
+            (stack.url.replace("//", "//me:word@"), "", "cannot hold a password"),
+            ("ftp://127.0.0.1", "", "not an http or https URL"),
+        ]:
+            with pytest.raises(SetupError, match=cause):
+                await asyncio.to_thread(lambda url=url, key=key: Source(url, key).read())
+
+
+async def test_watching_outlasts_the_cluster_and_ends_quietly(word_model):
+    async with ObservedStack(word_model) as stack:
+        watcher = await asyncio.create_subprocess_exec(
+            *[*BATON, "status", "--url", stack.url, "--watch", "--json"],
+            env=os.environ | {"OPENAI_API_KEY": ""},
+            stdout=asyncio.subprocess.PIPE,
+            stderr=asyncio.subprocess.PIPE,
+        )
+        status = json.loads(await watcher.stdout.readline())
+    try:
+        assert len(status["workers"]) == 2
+        while "error" not in status:
+            status = json.loads(await watcher.stdout.readline())
+        assert status["error"].startswith(f"cannot get {stack.url}/v1/cluster")
+    finally:
+        watcher.send_signal(signal.SIGINT)
+    assert ((await watcher.communicate())[1], watcher.returncode) == (b"", 0)
