@@ -1,0 +1,112 @@
+# docs/operations.md says what to do about each alert.
+#
+# Every router reports every baton_worker_* and baton_pool_* series, so these are taken with
+# `max by` before they are added up. All other series are each router's own.
+groups:
+  - name: baton
+    rules:
+      - alert: BatonFirstTokenSlow
+        # Against slo.ttft_ms, or 2 s where that is not set.
+        expr: |
+          histogram_quantile(0.95, sum by (job, le) (rate(baton_first_token_seconds_bucket[5m])))
+          > (
+            max by (job) (baton_first_token_objective_seconds)
+            or 2 * group by (job) (baton_first_token_seconds_count)
+          )
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The first token's p95 is {{ $value | humanizeDuration }}"
+
+      - alert: BatonKvPressure
+        expr: |
+          sum by (job, pool) (max by (job, pool, worker) (baton_worker_kv_used_blocks))
+          / sum by (job, pool) (max by (job, pool, worker) (baton_worker_kv_capacity_blocks))
+          > 0.9
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Pool {{ $labels.pool }} uses {{ $value | humanizePercentage }} of its KV"
+
+      - alert: BatonPreemptions
+        expr: |
+          60 * sum by (job, pool) (
+            max by (job, pool, worker) (rate(baton_worker_preemptions_total[5m]))
+          ) > 5
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Pool {{ $labels.pool }} preempts {{ $value | humanize }} sequences a minute"
+
+      - alert: BatonQueueBuildUp
+        # Queued prompt tokens, in seconds of the pool's recent work.
+        expr: |
+          sum by (job, pool) (max by (job, pool, worker) (baton_worker_queued_tokens))
+          / sum by (job, pool) (
+            max by (job, pool, worker) (rate(baton_worker_computed_prompt_tokens_total[5m]))
+          ) > 3
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Pool {{ $labels.pool }} has {{ $value | humanizeDuration }} of prompts queued"
+
+      - alert: BatonRequestsHeld
+        expr: sum by (job) (baton_router_waiting_requests) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} requests wait at the routers for a worker with room"
+
+      - alert: BatonOverloaded
+        expr: |
+          sum by (job) (rate(baton_refusals_total{reason="overloaded"}[5m]))
+          / sum by (job) (rate(baton_requests_total[5m]))
+          > 0.01
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of requests are refused for overload"
+
+      - alert: BatonRequestsFailing
+        expr: |
+          sum by (job) (rate(baton_requests_total{outcome="failed"}[5m]))
+          / sum by (job) (rate(baton_requests_total[5m]))
+          > 0.01
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of requests fail"
+
+      - alert: BatonSlowTransport
+        # Workers judge this themselves: they know their kind of memory, and leave small copies out.
+        expr: |
+          sum by (job, pool, transport) (
+            max by (job, pool, worker, transport) (baton_worker_transfer_slow)
+          ) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            KV arrives slowly over {{ $labels.transport }} at {{ $value }} of the workers of pool
+            {{ $labels.pool }}
+
+      - alert: BatonPoolDegraded
+        expr: max by (job, pool) (baton_pool_degraded) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "Pool {{ $labels.pool }} lacks replicas; `baton status` says why"
+
+      - alert: BatonWorkerUnresponsive
+        expr: max by (job, pool, worker) (baton_worker_unresponsive) > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "Worker {{ $labels.worker }} is stuck or silent"
+
+      - alert: BatonRouterDown
+        expr: up{job=~"baton.*"} == 0 or absent(up{job=~"baton.*"})
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: 'Prometheus cannot scrape {{ or $labels.router "any router" }}'
