@@ -13,6 +13,7 @@ from cluster.config import Config
 from cluster.console import say
 from cluster.serve_config import APP_NAME, serve_config
 from protocol.errors import SetupError
+from router.pools import ROUTERS
 from router.serve_messages import last_line, problem_in
 
 _POLL_S = 0.25
@@ -69,17 +70,20 @@ def _pending() -> Pending:
     application = serve.status().applications[APP_NAME]
     if application.status == "RUNNING":
         return {}
-    pending = {}
+    pending, is_draining = {}, False
     for name, deployment in application.deployments.items():
         # Serve would try again many times, to fail in the same way.
         if "failed to start" in deployment.message:
             raise SetupError(f"{name} failed to start: {last_line(deployment.message)}")
-        if deployment.status not in ("HEALTHY", "UPSCALING", "DOWNSCALING"):
+        # An old router stays until its last stream ends, which may take hours.
+        if name == ROUTERS and set(deployment.replica_states) == {"RUNNING", "STOPPING"}:
+            is_draining = True
+        elif deployment.status not in ("HEALTHY", "UPSCALING", "DOWNSCALING"):
             states = [f"{n} {state.lower()}" for state, n in deployment.replica_states.items()]
             pending[name] = problem_in(deployment.message) or ", ".join(states) or "starting"
     if application.status == "DEPLOY_FAILED":
         raise SetupError(last_line(application.message))
-    return pending or {UNBUILT: "applying the configuration"}
+    return pending if pending or is_draining else {UNBUILT: "applying the configuration"}
 
 
 def _check_listener(running: dict[str, Any], wanted: dict[str, Any]) -> None:

@@ -1,20 +1,24 @@
 """The environment that keeps an embedded Ray private, quiet and apart from any other."""
 
 import os
+import random
 import resource
 import secrets
 import site
 import socket
-from contextlib import ExitStack
+from contextlib import suppress
 from pathlib import Path
 
 from cluster.serve_environment import serve_environment
+from protocol.errors import SetupError
 
 # Where the driver finds the home folder that replicas are given back.
 REAL_HOME = "BATON_REAL_HOME"
 # How many threads a worker is to compute with.
 WORKER_THREADS = "BATON_WORKER_THREADS"
 
+# Neither Ray nor the kernel hands these out, so one stays free until Serve comes to bind it.
+_QUIET_PORTS = range(20_000, 30_000)
 _PORT_SETTINGS = (
     "RAY_SERVE_HAPROXY_METRICS_PORT",
     "RAY_SERVE_HAPROXY_STATS_PORT",
@@ -40,7 +44,7 @@ def prepare_environment(folder: Path) -> dict[str, str]:
     # The operator's own settings win over these.
     defaults = {
         **serve_environment(open_files_limit),
-        **dict(zip(_PORT_SETTINGS, map(str, _free_ports(len(_PORT_SETTINGS))), strict=True)),
+        **dict(zip(_PORT_SETTINGS, map(str, free_ports(len(_PORT_SETTINGS))), strict=True)),
         **{name: str(folder / file) for name, file in _FILE_SETTINGS.items()},
         # The default, a syslog address, has HAProxy open UDP sockets on every interface.
         "RAY_SERVE_HAPROXY_LOG_TARGET": os.devnull,
@@ -69,9 +73,11 @@ def prepare_environment(folder: Path) -> dict[str, str]:
     return defaults | dict(os.environ) | fixed
 
 
-def _free_ports(count: int) -> list[int]:
-    with ExitStack() as stack:
-        servers = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
-        return [server.getsockname()[1] for server in servers]
+def free_ports(count: int) -> list[int]:
+    ports: list[int] = []
+    for port in random.sample(_QUIET_PORTS, len(_QUIET_PORTS)):
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            ports.append(port)
+        if len(ports) == count:
+            return ports
+    raise SetupError(f"no port is free from {_QUIET_PORTS[0]} to {_QUIET_PORTS[-1]}")

@@ -4,7 +4,6 @@ import fcntl
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -16,6 +15,7 @@ import openai
 import psutil
 import yaml
 
+from cluster.embedded.environment import free_ports
 from tests.support.waiting import wait_until
 
 BATON = [sys.executable, "-P", "-m", "cluster.cli"]
@@ -23,8 +23,7 @@ _START_DEADLINE_S = 280
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+    return free_ports(1)[0]
 
 
 @contextmanager
