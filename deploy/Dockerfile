@@ -3,6 +3,11 @@
 ARG TRTLLM_VERSION=1.2.1
 FROM nvcr.io/nvidia/tensorrt-llm/release:${TRTLLM_VERSION}
 
+# Under `ray up`, the head sets up new nodes from inside this container.
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends openssh-client rsync \
+    && rm -rf /var/lib/apt/lists/*
+
 WORKDIR /opt/baton
 COPY pyproject.toml .
 # NIXL's wheel is left out: its UCX can crash beside the one that the image has built.

@@ -1,5 +1,43 @@
 """`baton render`."""
 
+from enum import StrEnum
+from typing import Annotated
 
-def render() -> None:
-    raise NotImplementedError
+import typer
+
+from cluster.commands.options import ConfigOption
+from cluster.console import note
+
+
+class Target(StrEnum):
+    RAY_UP = "ray-up"
+    KUBERAY = "kuberay"
+    SERVE = "serve"
+
+
+def render(
+    target: Annotated[Target, typer.Argument(help="What the file is for.")],
+    config_file: ConfigOption = None,
+) -> None:
+    """Print the YAML that launches a cluster: for ray up, for KubeRay or for serve deploy."""
+    from cluster.config_file import read_config
+    from cluster.render.kuberay import render_kuberay
+    from cluster.render.origin import Origin
+    from cluster.render.ray_up import render_ray_up
+    from cluster.render.serve import render_serve
+
+    renderers = {
+        Target.RAY_UP: render_ray_up,
+        Target.KUBERAY: render_kuberay,
+        Target.SERVE: render_serve,
+    }
+    config = read_config(config_file)
+    rendered = renderers[target](config, Origin.here())
+    print(rendered.text(), end="")
+    for message in rendered.notes:
+        note(f"Note: {message}")
+    if not config.tenants:
+        note(
+            f"Note: whoever can reach port {config.router.port} of a node can use the model: "
+            "add `tenants` to ask for API keys"
+        )

@@ -1,0 +1,168 @@
+"""A RayService, and the NetworkPolicy that gives it a private network."""
+
+import json
+import math
+
+from msgspec.structs import replace
+
+from cluster.config import Config
+from cluster.render.document import Document, Rendered, to_yaml
+from cluster.render.environment import OBJECT_STORE_BYTES, key_variables, on_every_interface
+from cluster.render.groups import NodeGroup, node_groups, pin_pools
+from cluster.render.origin import Origin
+from cluster.render.paths import is_within, move_paths
+from cluster.render.pods import (
+    DASHBOARD_PORT,
+    RAY_METRICS_PORT,
+    TLS_FOLDER,
+    cluster_labels,
+    head_pod,
+    secret_variable,
+    worker_pod,
+)
+from cluster.render.settings import DeploySettings
+from cluster.render.weights import check_weights_fit
+from cluster.serve_config import serve_config
+from protocol.errors import SetupError
+
+_HEADING = [
+    "Made by `baton render kuberay`, for `kubectl apply -f FILE` with KubeRay 1.5.1 or later.",
+    "Change Baton's configuration, and not this file.",
+]
+_START_PARAMETERS = {"object-store-memory": str(OBJECT_STORE_BYTES)}
+
+
+def render_kuberay(config: Config, origin: Origin) -> Rendered:
+    deploy = config.deploy
+    if not deploy.image:
+        raise SetupError("set deploy.image to an image built from deploy/Dockerfile")
+    config = _with_pod_paths(pin_pools(on_every_interface(config)))
+    groups, size_bytes = node_groups(config), origin.weight_bytes(config)
+    for group in groups:
+        check_weights_fit(config, group, group.pool.accelerator, size_bytes)
+    cluster = {
+        "rayVersion": deploy.ray_version or origin.ray_version,
+        # KubeRay makes the token, and keeps it in a Secret.
+        "authOptions": {"mode": "token"},
+        "enableInTreeAutoscaling": True,
+        # The first version knows nothing of labels.
+        "autoscalerOptions": {"version": "v2", "idleTimeoutSeconds": 60 * deploy.idle_minutes},
+        **_fault_tolerance(deploy),
+        "headGroupSpec": {
+            "rayStartParams": _START_PARAMETERS | {"num-gpus": "0"},
+            "template": head_pod(config),
+        },
+        "workerGroupSpecs": [_worker_group(config, group) for group in groups],
+    }
+    service = {
+        "apiVersion": "ray.io/v1",
+        "kind": "RayService",
+        "metadata": _metadata(deploy),
+        "spec": {
+            "serveConfigV2": to_yaml(serve_config(config, host=config.router.host)),
+            "rayClusterConfig": cluster,
+        },
+    }
+    return Rendered(_HEADING, [service, _network_policy(config)], _notes(config))
+
+
+def _with_pod_paths(config: Config) -> Config:
+    def mounted(key: str, path: str) -> str:
+        if not is_within(
+            path, [*config.deploy.kubernetes.volume_claims, *config.deploy.shared_paths]
+        ):
+            raise SetupError(
+                f"{key}: the pods will not have {path}; mount it with deploy.kubernetes."
+                "volume_claims, or list it in deploy.shared_paths if the image has it"
+            )
+        return path
+
+    if config.tls:
+        # The names in a Secret of type kubernetes.io/tls, as cert-manager fills it.
+        files = {"cert_file": "tls.crt", "key_file": "tls.key", "ca_file": "ca.crt"}
+        paths = {key: f"{TLS_FOLDER}/{name}" for key, name in files.items()}
+        config = replace(config, tls=replace(config.tls, **paths))
+    return move_paths(config, mounted)
+
+
+def _fault_tolerance(deploy: DeploySettings) -> Document:
+    if not (address := deploy.kubernetes.redis_address):
+        return {}
+    password = {"valueFrom": secret_variable(deploy, "REDIS_PASSWORD", optional=False)}
+    return {"gcsFaultToleranceOptions": {"redisAddress": address, "redisPassword": password}}
+
+
+def _worker_group(config: Config, group: NodeGroup) -> Document:
+    gpus = math.ceil(group.worker_gpus) if group.node.gpus is None else group.node.gpus
+    fewest, most = group.node_bounds(gpus, "each of its pods")
+    parameters = _START_PARAMETERS | {"num-gpus": str(gpus)}
+    if custom := group.resources(gpus=0):
+        # Quoted twice: KubeRay hands it to a shell, and Ray's autoscaler strips the outer layer.
+        parameters["resources"] = json.dumps(json.dumps(custom))
+    return {
+        "groupName": group.name,
+        "replicas": fewest,
+        "minReplicas": fewest,
+        "maxReplicas": most,
+        "labels": group.pool.labels,
+        "rayStartParams": parameters,
+        "template": worker_pod(config, group, gpus),
+    }
+
+
+def _network_policy(config: Config) -> Document:
+    deploy, settings = config.deploy, config.deploy.kubernetes
+    own_pods = {"matchLabels": cluster_labels(deploy)}
+    # Its Helm chart gives the operator the first label, and its plain manifests the second.
+    operators = [
+        {"podSelector": {"matchLabels": {label: "kuberay-operator"}}}
+        | _namespace(settings.operator_namespace)
+        for label in ("app.kubernetes.io/name", "app.kubernetes.io/component")
+    ]
+    api = _ports(config.router.port)
+    if settings.client_namespaces:
+        api["from"] = [_namespace(name) for name in settings.client_namespaces]
+    rules = [
+        # Ray, the workers' gRPC and NIXL all choose their ports as they start.
+        {"from": [{"podSelector": own_pods}]},
+        api,
+        {"from": operators} | _ports(DASHBOARD_PORT, config.router.port),
+    ]
+    if settings.monitoring_namespace:
+        rules.append({"from": [_namespace(settings.monitoring_namespace)]} | _metrics_ports(config))
+    return {
+        "apiVersion": "networking.k8s.io/v1",
+        "kind": "NetworkPolicy",
+        "metadata": _metadata(deploy),
+        "spec": {"podSelector": own_pods, "policyTypes": ["Ingress"], "ingress": rules},
+    }
+
+
+def _metrics_ports(config: Config) -> Document:
+    return _ports(config.router.port, RAY_METRICS_PORT)
+
+
+def _ports(*numbers: int) -> Document:
+    return {"ports": [{"protocol": "TCP", "port": number} for number in numbers]}
+
+
+def _namespace(name: str | None) -> Document:
+    """With no name, any namespace."""
+    labels = {"matchLabels": {"kubernetes.io/metadata.name": name}} if name else {}
+    return {"namespaceSelector": labels}
+
+
+def _metadata(deploy: DeploySettings) -> Document:
+    namespace = deploy.kubernetes.namespace
+    return {"name": deploy.name} | ({"namespace": namespace} if namespace else {})
+
+
+def _notes(config: Config) -> list[str]:
+    settings, notes = config.deploy.kubernetes, []
+    needed = key_variables(config) + (["REDIS_PASSWORD"] if settings.redis_address else [])
+    if needed:
+        secret = settings.secret or f"{config.deploy.name}-secrets"
+        notes.append(f"The pods wait until the Secret {secret} has {', '.join(needed)}")
+    if settings.redis_address and config.router.min_replicas < 2:
+        notes.append("A lone router may be lost with the head: set router.min_replicas to 2")
+    return notes

@@ -1,0 +1,182 @@
+"""The shell commands with which `ray up` sets a node up and starts it."""
+
+import ipaddress
+import shlex
+
+import msgspec
+
+from cluster.config import Config
+from cluster.render.document import Document, to_yaml
+from cluster.render.environment import GCS_PORT, OBJECT_STORE_BYTES, node_environment
+from cluster.render.groups import NodeGroup
+from cluster.render.settings import DeploySettings
+from cluster.render.shipment import HUB_TOKEN_FILE, NODE_FOLDER, SECRETS_FILE, Shipment
+
+DEPLOY_COMMAND = f"bash {NODE_FOLDER}/deploy.sh"
+_ENTER = f"cd {NODE_FOLDER} && . ./env.sh"
+# Time for new nodes to boot and load the model. Then it names what is missing, and succeeds.
+_SERVE = "baton serve -c baton.yaml --address auto --wait 900"
+_APT_INSTALL = (
+    "sudo apt-get update && sudo DEBIAN_FRONTEND=noninteractive "
+    "apt-get -o DPkg::Lock::Timeout=600 install -y"
+)
+# What Ray's autoscaler imports to call each cloud, and the distribution that brings it.
+_CLOUD_CLIENTS = {"aws": ("boto3", "boto3"), "gcp": ("googleapiclient", "google-api-python-client")}
+
+
+def node_commands(
+    config: Config, groups: list[NodeGroup], shipment: Shipment, ray_version: str
+) -> Document:
+    """Every list is given, even an empty one: Ray's defaults would install its nightly build."""
+    deploy = config.deploy
+    ray_start = f"ray start --object-store-memory={OBJECT_STORE_BYTES}"
+    start_head = (
+        f"{ray_start} --head --port={GCS_PORT} --disable-usage-stats "
+        # With this file in its home, Ray also asks no metadata address which cloud it is on.
+        "--autoscaling-config=~/ray_bootstrap_config.yaml"
+    )
+    start_worker = f"{ray_start} --address=$RAY_HEAD_IP:{GCS_PORT}"
+    if deploy.provider == "hosts":
+        (head,) = deploy.head.hosts
+        start_head += "".join(f" {flag}" for flag in _host_flags(head, groups))
+        start_worker = _start_by_host(f"{ray_start} --address={head}:{GCS_PORT}", head, groups)
+    prepare = f"{_enter_with_secrets(shipment)} && ulimit -n {deploy.open_files_limit}"
+    stop = f"{_ENTER} && ray stop"
+    return {
+        "initialization_commands": _initialization(deploy),
+        "setup_commands": [
+            # It holds secrets, and rsync has made it with the usual mode.
+            f"mkdir -p {NODE_FOLDER} && chmod 700 {NODE_FOLDER}",
+            _write("env.sh", _environment_script(config, shipment)),
+            *deploy.setup_commands,
+            *([] if deploy.image else _install(deploy, shipment, ray_version)),
+            # For `ray exec`, and for `ray down`, which runs a bare `ray stop`.
+            "grep -qs baton-node/env.sh ~/.bashrc "
+            f"|| printf '\\n%s\\n' '. {NODE_FOLDER}/env.sh' >> ~/.bashrc",
+        ],
+        "head_setup_commands": [
+            *_install_cloud_client(deploy),
+            _write("baton.yaml", to_yaml(_node_document(config))),
+            _write("deploy.sh", f"{_enter_with_secrets(shipment)} && {_SERVE}\n"),
+        ],
+        "worker_setup_commands": [],
+        "head_start_ray_commands": [stop, f"{prepare} && {start_head}", DEPLOY_COMMAND],
+        "worker_start_ray_commands": [stop, f"{prepare} && {start_worker}"],
+    }
+
+
+def _initialization(deploy: DeploySettings) -> list[str]:
+    """What the clouds' images may lack. Listed hosts are the operator's to look after."""
+    if deploy.provider == "hosts":
+        return []
+    if not deploy.image:
+        python = shlex.quote(deploy.python)
+        return [f"{python} -c 'import ensurepip' || ({_APT_INSTALL} python3-venv)"]
+    return [
+        f"command -v docker || ({_APT_INSTALL} docker.io && sudo usermod -aG docker $USER "
+        "&& sudo nvidia-ctk runtime configure --runtime=docker && sudo systemctl restart docker)"
+    ]
+
+
+def _environment_script(config: Config, shipment: Shipment) -> str:
+    lines = [f"{name}={shlex.quote(value)}" for name, value in node_environment(config).items()]
+    if shipment.has(HUB_TOKEN_FILE):
+        lines.append(f"HF_TOKEN_PATH={NODE_FOLDER}/{HUB_TOKEN_FILE}")
+    if not config.deploy.image:
+        lines.append(f'PATH={NODE_FOLDER}/venv/bin:"$PATH"')
+    return "".join(f"export {line}\n" for line in lines)
+
+
+def _install(deploy: DeploySettings, shipment: Shipment, ray_version: str) -> list[str]:
+    pip = f"{_ENTER} && venv/bin/python -m pip install --quiet"
+    baton = shlex.quote(shipment.requirement)
+    pins = f" --constraint {shipment.constraints}" if shipment.constraints else ""
+    return [
+        f"{_ENTER} && (test -e venv/bin/pip || {shlex.quote(deploy.python)} -m venv venv)",
+        # A node that joins next month must have the head's Ray.
+        f"{pip}{pins} ray=={ray_version} {baton}",
+        # pip keeps what it has if the version's number is the same, though the code is not.
+        f"{pip} --force-reinstall --no-deps {baton}",
+    ]
+
+
+def _install_cloud_client(deploy: DeploySettings) -> list[str]:
+    if deploy.provider not in _CLOUD_CLIENTS:
+        return []
+    module, distribution = _CLOUD_CLIENTS[deploy.provider]
+    return [
+        f"{_ENTER} && (python3 -c 'import {module}' 2>/dev/null "
+        f"|| python3 -m pip install --quiet {distribution})"
+    ]
+
+
+def _enter_with_secrets(shipment: Shipment) -> str:
+    if not shipment.has(SECRETS_FILE):
+        return _ENTER
+    # In two steps, as `eval` would hide the reader's failure.
+    read = f"python3 -m cluster.render.secrets_file {SECRETS_FILE}"
+    return f'{_ENTER} && exports=$({read}) && eval "$exports"'
+
+
+def _start_by_host(start: str, head: str, groups: list[NodeGroup]) -> str:
+    """Ray gives all listed hosts one command, and tells each which of them it is."""
+    hosts = [host for group in groups for host in group.node.hosts if host != head]
+    cases = [f"  {host}) {start} {' '.join(_host_flags(host, groups))} ;;" for host in hosts]
+    unknown = '  *) echo "this host is in no pool, or the autoscaler is not v2" >&2; exit 1 ;;'
+    return "\n".join(['case "$RAY_CLOUD_INSTANCE_ID" in', *cases, unknown, "esac"])
+
+
+def _host_flags(host: str, groups: list[NodeGroup]) -> list[str]:
+    # Ray would take the address of the default route, which may be the public one.
+    flags = [f"--node-ip-address={host}"] if _is_address(host) else []
+    for group in groups:
+        if host in group.node.hosts:
+            labels = ",".join(f"{key}={value}" for key, value in group.pool.labels.items())
+            flags.append(f"--labels={labels}")
+            if group.node.gpus is not None:
+                flags.append(f"--num-gpus={group.node.gpus}")
+    return flags
+
+
+def _is_address(host: str) -> bool:
+    try:
+        ipaddress.ip_address(host)
+    except ValueError:
+        return False
+    return True
+
+
+def _write(name: str, text: str) -> str:
+    """A quoted here-document, in which the shell expands nothing."""
+    end = "END"
+    while end in text:
+        end += "_"
+    # Ray puts a bracket right after the command, which must not share the last line's word.
+    return f"cat > {NODE_FOLDER}/{name} <<'{end}'\n{text}{end}\n"
+
+
+def _node_document(config: Config) -> Document:
+    document = _without_defaults(config)
+    document.pop("deploy", None)
+    return document
+
+
+def _without_defaults(section: msgspec.Struct) -> Document:
+    document = {}
+    for field in msgspec.structs.fields(section):
+        value = getattr(section, field.name)
+        factory = field.default_factory
+        if value != (field.default if factory is msgspec.NODEFAULT else factory()):
+            document[field.encode_name] = _plain(value)
+    return document
+
+
+def _plain(value: object) -> object:
+    match value:
+        case msgspec.Struct():
+            return _without_defaults(value)
+        case dict():
+            return {key: _plain(each) for key, each in value.items()}
+        case list() | tuple():
+            return [_plain(each) for each in value]
+    return value

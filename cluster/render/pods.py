@@ -1,0 +1,171 @@
+"""The pods of a RayService."""
+
+import math
+
+from cluster.config import Config
+from cluster.render.document import Document, merged
+from cluster.render.environment import (
+    CLUSTER_SECRET,
+    GCS_PORT,
+    HUB_TOKEN,
+    key_variables,
+    node_environment,
+)
+from cluster.render.groups import NodeGroup
+from cluster.render.settings import DeploySettings, NodeSettings
+from protocol.errors import SetupError
+
+DASHBOARD_PORT = 8265
+RAY_METRICS_PORT = 8080
+TLS_FOLDER = "/etc/baton/tls"
+_AGENT_PORT = 52365
+_GPU = "nvidia.com/gpu"
+_HEAD_CPUS, _HEAD_MEMORY_GIB = 4, 16
+# For each GPU. Weights pass through host memory as they load.
+_WORKER_CPUS, _WORKER_MEMORY_GIB = 6, 48
+# The label that NVIDIA's GPU feature discovery gives a node, and its values by Ray's names.
+_PRODUCT_LABEL = "nvidia.com/gpu.product"
+_A100_40G = ["NVIDIA-A100-SXM4-40GB", "NVIDIA-A100-PCIE-40GB"]
+_A100_80G = ["NVIDIA-A100-SXM4-80GB", "NVIDIA-A100-80GB-PCIe"]
+_PRODUCTS = {
+    "L4": ["NVIDIA-L4"],
+    "L40S": ["NVIDIA-L40S"],
+    "A10G": ["NVIDIA-A10G"],
+    "A100": _A100_40G + _A100_80G,
+    "A100-40G": _A100_40G,
+    "A100-80G": _A100_80G,
+    "H100": ["NVIDIA-H100-80GB-HBM3", "NVIDIA-H100-PCIe", "NVIDIA-H100-NVL"],
+    "H200": ["NVIDIA-H200", "NVIDIA-H200-NVL"],
+    "B200": ["NVIDIA-B200"],
+}
+# Best first. Only preferred, as a cluster may have none of them.
+_PREFERRED = {"prefill": ("H100", "L40S"), "decode": ("H200", "H100", "A100-80G")}
+
+
+def cluster_labels(deploy: DeploySettings) -> dict[str, str]:
+    """Ours and not KubeRay's, whose label of the cluster changes with each upgrade."""
+    return {"baton/cluster": deploy.name}
+
+
+def secret_variable(deploy: DeploySettings, name: str, *, optional: bool) -> Document:
+    secret = deploy.kubernetes.secret or f"{deploy.name}-secrets"
+    return {"secretKeyRef": {"name": secret, "key": name, "optional": optional}}
+
+
+def head_pod(config: Config) -> Document:
+    node = config.deploy.head
+    size = (node.cpus or _HEAD_CPUS, node.memory_gib or _HEAD_MEMORY_GIB)
+    container = _container(config, "ray-head", *size, gpus=0)
+    # KubeRay runs this before `ray start`. Without the file, Ray asks three metadata addresses
+    # which cloud it is on.
+    container["args"] = ["echo {} > ~/ray_bootstrap_config.yaml"]
+    container["ports"] += [
+        {"name": "gcs-server", "containerPort": GCS_PORT},
+        {"name": "dashboard", "containerPort": DASHBOARD_PORT},
+    ]
+    # Not Serve's health: KubeRay deploys the application only once the head is ready.
+    container["readinessProbe"] = _probe("/api/healthz", _AGENT_PORT, failures=10)
+    return _pod(config, node, container, {})
+
+
+def worker_pod(config: Config, group: NodeGroup, gpus: int) -> Document:
+    node, shares = group.node, max(1, gpus)
+    offloaded_gib = math.ceil((group.pool.host_kv_cache_gib or 0) * gpus)
+    memory_gib = node.memory_gib or _WORKER_MEMORY_GIB * shares + offloaded_gib
+    container = _container(
+        config, "ray-worker", node.cpus or _WORKER_CPUS * shares, memory_gib, gpus
+    )
+    # The Service sends clients to ready pods, and Serve runs its proxy only beside a replica.
+    container["readinessProbe"] = _probe("/-/healthz", config.router.port, failures=2)
+    placement: Document = {}
+    if gpus:
+        placement["tolerations"] = [{"key": _GPU, "operator": "Exists", "effect": "NoSchedule"}]
+        if not node.node_selector:
+            placement["affinity"] = {"nodeAffinity": _node_affinity(group)}
+    return _pod(config, node, container, placement)
+
+
+def _node_affinity(group: NodeGroup) -> Document:
+    def term(accelerator: str) -> Document:
+        values = _PRODUCTS[accelerator]
+        return {"matchExpressions": [{"key": _PRODUCT_LABEL, "operator": "In", "values": values}]}
+
+    wanted = group.pool.accelerator
+    if wanted is None:
+        return {
+            "preferredDuringSchedulingIgnoredDuringExecution": [
+                {"weight": 100 - 30 * rank, "preference": term(accelerator)}
+                for rank, accelerator in enumerate(_PREFERRED[group.pool.role])
+            ]
+        }
+    if wanted not in _PRODUCTS:
+        raise SetupError(
+            f"pools.{group.pool_name}: which nodes have {wanted} is not known; "
+            f"set deploy.pools.{group.pool_name}.node_selector"
+        )
+    return {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term(wanted)]}}
+
+
+def _container(config: Config, name: str, cpus: int, memory_gib: int, gpus: int) -> Document:
+    deploy = config.deploy
+    plain = node_environment(config) | {"RAY_START_ULIMIT_OPEN_FILES": str(deploy.open_files_limit)}
+    if not gpus:
+        # NVIDIA's images otherwise see every GPU of the node.
+        plain["NVIDIA_VISIBLE_DEVICES"] = "void"
+    optional = {HUB_TOKEN: True, CLUSTER_SECRET: True} | dict.fromkeys(key_variables(config), False)
+    requests: Document = {"cpu": cpus, "memory": f"{memory_gib}Gi"} | ({_GPU: gpus} if gpus else {})
+    return {
+        "name": name,
+        "image": deploy.image,
+        "env": [
+            # Kubernetes would expand $(NAME).
+            *({"name": key, "value": value.replace("$", "$$")} for key, value in plain.items()),
+            *(
+                {"name": key, "valueFrom": secret_variable(deploy, key, optional=is_optional)}
+                for key, is_optional in optional.items()
+            ),
+        ],
+        "ports": [
+            {"name": "serve", "containerPort": config.router.port},
+            {"name": "metrics", "containerPort": RAY_METRICS_PORT},
+        ],
+        "resources": {"requests": requests, "limits": requests},
+        "startupProbe": _probe("/api/healthz", _AGENT_PORT, failures=120),
+        # Ten minutes, which is also how long a worker waits for a head that is being replaced.
+        "livenessProbe": _probe("/api/healthz", _AGENT_PORT, failures=120),
+    }
+
+
+def _probe(path: str, port: int, *, failures: int) -> Document:
+    return {
+        "httpGet": {"path": path, "port": port},
+        "periodSeconds": 5,
+        "timeoutSeconds": 5,
+        "failureThreshold": failures,
+    }
+
+
+def _pod(config: Config, node: NodeSettings, container: Document, placement: Document) -> Document:
+    deploy = config.deploy
+    # A container's own 64 MiB would hold neither Ray's object store nor UCX's and NCCL's buffers.
+    volumes: dict[str, Document] = {
+        "/dev/shm": {"name": "shared-mem", "emptyDir": {"medium": "Memory"}}
+    }
+    if config.tls:
+        secret = deploy.kubernetes.tls_secret or f"{deploy.name}-tls"
+        volumes[TLS_FOLDER] = {"name": "baton-tls", "secret": {"secretName": secret}}
+    for number, (folder, claim) in enumerate(deploy.kubernetes.volume_claims.items()):
+        volumes[folder] = {"name": f"claim-{number}", "persistentVolumeClaim": {"claimName": claim}}
+    mounts = [{"name": volume["name"], "mountPath": folder} for folder, volume in volumes.items()]
+    spec = {"containers": [container | {"volumeMounts": mounts}], "volumes": [*volumes.values()]}
+    selector = {"nodeSelector": node.node_selector} if node.node_selector else {}
+    overrides = dict(node.overrides)
+    # A list would be replaced whole, and nobody wants to write Ray's container out again.
+    changes = overrides.pop("container", None) or {}
+    if not isinstance(changes, dict):
+        raise SetupError("overrides.container must be a mapping of a container's fields")
+    spec["containers"] = [merged(spec["containers"][0], changes)]
+    return {
+        "metadata": {"labels": cluster_labels(deploy)},
+        "spec": merged(spec | selector | placement, overrides),
+    }

@@ -1,0 +1,62 @@
+"""Refuses GPUs that the model's weights alone would overfill, before any node is paid for."""
+
+import math
+from fnmatch import fnmatch
+from pathlib import Path
+
+from huggingface_hub import model_info
+
+from cluster.config import Config
+from cluster.render.groups import NodeGroup
+from protocol.errors import SetupError
+from protocol.model import WEIGHT_FILES, read_model_json
+
+_HUB_TIMEOUT_S = 5
+_GIB = 1 << 30
+# By Ray's names. Where cards of one name differ, the largest.
+_GPU_GIB = {
+    "L4": 24,
+    "A10G": 24,
+    "L40S": 48,
+    "A100-40G": 40,
+    "A100-80G": 80,
+    "A100": 80,
+    "H100": 94,
+    "H200": 141,
+    "B200": 192,
+}
+
+
+def weight_bytes(config: Config) -> int | None:
+    """On a GPU, where float32 is halved. None if neither a folder here nor the hub tells."""
+    try:
+        if (folder := Path(config.model).expanduser()).is_dir():
+            sizes = {path.name: path.stat().st_size for path in folder.glob("*.safetensors")}
+            described = read_model_json(folder / "config.json")
+            is_float32 = "float32" in (described.get("dtype"), described.get("torch_dtype"))
+        else:
+            info = model_info(
+                config.model, revision=config.revision, files_metadata=True, timeout=_HUB_TIMEOUT_S
+            )
+            sizes = {file.rfilename: file.size or 0 for file in info.siblings or []}
+            counts = info.safetensors.parameters if info.safetensors else {}
+            is_float32 = 2 * counts.get("F32", 0) > sum(counts.values())
+    except Exception:  # the hub's client passes on those of its HTTP library
+        return None
+    total = sum(size for name, size in sizes.items() if fnmatch(name, WEIGHT_FILES[0]))
+    return (total // 2 if is_float32 else total) or None
+
+
+def check_weights_fit(
+    config: Config, group: NodeGroup, accelerator: str | None, size_bytes: int | None
+) -> None:
+    is_simulated = (group.pool.engine or config.engine) == "sim"
+    gpu_gib = _GPU_GIB.get(accelerator or "", math.inf)
+    if not size_bytes or is_simulated or not group.worker_gpus:
+        return
+    if size_bytes >= group.worker_gpus * gpu_gib * _GIB:
+        raise SetupError(
+            f"pools.{group.pool_name}: the weights take {size_bytes / _GIB:.0f} GiB, which "
+            f"{group.worker_gpus:g} {accelerator} cannot hold: choose a larger accelerator, "
+            "or raise tensor_parallel"
+        )

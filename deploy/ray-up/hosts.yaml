@@ -1,0 +1,88 @@
+# From deploy/examples/hosts.yaml.
+# Made by `baton render ray-up`. Change Baton's configuration, and not this file.
+#   start:   ray up -y FILE
+#   update:  ray up -y --no-restart FILE && ray exec FILE 'bash ~/baton-node/deploy.sh'
+#   stop:    ray down -y FILE
+cluster_name: baton
+provider:
+  type: local
+  head_ip: '10.0.0.10'
+  worker_ips:
+  - '10.0.0.11'
+  - '10.0.0.12'
+  - '10.0.0.21'
+max_workers: 3
+auth:
+  ssh_user: ubuntu
+  ssh_private_key: ~/.ssh/id_ed25519
+file_mounts:
+  ~/baton-node/baton_serve-0.1.0-py3-none-any.whl: ~/baton_serve-0.1.0-py3-none-any.whl
+rsync_exclude:
+- __pycache__
+- .git
+initialization_commands: []
+setup_commands:
+- mkdir -p ~/baton-node && chmod 700 ~/baton-node
+- |
+  cat > ~/baton-node/env.sh <<'END'
+  export RAY_SERVE_THROUGHPUT_OPTIMIZED=1
+  export RAY_SERVE_ENABLE_HA_PROXY=1
+  export RAY_SERVE_HAPROXY_MAXCONN=21778
+  export RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S=86400
+  export RAY_SERVE_PORT_QUARANTINE_S=150
+  export RAY_SERVE_HAPROXY_TIMEOUT_CLIENT_S=86400
+  export RAY_AUTH_MODE=token
+  export RAY_USAGE_STATS_ENABLED=0
+  export RAY_USAGE_STATS_REPORT_URL=nowhere
+  export HF_HUB_DISABLE_TELEMETRY=1
+  export RAY_enable_worker_prestart=0
+  export UCX_CUDA_IPC_ENABLE_GET_ZCOPY=on
+  export UCX_NET_DEVICES=mlx5_0:1
+  export PATH=~/baton-node/venv/bin:"$PATH"
+  END
+- cd ~/baton-node && . ./env.sh && (test -e venv/bin/pip || python3 -m venv venv)
+- cd ~/baton-node && . ./env.sh && venv/bin/python -m pip install --quiet ray==2.61.0 ./baton_serve-0.1.0-py3-none-any.whl
+- cd ~/baton-node && . ./env.sh && venv/bin/python -m pip install --quiet --force-reinstall --no-deps ./baton_serve-0.1.0-py3-none-any.whl
+- grep -qs baton-node/env.sh ~/.bashrc || printf '\n%s\n' '. ~/baton-node/env.sh' >> ~/.bashrc
+head_setup_commands:
+- |
+  cat > ~/baton-node/baton.yaml <<'END'
+  model: /mnt/models/Llama-3.1-8B-Instruct
+  served_name: llama
+  engine: builtin
+  router:
+    host: '0.0.0.0'
+  pools:
+    prefill:
+      role: prefill
+      min_replicas: 2
+      max_replicas: 8
+      labels:
+        baton/pool: prefill
+      gpus_per_worker: 1
+    decode:
+      role: decode
+      min_replicas: 2
+      max_replicas: 8
+      labels:
+        baton/pool: decode
+      gpus_per_worker: 1
+  END
+- |
+  cat > ~/baton-node/deploy.sh <<'END'
+  cd ~/baton-node && . ./env.sh && baton serve -c baton.yaml --address auto --wait 900
+  END
+worker_setup_commands: []
+head_start_ray_commands:
+- cd ~/baton-node && . ./env.sh && ray stop
+- cd ~/baton-node && . ./env.sh && ulimit -n 65536 && ray start --object-store-memory=268435456 --head --port=6379 --disable-usage-stats --autoscaling-config=~/ray_bootstrap_config.yaml --node-ip-address=10.0.0.10
+- bash ~/baton-node/deploy.sh
+worker_start_ray_commands:
+- cd ~/baton-node && . ./env.sh && ray stop
+- |-
+  cd ~/baton-node && . ./env.sh && ulimit -n 65536 && case "$RAY_CLOUD_INSTANCE_ID" in
+    10.0.0.11) ray start --object-store-memory=268435456 --address=10.0.0.10:6379 --node-ip-address=10.0.0.11 --labels=baton/pool=prefill --num-gpus=4 ;;
+    10.0.0.12) ray start --object-store-memory=268435456 --address=10.0.0.10:6379 --node-ip-address=10.0.0.12 --labels=baton/pool=prefill --num-gpus=4 ;;
+    10.0.0.21) ray start --object-store-memory=268435456 --address=10.0.0.10:6379 --node-ip-address=10.0.0.21 --labels=baton/pool=decode --num-gpus=8 ;;
+    *) echo "this host is in no pool, or the autoscaler is not v2" >&2; exit 1 ;;
+  esac

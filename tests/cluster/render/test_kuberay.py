@@ -1,0 +1,123 @@
+import shlex
+
+import pytest
+import yaml
+from ray.autoscaler._private.kuberay.autoscaling_config import (
+    _derive_autoscaling_config_from_ray_cr,
+)
+from ray.serve.schema import ServeDeploySchema
+
+from cluster.config_file import parse_config
+from protocol.errors import SetupError
+from tests.cluster.render.launching import kubernetes_objects
+
+POOLS = {
+    "prefill": {"accelerator": "H100", "tensor_parallel": 4, "max_replicas": 3},
+    "Long_Decode": {"role": "decode", "min_replicas": 2, "max_replicas": 5},
+}
+
+
+def pods_of(service):
+    cluster = service["spec"]["rayClusterConfig"]
+    return [each["template"] for each in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"])]
+
+
+def application_of(service):
+    document = yaml.safe_load(service["spec"]["serveConfigV2"])
+    ServeDeploySchema.model_validate(document)
+    return parse_config(document["applications"][0]["args"])
+
+
+def test_rays_autoscaler_finds_a_group_for_each_pool():
+    config = {"pools": POOLS, "deploy": {"pools": {"Long_Decode": {"gpus": 2}}}}
+    service, _ = kubernetes_objects(config)
+    spec = service["spec"]["rayClusterConfig"]
+    cluster = {"metadata": {"name": "baton", "namespace": "default"}, "spec": spec}
+    types = _derive_autoscaling_config_from_ray_cr(cluster)["available_node_types"].values()
+    found = {}
+    for name, pool in application_of(service).pools.items():
+        (kind,) = [each for each in types if each["labels"] == pool.labels]
+        accelerators = [key for key in kind["resources"] if key.startswith("accelerator")]
+        found[name] = (kind["min_workers"], kind["max_workers"], kind["resources"]["GPU"])
+        assert accelerators == [f"accelerator_type:{each}" for each in [pool.accelerator] if each]
+    assert found == {"prefill": (1, 4, 4), "Long_Decode": (1, 4, 2)}
+    (prefill,) = [each for each in spec["workerGroupSpecs"] if each["groupName"] == "prefill"]
+    # As the pod's shell reads it.
+    assert shlex.split(prefill["rayStartParams"]["resources"]) == ['{"accelerator_type:H100": 1}']
+
+
+def test_every_pod_has_probes_shared_memory_and_the_secrets():
+    config = {
+        "router": {"port": 9000},
+        "tenants": [{"name": "a", "api_key_env": "KEY_A"}],
+        "tls": {"cert_file": "a", "key_file": "b", "ca_file": "c"},
+    }
+    service, _ = kubernetes_objects(config)
+    key_file = application_of(service).tls.key_file
+    for pod in pods_of(service):
+        (container,) = pod["spec"]["containers"]
+        volumes = {volume.pop("name"): volume for volume in pod["spec"]["volumes"]}
+        mounted = {each["mountPath"]: volumes[each["name"]] for each in container["volumeMounts"]}
+        assert mounted == {
+            "/dev/shm": {"emptyDir": {"medium": "Memory"}},
+            key_file.removesuffix("/tls.key"): {"secret": {"secretName": "baton-tls"}},
+        }
+        env = {each["name"]: each for each in container["env"]}
+        assert env["RAY_SERVE_ENABLE_HA_PROXY"]["value"] == "1"
+        assert env["KEY_A"]["valueFrom"]["secretKeyRef"]["optional"] is False
+        assert {"name": "serve", "containerPort": 9000} in container["ports"]
+        assert container["livenessProbe"]["httpGet"]["path"] == "/api/healthz"
+    ports = [pod["spec"]["containers"][0]["readinessProbe"]["httpGet"] for pod in pods_of(service)]
+    assert [each["port"] for each in ports] == [52365, 9000, 9000]
+
+
+def test_the_network_policy_opens_only_named_ports_to_others():
+    settings = {"client_namespaces": ["apps"], "monitoring_namespace": "watch"}
+    service, policy = kubernetes_objects({"deploy": {"kubernetes": settings}})
+    own = policy["spec"]["podSelector"]
+    assert all(pod["metadata"]["labels"] == own["matchLabels"] for pod in pods_of(service))
+    within, *others = policy["spec"]["ingress"]
+    assert within == {"from": [{"podSelector": own}]}
+    opened = {}
+    for rule in others:
+        for peer in rule["from"]:
+            selector = peer.get("podSelector") or peer["namespaceSelector"]
+            (name,) = selector["matchLabels"].values()
+            opened[name] = {each["port"] for each in rule["ports"]}
+    assert opened == {"apps": {8000}, "kuberay-operator": {8000, 8265}, "watch": {8000, 8080}}
+
+
+def test_fault_tolerance_is_on_only_with_a_redis():
+    def options(settings):
+        service, _ = kubernetes_objects({"deploy": {"kubernetes": settings}})
+        return service["spec"]["rayClusterConfig"].get("gcsFaultToleranceOptions")
+
+    assert options({}) is None
+    chosen = options({"redis_address": "redis:6379", "secret": "mine"})
+    assert chosen["redisAddress"] == "redis:6379"
+    assert chosen["redisPassword"]["valueFrom"]["secretKeyRef"]["name"] == "mine"
+
+
+def test_overrides_reach_the_pod_and_its_container():
+    changes = {"hostNetwork": True, "container": {"resources": {"limits": {"rdma/ib": 1}}}}
+    node = {"node_selector": {"pool": "fast"}, "overrides": changes}
+    service, _ = kubernetes_objects({"deploy": {"pools": {"decode": node}}})
+    (spec,) = [pod["spec"] for pod in pods_of(service) if "nodeSelector" in pod["spec"]]
+    assert (spec["hostNetwork"], "affinity" in spec, "container" in spec) == (True, False, False)
+    assert {"rdma/ib", "nvidia.com/gpu"} < set(spec["containers"][0]["resources"]["limits"])
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"deploy": {"image": None}}, "set deploy.image"),
+        ({"model": "/models/a"}, "the pods will not have /models/a"),
+        ({"pools": {"decode": {"accelerator": "X1"}}}, "set deploy.pools.decode.node_selector"),
+        ({"pools": POOLS, "deploy": {"pools": {"prefill": {"gpus": 2}}}}, "its pods has 2"),
+        ({"pools": POOLS, "autoscaling": {"max_gpus": 8}}, "max_replicas needs 12 GPUs"),
+        ({"deploy": {"kubernetes": {"redis_address": "redis://:pw@a"}}}, "no password"),
+    ],
+)
+def test_what_could_not_run_is_refused(config, message):
+    with pytest.raises(SetupError, match=message):
+        kubernetes_objects(config)
