@@ -1,6 +1,5 @@
 """The shell commands with which `ray up` sets a node up and starts it."""
 
-import ipaddress
 import shlex
 
 import msgspec
@@ -80,6 +79,9 @@ def _initialization(deploy: DeploySettings) -> list[str]:
 
 def _environment_script(config: Config, shipment: Shipment) -> str:
     lines = [f"{name}={shlex.quote(value)}" for name, value in node_environment(config).items()]
+    if config.deploy.provider == "hosts":
+        # The second version takes a listed head for a worker that has ended, and starts no more.
+        lines.append("RAY_enable_autoscaler_v2=0")
     if shipment.has(HUB_TOKEN_FILE):
         lines.append(f"HF_TOKEN_PATH={NODE_FOLDER}/{HUB_TOKEN_FILE}")
     if not config.deploy.image:
@@ -119,16 +121,16 @@ def _enter_with_secrets(shipment: Shipment) -> str:
 
 
 def _start_by_host(start: str, head: str, groups: list[NodeGroup]) -> str:
-    """Ray gives all listed hosts one command, and tells each which of them it is."""
+    """Ray gives all listed hosts one command, so each finds its pool by its own address."""
     hosts = [host for group in groups for host in group.node.hosts if host != head]
-    cases = [f"  {host}) {start} {' '.join(_host_flags(host, groups))} ;;" for host in hosts]
-    unknown = '  *) echo "this host is in no pool, or the autoscaler is not v2" >&2; exit 1 ;;'
-    return "\n".join(['case "$RAY_CLOUD_INSTANCE_ID" in', *cases, unknown, "esac"])
+    cases = [f'  *" {host} "*) {start} {" ".join(_host_flags(host, groups))} ;;' for host in hosts]
+    unknown = '  *) echo "no pool lists an address of this host" >&2; exit 1 ;;'
+    return "\n".join(['case " $(hostname -I) " in', *cases, unknown, "esac"])
 
 
 def _host_flags(host: str, groups: list[NodeGroup]) -> list[str]:
     # Ray would take the address of the default route, which may be the public one.
-    flags = [f"--node-ip-address={host}"] if _is_address(host) else []
+    flags = [f"--node-ip-address={host}"]
     for group in groups:
         if host in group.node.hosts:
             labels = ",".join(f"{key}={value}" for key, value in group.pool.labels.items())
@@ -136,14 +138,6 @@ def _host_flags(host: str, groups: list[NodeGroup]) -> list[str]:
             if group.node.gpus is not None:
                 flags.append(f"--num-gpus={group.node.gpus}")
     return flags
-
-
-def _is_address(host: str) -> bool:
-    try:
-        ipaddress.ip_address(host)
-    except ValueError:
-        return False
-    return True
 
 
 def _write(name: str, text: str) -> str:

@@ -2,7 +2,7 @@
 
 import ipaddress
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -15,7 +15,7 @@ VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 # Short enough for the names that GCP and KubeRay make from it.
 _CLUSTER_NAME = re.compile(r"[a-z]([a-z0-9-]{0,28}[a-z0-9])?")
 # Ray puts these into shell commands as they are.
-_HOST = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*")
+_USER = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*")
 _IMAGE = re.compile(r"[A-Za-z0-9][A-Za-z0-9._:/@-]*")
 _FOLDER = re.compile(r"(/[\w.+@-]+)+/?")
 _VERSION = re.compile(r"\d+\.\d+\.\d+\w*")
@@ -26,6 +26,14 @@ def _require(pattern: re.Pattern[str], values: Iterable[str | None], rule: str) 
     for value in values:
         if value is not None and not pattern.fullmatch(value):
             raise ValueError(f"{rule}, not {value!r}")
+
+
+def _require_parsed(parse: Callable[[str], object], values: Iterable[str], rule: str) -> None:
+    for value in values:
+        try:
+            parse(value)
+        except ValueError:
+            raise ValueError(f"{rule}, not {value!r}") from None
 
 
 class NodeSettings(Settings, frozen=True):
@@ -45,7 +53,7 @@ class NodeSettings(Settings, frozen=True):
     overrides: dict[str, Any] = msgspec.field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        _require(_HOST, self.hosts, "hosts takes IPv4 addresses and host names")
+        _require_parsed(ipaddress.IPv4Address, self.hosts, "hosts takes IPv4 addresses")
 
 
 class KubernetesSettings(Settings, frozen=True):
@@ -104,15 +112,11 @@ class DeploySettings(Settings, frozen=True):
     def __post_init__(self) -> None:
         _require(_CLUSTER_NAME, [self.name], "name takes up to 30 of a-z, 0-9 and -")
         _require(_IMAGE, [self.image], "image takes a container image's name")
-        _require(_HOST, [self.ssh_user], "ssh_user takes a user's name")
+        _require(_USER, [self.ssh_user], "ssh_user takes a user's name")
         _require(_VERSION, [self.ray_version], "ray_version takes a version such as 2.55.1")
         _require(VARIABLE, self.env, "the keys of env are names of variables")
         _require(_FOLDER, self.shared_paths, "shared_paths takes absolute paths with no spaces")
-        for cidr in self.api_cidrs:
-            try:
-                ipaddress.IPv4Network(cidr)
-            except ValueError:
-                raise ValueError(f"api_cidrs takes ranges like 10.0.0.0/8, not {cidr!r}") from None
+        _require_parsed(ipaddress.IPv4Network, self.api_cidrs, "api_cidrs takes IPv4 ranges")
         if self.image and self.package:
             raise ValueError("give either image or package, not both")
         if len(self.head.hosts) > 1:

@@ -70,8 +70,10 @@ def configuration(head, prefill, decode):
             "secrets_file": "secrets.env",
             "open_files_limit": 8192,
             "head": {"hosts": [head.address]},
-            # One by address and one by name.
-            "pools": {"prefill": {"hosts": [prefill.address]}, "decode": {"hosts": [decode.name]}},
+            "pools": {
+                "prefill": {"hosts": [prefill.address]},
+                "decode": {"hosts": [decode.address]},
+            },
         },
     }
 

@@ -29,7 +29,7 @@ pytestmark = pytest.mark.usefixtures("home")
 HOSTS = {
     "ssh_key": "key",
     "head": {"hosts": ["10.0.0.1"]},
-    "pools": {"prefill": {"hosts": ["10.0.0.1", "a.lan"]}, "decode": {"hosts": ["10.0.0.3"]}},
+    "pools": {"prefill": {"hosts": ["10.0.0.1", "10.0.0.11"]}, "decode": {"hosts": ["10.0.0.3"]}},
 }
 TENANTS = [{"name": "a", "api_key_env": "KEY_A"}]
 HOSTILE = 'it\'s $(touch made) `touch made` "quoted" \\ END'
@@ -96,18 +96,20 @@ def test_overrides_are_merged_into_the_clouds_own_settings():
 
 def test_each_listed_host_starts_ray_with_its_pools_label(tmp_path):
     document = launcher(with_pool(HOSTS, node={"gpus": 2}, open_files_limit=1024))
-    assert sorted(document["provider"]["worker_ips"]) == ["10.0.0.3", "a.lan"]
-    write_program(write_node_files(document, tmp_path) / "venv/bin/ray", "echo")
+    assert sorted(document["provider"]["worker_ips"]) == ["10.0.0.11", "10.0.0.3"]
+    programs = write_node_files(document, tmp_path) / "venv/bin"
+    write_program(programs / "ray", "echo")
 
     def flags(kind, host):
         command = document[f"{kind}_start_ray_commands"][1]
-        return set(run_on_node(command, tmp_path, RAY_CLOUD_INSTANCE_ID=host).split())
+        write_program(programs / "hostname", "echo", "172.17.0.1", host)
+        return set(run_on_node(command, tmp_path).split())
 
     assert {"--head", "--labels=baton/pool=prefill"} < flags("head", "10.0.0.1")
-    assert {"--address=10.0.0.1:6379", "--labels=baton/pool=prefill"} < flags("worker", "a.lan")
+    assert {"--address=10.0.0.1:6379", "--labels=baton/pool=prefill"} < flags("worker", "10.0.0.11")
     assert {"--labels=baton/pool=decode", "--num-gpus=2"} < flags("worker", "10.0.0.3")
-    with pytest.raises(AssertionError, match="in no pool"):
-        flags("worker", "10.0.0.4")
+    with pytest.raises(AssertionError, match="no pool lists"):
+        flags("worker", "10.0.0.30")
 
 
 def test_the_operators_text_reaches_the_node_as_text(tmp_path):
@@ -219,7 +221,7 @@ def test_rays_token_is_copied_where_ray_up_would_not(home):
         (with_pool(AWS, {"max_replicas": 3}, {"max_nodes": 2}), "take 3 nodes"),
         (with_pool(HOSTS, {"max_replicas": 3}, {"gpus": 2}), "take 2 hosts"),
         (with_pool(HOSTS, node={"hosts": []}), "no host can hold pools.decode"),
-        (with_pool(HOSTS, node={"hosts": ["a.lan"]}), "a.lan is in .* and again in"),
+        (with_pool(HOSTS, node={"hosts": ["10.0.0.11"]}), "10.0.0.11 is in .* and again in"),
         (with_pool(HOSTS, node={"hosts": ["a; reboot"]}), "hosts takes"),
         (with_pool(HOSTS, ssh_key=None), "set deploy.ssh_key"),
         (with_pool(HOSTS | AWS), "hosts are listed"),
