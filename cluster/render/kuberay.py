@@ -24,6 +24,7 @@ from cluster.render.settings import DeploySettings
 from cluster.render.weights import check_weights_fit
 from cluster.serve_config import serve_config
 from protocol.errors import SetupError
+from router.own_port import PORTS_TRIED
 
 _HEADING = [
     "Made by `baton render kuberay`, for `kubectl apply -f FILE` with KubeRay 1.5.1 or later.",
@@ -139,7 +140,11 @@ def _network_policy(config: Config) -> Document:
 
 
 def _metrics_ports(config: Config) -> Document:
-    return _ports(config.router.port, RAY_METRICS_PORT)
+    """The API's port lists the routers, each of which is then scraped on a port of its own."""
+    if not (first := config.telemetry.metrics_port):
+        raise SetupError("telemetry.metrics_port is 0, so the NetworkPolicy cannot name it")
+    own = {"protocol": "TCP", "port": first, "endPort": min(first + PORTS_TRIED - 1, 65535)}
+    return {"ports": [*_ports(config.router.port, RAY_METRICS_PORT)["ports"], own]}
 
 
 def _ports(*numbers: int) -> Document:

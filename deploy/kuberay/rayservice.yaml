@@ -504,3 +504,6 @@ spec:
       port: 8000
     - protocol: TCP
       port: 8080
+    - protocol: TCP
+      port: 9470
+      endPort: 9499

@@ -38,6 +38,7 @@ setup_commands:
   export RAY_enable_worker_prestart=0
   export UCX_CUDA_IPC_ENABLE_GET_ZCOPY=on
   export UCX_NET_DEVICES=mlx5_0:1
+  export RAY_enable_autoscaler_v2=0
   export PATH=~/baton-node/venv/bin:"$PATH"
   END
 - cd ~/baton-node && . ./env.sh && (test -e venv/bin/pip || python3 -m venv venv)
@@ -80,9 +81,9 @@ head_start_ray_commands:
 worker_start_ray_commands:
 - cd ~/baton-node && . ./env.sh && ray stop
 - |-
-  cd ~/baton-node && . ./env.sh && ulimit -n 65536 && case "$RAY_CLOUD_INSTANCE_ID" in
-    10.0.0.11) ray start --object-store-memory=268435456 --address=10.0.0.10:6379 --node-ip-address=10.0.0.11 --labels=baton/pool=prefill --num-gpus=4 ;;
-    10.0.0.12) ray start --object-store-memory=268435456 --address=10.0.0.10:6379 --node-ip-address=10.0.0.12 --labels=baton/pool=prefill --num-gpus=4 ;;
-    10.0.0.21) ray start --object-store-memory=268435456 --address=10.0.0.10:6379 --node-ip-address=10.0.0.21 --labels=baton/pool=decode --num-gpus=8 ;;
-    *) echo "this host is in no pool, or the autoscaler is not v2" >&2; exit 1 ;;
+  cd ~/baton-node && . ./env.sh && ulimit -n 65536 && case " $(hostname -I) " in
+    *" 10.0.0.11 "*) ray start --object-store-memory=268435456 --address=10.0.0.10:6379 --node-ip-address=10.0.0.11 --labels=baton/pool=prefill --num-gpus=4 ;;
+    *" 10.0.0.12 "*) ray start --object-store-memory=268435456 --address=10.0.0.10:6379 --node-ip-address=10.0.0.12 --labels=baton/pool=prefill --num-gpus=4 ;;
+    *" 10.0.0.21 "*) ray start --object-store-memory=268435456 --address=10.0.0.10:6379 --node-ip-address=10.0.0.21 --labels=baton/pool=decode --num-gpus=8 ;;
+    *) echo "no pool lists an address of this host" >&2; exit 1 ;;
   esac

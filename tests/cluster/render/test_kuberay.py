@@ -83,8 +83,16 @@ def test_the_network_policy_opens_only_named_ports_to_others():
         for peer in rule["from"]:
             selector = peer.get("podSelector") or peer["namespaceSelector"]
             (name,) = selector["matchLabels"].values()
-            opened[name] = {each["port"] for each in rule["ports"]}
-    assert opened == {"apps": {8000}, "kuberay-operator": {8000, 8265}, "watch": {8000, 8080}}
+            opened[name] = {
+                port
+                for each in rule["ports"]
+                for port in range(each["port"], each.get("endPort", each["port"]) + 1)
+            }
+    assert opened == {
+        "apps": {8000},
+        "kuberay-operator": {8000, 8265},
+        "watch": {8000, 8080, *range(9470, 9500)},
+    }
 
 
 def test_fault_tolerance_is_on_only_with_a_redis():
