@@ -24,10 +24,11 @@ from tests.support.waiting import wait_until
 
 pytestmark = [pytest.mark.slow, pytest.mark.isolated, pytest.mark.timeout(1200)]
 
+# Only a node type of the file can have given a node this label.
 _NODE_TYPES = """
 import json, ray
 ray.init(address="auto", logging_level="ERROR", log_to_driver=False)
-nodes = [node["Labels"].get("ray.io/node-group") for node in ray.nodes() if node["Alive"]]
+nodes = [node["Labels"].get("baton/pool") for node in ray.nodes() if node["Alive"]]
 print(json.dumps(sorted(filter(None, nodes))))
 """
 
