@@ -48,6 +48,10 @@ async def _get(session: aiohttp.ClientSession, url: str, expected_key: str) -> J
                 return answer
     except (aiohttp.ContentTypeError, ValueError):
         pass
+    except aiohttp.ClientSSLError as error:
+        cause = str(error)
+    except aiohttp.ClientConnectorError:
+        cause = "nothing answers there; start the cluster, or give --url"
     except (aiohttp.ClientError, TimeoutError) as error:
         cause = str(error) or f"no answer in {_TIMEOUT_S} s"
     raise SetupError(f"cannot get {url}: {cause}")

@@ -21,6 +21,7 @@ _FLAGS = [
     # The sandbox does not start as root, and the only page is our own.
     "--no-sandbox",
     "--disable-gpu",
+    "--hide-scrollbars",
     "--disable-dev-shm-usage",
     "--disable-background-networking",
     "--no-proxy-server",

@@ -12,7 +12,7 @@ from cluster.status.source import Source
 from protocol.errors import SetupError
 from router.control_plane import Decision, PoolTarget, Scaling
 from tests.support.api_stack import key_of
-from tests.support.cluster import BATON
+from tests.support.cluster import BATON, free_port
 from tests.support.observed import TENANTS, ObservedStack, two_routers
 
 MISSING = "2 replicas wait for a node with an H200 [/bold] \x1b[2J"
@@ -49,6 +49,7 @@ async def test_each_way_to_fail_is_one_line_that_says_what_to_do(word_model):
             (stack.url, "two words", "OPENAI_API_KEY has a space"),
             (f"{stack.url}/elsewhere", "", "HTTP 404"),
             (stack.url.replace("//", "//me:word@"), "", "cannot hold a password"),
+            (f"127.0.0.1:{free_port()}", "", "nothing answers there"),
             ("ftp://127.0.0.1", "", "not an http or https URL"),
         ]:
             with pytest.raises(SetupError, match=cause):
