@@ -15,7 +15,7 @@ from cluster.traffic.summary import summarise
 from cluster.traffic.traffic import Load, Traffic
 
 # Dynamo's default is 1.
-WEIGHTS = (1, 4, 16, 64, 256)
+WEIGHTS = (1, 8, 64, 512)
 LATENCIES = ("ttft_mean_ms", "ttft_p99_ms", "tpot_mean_ms", "tpot_p99_ms")
 CASES = {
     "kv": {},

@@ -81,8 +81,7 @@ def read_yaml(path: Path) -> object:
         documents = [each for each in yaml.load_all(data, _Loader) if each is not None]
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        hint = " (indent with spaces, not tabs)" if "'\\t'" in str(error.problem) else ""
-        raise SetupError(f"{path}{line}: {error.problem}{hint}") from None
+        raise SetupError(f"{path}{line}: {error.problem}{_hint(error, data)}") from None
     except yaml.reader.ReaderError as error:
         raise SetupError(f"{path} is not UTF-8 text, at byte {error.position}") from None
     except (RecursionError, ValueError, TypeError) as error:
@@ -90,6 +89,17 @@ def read_yaml(path: Path) -> object:
     if len(documents) > 1:
         raise SetupError(f"{path} holds {len(documents)} YAML documents, where one is expected")
     return documents[0] if documents else None
+
+
+def _hint(error: yaml.MarkedYAMLError, data: bytes) -> str:
+    """For what comes with text that is pasted from a page, and is hard to see."""
+    if "'\\t'" in str(error.problem):
+        return " (indent with spaces, not tabs)"
+    if "'`'" in str(error.problem) and b"```" in data:
+        return " (remove the ``` lines)"
+    before, found, _ = data.decode(errors="replace").partition("\N{NO-BREAK SPACE}")
+    line = before.count("\n") + 1
+    return f" (line {line} has a no-break space: type a plain one)" if found else ""
 
 
 class _Loader(yaml.SafeLoader):
@@ -121,7 +131,7 @@ def _convert(value: object, kind: inspect.Type, path: str) -> Any:
                 return _convert_section(value, option, path)
             case inspect.DictType() if isinstance(value, Mapping):
                 return {
-                    str(key): _convert(each, option.value_type, f"{path}{key}.")
+                    str(key): _convert_entry(each, option.value_type, f"{path}{key}.")
                     for key, each in value.items()
                 }
             case inspect.ListType() if isinstance(value, list):
@@ -135,6 +145,16 @@ def _convert(value: object, kind: inspect.Type, path: str) -> Any:
                 choices = ", ".join(map(str, option.values))
                 raise SetupError(f"{path[:-1]} is {value!r}, but must be one of: {choices}")
     return value
+
+
+def _convert_entry(value: object, kind: inspect.Type, path: str) -> Any:
+    """One value of a mapping whose keys are the user's own."""
+    if value is None and isinstance(kind, inspect.StructType):
+        value = {}
+    # YAML has already read `on` as true and `1.10` as 1.1, so what was typed is lost.
+    if isinstance(kind, inspect.StrType) and isinstance(value, bool | float):
+        raise SetupError(f"{path[:-1]} must be text: put its value in quotes")
+    return _convert(value, kind, path)
 
 
 def _convert_section(section: Mapping[Any, Any], kind: inspect.StructType, path: str) -> Any:

@@ -17,6 +17,8 @@ from router.text.detokenizer import Detokenizer
 from router.text.reply_parser import Part, ReplyParser
 from router.text.stop_strings import StopStrings
 
+_CLIENT_FAULTS = (408, 499)
+
 
 class Scored(NamedTuple):
     """A copy, as the worker's message would keep its whole frame in memory."""
@@ -108,6 +110,7 @@ class Reply:
                 await asyncio.sleep(0)
             if self._error is not None:
                 return
+            generation.job.may_be_refused = not generation.index
             self.dispatcher.submit(generation.job)
 
     async def read(self) -> list[Piece]:
@@ -132,13 +135,15 @@ class Reply:
             self.dispatcher.cancel(generation.job)
 
     def usage(self) -> Usage:
-        """So far. A prompt counts once, and only if a worker has computed it."""
+        """So far. A prompt counts once, if it gave a token or its client left a worker with it."""
+        was_left = self._error is None or self._error.status in _CLIENT_FAULTS
         usage = Usage()
         for generations in self._by_prompt:
-            if jobs := [each.job for each in generations if each.job.generated]:
-                usage.prompt_tokens += jobs[0].template.prompt_tokens
+            jobs = [each.job for each in generations if each.job.generated]
+            if jobs or (was_left and generations[0].job.was_started):
+                usage.prompt_tokens += generations[0].job.template.prompt_tokens
                 # Its other choices find in the cache what the first one had to compute.
-                usage.cached_tokens += min(job.cached_tokens for job in jobs)
+                usage.cached_tokens += min((job.cached_tokens for job in jobs), default=0)
             usage.completion_tokens += sum(each.tokens for each in generations)
             usage.reasoning_tokens += sum(each.reasoning_tokens for each in generations)
         return usage

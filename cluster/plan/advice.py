@@ -67,7 +67,7 @@ def describe(run: Run, layout: Layout, prices: Prices, name_link: bool) -> None:
         "decode": layout.workers("decode"),
         "profiles": {spec.pool_name: _profile_name(spec.engine) for spec in layout.pools()},
         "link_gb_per_s": layout.link_gb_per_s,
-        "usd_per_hour": round(usd_per_hour, 4),
+        "usd_per_hour": float(f"{usd_per_hour:.6g}"),
         "usd_per_million_tokens": usd_per_million(summary.total_tokens_per_s),
         "usd_per_million_output_tokens": usd_per_million(summary.output_tokens_per_s),
     } | run.details
@@ -80,7 +80,7 @@ def merit(run: Run) -> tuple[bool, float, float]:
         return False, summary.slo_attainment, summary.completed
     # Two digits, so that runs of one trace, which all carry it, are told apart by latency.
     value = float(f"{summary.goodput_rps / run.details['usd_per_hour']:.1e}")
-    mean_tokens = summary.output_tokens_per_s / summary.offered_rps
+    mean_tokens = summary.output_tokens_per_s * summary.slo_attainment / summary.goodput_rps
     latency_ms = (summary.ttft_ms.mean or 0) + (summary.tpot_ms.mean or 0) * mean_tokens
     return True, value, -latency_ms
 

@@ -21,6 +21,7 @@ _OBJECTIVES = 12
 # Below this share of the estimate, no rate is any use.
 _HOPELESS = 0.01
 _MOST_RUNS = 14
+_LEAST_CONCURRENCY = 0.01
 
 
 def find_goodput(
@@ -31,22 +32,11 @@ def find_goodput(
     near_rps: float | None = None,
 ) -> Run:
     """The run at that rate; if there is none, the last one tried."""
-    estimate_rps, life_s = estimate_capacity(layout, workload, unloaded)
-    # The cluster fills up for a request's life, and stays full until the last counted one ends.
-    warming = math.ceil(estimate_rps * life_s)
-    objective_s = layout.config.slo.first_token_s(unloaded.first_token_s(workload.prompt_tokens))
-    least = max(warming, _LEAST_COUNTED, math.ceil(estimate_rps * _OBJECTIVES * (objective_s or 0)))
-    counted = range(warming, warming + min(least, _MOST_COUNTED))
-
-    def run_at(rps: float) -> Run:
-        requests = workload.requests(counted.stop + 3 * warming, rps, counted)
-        outcomes = replay(layout, requests, unloaded=unloaded, policy=policy)
-        return Run.of("", outcomes, layout.config.slo.tpot_ms, rps)
-
+    estimate_rps, _ = estimate_capacity(layout, workload, unloaded)
     best: Run | None = None
     good_rps, bad_rps, rps = 0.0, math.inf, near_rps or estimate_rps
     for attempt in range(_MOST_RUNS):
-        run = run_at(rps)
+        run = steady_run(layout, workload, rps, unloaded, policy)
         attainment = run.summary.slo_attainment
         if attainment >= GOODPUT_ATTAINMENT:
             best, good_rps = run, rps
@@ -61,6 +51,28 @@ def find_goodput(
             factor = min(max((attainment / GOODPUT_ATTAINMENT) ** 0.5, 0.7), 1.1) ** (attempt + 1)
             rps *= max(factor, _PRECISION) if good_rps else min(factor, 1 / _PRECISION)
     return best or run
+
+
+def steady_run(
+    layout: Layout,
+    workload: Workload,
+    rps: float,
+    unloaded: UnloadedTimes,
+    policy: type[Placement] | None = None,
+) -> Run:
+    """The cluster fills up for a request's life, and stays full until the last counted one ends."""
+    estimate_rps, life_s = estimate_capacity(layout, workload, unloaded)
+    # Near capacity the counts do not follow the rate, so that runs compare request for request.
+    basis_rps = estimate_rps if 0.5 < rps / estimate_rps < 1.5 else rps
+    warming = min(math.ceil(basis_rps * life_s), _MOST_COUNTED)
+    objective_s = layout.config.slo.first_token_s(unloaded.first_token_s(workload.prompt_tokens))
+    least = max(warming, _LEAST_COUNTED, math.ceil(basis_rps * _OBJECTIVES * (objective_s or 0)))
+    counted = range(warming, warming + min(least, _MOST_COUNTED))
+    # Slower than this, requests never meet, and the time between them is simulated for nothing.
+    paced_rps = max(rps, _LEAST_CONCURRENCY / life_s)
+    requests = workload.requests(counted.stop + 3 * warming, paced_rps, counted)
+    outcomes = replay(layout, requests, unloaded=unloaded, policy=policy)
+    return Run.of("", outcomes, layout.config.slo.tpot_ms, rps)
 
 
 def estimate_capacity(

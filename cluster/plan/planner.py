@@ -12,7 +12,7 @@ from cluster.config import Config
 from cluster.hardware import available_host_bytes, usable_cores
 from cluster.plan.advice import Prices, conclude, describe, merit, scaling_notes, timing_notes
 from cluster.plan.fleet import DEFAULT_COLD_START_S, Elasticity
-from cluster.plan.goodput import find_goodput
+from cluster.plan.goodput import find_goodput, steady_run
 from cluster.plan.layout import Layout, UnloadedTimes
 from cluster.plan.replay import replay
 from cluster.plan.search import Family, counts_between, families
@@ -127,11 +127,17 @@ class _Runner:
         # Ctrl-C is for this process, which then ends the others.
         ignore = (signal.SIGINT, signal.SIG_IGN)
         with multiprocessing.get_context("spawn").Pool(processes, signal.signal, ignore) as pool:
+            # The pool would replace a process that died, and wait for its result for ever.
+            children = multiprocessing.active_children()
             pending = [pool.apply_async(self._simulate, (each,)) for each in layouts]
             for result in pending:
                 while not result.ready():
                     result.wait(_POLL_S)
                     progress.advance(0)
+                    if not all(child.is_alive() for child in children):
+                        raise SetupError(
+                            "a simulation was killed; the machine may be out of memory"
+                        )
                 progress.advance()
             return [result.get() for result in pending]
 
@@ -141,6 +147,10 @@ class _Runner:
         if load is None:
             assert isinstance(traffic.source, Workload)
             return find_goodput(layout, traffic.source, unloaded)
+        is_open_ended = isinstance(traffic.source, Workload) and not traffic.most_requests
+        if is_open_ended and load.rate_rps and not layout.is_elastic:
+            assert isinstance(traffic.source, Workload)
+            return steady_run(layout, traffic.source, load.rate_rps, unloaded)
         elasticity = Elasticity(self._question.cold_start_s) if layout.is_elastic else None
         outcomes = replay(
             layout,

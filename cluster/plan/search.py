@@ -60,7 +60,7 @@ class Family:
 def families(
     config: Config, gpus: int, profiles: Sequence[str], links_gb_per_s: Sequence[float]
 ) -> Iterator[Family]:
-    """Each role's pool is like the configuration's with the longest context, on each kind of GPU."""
+    """Each role has one pool, like its configured one with the longest context."""
 
     def pools(role: RoleName) -> list[PoolSettings]:
         own = [pool for pool in config.pools.values() if pool.role == role]

@@ -67,6 +67,8 @@ class Traffic:
             if load.rate_rps and self.sample[-1].at_s:
                 scale = load.rate_rps * self.sample[-1].at_s / len(self.sample)
             requests = [request.at(request.at_s / scale) for request in self.sample]
+            if load.rate_rps and not self.sample[-1].at_s:
+                requests = [each.at(at / load.rate_rps) for at, each in enumerate(requests)]
         if not load.concurrency and requests[-1].at_s > _LONGEST_RUN_S:
             raise SetupError(f"at {load} the requests would take over two weeks to arrive")
         return requests

@@ -7,7 +7,7 @@ from protocol.worker_pb2 import FEATURE_LARK, Grammar
 from router.api.bodies import ChatBody
 from router.api.catalog import Catalog
 from router.api.grammars import call_constraint, read_constraint
-from router.api.messages import for_template
+from router.api.messages import for_template, text_of
 from router.api.settings import ApiSettings
 from router.api.tools import ToolUse, read_tool_use
 from router.text.chat_template import Conversation
@@ -53,7 +53,7 @@ class ChatPrompts:
     def build(self, body: ChatBody, limit_tokens: int) -> ChatPrompt:
         use, constraint = read_tool_use(body), read_constraint(body)
         tokens, text = self._codec.encode_chat(self._conversation(body, use), limit_tokens)
-        shape = self._thought_shape(text)
+        shape = self._thought_shape(text, body)
         if use is not None and use.callable:
             tool_format = self._tool_format
             if use.required or constraint is not None:
@@ -70,7 +70,13 @@ class ChatPrompts:
                     code="unsupported_parameter",
                 )
             tools = {function.name: function.parameters for function in use.callable}
-            shape = replace(shape, tool_format=tool_format, tools=tools, one_call=use.one_call)
+            shape = replace(
+                shape,
+                tool_format=tool_format,
+                tools=tools,
+                one_call=use.one_call,
+                excluded=use.excluded,
+            )
         grammar = None
         if constraint is not None:
             is_schema = isinstance(constraint.rule, dict)
@@ -86,10 +92,14 @@ class ChatPrompts:
         param = constraint.param if constraint else None
         return ChatPrompt(tokens, shape if is_parsed else None, grammar, param)
 
-    def _thought_shape(self, prompt_text: str) -> ReplyShape:
+    def _thought_shape(self, prompt_text: str, body: ChatBody) -> ReplyShape:
         tags = self._thought_tags
         if tags is None:
             return ReplyShape()
+        if body.continue_final_message:
+            _, opener, rest = text_of(body.messages[-1].content).rpartition(tags.opener)
+            if opener and tags.closer not in rest:
+                return ReplyShape(tags, starts_in_thought=True)
         ending = prompt_text[-100:].rstrip()
         # A template turns reasoning off by writing an empty thought.
         if ending.endswith(tags.closer):

@@ -14,6 +14,7 @@ from router.api.tools import ToolUse, moved_schema
 from router.text.dialects import ThoughtTags
 
 MAX_GRAMMAR_BYTES = 512 << 10
+_LENIENT = {"x-guidance": {"lenient": True}}
 _REGEX_SYNTAX = re.compile(r"[\\.+*?()|\[\]{}^$]")
 
 
@@ -23,6 +24,8 @@ class Constraint:
     param: str
     # A JSON schema, or else a regular expression.
     rule: Json | str
+    # If not, keywords that no grammar can enforce are skipped. OpenAI then takes any schema.
+    is_strict: bool = True
 
     def grammar(self) -> Grammar:
         if self.rule == {"type": "object"}:
@@ -46,13 +49,16 @@ class Constraint:
         return Grammar(lark="\n".join([*rules, f"answer: %json {self._text()}"]))
 
     def _text(self) -> str:
-        data = self.rule.encode() if isinstance(self.rule, str) else msgspec.json.encode(self.rule)
+        if isinstance(self.rule, str):
+            data = self.rule.encode()
+        else:
+            data = msgspec.json.encode(self.rule if self.is_strict else self.rule | _LENIENT)
         _check_size(len(data), self.param)
         return data.decode()
 
 
 def read_constraint(body: Options) -> Constraint | None:
-    asked = [Constraint("response_format", rule) for rule in _response_format(body)]
+    asked = _response_format(body)
     if (given := body.structured_outputs) is not None:
         if given.grammar or given.structural_tag:
             raise unsupported("structured_outputs", " with a grammar or a structural tag")
@@ -69,18 +75,16 @@ def read_constraint(body: Options) -> Constraint | None:
 def call_constraint(use: ToolUse, arguments_key: str, answer: Constraint | None) -> Constraint:
     """Calls as plain JSON, which every engine can enforce; or else the answer, if one is given."""
     schema = use.call_schema(arguments_key)
+    is_strict = any(function.strict for function in use.callable)
     if answer is not None:
         if isinstance(answer.rule, str):
             raise unsupported(answer.param, " together with tools, but for a JSON schema")
         schema["$defs"]["answer"] = moved_schema(answer.rule, "#/$defs/answer")
         schema["anyOf"].append({"$ref": "#/$defs/answer"})
-        return Constraint(answer.param, schema)
+        return Constraint(answer.param, schema, is_strict or answer.is_strict)
     if not use.one_call:
         schema |= {"type": "array", "items": {"anyOf": schema.pop("anyOf")}, "minItems": 1}
-    if not any(function.strict for function in use.callable):
-        # OpenAI takes any schema for a tool that is not strict, so clients send such.
-        schema["x-guidance"] = {"lenient": True}
-    return Constraint("tool_choice", schema)
+    return Constraint("tool_choice", schema, is_strict)
 
 
 def _check_size(size_bytes: int, param: str) -> None:
@@ -89,14 +93,18 @@ def _check_size(size_bytes: int, param: str) -> None:
         raise RequestError(message, param=param)
 
 
-def _response_format(body: Options) -> list[Json]:
+def _response_format(body: Options) -> list[Constraint]:
     if (given := body.response_format) is None or given.type == "text":
         return []
     if given.type == "json_object":
-        return [{"type": "object"}]
+        return [Constraint("response_format", {"type": "object"}, is_strict=False)]
     if given.json_schema is None:
         raise RequestError("response_format lacks its json_schema", param="response_format")
-    return [given.json_schema.schema or {}]
+    return [
+        Constraint(
+            "response_format", given.json_schema.schema or {}, bool(given.json_schema.strict)
+        )
+    ]
 
 
 def _constraints(given: StructuredOutputs, param: str | None) -> list[Constraint]:

@@ -13,7 +13,7 @@ _TEMPLATE_ROLES = {"developer": "system", "function": "tool"}
 
 
 class ContentPart(Struct):
-    type: str = "text"
+    type: str | None = None
     text: str | None = None
     refusal: str | None = None
 
@@ -50,7 +50,7 @@ def text_of(content: Content) -> str:
 
 
 def _text_of_part(part: ContentPart) -> str:
-    if part.type not in ("text", "input_text", "output_text", "reasoning_text", "refusal"):
+    if part.type not in (None, "text", "input_text", "output_text", "reasoning_text", "refusal"):
         message = f"a message can hold only text, and this has a part of type {part.type!r}"
         raise RequestError(message, param="messages", code="unsupported_parameter")
     if (text := part.refusal if part.type == "refusal" else part.text) is None:

@@ -41,6 +41,7 @@ class StreamOptions(Struct):
 
 class JsonSchema(Struct):
     schema: Json | None = None
+    strict: bool | None = None
 
 
 class ResponseFormat(Struct):
@@ -107,6 +108,9 @@ class Options(Struct, kw_only=True):
             # Clients send these empty or false as a matter of course.
             if getattr(self, name):
                 raise unsupported(name)
+        # Here 0 is a request too: for the scores with no alternatives.
+        if type(self.prompt_logprobs) is int:
+            raise unsupported("prompt_logprobs")
         if self.best_of not in (None, 1, self.n):
             raise unsupported("best_of", " unless it equals n")
 

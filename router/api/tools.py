@@ -23,7 +23,7 @@ class Function(Struct):
 
 class _Tool(Struct):
     function: Function
-    type: Literal["function"] = "function"
+    type: Literal["function"] | None = None
 
 
 class _Allowed(Struct):
@@ -43,6 +43,8 @@ class ToolUse:
     callable: list[Function]
     required: bool
     one_call: bool
+    # The names of those that are offered and not callable.
+    excluded: frozenset[str]
 
     def call_schema(self, arguments_key: str) -> Json:
         """Of one call. It has `$defs`, which belong at the root of whatever schema holds it."""
@@ -91,7 +93,13 @@ def read_tool_use(body: ChatBody) -> ToolUse | None:
             names, required, one_call = [msgspec.convert(choice, _Tool).function.name], True, True
     if not functions.keys() >= set(names) or (required and not names):
         raise RequestError("tool_choice must name tools that the request has", param="tool_choice")
-    return ToolUse(offered, [functions[name] for name in names], required, one_call)
+    return ToolUse(
+        offered,
+        [functions[name] for name in names],
+        required,
+        one_call,
+        frozenset(functions) - set(names),
+    )
 
 
 def _closed(parameters: Json | None) -> Json:

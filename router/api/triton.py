@@ -1,6 +1,6 @@
 """Triton's generate extension, with the parameters of its TensorRT-LLM and vLLM backends."""
 
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
@@ -33,6 +33,8 @@ _REFUSED = (
     "return_generation_logits",
     "embedding_bias_words",
     "image",
+    "lora_task_id",
+    "lora_weights",
 )
 
 
@@ -49,6 +51,8 @@ class _Extras(Struct):
     exclude_input_in_output: bool | None = None
     end_id: int | None = None
     beam_width: int | None = None
+    guided_decoding_guide_type: Literal["json", "json_schema", "regex"] | None = None
+    guided_decoding_guide: str = ""
 
 
 def triton_error(error: RequestError) -> Json:
@@ -67,6 +71,14 @@ def as_completion(body: Json, model: str, *, stream: bool) -> tuple[CompletionBo
             raise unsupported(name, " on this route")
     if extras.beam_width not in (None, 1):
         raise unsupported("beam_width", " above 1")
+    if (kind := extras.guided_decoding_guide_type) is not None:
+        guide = extras.guided_decoding_guide
+        forms = {
+            "json": {"json_object": True},
+            "json_schema": {"json": guide},
+            "regex": {kind: guide},
+        }
+        fields["structured_outputs"] = forms[kind]
     if fields.get("bad_words") == [""]:
         del fields["bad_words"]
     # To TensorRT-LLM 0 means unset, and with nothing set it is greedy.

@@ -139,6 +139,9 @@ class Forecast:
             last_s = self._links.transfer_s(holder, worker, last_chunk_tokens)
             hand_off_s = max(last_s, hand_off_s - first_token_s)
         route.room_wait_s = self._room_wait_s(stop)
+        if route.room_wait_s and self._need.leaves_reserve:
+            # It is not to start on the hope of room, which it would then take from the reserve.
+            route.room_wait_s += first_token_s
         route.is_late |= self._is_slow(worker, hand_off_s)
         slowed_s = self._streaming_s(worker, max(0, _queue_s(worker) - first_token_s))
         route.cost_s += (
@@ -226,7 +229,9 @@ class Forecast:
         headroom_blocks = min(growth_blocks, int(_MOST_HEADROOM * hello.total_blocks))
         slots = hello.max_sequences
         if self._need.leaves_reserve:
-            headroom_blocks += _RESERVE * hello.total_blocks
+            # Its own replies, which may be longer than most, must not grow into the reserve.
+            growth_blocks = (worker.requests + 1) * self._need.reply_tokens / 2 / self._block_tokens
+            headroom_blocks = growth_blocks + _RESERVE * hello.total_blocks
             slots -= math.ceil(_RESERVE * slots)
         lacking = max(
             (stop.new_blocks + headroom_blocks - worker.free_blocks) / hello.total_blocks,

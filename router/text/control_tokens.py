@@ -21,6 +21,7 @@ from router.text.chat_template import Conversation
 _SEPARATOR = str(10**19 + secrets.randbelow(9 * 10**19))
 # A search holds the GIL.
 _SLICE_CHARS = 1 << 16
+_DELETION = re.compile(r"""replace\(\s*(['"])([^'"\\]+)\1\s*,\s*(?:''|"")""")
 # A model writes these itself, and templates look for them in its earlier replies.
 _IN_REPLIES = {"<think>", "</think>", "<tool_call>", "</tool_call>"}
 
@@ -39,6 +40,8 @@ class ControlTokens:
             if token.special or (token.content[0] in "<[" and token.content in template_source)
         }
         self._longest_chars = max(map(len, spellings), default=0)
+        self._any_first_char = re.compile("|".join({re.escape(s[0]) for s in spellings}) or "(?!)")
+        self._deleted = [each[1] for each in _DELETION.findall(template_source)]
         self._in_prompts = _first_chars(spellings)
         self._in_replies = _first_chars(spellings - _IN_REPLIES)
         # For text that `disarm` has changed. It shares the model, and so costs little memory.
@@ -57,6 +60,8 @@ class ControlTokens:
         def separate(text: str, pattern: re.Pattern[str]) -> str:
             nonlocal found
             cuts = [0]
+            if self._spells_once_cut(text, pattern):
+                pattern = self._any_first_char
             for start in range(0, len(text), _SLICE_CHARS):
                 end = start + _SLICE_CHARS
                 matches = pattern.finditer(text, start, end + self._longest_chars)
@@ -84,6 +89,13 @@ class ControlTokens:
         if not found:
             return None
         return replace(conversation, messages=messages, tools=tools, variables=variables)
+
+    def _spells_once_cut(self, text: str, pattern: re.Pattern[str]) -> bool:
+        """Some templates delete words such as /think, which joins what stood on either side."""
+        cut_text = text
+        for deleted in self._deleted * len(self._deleted):
+            cut_text = cut_text.replace(deleted, "")
+        return len(cut_text) < len(text) and pattern.search(cut_text) is not None
 
 
 def _unnormalized(token: AddedToken) -> AddedToken:

@@ -1,6 +1,6 @@
 """Splits a reply, as it streams, into reasoning, content and tool calls."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal
@@ -33,6 +33,8 @@ class ReplyShape:
     # The name of each tool that may be called, and the schema of its arguments.
     tools: Mapping[str, Mapping[str, Any] | None] = field(default_factory=dict)
     one_call: bool = False
+    # Tools that the model is shown, but may not call.
+    excluded: Collection[str] = ()
 
 
 class ReplyParser:
@@ -121,7 +123,7 @@ class ReplyParser:
             if key == "name" and not begun:
                 name = _string((yield from scanner.json_value()))
                 # With no opener, only the name tells a call from an answer in JSON.
-                if not name or not (opened or name in self._shape.tools):
+                if not self._may_call(name) or not (opened or name in self._shape.tools):
                     return False
             elif key not in ("arguments", "parameters") or begun:
                 yield from scanner.json_value()
@@ -144,7 +146,7 @@ class ReplyParser:
     def _named_call(self, tools: ToolFormat) -> Step[bool]:
         """`name[ARGS]{...}`, perhaps with an id of the model's own before the arguments."""
         scanner = self._scanner
-        if not tools.name_ends or not (name := (yield from scanner.span(NAME_CHARS))):
+        if not tools.name_ends or not self._may_call(name := (yield from scanner.span(NAME_CHARS))):
             return False
         for marker in tools.name_ends:
             if (yield from scanner.accept(marker)):
@@ -158,15 +160,17 @@ class ReplyParser:
         scanner = self._scanner
         if not (yield from scanner.accept("<function=")):
             return False
-        if not (name := (yield from scanner.span(NAME_CHARS))) or not (
-            yield from scanner.accept(">")
-        ):
+        name = yield from scanner.span(NAME_CHARS)
+        if not self._may_call(name) or not (yield from scanner.accept(">")):
             return False
         scanner.take()
         self._begin_call(name)
         sink = partial(self._emit, "arguments")
         yield from pour_tagged_arguments(scanner, self._shape.tools.get(name) or {}, sink)
         return True
+
+    def _may_call(self, name: str | None) -> bool:
+        return bool(name) and name not in self._shape.excluded
 
     def _key(self) -> Step[str | None]:
         """Reads an object's next key, up to its value."""

@@ -1,6 +1,7 @@
 """Cuts streamed text at the first stop string, however the text is divided."""
 
 from collections.abc import Sequence
+from functools import partial
 
 
 class StopStrings:
@@ -8,6 +9,8 @@ class StopStrings:
         self._stops = stops
         self._keep_match = keep_match
         self._held = ""
+        # For each stop, where in the held text it may still begin, so that none is read twice.
+        self._starts = [0] * len(stops)
         self.matched = False
 
     def push(self, text: str) -> str:
@@ -19,7 +22,9 @@ class StopStrings:
             self.matched, self._held = True, ""
             end, start = min(matches)
             return text[: end if self._keep_match else start]
-        safe_chars = min(possible_start(text, stop) for stop in self._stops)
+        starts = list(map(partial(possible_start, text), self._stops, self._starts))
+        safe_chars = min(starts)
+        self._starts = [start - safe_chars for start in starts]
         self._held = text[safe_chars:]
         return text[:safe_chars]
 
@@ -28,9 +33,9 @@ class StopStrings:
         return held
 
 
-def possible_start(text: str, stop: str) -> int:
+def possible_start(text: str, stop: str, earliest: int = 0) -> int:
     """Where the longest end of `text` that begins `stop` starts; its length if there is none."""
-    at = max(0, len(text) - len(stop) + 1)
+    at = max(earliest, len(text) - len(stop) + 1)
     while (at := text.find(stop[0], at)) >= 0:
         if stop.startswith(text[at:]):
             return at

@@ -135,17 +135,17 @@ async def test_a_flood_leaves_another_tenant_or_a_higher_priority_its_latency(qu
 
 
 @pytest.mark.parametrize("split", ["always", "never"])
-@pytest.mark.parametrize("limit", [{"max_sequences": 8}, {"kv_cache_tokens": 16_384}])
+@pytest.mark.parametrize("limit", [{"max_sequences": 8}, {"kv_cache_tokens": 32_768}])
 @in_virtual_time
 async def test_a_tenants_long_replies_leave_room_for_another(limit, split):
     cluster = await Cluster(split=split, tenants=("loud", "quiet")).start(
         "prefill", "decode", **limit
     )
-    alone = await offer(cluster, per_s=0.5, seconds=20, tokens=500, tenant="quiet")
+    alone = await offer(cluster, per_s=0.5, seconds=20, tokens=900, tenant="quiet")
     for seed in range(25):
-        cluster.call(random_prompt(2000, seed), 400, order={"tenant": "loud"})
+        cluster.call(random_prompt(3000, seed), 250, order={"tenant": "loud"})
     await asyncio.sleep(3)
-    beside = await offer(cluster, per_s=0.5, seconds=12, tokens=500, tenant="quiet")
+    beside = await offer(cluster, per_s=0.5, seconds=12, tokens=900, tenant="quiet")
     assert max(first_token_s(beside)) < 2 * max(first_token_s(alone))
     assert max(call.longest_gap_s for call in beside) < 0.2
 

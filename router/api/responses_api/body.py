@@ -21,7 +21,7 @@ PARAM_NAMES = {"messages": "input", "prompt": "input", "response_format": "text"
 
 
 class Item(Struct):
-    type: Literal["message", "function_call", "function_call_output", "reasoning"] = "message"
+    type: Literal["message", "function_call", "function_call_output", "reasoning"] | None = None
     role: Literal["system", "developer", "user", "assistant"] | None = None
     content: Content = None
     call_id: str | None = None
@@ -32,7 +32,7 @@ class Item(Struct):
 
 class TextFormat(Struct, omit_defaults=True):
     type: Literal["text", "json_object", "json_schema"]
-    name: str = "response"
+    name: str | None = None
     schema: Json | None = None
     strict: bool | None = None
 
@@ -71,7 +71,9 @@ class ResponsesBody(ChatOptions, kw_only=True):
         if isinstance(self.tool_choice, dict):
             fields["tool_choice"] = _chat_tool_choice(self.tool_choice)
         if self.text is not None and (given := self.text.format) is not None:
-            fields["response_format"] = ResponseFormat(given.type, JsonSchema(given.schema))
+            fields["response_format"] = ResponseFormat(
+                given.type, JsonSchema(given.schema, given.strict)
+            )
         return ChatBody(
             messages=self._messages(),
             max_tokens=self.max_output_tokens,
@@ -97,7 +99,7 @@ def _add_item(messages: list[Message], item: Item) -> None:
     if item.type == "function_call_output":
         messages.append(Message("tool", item.output, tool_call_id=item.call_id))
         return
-    if item.type == "message" and item.role != "assistant":
+    if item.type in (None, "message") and item.role != "assistant":
         if item.role is None:
             raise RequestError("a message in input lacks its role", param="input")
         if item.role != "user" and [each.role for each in messages] == ["system"]:
@@ -110,7 +112,7 @@ def _add_item(messages: list[Message], item: Item) -> None:
     if not joins or (item.type != "function_call" and messages[-1].content):
         messages.append(Message("assistant"))
     turn = messages[-1]
-    if item.type == "message":
+    if item.type in (None, "message"):
         turn.content = item.content
     elif item.type == "reasoning":
         turn.reasoning_content = text_of(item.content)

@@ -167,7 +167,7 @@ def _new_response(model: str, body: ResponsesBody) -> Json:
         text_format = {"type": given.type}
         if given.type == "json_schema":
             text_format |= {
-                "name": given.name,
+                "name": given.name or "response",
                 "schema": given.schema or {},
                 "strict": given.strict,
             }

@@ -97,7 +97,7 @@ def test_the_table_ends_with_a_configuration_that_loads(baton):
     ],
 )
 def test_a_workload_that_no_layout_can_serve_is_said_to_be_so(baton, config, workload, cause):
-    flags = ["--workload", workload, "--rate", 5, "--gpus", 2, "--profile", H100, "--json"]
+    flags = ["--workload", workload, "--rate", 5, "--requests", 20, "--gpus", 2, "--profile", H100, "--json"]
     found = json.loads(baton("plan", config, *flags))
     assert found["recommended"] is None
     assert re.fullmatch(f"No layout can serve this workload.*{cause}.*", found["conclusion"])
@@ -115,6 +115,13 @@ def test_a_workload_that_no_layout_can_serve_is_said_to_be_so(baton, config, wor
 )
 def test_bad_flags_get_one_line(baton, flags, cause):
     assert re.fullmatch(f"baton: .*{cause}.*\n", baton("plan", {}, *flags, fails=True))
+
+
+def test_a_rate_is_judged_once_the_cluster_has_filled_up(baton):
+    # Half a minute of this into an empty worker would all be served in time.
+    config = {"slo": {"ttft_ms": 1000}, "pools": {"decode": {"kv_cache_tokens": 100_000}}}
+    found = json.loads(baton("plan", config, "--workload", "100/5000", "--rate", 0.9, "--json"))
+    assert (found["recommended"], found["runs"][0]["offered_rps"]) == (None, 0.9)
 
 
 def test_planning_imports_neither_ray_nor_torch():

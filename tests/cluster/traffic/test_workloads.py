@@ -24,6 +24,11 @@ def test_requests_share_their_documents_alone_and_come_at_the_rate_asked_for():
     assert requests[-1].at_s == pytest.approx(50, rel=0.02)
 
 
+def test_the_offered_rate_leaves_out_the_wait_for_the_last_replies():
+    outcomes = [Outcome(n / 10, "completed", 1, 30, 5, 0, 5) for n in range(10)]
+    assert summarise(outcomes, None).offered_rps == 10
+
+
 def test_a_summary_counts_refusals_and_misses_against_attainment():
     def done(ttft_s, tpot_s, cached_tokens=0):
         return Outcome(0, "completed", ttft_s, ttft_s + 10 * tpot_s, 100, cached_tokens, 11, 0.5)

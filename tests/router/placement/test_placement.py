@@ -136,14 +136,20 @@ async def test_auto_leaves_a_slow_link_and_tries_it_again_later():
 @pytest.mark.parametrize("split", ["auto", "always"])
 @in_virtual_time
 async def test_a_prefill_worker_on_a_slow_link_takes_no_work_from_one_on_a_fast_link(split):
-    cluster = Cluster(split=split)
-    far, copy = await cluster.add_worker("prefill"), cluster.network.copy
-    cluster.network.copy = lambda holder, reader, size_bytes: copy(
-        holder, reader, size_bytes * (1e8 if holder == far else 1)
-    )
-    await cluster.start("prefill", "decode")
-    calls = await stream_of(cluster, [random_prompt(2000, n) for n in range(60)], 2.5, 200)
-    assert spread(calls[15:], "prefill")["prefill-1"] > 35
+    async def served_by_the_near_one(*others):
+        cluster = Cluster(split=split)
+        near, copy = await cluster.add_worker("prefill"), cluster.network.copy
+
+        async def copy_slowly_unless_near(holder, reader, size_bytes):
+            await asyncio.sleep(0 if holder == near else size_bytes / 500)
+            await copy(holder, reader, size_bytes)
+
+        cluster.network.copy = copy_slowly_unless_near
+        await cluster.start("decode", *others)
+        calls = await stream_of(cluster, [random_prompt(2000, n) for n in range(60)], 2.5, 200)
+        return spread(calls[15:], "prefill")[near]
+
+    assert await served_by_the_near_one("prefill") >= 0.9 * await served_by_the_near_one() > 15
 
 
 @in_virtual_time

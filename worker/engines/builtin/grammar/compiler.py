@@ -51,9 +51,12 @@ class GrammarCompiler:
         self._matchers[key] = compiling
         if len(self._matchers) > _CACHED_GRAMMARS:
             self._matchers.popitem(last=False)
+        compiled = asyncio.wrap_future(compiling)
+        # Or a failure after this order's end would be logged, and it may quote the grammar.
+        compiled.add_done_callback(lambda done: done.cancelled() or done.exception())
         try:
             # Other orders may be waiting for the same one.
-            matcher = await asyncio.shield(asyncio.wrap_future(compiling))
+            matcher = await asyncio.shield(compiled)
         except GrammarError:
             self._matchers.pop(key, None)
             raise
