@@ -40,7 +40,7 @@ def bench(target: Target, traffic: Traffic, loads: Sequence[Load], slo: SloSetti
 async def sweep(
     target: Target, traffic: Traffic, loads: Sequence[Load], slo: SloSettings
 ) -> Report:
-    url = _base_url(target.url)
+    url = base_url(target.url)
     headers = {"Content-Type": "application/json", "X-Baton-Trace": "1"}
     if target.api_key:
         headers["Authorization"] = f"Bearer {target.api_key.strip()}"
@@ -78,7 +78,7 @@ def _conclude(runs: Sequence[Run]) -> str:
     return f"Best goodput: {number(best.summary.goodput_rps)} requests/s, at {best.label}."
 
 
-def _base_url(text: str) -> str:
+def base_url(text: str) -> str:
     """Takes a server's address, with or without /v1 or a route."""
     text = text.strip() if "://" in text else f"http://{text.strip()}"
     try:

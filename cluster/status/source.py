@@ -7,7 +7,7 @@ from typing import Any
 import aiohttp
 
 from cluster.bench.client import error_message
-from cluster.bench.sweep import _base_url
+from cluster.bench.sweep import base_url
 from protocol.errors import SetupError
 
 Json = dict[str, Any]
@@ -16,7 +16,7 @@ _TIMEOUT_S = 15
 
 class Source:
     def __init__(self, url: str, api_key: str) -> None:
-        self._url = _base_url(url.strip().rstrip("/").removesuffix("/status"))
+        self._url = base_url(url.strip().rstrip("/").removesuffix("/status"))
         if "@" in self._url:
             raise SetupError("the URL cannot hold a password; put the key in OPENAI_API_KEY")
         if not re.fullmatch(r"[!-~]*", key := api_key.strip()):
