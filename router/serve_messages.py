@@ -14,7 +14,8 @@ def problem_in(message: str) -> str:
     """Empty if replicas are only on their way."""
     if found := _UNSCHEDULED.search(message):
         count, resources, constraints = found.groups()
-        return f"no node has room for {count} replica(s) needing {resources}. {constraints}".strip()
+        needs = "" if resources == "{}" else f" needing {resources}"
+        return f"no node has room for {count} replica(s){needs}. {constraints}".strip()
     if "to be scheduled" in message:
         return "no node has room for its replicas"
     if "failed to start" in message:
