@@ -5,6 +5,7 @@ It shows a live cluster of `sim` workers that grows as its load rises.
 
 import asyncio
 import random
+import subprocess
 import tempfile
 import time
 from pathlib import Path
@@ -13,6 +14,7 @@ import aiohttp
 
 from tests.support.browser import open_tab
 from tests.support.cluster import run_cluster
+from tests.support.observed import require_program
 
 PICTURE = Path(__file__).parents[3] / "docs/status-page.png"
 CONFIG = {
@@ -61,5 +63,7 @@ async def photograph(url):
 
 
 if __name__ == "__main__":
+    require_program("pngquant", "pngquant")
     with tempfile.TemporaryDirectory() as folder, run_cluster(Path(folder), CONFIG) as cluster:
         asyncio.run(photograph(cluster.url))
+    subprocess.run(["pngquant", "--force", "--nofs", "--ext=.png", PICTURE], check=True)
