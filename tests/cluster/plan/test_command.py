@@ -97,7 +97,19 @@ def test_the_table_ends_with_a_configuration_that_loads(baton):
     ],
 )
 def test_a_workload_that_no_layout_can_serve_is_said_to_be_so(baton, config, workload, cause):
-    flags = ["--workload", workload, "--rate", 5, "--requests", 20, "--gpus", 2, "--profile", H100, "--json"]
+    flags = [
+        "--workload",
+        workload,
+        "--rate",
+        5,
+        "--requests",
+        20,
+        "--gpus",
+        2,
+        "--profile",
+        H100,
+        "--json",
+    ]
     found = json.loads(baton("plan", config, *flags))
     assert found["recommended"] is None
     assert re.fullmatch(f"No layout can serve this workload.*{cause}.*", found["conclusion"])
