@@ -56,6 +56,8 @@ class Choice:
     """One sequence to generate, and how to read its tokens."""
 
     order: WorkOrder
+    # Of the leading blocks, as far as they are known.
+    block_keys: list[int]
     detokenizer: Detokenizer
     stops: StopStrings | None = None
     parser: ReplyParser | None = None
@@ -181,7 +183,7 @@ class Generation:
     """Listens to the job of one choice."""
 
     def __init__(self, reply: Reply, index: int, choice: Choice) -> None:
-        self.job = Job(choice.order, self)
+        self.job = Job(choice.order, self, keys=choice.block_keys)
         self.index = index
         self.tokens = 0
         self.reasoning_tokens = 0

@@ -19,13 +19,14 @@ from router.text.dialects import (
     find_thought_tags,
     find_tool_format,
 )
+from router.text.prompt_cache import CacheScope, Prompt
 from router.text.reply_parser import ReplyShape
 from router.text.tool_prompt import with_short_call_ids, with_tools_as_text
 
 
 @dataclass(frozen=True, slots=True)
 class ChatPrompt:
-    tokens: list[int]
+    encoded: Prompt
     # None if the whole reply is content.
     shape: ReplyShape | None
     grammar: Grammar | None
@@ -48,11 +49,11 @@ class ChatPrompts:
 
     def tokens(self, body: ChatBody, limit_tokens: int) -> list[int]:
         conversation = self._conversation(body, read_tool_use(body))
-        return self._codec.encode_chat(conversation, limit_tokens)[0]
+        return self._codec.encode_chat(conversation, limit_tokens)[0].tokens.tolist()
 
-    def build(self, body: ChatBody, limit_tokens: int) -> ChatPrompt:
+    def build(self, body: ChatBody, limit_tokens: int, scope: CacheScope | None) -> ChatPrompt:
         use, constraint = read_tool_use(body), read_constraint(body)
-        tokens, text = self._codec.encode_chat(self._conversation(body, use), limit_tokens)
+        encoded, text = self._codec.encode_chat(self._conversation(body, use), limit_tokens, scope)
         shape = self._thought_shape(text, body)
         if use is not None and use.callable:
             tool_format = self._tool_format
@@ -90,7 +91,7 @@ class ChatPrompts:
                 shape = replace(shape, thought=None, starts_in_thought=False)
         is_parsed = shape.thought or shape.tool_format
         param = constraint.param if constraint else None
-        return ChatPrompt(tokens, shape if is_parsed else None, grammar, param)
+        return ChatPrompt(encoded, shape if is_parsed else None, grammar, param)
 
     def _thought_shape(self, prompt_text: str, body: ChatBody) -> ReplyShape:
         tags = self._thought_tags

@@ -1,17 +1,22 @@
 """Turns a prompt and a request's options into the work orders that stand for them."""
 
 import random
+from array import array
+from collections.abc import Sequence
 
+import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from protocol import worker_pb2 as pb
 from protocol.errors import RequestError
-from protocol.tokens import pack_tokens
 from router.api.catalog import Catalog
 from router.api.options import Options
 from router.refusals import too_long
 from router.tenants.tenant import Tenant
 from router.text.codec import Codec
+
+# Up to here `max` takes less time than a call into NumPy.
+_MOST_TOKENS_WITHOUT_NUMPY = 512
 
 
 class OrderBuilder:
@@ -53,7 +58,7 @@ class OrderBuilder:
         )
 
     def for_prompt(
-        self, shared: pb.WorkOrder, body: Options, tokens: list[int], max_tokens: int
+        self, shared: pb.WorkOrder, body: Options, tokens: "array[int]", max_tokens: int
     ) -> list[pb.WorkOrder]:
         """One for each of `n`. A `max_tokens` of 0 stands for whatever there is room for."""
         if not tokens:
@@ -63,8 +68,9 @@ class OrderBuilder:
             raise too_long(len(tokens), max_tokens, self._max_context_tokens)
         if (body.min_tokens or 0) > (max_tokens or room_tokens):
             raise RequestError("min_tokens is above max_tokens", param="min_tokens")
-        self.check_vocabulary(tokens, "prompt")
-        packed_tokens = pack_tokens(tokens)
+        is_long = len(tokens) > _MOST_TOKENS_WITHOUT_NUMPY
+        self.check_vocabulary([int(np.asarray(tokens).max())] if is_long else tokens, "prompt")
+        packed_tokens = tokens.tobytes()
         # Chosen here, so that every worker that serves the request draws the same tokens.
         seed = self._rng.getrandbits(64) if body.seed is None else body.seed % (1 << 64)
         orders = []
@@ -77,7 +83,7 @@ class OrderBuilder:
             orders.append(order)
         return orders
 
-    def check_vocabulary(self, tokens: list[int], param: str) -> None:
+    def check_vocabulary(self, tokens: Sequence[int], param: str) -> None:
         if tokens and (highest := max(tokens)) >= self._vocab_size:
             message = f"token {highest} is outside the vocabulary of {self._vocab_size}"
             raise RequestError(message, param=param)

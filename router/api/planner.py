@@ -1,6 +1,8 @@
 """From a request's body to a reply that is ready to start. It blocks; any thread may call it."""
 
 import random
+from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from protocol.errors import RequestError
@@ -11,6 +13,7 @@ from router.api.chat_prompts import ChatPrompts
 from router.api.grammars import read_constraint
 from router.api.options import Options
 from router.api.orders import OrderBuilder
+from router.api.prompt_caches import PromptCaches
 from router.dispatcher import Dispatcher
 from router.generation import Choice, Reply
 from router.metrics.counts import Counts
@@ -19,6 +22,7 @@ from router.settings import RouterSpec
 from router.tenants.tenant import Tenant
 from router.text.codec import Codec, TooManyTokens
 from router.text.detokenizer import Detokenizer
+from router.text.prompt_cache import Prompt
 from router.text.reply_parser import ReplyParser
 from router.text.stop_strings import StopStrings
 from router.text.vocabulary import Vocabulary
@@ -55,6 +59,7 @@ class Planner:
         self.chat_prompts = ChatPrompts(codec, catalog, spec.api)
         self.orders = OrderBuilder(codec, catalog, spec.max_context_tokens, random.Random())
         self.max_tokenized_tokens = max(MAX_TOKENIZED_TOKENS, spec.max_context_tokens)
+        self._caches = PromptCaches(spec)
         self._spec = spec
         self._codec = codec
         self._dispatcher = dispatcher
@@ -65,19 +70,21 @@ class Planner:
         shared = self.orders.shared(body, tenant, top_logprobs)
         max_tokens = body.max_completion_tokens or body.max_tokens or 0
         try:
-            prompt = self.chat_prompts.build(body, self._limit_tokens(body))
+            prompt = self.chat_prompts.build(
+                body, self._limit_tokens(body), self._caches.scope(shared)
+            )
         except TooManyTokens as error:
             raise self._too_long(error, max_tokens) from None
         if prompt.grammar is not None:
             shared.grammar.CopyFrom(prompt.grammar)
-        tokens = self._truncated(prompt.tokens, body, max_tokens)
+        tokens, keys = self._truncated(prompt.encoded, body, max_tokens)
         _check_size(len(tokens), body)
         shape = prompt.shape
         hidden = self.chat_prompts.hidden_from_parser if shape else self._codec.vocabulary.hidden
         context = tokens[-_CONTEXT_TOKENS:] if body.continue_final_message else []
         choices = []
         for order in self.orders.for_prompt(shared, body, tokens, max_tokens):
-            choices.append(choice := self._choice(order, body, hidden, context))
+            choices.append(choice := self._choice(order, keys, body, hidden, context))
             choice.parser = ReplyParser(shape) if shape else None
         return self._plan(body, tenant, choices, [], prompt.grammar_param)
 
@@ -89,21 +96,25 @@ class Planner:
         choices: list[Choice] = []
         prompts, total_tokens = body.prompts(), 0
         for at, prompt in enumerate(prompts):
-            whole = self._encode(prompt, body) if isinstance(prompt, str) else prompt
-            tokens = self._truncated(whole, body, body.max_tokens or 0)
-            prompts[at] = prompt if len(tokens) == len(whole) else tokens
+            whole = self._encode(prompt, body, shared)
+            tokens, keys = self._truncated(whole, body, body.max_tokens or 0)
+            prompts[at] = prompt if len(tokens) == len(whole.tokens) else tokens.tolist()
             _check_size(total_tokens := total_tokens + len(tokens), body)
             max_tokens = self._completion_tokens(body, len(tokens))
             for order in self.orders.for_prompt(shared, body, tokens, max_tokens):
                 hidden, context = self._codec.vocabulary.hidden, tokens[-_CONTEXT_TOKENS:]
-                choices.append(choice := self._choice(order, body, hidden, context))
+                choices.append(choice := self._choice(order, keys, body, hidden, context))
                 choice.silent = body.max_tokens == 0
         return self._plan(body, tenant, choices, prompts, constraint.param if constraint else None)
 
-    def _encode(self, prompt: str, body: CompletionBody) -> list[int]:
-        special = body.add_special_tokens is not False
+    def _encode(self, prompt: str | list[int], body: CompletionBody, shared: WorkOrder) -> Prompt:
+        if not isinstance(prompt, str):
+            return Prompt(array("I", prompt), [])
+        special, scope = body.add_special_tokens is not False, self._caches.scope(shared)
         try:
-            return self._codec.encode(prompt, self._limit_tokens(body), add_special_tokens=special)
+            return self._codec.encode(
+                prompt, self._limit_tokens(body), scope, add_special_tokens=special
+            )
         except TooManyTokens as error:
             raise self._too_long(error, body.max_tokens or 0) from None
 
@@ -117,23 +128,31 @@ class Planner:
         truncates = body.truncate_prompt_tokens
         return self.max_tokenized_tokens if truncates else self._spec.max_context_tokens
 
-    def _truncated(self, tokens: list[int], body: Options, max_tokens: int) -> list[int]:
+    def _truncated(self, prompt: Prompt, body: Options, max_tokens: int) -> Prompt:
         if not (kept_tokens := body.truncate_prompt_tokens):
-            return tokens
+            return prompt
         if kept_tokens == -1:
             kept_tokens = max(1, self._spec.max_context_tokens - max(1, max_tokens))
-        return tokens[-kept_tokens:]
+        if kept_tokens >= len(prompt.tokens):
+            return prompt
+        # Its blocks now begin elsewhere, and have other keys.
+        return Prompt(prompt.tokens[-kept_tokens:], [])
 
     def _too_long(self, error: TooManyTokens, max_tokens: int) -> RequestError:
         return too_long(f"at least {error.least_tokens}", max_tokens, self._spec.max_context_tokens)
 
     def _choice(
-        self, order: WorkOrder, body: Options, hidden: frozenset[int], context: list[int]
+        self,
+        order: WorkOrder,
+        block_keys: list[int],
+        body: Options,
+        hidden: frozenset[int],
+        context: Sequence[int],
     ) -> Choice:
         vocabulary = self._codec.vocabulary
         if body.skip_special_tokens is False:
             hidden = vocabulary.unnamed
-        choice = Choice(order, Detokenizer(vocabulary, hidden, context))
+        choice = Choice(order, block_keys, Detokenizer(vocabulary, hidden, context))
         if stops := body.stop_strings:
             choice.stops = StopStrings(stops, keep_match=bool(body.include_stop_str_in_output))
         return choice

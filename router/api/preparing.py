@@ -4,12 +4,19 @@ import asyncio
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import TypeVar
 
+from router.api.reading import Body
 from router.refusals import overloaded
+from router.text.allowance import OverAllowance, within_allowance
 
 # About 2 ms of tokenising; more would show as a gap in other streams.
 _MAX_INLINE_BYTES = 2048
+# A body of a few long texts is quick too, if the cache has nearly all of them. So it is tried on
+# the loop first: the way to a thread and back would cost more than the work.
+_MAX_TRIED_BYTES = 64 << 10
+_MAX_TRIED_VALUES = 256
 # Larger bodies take turns in a thread of their own. That bounds the memory of tokenising them, and
 # an ordinary prompt never waits behind one.
 _MAX_ORDINARY_BYTES = 256 << 10
@@ -24,6 +31,14 @@ class Preparer:
         self._ordinary = _Lane(threads=4)
         self._large = _Lane(threads=1)
         self._waiting_bytes: Counter[str] = Counter()
+
+    async def try_inline(self, work: Callable[[], T], body: Body, tenant: str) -> T:
+        """`work` may be begun twice."""
+        body_bytes = len(body.data)
+        if _MAX_INLINE_BYTES < body_bytes <= _MAX_TRIED_BYTES and body.values <= _MAX_TRIED_VALUES:
+            with suppress(OverAllowance):
+                return within_allowance(work, _MAX_INLINE_BYTES)
+        return await self.run(work, body_bytes, tenant)
 
     async def run(self, work: Callable[[], T], body_bytes: int, tenant: str) -> T:
         if body_bytes <= _MAX_INLINE_BYTES:

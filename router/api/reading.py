@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import accumulate
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 from starlette.requests import Request
@@ -27,11 +27,17 @@ _NAMED = re.compile(r"at `\$\.(\w+)|missing required field `(\w+)`$")
 T = TypeVar("T")
 
 
+class Body(NamedTuple):
+    data: bytearray
+    # About how many its JSON has.
+    values: int
+
+
 class JsonGauge:
     """Measures JSON a chunk at a time without building it, and refuses what is over a limit."""
 
     def __init__(self) -> None:
-        self._objects = self._values = 0
+        self._objects = self.values = 0
         self.next_document()
 
     def next_document(self) -> None:
@@ -50,10 +56,10 @@ class JsonGauge:
         steps = unquoted.translate(_DEPTH_STEPS, _ALL_BUT_BRACKETS)
         opened = steps.count(1)
         self._objects += opened
-        self._values += unquoted.count(b",")
+        self.values += unquoted.count(b",")
         if self._objects > MAX_STRINGS_AND_CONTAINERS:
             raise _too_large(f"{MAX_STRINGS_AND_CONTAINERS} strings, arrays and objects")
-        if self._values > MAX_VALUES:
+        if self.values > MAX_VALUES:
             raise _too_large(f"{MAX_VALUES} values")
         if self._depth + opened > MAX_DEPTH:
             depths = accumulate(memoryview(steps).cast("b"), initial=self._depth)
@@ -62,7 +68,7 @@ class JsonGauge:
         self._depth += 2 * opened - len(steps)
 
 
-async def read_body(request: Request, timeout_s: float) -> bytearray:
+async def read_body(request: Request, timeout_s: float) -> Body:
     stated = request.headers.get("content-length", "")
     if stated.isdecimal() and int(stated) > MAX_BODY_BYTES:
         raise _too_large(f"{MAX_BODY_BYTES >> 20} MiB")
@@ -75,7 +81,7 @@ async def read_body(request: Request, timeout_s: float) -> bytearray:
                     raise _too_large(f"{MAX_BODY_BYTES >> 20} MiB")
                 gauge.feed(chunk)
                 if not message.get("more_body"):
-                    return body
+                    return Body(body, gauge.values)
     except TimeoutError:
         late = f"the body did not arrive within {timeout_s:g} s"
         raise RequestError(late, status=408, code="slow_client") from None

@@ -56,7 +56,7 @@ class Serving:
         return handle
 
     async def _prepare(self, call: Call, kind: type[B], prepare: Callable[[B, Call], T]) -> T:
-        data = await read_body(call, self._timeout_s)
-        return await self._preparer.run(
-            lambda: prepare(parse_body(data, kind), call), len(data), call.tenant_name
+        body = await read_body(call, self._timeout_s)
+        return await self._preparer.try_inline(
+            lambda: prepare(parse_body(body.data, kind), call), body, call.tenant_name
         )

@@ -1,5 +1,9 @@
 """The `api` section of the configuration file."""
 
+from typing import Annotated
+
+from msgspec import Meta
+
 from protocol.settings import PositiveFloat, PositiveInt, Settings
 from router.text.dialects import ReasoningName, ToolFormatName
 
@@ -13,5 +17,7 @@ class ApiSettings(Settings, frozen=True):
     client_timeout_s: PositiveFloat = 60
     # How far a stream may run ahead of its client, once the sockets between them are full.
     max_unread_tokens: PositiveInt = 65536
+    # For the tokens of prompts' beginnings, on each router. Tenants get equal shares.
+    prompt_cache_mib: Annotated[float, Meta(ge=0, le=1 << 20)] = 128
     access_log: bool = False
     metrics_need_admin: bool = False

@@ -64,7 +64,8 @@ class Tokenizing:
     def _tokens(self, body: TokenizeBody) -> list[int]:
         if body.prompt is not None and body.messages is None:
             special = body.add_special_tokens is not False
-            return self._codec.encode(body.prompt, self._limit_tokens, add_special_tokens=special)
+            prompt = self._codec.encode(body.prompt, self._limit_tokens, add_special_tokens=special)
+            return prompt.tokens.tolist()
         if body.prompt is not None or body.messages is None:
             raise RequestError("send either prompt or messages", param="prompt")
         chat = ChatBody(

@@ -1,12 +1,16 @@
 """The model's tokeniser and chat template. Calls block, and any thread may make them."""
 
+from array import array
 from pathlib import Path
 
 from tokenizers import Tokenizer
 
 from protocol.model import ModelLimits, load_tokenizer
+from router.text.allowance import spend_on
 from router.text.chat_template import ChatTemplate, Conversation
 from router.text.control_tokens import ControlTokens, TooManySpellings
+from router.text.prompt_cache import CacheScope, Prompt
+from router.text.seams import ANCHOR, Seams
 from router.text.vocabulary import Vocabulary
 
 # Tokenising takes a hundred times the text's memory. So a text that has more than this for each
@@ -15,6 +19,10 @@ _LIKELY_CHARS_PER_TOKEN = 8
 _SLICE_CHARS = 1 << 17
 # What cutting a word in two may add to a count.
 _TOKENS_PER_CUT = 16
+# The cache keeps parts of about this size. Each costs a look-up, and one is tokenised again.
+_PART_CHARS = 512
+# Tokenised in one call, which bounds its memory.
+_PARTS_AT_ONCE = 64
 
 
 class TooManyTokens(Exception):
@@ -25,7 +33,7 @@ class TooManyTokens(Exception):
 
 
 class Codec:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, part_chars: int = _PART_CHARS) -> None:
         self.tokenizer = load_tokenizer(folder)
         self.chat_template = ChatTemplate(folder)
         limits = ModelLimits.read(folder)
@@ -38,13 +46,26 @@ class Codec:
             if token is not None and token < limits.vocab_size
         )
         self._control_tokens = ControlTokens(self.tokenizer, self.chat_template.source)
+        self.seams = Seams(self.tokenizer)
+        self._part_chars = part_chars
+        self._anchor_tokens = len(_encode(self.tokenizer, [ANCHOR])[0])
+        self._special_ends = _special_ends(self.tokenizer)
 
-    def encode(self, text: str, limit_tokens: int, *, add_special_tokens: bool) -> list[int]:
+    def encode(
+        self,
+        text: str,
+        limit_tokens: int,
+        scope: CacheScope | None = None,
+        *,
+        add_special_tokens: bool,
+    ) -> Prompt:
         """A raw prompt, in which a control token's spelling is that token."""
         self._refuse_huge(self.tokenizer, text, limit_tokens)
-        return _encode(self.tokenizer, text, add_special_tokens)
+        return self._encode(self.tokenizer, text, scope, add_special_tokens)
 
-    def encode_chat(self, conversation: Conversation, limit_tokens: int) -> tuple[list[int], str]:
+    def encode_chat(
+        self, conversation: Conversation, limit_tokens: int, scope: CacheScope | None = None
+    ) -> tuple[Prompt, str]:
         """The prompt's tokens and text. Only the template can write a control token."""
         try:
             disarmed = self._control_tokens.disarm(conversation, limit_tokens)
@@ -54,7 +75,31 @@ class Codec:
         text = self.chat_template.render(disarmed or conversation)
         self._refuse_huge(tokenizer, text, limit_tokens)
         # The template has written whatever special tokens the model expects.
-        return _encode(tokenizer, text, add_special_tokens=False), text
+        return self._encode(tokenizer, text, scope, add_special_tokens=False), text
+
+    def _encode(
+        self, tokenizer: Tokenizer, text: str, scope: CacheScope | None, add_special_tokens: bool
+    ) -> Prompt:
+        ends = self._special_ends if add_special_tokens else ([], [])
+        parts = self.seams.split(text, self._part_chars) if scope else [text]
+        if scope is None or ends is None or len(parts) == 1:
+            spend_on([text])
+            return Prompt(array("I", _encode(tokenizer, [text], add_special_tokens)[0]), [])
+
+        def encode_from(first: int) -> list["array[int]"]:
+            texts = [ANCHOR + parts[at] if at else parts[0] for at in range(first, len(parts))]
+            spend_on(texts)
+            encoded: list[array[int]] = []
+            for start in range(0, len(texts), _PARTS_AT_ONCE):
+                for ids in _encode(tokenizer, texts[start : start + _PARTS_AT_ONCE]):
+                    is_anchored = first or encoded
+                    own = ids[self._anchor_tokens :] if is_anchored else ends[0] + ids
+                    encoded.append(array("I", own))
+            encoded[-1].extend(ends[1])
+            return encoded
+
+        way = (tokenizer is self.tokenizer, *ends[0])
+        return scope.assemble(parts, way, encode_from)
 
     def _refuse_huge(self, tokenizer: Tokenizer, text: str, limit_tokens: int) -> None:
         if len(text) <= max(_SLICE_CHARS, limit_tokens * _LIKELY_CHARS_PER_TOKEN):
@@ -64,14 +109,24 @@ class Codec:
             part = text[start : start + _SLICE_CHARS]
             # A tokeniser may give one token, or none, for any amount of what it does not know.
             floor = len(part) // self.vocabulary.longest_token_chars
-            counted = len(_encode(tokenizer, part, add_special_tokens=False))
+            counted = len(_encode(tokenizer, [part])[0])
             least_tokens += max(counted, floor) - _TOKENS_PER_CUT
             if least_tokens > limit_tokens:
                 raise TooManyTokens(least_tokens)
 
 
-def _encode(tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
+def _encode(
+    tokenizer: Tokenizer, texts: list[str], add_special_tokens: bool = False
+) -> list[list[int]]:
     # Unlike `encode`, the batch call releases the GIL.
-    batch = tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-    ids: list[int] = batch[0].ids
-    return ids
+    batch = tokenizer.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
+    return [each.ids for each in batch]
+
+
+def _special_ends(tokenizer: Tokenizer) -> tuple[list[int], list[int]] | None:
+    """What `add_special_tokens` puts before and after a text; None if it does more than that."""
+    plain, whole = _encode(tokenizer, [ANCHOR])[0], tokenizer.encode(ANCHOR)
+    own = [at for at, is_added in enumerate(whole.special_tokens_mask) if not is_added]
+    if not own or whole.ids[own[0] : own[-1] + 1] != plain:
+        return None
+    return whole.ids[: own[0]], whole.ids[own[-1] + 1 :]
