@@ -1,5 +1,6 @@
 """What is asked of a pool and what its workers can do. Routers measure it, and roles size by it."""
 
+import operator
 from typing import NamedTuple
 
 import msgspec
@@ -17,6 +18,8 @@ class Flow(NamedTuple):
     own_context_tokens: float = 0
 
     def plus(self, other: "Flow", share: float = 1) -> "Flow":
+        if share == 1:
+            return Flow(*map(operator.add, self, other))
         return Flow(*(mine + share * theirs for mine, theirs in zip(self, other, strict=True)))
 
 

@@ -1,6 +1,8 @@
 """A chat request in the model's own dialect: what it is shown, and how its reply is to be read."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
+
+from msgspec import Struct
 
 from protocol.errors import RequestError
 from protocol.worker_pb2 import FEATURE_LARK, Grammar
@@ -23,9 +25,10 @@ from router.text.prompt_cache import CacheScope, Prompt
 from router.text.reply_parser import ReplyShape
 from router.text.tool_prompt import with_short_call_ids, with_tools_as_text
 
+_PLAIN_REPLY = ReplyShape()
 
-@dataclass(frozen=True, slots=True)
-class ChatPrompt:
+
+class ChatPrompt(Struct, frozen=True):
     encoded: Prompt
     # None if the whole reply is content.
     shape: ReplyShape | None
@@ -96,7 +99,7 @@ class ChatPrompts:
     def _thought_shape(self, prompt_text: str, body: ChatBody) -> ReplyShape:
         tags = self._thought_tags
         if tags is None:
-            return ReplyShape()
+            return _PLAIN_REPLY
         if body.continue_final_message:
             _, opener, rest = text_of(body.messages[-1].content).rpartition(tags.opener)
             if opener and tags.closer not in rest:
@@ -104,7 +107,7 @@ class ChatPrompts:
         ending = prompt_text[-100:].rstrip()
         # A template turns reasoning off by writing an empty thought.
         if ending.endswith(tags.closer):
-            return ReplyShape()
+            return _PLAIN_REPLY
         return ReplyShape(tags, starts_in_thought=ending.endswith(tags.opener))
 
     def _conversation(self, body: ChatBody, use: ToolUse | None) -> Conversation:

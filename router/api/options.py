@@ -3,6 +3,9 @@
 Null means absent, and an unknown field is ignored.
 """
 
+from collections.abc import Callable
+from itertools import compress
+from operator import attrgetter
 from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
@@ -98,16 +101,16 @@ class Options(Struct, kw_only=True):
     return_token_ids: Refused = None
 
     # Filled in for each class on first use.
-    _refused: ClassVar[dict[type, list[str]]] = {}
+    _refused: ClassVar[dict[type, tuple[list[str], Callable[[Any], Any]]]] = {}
 
     def __post_init__(self) -> None:
-        if (names := self._refused.get(type(self))) is None:
-            fields = msgspec.structs.fields(self)
-            names = self._refused[type(self)] = [f.name for f in fields if f.type == Refused]
-        for name in names:
-            # Clients send these empty or false as a matter of course.
-            if getattr(self, name):
-                raise unsupported(name)
+        if (refused := self._refused.get(type(self))) is None:
+            names = [f.name for f in msgspec.structs.fields(self) if f.type == Refused]
+            refused = self._refused[type(self)] = names, attrgetter(*names)
+        names, values_of = refused
+        # Clients send these empty or false as a matter of course.
+        if name := next(compress(names, values_of(self)), None):
+            raise unsupported(name)
         # Here 0 is a request too: for the scores with no alternatives.
         if type(self.prompt_logprobs) is int:
             raise unsupported("prompt_logprobs")

@@ -3,7 +3,8 @@
 import random
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+
+from msgspec import Struct
 
 from protocol.errors import RequestError
 from protocol.worker_pb2 import WorkOrder
@@ -37,14 +38,13 @@ _DEFAULT_COMPLETION_TOKENS = 16
 _CONTEXT_TOKENS = 8
 
 
-@dataclass(frozen=True, slots=True)
-class Plan:
+class Plan(Struct, frozen=True):
     reply: Reply
     model: str
     vocabulary: Vocabulary
     # Each prompt as the client sent it.
-    prompts: list[str | list[int]] = field(default_factory=list)
-    grammar_param: str | None = None
+    prompts: list[str | list[int]]
+    grammar_param: str | None
 
 
 class Planner:

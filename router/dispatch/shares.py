@@ -1,6 +1,7 @@
 """How much of the cluster each tenant, and each priority, has in use through this router."""
 
 from collections import Counter
+from typing import Any
 
 from router.job import Job
 
@@ -25,9 +26,8 @@ class Shares:
     def discard(self, job: Job) -> None:
         if job in self._jobs:
             self._jobs.remove(job)
-            # Subtracting a Counter drops what reaches zero.
-            self._tokens -= Counter({job.template.tenant: _size_tokens(job)})
-            self._priorities -= Counter({job.template.priority: 1})
+            _subtract(self._tokens, job.template.tenant, _size_tokens(job))
+            _subtract(self._priorities, job.template.priority, 1)
 
     def tokens(self, tenant: str) -> int:
         return self._tokens[tenant]
@@ -40,12 +40,19 @@ class Shares:
         order = job.template
         if not self._jobs:
             return False
+        if self._tokens.keys() == {order.tenant} and self._priorities.keys() == {order.priority}:
+            return False
         behind = sum(n for priority, n in self._priorities.items() if priority < order.priority)
         if behind or order.priority < min(self._priorities):
             return 2 * behind > len(self._jobs)
         # What the tenant behind a typical token has in use. Among many equals, none goes first.
         typical_tokens = sum(each * each for each in self._tokens.values()) / self._tokens.total()
         return _LIGHT_USE * (self._tokens[order.tenant] + _size_tokens(job)) < typical_tokens
+
+
+def _subtract(counts: Counter[Any], key: object, amount: int) -> None:
+    if left := counts.pop(key) - amount:
+        counts[key] = left
 
 
 def _size_tokens(job: Job) -> int:

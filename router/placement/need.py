@@ -1,14 +1,14 @@
 """What placement must know of a request."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from protocol.worker_pb2 import Feature
 from router.fleet.group import Group
 
 
-@dataclass(frozen=True, slots=True)
-class Need:
+class Need(Struct, frozen=True):
     # The prompt, and whatever has been generated.
     tokens: int
     # The context that its decode worker must have.

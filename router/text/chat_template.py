@@ -12,6 +12,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.meta import find_undeclared_variables
 from jinja2.nodes import Node
 from jinja2.parser import Parser
+from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from protocol.errors import RequestError, SetupError
@@ -19,6 +20,8 @@ from protocol.model import read_model_json
 
 # The space shows whether the template trims a message.
 _END_MARK = f"{secrets.token_hex(8)} "
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+_LOOP_COUNTERS = frozenset(("first", "last", "index", "index0"))
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,14 +105,28 @@ def _template_sources(folder: Path, config: dict[str, Any]) -> dict[str, str]:
 
 def _compile(source: str | None) -> jinja2.Template | None:
     try:
-        return _environment().from_string(source) if source else None
+        template = _environment().from_string(source) if source else None
     except jinja2.TemplateSyntaxError as error:
         raise SetupError(f"the chat template is broken at line {error.lineno}: {error}") from None
+    if template is not None:
+        # Each rendering copies them, which from Jinja's own ChainMap is most of a short one's time.
+        template.globals = dict(template.globals)
+    return template
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """The same, but quick for `message.role` and `loop.last`, of which a template has many."""
+        if type(obj) is dict and attribute in obj and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute]
+        if type(obj) is LoopContext and attribute in _LOOP_COUNTERS:
+            return getattr(obj, attribute)
+        return super().getattr(obj, attribute)
 
 
 def _environment() -> jinja2.Environment:
     # Sandboxed, because the template comes with the model.
-    environment = ImmutableSandboxedEnvironment(
+    environment = _Sandbox(
         trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
     )
     environment.filters["tojson"] = _to_json

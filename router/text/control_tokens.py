@@ -40,7 +40,8 @@ class ControlTokens:
             if token.special or (token.content[0] in "<[" and token.content in template_source)
         }
         self._longest_chars = max(map(len, spellings), default=0)
-        self._any_first_char = re.compile("|".join({re.escape(s[0]) for s in spellings}) or "(?!)")
+        self._first_chars = {each[0] for each in spellings}
+        self._any_first_char = re.compile("|".join(map(re.escape, self._first_chars)) or "(?!)")
         self._deleted = [each[1] for each in _DELETION.findall(template_source)]
         self._in_prompts = _first_chars(spellings)
         self._in_replies = _first_chars(spellings - _IN_REPLIES)
@@ -55,6 +56,8 @@ class ControlTokens:
 
     def disarm(self, conversation: Conversation, most: int) -> Conversation | None:
         """None if it spells no control token. Raises TooManySpellings above `most`."""
+        if self._is_plainly_harmless(conversation):
+            return None
         found = 0
 
         def separate(text: str, pattern: re.Pattern[str]) -> str:
@@ -89,6 +92,16 @@ class ControlTokens:
         if not found:
             return None
         return replace(conversation, messages=messages, tools=tools, variables=variables)
+
+    def _is_plainly_harmless(self, conversation: Conversation) -> bool:
+        """Most are only texts, in which no spelling even begins. Their keys are our own."""
+        if conversation.tools or conversation.variables:
+            return False
+        try:
+            texts = "".join([text for each in conversation.messages for text in each.values()])
+        except TypeError:
+            return False
+        return not any(map(texts.__contains__, self._first_chars))
 
     def _spells_once_cut(self, text: str, pattern: re.Pattern[str]) -> bool:
         """Some templates delete words such as /think, which joins what stood on either side."""

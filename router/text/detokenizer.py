@@ -17,7 +17,16 @@ class Detokenizer:
     The library's DecodeStream cannot flush held bytes, and raises on some invalid sequences.
     """
 
-    __slots__ = ("_bytes", "_decode", "_given_chars", "_given_tokens", "_hidden", "_window")
+    __slots__ = (
+        "_bytes",
+        "_decode",
+        "_given_chars",
+        "_given_tokens",
+        "_hidden",
+        "_plain_texts",
+        "_vocabulary",
+        "_window",
+    )
 
     def __init__(
         self, vocabulary: Vocabulary, hidden: frozenset[int], context: Sequence[int] = ()
@@ -25,6 +34,8 @@ class Detokenizer:
         self._decode = vocabulary.tokenizer.decode
         self._bytes = vocabulary.byte_tokens
         self._hidden = hidden
+        self._vocabulary = vocabulary
+        self._plain_texts = vocabulary.plain_texts
         # Tokens whose text has been given out, then those whose text has not.
         self._window = [token for token in context if token not in hidden]
         given = ""
@@ -40,6 +51,12 @@ class Detokenizer:
         if token in self._hidden:
             return ""
         window = self._window
+        if self._given_chars and len(window) == self._given_tokens:
+            # Nearly every token: a look-up in place of two decodings.
+            plain = self._plain_texts.get(token) or self._vocabulary.plain_text(token)
+            if plain is not None:
+                self._window, self._given_tokens, self._given_chars = [token], 1, plain[1]
+                return plain[0]
         window.append(token)
         held_tokens = len(window) - self._given_tokens
         if token in self._bytes and held_tokens < _MAX_HELD_BYTES:

@@ -6,8 +6,9 @@ import threading
 from array import array
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from protocol.block_keys import block_keys, root_key
 
@@ -77,8 +78,7 @@ class PromptCache:
                 self.used_bytes -= entries.popitem(last=False)[1].size_bytes
 
 
-@dataclass(frozen=True, slots=True)
-class CacheScope:
+class CacheScope(Struct, frozen=True):
     """What one request may share with others, and what its block keys depend on."""
 
     cache: PromptCache

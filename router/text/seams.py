@@ -5,13 +5,12 @@ of the tokeniser looks only at what is near, and no token can span it. A tokenis
 is not known here has no seams, and its texts stay whole.
 """
 
-import json
 import re
-from collections.abc import Iterator
 from itertools import product
-from typing import Any
 
 from tokenizers import Tokenizer, models
+
+from router.text.steps import Step, steps_of
 
 # Stands for what went before a seam, as tokenisers treat the start of a text in ways of their own.
 ANCHOR = "a"
@@ -36,8 +35,6 @@ _SPACE_MARK = "\N{LOWER ONE EIGHTH BLOCK}"
 # Anchors and look-behinds, by which a match would depend on where the text begins or ends.
 _FAR_SIGHTED = re.compile(r"\(\?<|(?<![\[{])\^|(?<!\\)\$|\\[AbBGKzZ]")
 
-Step = dict[str, Any]
-
 
 class Seams:
     def __init__(self, tokenizer: Tokenizer) -> None:
@@ -54,8 +51,8 @@ class Seams:
 
 
 def _safe_stops(tokenizer: Tokenizer) -> str:
-    normalizing = list(_steps(tokenizer.normalizer))
-    splitting = list(_steps(tokenizer.pre_tokenizer))
+    normalizing = list(steps_of(tokenizer.normalizer))
+    splitting = list(steps_of(tokenizer.pre_tokenizer))
     if not (all(map(_normalizes_locally, normalizing)) and all(map(_splits_locally, splitting))):
         return ""
     if getattr(tokenizer.model, "dropout", None):
@@ -70,17 +67,6 @@ def _safe_stops(tokenizer: Tokenizer) -> str:
         return pieces is not None and not re.search(_spanning(tokenizer, stop), pieces)
 
     return "".join(filter(is_safe, _STOPS))
-
-
-def _steps(component: Any) -> Iterator[Step]:
-    def flattened(step: Step) -> Iterator[Step]:
-        if step["type"] != "Sequence":
-            yield step
-        for inner in step.get("normalizers") or step.get("pretokenizers") or ():
-            yield from flattened(inner)
-
-    if component is not None:
-        yield from flattened(json.loads(component.__getstate__()))
 
 
 def _normalizes_locally(step: Step) -> bool:

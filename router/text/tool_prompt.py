@@ -20,6 +20,8 @@ _MISTRAL_ID = re.compile(r"[A-Za-z0-9]{9}")
 def with_tools_as_text(conversation: Conversation) -> Conversation:
     """For a template that knows nothing of tools, and would leave them out in silence."""
     messages = [_as_text(each) for each in conversation.messages]
+    if conversation.tools is None and messages == conversation.messages:
+        return conversation
     if conversation.tools:
         lines = "\n".join(_json(tool["function"]) for tool in conversation.tools)
         text = _INSTRUCTIONS.format(tools=lines, opener=HERMES.opener, closer=HERMES.closer)

@@ -2,6 +2,8 @@
 
 from tokenizers import Tokenizer
 
+from router.text.steps import Step, steps_of
+
 INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 
 
@@ -13,6 +15,20 @@ def _byte_level_alphabet() -> dict[str, int]:
 
 
 _ALPHABET = _byte_level_alphabet()
+
+
+def _concatenates(decoder: list[Step]) -> bool:
+    """Whether it decodes token by token, but for the start of a text and a character's bytes."""
+
+    def is_local(step: Step) -> bool:
+        match step["type"]:
+            case "Replace":
+                return len(step["pattern"].get("String", "")) == 1
+            case "Strip":
+                return bool(step["start"] <= 1 and not step["stop"])
+        return step["type"] in ("ByteLevel", "ByteFallback", "Fuse", "Metaspace")
+
+    return all(map(is_local, decoder))
 
 
 class Vocabulary:
@@ -32,6 +48,9 @@ class Vocabulary:
         self._anchor: list[int] = tokenizer.encode("a", add_special_tokens=False).ids
         self._anchor_chars = len(self.decode(self._anchor))
         self._spellings: dict[int, tuple[str, bytes]] = {}
+        self._is_concatenative = _concatenates(list(steps_of(tokenizer.decoder)))
+        # As far as `plain_text` has been asked.
+        self.plain_texts: dict[int, tuple[str, int] | None] = {}
 
     def decode(self, tokens: list[int], *, skip_special: bool = False) -> str:
         # Unlike `decode`, the batch call releases the GIL.
@@ -42,6 +61,21 @@ class Vocabulary:
         if (spelling := self._spellings.get(token)) is None:
             spelling = self._spellings[token] = self._spell(token)
         return spelling
+
+    def plain_text(self, token: int) -> tuple[str, int] | None:
+        """What a token adds to any text of whole characters, and its length at a text's start.
+
+        None if that depends on the tokens around it.
+        """
+        if token not in self.plain_texts:
+            text, alone = (
+                self.decode([*self._anchor, token])[self._anchor_chars :],
+                self.decode([token]),
+            )
+            is_whole = token not in self.byte_tokens and INCOMPLETE not in text
+            is_plain = self._is_concatenative and is_whole and alone
+            self.plain_texts[token] = (text, len(alone)) if is_plain else None
+        return self.plain_texts[token]
 
     def _spell(self, token: int) -> tuple[str, bytes]:
         # After another token, because decoders drop the space that starts a text.

@@ -148,6 +148,7 @@ def test_a_model_with_a_template_for_tools_uses_it_only_for_tools(tmp_path):
     [
         ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
         ("{{ messages.append(1) }}", "unsafe"),
+        ("{{ messages[0].pop('role') }}", "unsafe"),
         ("", "no chat template"),
     ],
 )

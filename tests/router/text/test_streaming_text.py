@@ -1,10 +1,13 @@
 import random
 
 import pytest
+from tokenizers import decoders
 
+from protocol.model import load_tokenizer
 from router.text.codec import Codec
 from router.text.detokenizer import Detokenizer
 from router.text.stop_strings import StopStrings
+from router.text.vocabulary import Vocabulary
 from tests.support.smollm import smollm_folder
 
 
@@ -89,3 +92,24 @@ def test_a_stop_string_cuts_the_same_text_however_it_is_divided(seed):
 def test_only_a_possible_start_is_withheld():
     matcher = StopStrings(["END"])
     assert [matcher.push(text) for text in ("the E", "N", "T")] == ["the ", "", "ENT"]
+
+
+@pytest.mark.parametrize(
+    "decoder",
+    [
+        None,
+        decoders.Metaspace(),
+        decoders.WordPiece(prefix="▁"),
+        decoders.BPEDecoder(suffix="n"),
+        decoders.Sequence([decoders.Replace("▁", " "), decoders.Fuse(), decoders.Strip(" ", 2, 0)]),
+    ],
+)
+def test_the_table_of_plain_tokens_changes_no_piece(dialect_models, decoder):
+    tokenizer = load_tokenizer(dialect_models["mistral"])
+    tokenizer.decoder = decoder
+    tabled, decoded = (Vocabulary(tokenizer, 512) for _ in range(2))
+    decoded.plain_text = lambda token: None
+    rng, common = random.Random(0), encode(tabled, "a  sun n man")
+    for _ in range(500):
+        tokens = [rng.choice([rng.randrange(512), rng.choice(common)]) for _ in range(8)]
+        assert stream(tabled, tokens[2:], tokens[:2]) == stream(decoded, tokens[2:], tokens[:2])
