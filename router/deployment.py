@@ -49,6 +49,8 @@ class RouterDeployment:
         await liaison.start(identity, server.dispatcher, server.connections)
         self._liaison, self._server = liaison, server
         _keep_app(server.app)
+        # Serve starts its HTTP server when this returns.
+        server.shortcut.install()
 
     async def reconfigure(self, autoscaling: dict[str, Any]) -> None:
         """Serve calls it with the `user_config`, which can change with no restart."""
@@ -56,6 +58,7 @@ class RouterDeployment:
 
     async def __del__(self) -> None:
         if hasattr(self, "_server"):
+            await self._server.shortcut.drain()
             await self._liaison.close()
             await self._server.close()
 

@@ -105,13 +105,15 @@ class Dispatcher:
         for start in frame.starts:
             if (job := jobs.get(start.order_id)) is not None:
                 self._on_start(job, start)
-        logprobs = {each.token_index: each for each in frame.logprobs}
-        for index, (order_id, token) in enumerate(
-            zip(frame.order_ids, frame.token_ids, strict=True)
-        ):
+        # Lists, which are quicker to go through than protobuf's own containers.
+        tokens = frame.token_ids[:]
+        logprobs: list[pb.TokenLogprobs | None] = [None] * len(tokens)
+        for each in frame.logprobs:
+            logprobs[each.token_index] = each
+        for order_id, token, scores in zip(frame.order_ids[:], tokens, logprobs, strict=True):
             if (job := jobs.get(order_id)) is not None:
                 job.generated.append(token)
-                job.listener.on_token(token, logprobs.get(index))
+                job.listener.on_token(token, scores)
         for ending in frame.endings:
             if (job := jobs.get(ending.order_id)) is not None:
                 self._on_ending(job, ending)

@@ -2,6 +2,7 @@
 
 import asyncio
 from bisect import bisect_left
+from collections.abc import Callable
 from dataclasses import dataclass
 from time import monotonic
 from typing import Literal, NamedTuple
@@ -99,6 +100,8 @@ class Reply:
             for start in range(0, len(choices), choices_per_prompt)
         ]
         self.prompt_tokens = sum(each[0].job.template.prompt_tokens for each in self._by_prompt)
+        # If set, it is told of a stream's new piece, and the reader is left asleep.
+        self.on_piece: Callable[[], None] | None = None
         self._pieces: list[Piece] = []
         self._error: RequestError | None = None
         self._has_been_read = False
@@ -122,17 +125,24 @@ class Reply:
             await self._reader
         if self._error is not None and not (self._pieces and self._has_been_read):
             raise self._error
-        pieces, self._pieces = self._pieces, []
-        self._has_been_read, self.is_read, self.unread_tokens = True, not self._unfinished, 0
-        for piece in pieces:
-            self.generations[piece.index].unread = None
-        return pieces
+        self._has_been_read, self.is_read = True, not self._unfinished
+        return self._take()
+
+    def take_past_reader(self) -> list[Piece]:
+        """The new pieces, if the reader is asleep. The last ones wake it, as an error does."""
+        return [] if self._reader is None or self._reader.done() else self._take()
+
+    def wake(self) -> None:
+        if self._reader is not None and not self._reader.done():
+            self._reader.set_result(None)
 
     def abandon(self, why: RequestError) -> None:
         self.stop()
         self.fail(why)
 
     def stop(self) -> None:
+        if not self._unfinished:
+            return
         for generation in self.generations:
             self.dispatcher.cancel(generation.job)
 
@@ -160,23 +170,27 @@ class Reply:
 
     def new_piece(self, index: int) -> Piece:
         self._pieces.append(piece := Piece(index))
-        if self.streamed:
-            self._wake()
+        if self.on_piece is not None:
+            self.on_piece()
+        elif self.streamed:
+            self.wake()
         return piece
 
     def finish_choice(self) -> None:
         self._unfinished -= 1
         if not self._unfinished:
-            self._wake()
+            self.wake()
 
     def fail(self, error: RequestError) -> None:
         if self._error is None and self._unfinished:
             self._error = error
-            self._wake()
+            self.wake()
 
-    def _wake(self) -> None:
-        if self._reader is not None and not self._reader.done():
-            self._reader.set_result(None)
+    def _take(self) -> list[Piece]:
+        pieces, self._pieces, self.unread_tokens = self._pieces, [], 0
+        for piece in pieces:
+            self.generations[piece.index].unread = None
+        return pieces
 
 
 class Generation:

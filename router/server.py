@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from protocol.logs import log
 from protocol.rpc import Access
 from protocol.stream import RouterEnd
-from router.api.app import Api, routing
+from router.api.app import Api, post_routing, routing
 from router.api.formats import Json
 from router.api.monitoring import MonitoringRoutes
 from router.api.records import Records
@@ -22,6 +22,7 @@ from router.metrics.exposition import Exposition
 from router.metrics.history import History
 from router.own_port import OwnPort
 from router.settings import RouterSpec
+from router.shortcut import Shortcut
 from router.tenants.directory import Directory, exposure_warning
 from router.text.codec import Codec
 
@@ -51,6 +52,7 @@ class RouterServer:
         status = StatusRoutes(spec, dispatcher, control_plane)
         api = Api(spec, Codec(spec.model.folder()), dispatcher, counts, status, monitoring)
         self.app = routing(api.operations, directory, records)
+        self.shortcut = Shortcut(post_routing(api.operations, directory, records))
         self._own_port = OwnPort(routing(monitoring.own_port_operations(), directory, records))
         self._first_port = spec.telemetry.metrics_port
 

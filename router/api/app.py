@@ -1,11 +1,11 @@
 """The HTTP routes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from starlette.responses import Response
-from starlette.routing import Route, Router
-from starlette.types import Receive, Scope, Send
+from starlette.routing import Route, Router, compile_path
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from protocol.errors import RequestError
 from router.api.bodies import ChatBody, CompletionBody
@@ -112,6 +112,21 @@ class Api:
 def routing(operations: Sequence[Operation], directory: Directory, records: Records) -> Router:
     routes = [Route(each.path, Endpoint(each, directory, records)) for each in operations]
     return Router(routes, redirect_slashes=False, default=_not_found)
+
+
+def post_routing(
+    operations: Sequence[Operation], directory: Directory, records: Records
+) -> Callable[[str], ASGIApp | None]:
+    """Finds what answers a POST to a path, if it is one of ours. A fixed path takes one look-up."""
+    posts = [each for each in operations if each.method == "POST"]
+    fixed = {e.path: Endpoint(e, directory, records) for e in posts if "{" not in e.path}
+    variable = routing([each for each in posts if each.path not in fixed], directory, records)
+    patterns = [compile_path(each.path)[0] for each in posts if each.path not in fixed]
+
+    def find(path: str) -> ASGIApp | None:
+        return fixed.get(path) or (variable if any(p.match(path) for p in patterns) else None)
+
+    return find
 
 
 async def _not_found(scope: Scope, receive: Receive, send: Send) -> None:

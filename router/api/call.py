@@ -29,7 +29,14 @@ class Call(Request):
         # Once it has been started. The endpoint closes it.
         self.reply: Reply | None = None
 
+    def header(self, name: bytes) -> str | None:
+        """As `headers.get`, which raises and catches an error for each that is absent."""
+        for key, value in self.scope["headers"]:
+            if key == name:
+                return str(value, "latin-1")
+        return None
+
     @property
     def request_id(self) -> str:
-        """The caller's to choose, so only logs and traces use it. Serve makes one up if need be."""
-        return self.headers.get("x-request-id", "")[:_MAX_ID_CHARS]
+        """The caller's to choose, so only logs and traces use it. One is made up if need be."""
+        return (self.header(b"x-request-id") or "")[:_MAX_ID_CHARS]

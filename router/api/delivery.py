@@ -1,8 +1,8 @@
 """Writes a reply to its client, and stops the work if the client goes or stops reading."""
 
 import asyncio
-import time
 from collections.abc import Callable
+from functools import partial
 from typing import TypeVar
 
 from starlette.types import Message
@@ -12,6 +12,7 @@ from router.api.call import Call
 from router.api.endpoint import internal_error
 from router.api.formats import ReplyFormat
 from router.api.responses import json_response
+from router.api.wire import WIRE_KEY, Wire
 from router.generation import Piece
 
 _STREAM_HEADERS = (
@@ -26,22 +27,46 @@ _MAX_INLINE_SCORES = 128
 T = TypeVar("T")
 
 
-class Delivery:
-    """Nothing is sent before the first token, so that a refusal can still be an HTTP status."""
+class Outbox:
+    """Writes to the streams that a frame has brought tokens for, as soon as it has been read."""
 
-    def __init__(self, call: Call, reply_format: ReplyFormat, timeout_s: float) -> None:
+    def __init__(self) -> None:
+        self._writes: list[Callable[[], None]] = []
+
+    def add(self, write: Callable[[], None]) -> None:
+        if not self._writes:
+            asyncio.get_running_loop().call_soon(self._write_all)
+        self._writes.append(write)
+
+    def _write_all(self) -> None:
+        writes, self._writes = self._writes, []
+        for write in writes:
+            write()
+
+
+class Delivery:
+    """Nothing is sent before the first token, so that a refusal can still be an HTTP status.
+
+    The request's task writes a stream's beginning and end, and whatever has to wait for the client.
+    The rest goes from the outbox to the wire, since to wake a task costs more than a token does.
+    """
+
+    def __init__(
+        self, call: Call, reply_format: ReplyFormat, outbox: Outbox, timeout_s: float
+    ) -> None:
         self._call = call
         self._format = reply_format
         self._reply = reply_format.reply
+        self._outbox = outbox
         self._timeout_s = timeout_s
+        self._wire: Wire | None = call.scope.get(WIRE_KEY)
         sampling = self._reply.generations[0].job.template.sampling
         self._scored = sampling.HasField("top_logprobs")
         self._unwritten_prompt_scores = self._reply.prompt_tokens * sampling.prompt_logprobs
-        self._sending_since_s: float | None = None
 
     async def run(self) -> None:
         reply = self._reply
-        watcher = asyncio.create_task(self._abandon_on_disconnect())
+        stop_watching = self._watch_for_disconnect()
         try:
             await reply.start(self._call.arrived_s)
             pieces = await reply.read()
@@ -54,29 +79,33 @@ class Delivery:
         except RequestError as error:
             self._format.rename(error)
             raise
-        finally:
-            watcher.cancel()
-            reply.stop()
-
-    async def _abandon_on_disconnect(self) -> None:
-        while (await self._call.receive())["type"] != "http.disconnect":
-            pass
-        self._reply.abandon(RequestError("the client has gone", status=499))
-
-    async def _stream(self, pieces: list[Piece]) -> None:
-        self._call.responding = True
-        try:
-            async with asyncio.timeout(None) as self._deadline:
-                self._check_for_stall()
-                await self._send_events(pieces)
         except TimeoutError:
             message = f"the client read nothing for {self._timeout_s:g} s"
             raise RequestError(message, status=408, code="slow_client") from None
         finally:
-            self._stall_timer.cancel()
+            stop_watching()
+            reply.on_piece = None
+            reply.stop()
 
-    async def _send_events(self, pieces: list[Piece]) -> None:
-        reply, send, events = self._reply, self._call.send, self._events
+    def _watch_for_disconnect(self) -> Callable[[], object]:
+        if (wire := self._wire) is None:
+            return asyncio.create_task(self._abandon_on_disconnect()).cancel
+        if wire.is_lost:
+            self._abandon()
+        wire.on_lost = self._abandon
+        return partial(setattr, wire, "on_lost", None)
+
+    async def _abandon_on_disconnect(self) -> None:
+        while (await self._call.receive())["type"] != "http.disconnect":
+            pass
+        self._abandon()
+
+    def _abandon(self) -> None:
+        self._reply.abandon(RequestError("the client has gone", status=499))
+
+    async def _stream(self, pieces: list[Piece]) -> None:
+        reply, events = self._reply, self._events
+        self._call.responding = True
         await self._send(
             {"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)}
         )
@@ -86,13 +115,13 @@ class Delivery:
                 data = await self._write(events, pieces) if self._scored else events(pieces)
                 if last:
                     break
-                if data:
-                    # As `_send` does, without a call for each token.
-                    self._sending_since_s = time.monotonic()
-                    await send({"type": "http.response.body", "body": data, "more_body": True})
-                    self._sending_since_s = None
+                await self._send({"type": "http.response.body", "body": data, "more_body": True})
+                if self._wire is not None and not self._scored:
+                    reply.on_piece = partial(self._outbox.add, self._write_to_wire)
                 pieces = await reply.read()
             data += self._format.ending()
+        except TimeoutError:
+            raise
         except Exception as error:
             reply.stop()
             if not isinstance(error, RequestError):
@@ -101,13 +130,29 @@ class Delivery:
             data = self._format.failure(error)
         await self._send({"type": "http.response.body", "body": data})
 
+    def _write_to_wire(self) -> None:
+        reply, wire = self._reply, self._wire
+        if wire is None or not wire.is_writable:
+            reply.wake()
+        elif pieces := reply.take_past_reader():
+            try:
+                if data := self._events(pieces):
+                    wire.write_chunk(data)
+            except Exception as error:
+                reply.abandon(internal_error(error, self._call))
+
     def _events(self, pieces: list[Piece]) -> bytes:
+        if len(pieces) == 1:
+            return self._format.events(pieces[0])
         return b"".join(map(self._format.events, pieces))
 
     async def _send(self, message: Message) -> None:
-        self._sending_since_s = time.monotonic()
-        await self._call.send(message)
-        self._sending_since_s = None
+        if self._wire is not None and self._wire.is_writable:
+            # It will not wait, and a timer would cost more than the send.
+            await self._call.send(message)
+            return
+        async with asyncio.timeout(self._timeout_s):
+            await self._call.send(message)
 
     async def _write(self, write: Callable[[list[Piece]], T], pieces: list[Piece]) -> T:
         scores = self._unwritten_prompt_scores + sum(len(piece.scores) for piece in pieces)
@@ -116,12 +161,3 @@ class Delivery:
         if all(generation.job.generated for generation in self._reply.generations):
             self._unwritten_prompt_scores = 0
         return await asyncio.to_thread(write, pieces)
-
-    def _check_for_stall(self) -> None:
-        """One timer for the stream: one for each send would cost more than the send."""
-        loop, since_s = asyncio.get_running_loop(), self._sending_since_s
-        left_s = self._timeout_s - (0 if since_s is None else time.monotonic() - since_s)
-        if left_s > 0:
-            self._stall_timer = loop.call_later(left_s, self._check_for_stall)
-        else:
-            self._deadline.reschedule(loop.time())

@@ -73,7 +73,7 @@ class Endpoint:
             if call.method not in self._methods:
                 raise RequestError(f"this route takes {operation.method}", status=405)
             if operation.access != "anyone":
-                call.tenant = self._directory.authenticate(call.headers.get("authorization"))
+                call.tenant = self._directory.authenticate(call.header(b"authorization"))
                 call.tenant_name = call.tenant.name
                 if operation.access == "admin" and not call.tenant.admin:
                     raise RequestError("this needs an admin's key", status=403, code="not_admin")

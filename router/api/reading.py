@@ -8,9 +8,10 @@ from itertools import accumulate
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
-from starlette.requests import Request
 
 from protocol.errors import RequestError
+from router.api.call import Call
+from router.api.wire import ARRIVED_KEY
 
 # A million tokens of escaped text fit.
 MAX_BODY_BYTES = 16 << 20
@@ -47,7 +48,9 @@ class JsonGauge:
         self._depth = 0
 
     def feed(self, chunk: bytes) -> None:
-        chunk = (self._open_escape + chunk).replace(b"\\\\", b"").replace(b'\\"', b"")
+        chunk = self._open_escape + chunk
+        if b"\\" in chunk:
+            chunk = chunk.replace(b"\\\\", b"").replace(b'\\"', b"")
         self._open_escape = b"\\" if chunk.endswith(b"\\") else b""
         stretches = chunk.split(b'"')
         unquoted = b"".join(stretches[self._quoted :: 2])
@@ -68,30 +71,38 @@ class JsonGauge:
         self._depth += 2 * opened - len(steps)
 
 
-async def read_body(request: Request, timeout_s: float) -> Body:
-    stated = request.headers.get("content-length", "")
+async def read_body(call: Call, timeout_s: float) -> Body:
+    stated = call.header(b"content-length") or ""
     if stated.isdecimal() and int(stated) > MAX_BODY_BYTES:
         raise _too_large(f"{MAX_BODY_BYTES >> 20} MiB")
-    body, gauge = bytearray(), JsonGauge()
+    if call.scope.get(ARRIVED_KEY):
+        return await _receive_body(call)
     try:
         async with asyncio.timeout(timeout_s):
-            while (message := await request.receive())["type"] == "http.request":
-                body += (chunk := message.get("body", b""))
-                if len(body) > MAX_BODY_BYTES:
-                    raise _too_large(f"{MAX_BODY_BYTES >> 20} MiB")
-                gauge.feed(chunk)
-                if not message.get("more_body"):
-                    return Body(body, gauge.values)
+            return await _receive_body(call)
     except TimeoutError:
         late = f"the body did not arrive within {timeout_s:g} s"
         raise RequestError(late, status=408, code="slow_client") from None
+
+
+async def _receive_body(call: Call) -> Body:
+    body, gauge = bytearray(), JsonGauge()
+    while (message := await call.receive())["type"] == "http.request":
+        body += (chunk := message.get("body", b""))
+        if len(body) > MAX_BODY_BYTES:
+            raise _too_large(f"{MAX_BODY_BYTES >> 20} MiB")
+        gauge.feed(chunk)
+        if not message.get("more_body"):
+            return Body(body, gauge.values)
     raise RequestError("the client has gone", status=499)
 
 
 def parse_body(data: bytearray, kind: type[T]) -> T:
     try:
+        return msgspec.json.decode(data.removeprefix(b"\xef\xbb\xbf"), type=kind)
+    except msgspec.ValidationError:
         with naming_the_field():
-            return msgspec.json.decode(data.removeprefix(b"\xef\xbb\xbf"), type=kind)
+            raise
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise RequestError(f"the body is not valid JSON: {error}") from None
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from starlette.responses import Response
 
 from router.api.call import Call
-from router.api.delivery import Delivery
+from router.api.delivery import Delivery, Outbox
 from router.api.endpoint import Handler
 from router.api.formats import ReplyFormat
 from router.api.preparing import Preparer
@@ -24,6 +24,7 @@ class Serving:
     def __init__(self, settings: ApiSettings) -> None:
         self._timeout_s = settings.client_timeout_s
         self._preparer = Preparer()
+        self._outbox = Outbox()
 
     def answering(self, kind: type[B], answer: Callable[[B], Any]) -> Handler:
         async def handle(call: Call) -> Response:
@@ -41,12 +42,12 @@ class Serving:
             tenant.enter()
             try:
                 reply_format = await self._prepare(call, kind, prepare)
-                reply_format.traced = call.headers.get("x-baton-trace") in ("1", "true")
+                reply_format.traced = call.header(b"x-baton-trace") in ("1", "true")
                 reply = reply_format.reply
                 tenant.reserve(reply.prompt_tokens)
                 call.reply = reply
                 try:
-                    await Delivery(call, reply_format, self._timeout_s).run()
+                    await Delivery(call, reply_format, self._outbox, self._timeout_s).run()
                 finally:
                     call.usage = reply.usage()
                     tenant.settle(reply.prompt_tokens, call.usage)

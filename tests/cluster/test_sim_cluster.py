@@ -50,6 +50,12 @@ def test_the_cluster_lists_each_replica(cluster):
     )
 
 
+def test_a_request_passes_none_of_serves_layers(cluster):
+    """They would obey this header, and give up before the first step."""
+    headers = {"X-Request-Timeout-Seconds": "0.001"}
+    assert complete(cluster, "a", max_tokens=3, extra_headers=headers).usage.completion_tokens == 3
+
+
 def test_a_prefix_is_sent_to_the_worker_that_has_it_by_either_router(cluster):
     for seed in range(4):
         stem = random_prompt(320, seed)

@@ -27,7 +27,9 @@ class Reply:
 
 
 class Stack:
-    def __init__(self, *specs, api=None, tenants=(), slo=None, **settings):
+    def __init__(self, *specs, api=None, tenants=(), slo=None, shortcut=True, **settings):
+        """Without `shortcut` a reply goes through ASGI, as it does behind Serve's own proxy."""
+        self._shortcut = shortcut
         self._specs = specs
         self._settings = RouterSettings(**settings)
         self._sections = {
@@ -55,7 +57,8 @@ class Stack:
         # Connections inherit its options. Without this one, each reply waits 40 ms for an ACK.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        self._server = uvicorn.Server(uvicorn.Config(self.router.app, log_config=None))
+        http = self.router.shortcut.protocol if self._shortcut else "auto"
+        self._server = uvicorn.Server(uvicorn.Config(self.router.app, http=http, log_config=None))
         self._serving = asyncio.create_task(self._server.serve([listener]))
         self.http = aiohttp.ClientSession(self.url)
         self.client = openai.AsyncOpenAI(

@@ -53,8 +53,10 @@ async def read_to_the_end(client):
     return text
 
 
-async def test_a_client_that_falls_behind_loses_its_work_and_is_told(word_model):
-    async with ApiStack(word_model, step_ms=1, api={"max_unread_tokens": 200}) as stack:
+@pytest.mark.parametrize("shortcut", [True, False])
+async def test_a_client_that_falls_behind_loses_its_work_and_is_told(word_model, shortcut):
+    api = {"max_unread_tokens": 200}
+    async with ApiStack(word_model, step_ms=1, api=api, shortcut=shortcut) as stack:
         client = await send_and_read_nothing(stack, LONG_STREAM)
         await eventually(lambda: stack.load("decode").active_requests)
         assert len((await stack.greedy([7], 50)).tokens) == 50
@@ -65,9 +67,10 @@ async def test_a_client_that_falls_behind_loses_its_work_and_is_told(word_model)
     assert sum(len(event["choices"][0]["text"].split()) for event in events[:-1]) < 4000
 
 
-async def test_a_client_that_reads_nothing_is_cut_off(word_model, logged):
+@pytest.mark.parametrize("shortcut", [True, False])
+async def test_a_client_that_reads_nothing_is_cut_off(word_model, logged, shortcut):
     api = {"client_timeout_s": 0.3, "access_log": True}
-    async with ApiStack(word_model, step_ms=5, api=api) as stack:
+    async with ApiStack(word_model, step_ms=5, api=api, shortcut=shortcut) as stack:
         client = await send_and_read_nothing(stack, LONG_STREAM)
         await eventually(lambda: any("outcome=slow_client" in line for line in logged()))
         await stack.wait_until_idle()
@@ -75,6 +78,19 @@ async def test_a_client_that_reads_nothing_is_cut_off(word_model, logged):
         # One that reads may stream for far longer than that.
         _, events = await stack.post("/v1/completions", LONG_STREAM | {"max_tokens": 150})
         assert events[-1] == "[DONE]"
+
+
+@pytest.mark.parametrize("shortcut", [True, False])
+@pytest.mark.parametrize("stream", [True, False])
+async def test_a_client_that_goes_stops_its_work(word_model, logged, shortcut, stream):
+    async with ApiStack(
+        word_model, step_ms=20, api={"access_log": True}, shortcut=shortcut
+    ) as stack:
+        client = await send_and_read_nothing(stack, LONG_STREAM | {"stream": stream})
+        await eventually(lambda: stack.load("decode").active_requests)
+        client.close()
+        await eventually(lambda: any("outcome=cancelled" in line for line in logged()))
+        await stack.wait_until_idle()
 
 
 async def test_a_body_that_never_ends_is_given_up_on(word_model):
