@@ -75,13 +75,15 @@ class Access:
                 Path(name).read_bytes() for name in (tls.cert_file, tls.key_file, tls.ca_file)
             )
 
-    def open_channel(self, address: str) -> grpc.aio.Channel:
+    def open_channel(self, address: str, *, reads_ahead: bool = True) -> grpc.aio.Channel:
+        """Unless it `reads_ahead`, a sender waits once 64 KiB are unread, and not megabytes."""
+        options = [*_OPTIONS, ("grpc.http2.bdp_probe", int(reads_ahead))]
         if self._tls is None:
-            return grpc.aio.insecure_channel(address, options=_OPTIONS)
+            return grpc.aio.insecure_channel(address, options=options)
         return grpc.aio.secure_channel(
             address,
             grpc.ssl_channel_credentials(self._ca, self._key, self._cert),
-            options=[*_OPTIONS, ("grpc.ssl_target_name_override", self._tls.server_name)],
+            options=[*options, ("grpc.ssl_target_name_override", self._tls.server_name)],
         )
 
     def create_server(self, host: str) -> tuple[grpc.aio.Server, str]:

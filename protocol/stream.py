@@ -41,7 +41,8 @@ class RouterEnd:
         self._has_pending.set()
 
     async def run(self, on_frame: Callable[[pb.Frame], None]) -> None:
-        async with self._access.open_channel(self._address) as channel:
+        # If we fall behind, tokens are to gather in few frames at the worker, by which we catch up.
+        async with self._access.open_channel(self._address, reads_ahead=False) as channel:
             call = WorkerStub(channel).Connect(metadata=self._access.metadata)
             writer = asyncio.create_task(self._write(call))
             try:

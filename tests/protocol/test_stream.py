@@ -1,0 +1,43 @@
+import asyncio
+
+from grpc.aio._call import StreamStreamCall
+
+from protocol import worker_pb2 as pb
+from protocol.stream import RouterEnd
+from protocol.worker_pb2_grpc import add_WorkerServicer_to_server
+from tests.support.waiting import eventually
+from tests.support.workers import ACCESS
+
+FRAME = pb.Frame(order_ids=range(64), token_ids=range(1000, 1064))
+
+
+class Flood:
+    sent_frames = 0
+
+    async def Connect(self, _requests, context):
+        while True:
+            await context.write(FRAME)
+            self.sent_frames += 1
+
+
+async def test_few_frames_queue_for_a_router_that_is_behind(monkeypatch):
+    read = StreamStreamCall.read
+
+    async def read_slowly(call):
+        await asyncio.sleep(0.005)
+        return await read(call)
+
+    monkeypatch.setattr(StreamStreamCall, "read", read_slowly)
+    flood, unread = Flood(), []
+    server, address = ACCESS.create_server("127.0.0.1")
+    add_WorkerServicer_to_server(flood, server)
+    await server.start()
+    stream = RouterEnd(address, ACCESS).run(
+        lambda _: unread.append(flood.sent_frames - len(unread))
+    )
+    reading = asyncio.create_task(stream)
+    await eventually(lambda: len(unread) > 150)
+    reading.cancel()
+    await asyncio.wait([reading])
+    await server.stop(None)
+    assert 10 < max(unread) < (200 << 10) / FRAME.ByteSize()
