@@ -41,7 +41,7 @@ def test_a_streamed_reply_crosses_nixl_and_equals_transformers(cluster, question
     expected = reference_tokens(folder, prompt["input_ids"], 24)
     if ends := tokenizer.eos_token_id in expected:
         expected = expected[: expected.index(tokenizer.eos_token_id) + 1]
-    text = "".join(chunk.choices[0].delta.content for chunk in chunks)
+    text = "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
     assert text == tokenizer.decode(expected, skip_special_tokens=True)
     assert last.usage.completion_tokens == len(expected)
     assert chunks[-1].choices[0].finish_reason == ("stop" if ends else "length")

@@ -71,10 +71,11 @@ async def test_a_draining_worker_is_not_ready_and_lends_its_streams_kv(word_mode
 
 
 async def test_an_overloaded_cluster_says_429_and_when_to_come_back(word_model):
-    slow = worker_spec(word_model, "decode", sim=SimSettings(prefill_tokens_per_s=500))
+    slow = worker_spec(word_model, "decode", sim=SimSettings(prefill_tokens_per_s=100))
     async with Stack(slow, max_wait_s=1) as stack:
         first = asyncio.create_task(stack.complete(random_prompt(3000)))
-        await eventually(lambda: stack.load("decode").queued_tokens)
+        (view,) = stack.router.dispatcher.workers.values()
+        await eventually(lambda: view.queued_tokens * view.pace.prefill_token_s > 10)
         with pytest.raises(openai.RateLimitError) as refusal:
             await stack.complete(random_prompt(10))
         assert int(refusal.value.response.headers["retry-after"]) > 1

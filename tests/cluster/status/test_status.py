@@ -25,6 +25,7 @@ async def test_it_names_what_is_missing_beside_what_serves(word_model, capsys):
             [Decision(1e9, "decode", 1, 3, "KV is 93% full")],
         )
         await second.ask()
+        await first.wait_until_idle()
         second.close_slot()
         source = Source(f"{first.url.removeprefix('http://')}/v1/", f"{key_of('admin')}\n")
         await asyncio.to_thread(show_once, source, as_json=False)
