@@ -57,6 +57,7 @@ def draw_blueprint(config: Config, gpu_count: int) -> Blueprint:
             max_context_tokens=pool.max_context_tokens or context_tokens,
             block_tokens=config.block_tokens,
             dtype=config.dtype,
+            quantization=config.quantization,
             weights=config.weights,
             gpus=gpus[name],
             sim=config.sim,

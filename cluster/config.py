@@ -14,7 +14,7 @@ from router.api.settings import ApiSettings
 from router.settings import RouterSettings, SloSettings
 from router.tenants.settings import TenantSettings
 from worker.engines.sim.settings import SimSettings
-from worker.settings import Dtype, EngineName, PoolSettings, Weights
+from worker.settings import Dtype, EngineName, PoolSettings, Quantization, Weights
 
 _BLOCK_TOKENS = (4, 8, 16, 32, 64, 128, 256, 512)
 # Pool names end up in Serve's deployment names, in worker ids and in file names.
@@ -31,6 +31,7 @@ class Config(Settings, frozen=True):
     served_name: str | None = None
     engine: EngineName = "auto"
     dtype: Dtype = "auto"
+    quantization: Quantization = "auto"
     weights: Weights = "checkpoint"
     max_context_tokens: PositiveInt | None = None
     block_tokens: int = 32

@@ -14,7 +14,7 @@ from protocol.errors import SetupError
 from router.tenants.directory import Directory
 from router.text.codec import Codec
 from worker.engines.builtin.architecture import Architecture
-from worker.engines.builtin.sizing import check_fit
+from worker.engines.builtin.sizing import Footprint, check_fit
 from worker.engines.sim.words import word_tokens
 from worker.engines.trtllm.preflight import check_pools
 from worker.server import WorkerSpec
@@ -33,15 +33,33 @@ def check_blueprint(blueprint: Blueprint) -> None:
         with _naming(spec):
             if engine.name != "trtllm" and (keys := engine.pool.trtllm_only_keys()):
                 raise SetupError(f"{keys[0]} needs engine: trtllm, and this is {engine.name}")
+            if engine.name == "sim" and (keys := engine.pool.real_engine_keys()):
+                raise SetupError(f"{keys[0]} needs engine: builtin or trtllm, and this is sim")
+            if engine.name == "trtllm" and engine.quantization != "auto":
+                raise SetupError("quantization is for builtin; give trtllm a quantised checkpoint")
+            if engine.name != "sim" and blueprint.router.served_name in engine.pool.adapters:
+                raise SetupError("an adapter cannot have the name under which the model is served")
             if engine.gpus > 1 and (engine.name != "trtllm" or engine.gpus % 1):
                 raise SetupError("gpus_per_worker above 1 must be whole, and needs engine: trtllm")
         if engine.name == "builtin":
-            Architecture.read(folder)
+            model = Architecture.read(folder)
+            with _naming(spec):
+                Footprint.of(engine, model)
         elif engine.name == "sim":
             word_tokens(folder)
+    _check_adapter_names(blueprint)
     if pools := {s.pool_name: s.engine for s in blueprint.pools if s.engine.name == "trtllm"}:
         check_pools(pools)
     Codec(folder)
+
+
+def _check_adapter_names(blueprint: Blueprint) -> None:
+    """KV is cached and handed off under an adapter's name."""
+    sources: dict[str, str] = {}
+    for spec in blueprint.pools:
+        for name, source in spec.engine.pool.adapters.items():
+            if sources.setdefault(name, source) != source:
+                raise SetupError(f"pools.{spec.pool_name}: adapters.{name} differs in another pool")
 
 
 def check_gpus(blueprint: Blueprint, gpus: Sequence[Gpu]) -> None:
@@ -67,6 +85,7 @@ def check_memory(blueprint: Blueprint, gpus: Sequence[Gpu], host_bytes: int) -> 
         engine = spec.engine
         if engine.name != "builtin":
             continue
+        needed_bytes += engine.pool.min_replicas * engine.pool.host_kv_bytes
         with _naming(spec):
             if engine.gpus:
                 check_fit(engine, int(min(gpu.free_bytes for gpu in gpus) * engine.gpus))
@@ -76,7 +95,7 @@ def check_memory(blueprint: Blueprint, gpus: Sequence[Gpu], host_bytes: int) -> 
         raise SetupError(
             f"Ray and the workers need {needed_bytes / _GIB:.1f} GiB of memory and "
             f"{host_bytes / _GIB:.1f} GiB is available: use fewer workers, a smaller model "
-            "or a lower kv_cache_tokens"
+            "or a lower kv_cache_tokens or host_kv_cache_gib"
         )
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvtransfer.errors import TransferError
-from kvtransfer.memory import BlockMemory
+from kvtransfer.memory import BlockMemory, merge_runs
 from protocol.transfer_pb2 import NixlRegion
 
 T = TypeVar("T")
@@ -180,17 +180,3 @@ def _prepare_for_gpu(gpu_index: int) -> None:
     # UCX uses the calling thread's CUDA context, and a new thread has none.
     torch.cuda.synchronize(gpu_index)
     torch.cuda.set_device(gpu_index)
-
-
-def merge_runs(source: Sequence[int], into: Sequence[int]) -> NDArray[np.uint64]:
-    """Rows of (first source block, first target block, blocks), as few as can be.
-
-    Each piece costs NIXL 6 to 8 µs, more than copying a 4 MiB block on a GPU does.
-    """
-    runs: list[list[int]] = []
-    for theirs, ours in sorted(zip(source, into, strict=True)):
-        if runs and (theirs - runs[-1][0], ours - runs[-1][1]) == (runs[-1][2],) * 2:
-            runs[-1][2] += 1
-        else:
-            runs.append([theirs, ours, 1])
-    return np.array(runs, dtype=np.uint64)

@@ -10,7 +10,13 @@ _SHORTEST_REPLY_TOKENS = 16
 
 def assumed_pace() -> Pace:
     """An 8B model on an H100, which stands in until something is measured."""
-    return Pace(step_s=7e-3, context_token_s=5e-8, prefill_token_s=2.3e-5, attention_s=1e-9)
+    return Pace(
+        step_s=7e-3,
+        context_token_s=5e-8,
+        prefill_token_s=2.3e-5,
+        attention_s=1e-9,
+        restore_token_s=5e-6,
+    )
 
 
 def attention_of(start: int, tokens: int) -> int:

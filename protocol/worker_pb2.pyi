@@ -162,7 +162,7 @@ class Grammar(_message.Message):
     def __init__(self, json_object: _Optional[bool] = ..., json_schema: _Optional[str] = ..., regex: _Optional[str] = ..., lark: _Optional[str] = ...) -> None: ...
 
 class Frame(_message.Message):
-    __slots__ = ("hello", "starts", "order_ids", "token_ids", "logprobs", "endings", "snapshot", "events", "load", "orders_received")
+    __slots__ = ("hello", "starts", "order_ids", "token_ids", "logprobs", "endings", "snapshot", "events", "load", "orders_received", "accepted_drafts")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     STARTS_FIELD_NUMBER: _ClassVar[int]
     ORDER_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -173,6 +173,7 @@ class Frame(_message.Message):
     EVENTS_FIELD_NUMBER: _ClassVar[int]
     LOAD_FIELD_NUMBER: _ClassVar[int]
     ORDERS_RECEIVED_FIELD_NUMBER: _ClassVar[int]
+    ACCEPTED_DRAFTS_FIELD_NUMBER: _ClassVar[int]
     hello: Hello
     starts: _containers.RepeatedCompositeFieldContainer[OrderStart]
     order_ids: _containers.RepeatedScalarFieldContainer[int]
@@ -183,7 +184,8 @@ class Frame(_message.Message):
     events: _containers.RepeatedCompositeFieldContainer[BlockEvent]
     load: Load
     orders_received: int
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., starts: _Optional[_Iterable[_Union[OrderStart, _Mapping]]] = ..., order_ids: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[_Union[TokenLogprobs, _Mapping]]] = ..., endings: _Optional[_Iterable[_Union[Ending, _Mapping]]] = ..., snapshot: _Optional[_Union[Snapshot, _Mapping]] = ..., events: _Optional[_Iterable[_Union[BlockEvent, _Mapping]]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., orders_received: _Optional[int] = ...) -> None: ...
+    accepted_drafts: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., starts: _Optional[_Iterable[_Union[OrderStart, _Mapping]]] = ..., order_ids: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[_Union[TokenLogprobs, _Mapping]]] = ..., endings: _Optional[_Iterable[_Union[Ending, _Mapping]]] = ..., snapshot: _Optional[_Union[Snapshot, _Mapping]] = ..., events: _Optional[_Iterable[_Union[BlockEvent, _Mapping]]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., orders_received: _Optional[int] = ..., accepted_drafts: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Hello(_message.Message):
     __slots__ = ("worker_id", "pool", "role", "node", "pid", "layout", "max_context_tokens", "total_blocks", "features", "adapters", "address", "step_tokens", "max_sequences")
@@ -305,25 +307,31 @@ class Ending(_message.Message):
     def __init__(self, order_id: _Optional[int] = ..., reason: _Optional[_Union[Ending.Reason, str]] = ..., detail: _Optional[str] = ..., ticket: _Optional[bytes] = ...) -> None: ...
 
 class BlockEvent(_message.Message):
-    __slots__ = ("number", "removed", "stored")
+    __slots__ = ("number", "removed", "stored", "host_removed", "host_stored")
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     REMOVED_FIELD_NUMBER: _ClassVar[int]
     STORED_FIELD_NUMBER: _ClassVar[int]
+    HOST_REMOVED_FIELD_NUMBER: _ClassVar[int]
+    HOST_STORED_FIELD_NUMBER: _ClassVar[int]
     number: int
     removed: _containers.RepeatedScalarFieldContainer[int]
     stored: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, number: _Optional[int] = ..., removed: _Optional[_Iterable[int]] = ..., stored: _Optional[_Iterable[int]] = ...) -> None: ...
+    host_removed: _containers.RepeatedScalarFieldContainer[int]
+    host_stored: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, number: _Optional[int] = ..., removed: _Optional[_Iterable[int]] = ..., stored: _Optional[_Iterable[int]] = ..., host_removed: _Optional[_Iterable[int]] = ..., host_stored: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Snapshot(_message.Message):
-    __slots__ = ("next_event", "keys")
+    __slots__ = ("next_event", "keys", "host_keys")
     NEXT_EVENT_FIELD_NUMBER: _ClassVar[int]
     KEYS_FIELD_NUMBER: _ClassVar[int]
+    HOST_KEYS_FIELD_NUMBER: _ClassVar[int]
     next_event: int
     keys: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, next_event: _Optional[int] = ..., keys: _Optional[_Iterable[int]] = ...) -> None: ...
+    host_keys: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, next_event: _Optional[int] = ..., keys: _Optional[_Iterable[int]] = ..., host_keys: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Load(_message.Message):
-    __slots__ = ("active_requests", "queued_tokens", "used_blocks", "cached_blocks", "wanted_blocks", "leases", "computed_prompt_tokens", "preemptions", "received_bytes", "copy_s", "queued_attention", "context_tokens", "pace", "token_gap_s", "state", "pause_share", "deferrable_tokens", "transfers")
+    __slots__ = ("active_requests", "queued_tokens", "used_blocks", "cached_blocks", "wanted_blocks", "leases", "computed_prompt_tokens", "preemptions", "received_bytes", "copy_s", "queued_attention", "context_tokens", "pace", "token_gap_s", "state", "pause_share", "deferrable_tokens", "transfers", "drafted_tokens", "accepted_draft_tokens", "loaded_adapters", "host_blocks", "restored_tokens")
     class State(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         READY: _ClassVar[Load.State]
@@ -352,6 +360,11 @@ class Load(_message.Message):
     PAUSE_SHARE_FIELD_NUMBER: _ClassVar[int]
     DEFERRABLE_TOKENS_FIELD_NUMBER: _ClassVar[int]
     TRANSFERS_FIELD_NUMBER: _ClassVar[int]
+    DRAFTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    ACCEPTED_DRAFT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    LOADED_ADAPTERS_FIELD_NUMBER: _ClassVar[int]
+    HOST_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    RESTORED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     active_requests: int
     queued_tokens: int
     used_blocks: int
@@ -370,7 +383,12 @@ class Load(_message.Message):
     pause_share: float
     deferrable_tokens: int
     transfers: _containers.RepeatedCompositeFieldContainer[TransferTotals]
-    def __init__(self, active_requests: _Optional[int] = ..., queued_tokens: _Optional[int] = ..., used_blocks: _Optional[int] = ..., cached_blocks: _Optional[int] = ..., wanted_blocks: _Optional[int] = ..., leases: _Optional[int] = ..., computed_prompt_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ..., received_bytes: _Optional[int] = ..., copy_s: _Optional[float] = ..., queued_attention: _Optional[int] = ..., context_tokens: _Optional[int] = ..., pace: _Optional[_Union[Pace, _Mapping]] = ..., token_gap_s: _Optional[float] = ..., state: _Optional[_Union[Load.State, str]] = ..., pause_share: _Optional[float] = ..., deferrable_tokens: _Optional[int] = ..., transfers: _Optional[_Iterable[_Union[TransferTotals, _Mapping]]] = ...) -> None: ...
+    drafted_tokens: int
+    accepted_draft_tokens: int
+    loaded_adapters: _containers.RepeatedScalarFieldContainer[str]
+    host_blocks: int
+    restored_tokens: int
+    def __init__(self, active_requests: _Optional[int] = ..., queued_tokens: _Optional[int] = ..., used_blocks: _Optional[int] = ..., cached_blocks: _Optional[int] = ..., wanted_blocks: _Optional[int] = ..., leases: _Optional[int] = ..., computed_prompt_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ..., received_bytes: _Optional[int] = ..., copy_s: _Optional[float] = ..., queued_attention: _Optional[int] = ..., context_tokens: _Optional[int] = ..., pace: _Optional[_Union[Pace, _Mapping]] = ..., token_gap_s: _Optional[float] = ..., state: _Optional[_Union[Load.State, str]] = ..., pause_share: _Optional[float] = ..., deferrable_tokens: _Optional[int] = ..., transfers: _Optional[_Iterable[_Union[TransferTotals, _Mapping]]] = ..., drafted_tokens: _Optional[int] = ..., accepted_draft_tokens: _Optional[int] = ..., loaded_adapters: _Optional[_Iterable[str]] = ..., host_blocks: _Optional[int] = ..., restored_tokens: _Optional[int] = ...) -> None: ...
 
 class TransferTotals(_message.Message):
     __slots__ = ("transport", "received_bytes", "copy_s", "is_slow")
@@ -385,13 +403,15 @@ class TransferTotals(_message.Message):
     def __init__(self, transport: _Optional[str] = ..., received_bytes: _Optional[int] = ..., copy_s: _Optional[float] = ..., is_slow: _Optional[bool] = ...) -> None: ...
 
 class Pace(_message.Message):
-    __slots__ = ("step_s", "context_token_s", "prefill_token_s", "attention_s")
+    __slots__ = ("step_s", "context_token_s", "prefill_token_s", "attention_s", "restore_token_s")
     STEP_S_FIELD_NUMBER: _ClassVar[int]
     CONTEXT_TOKEN_S_FIELD_NUMBER: _ClassVar[int]
     PREFILL_TOKEN_S_FIELD_NUMBER: _ClassVar[int]
     ATTENTION_S_FIELD_NUMBER: _ClassVar[int]
+    RESTORE_TOKEN_S_FIELD_NUMBER: _ClassVar[int]
     step_s: float
     context_token_s: float
     prefill_token_s: float
     attention_s: float
-    def __init__(self, step_s: _Optional[float] = ..., context_token_s: _Optional[float] = ..., prefill_token_s: _Optional[float] = ..., attention_s: _Optional[float] = ...) -> None: ...
+    restore_token_s: float
+    def __init__(self, step_s: _Optional[float] = ..., context_token_s: _Optional[float] = ..., prefill_token_s: _Optional[float] = ..., attention_s: _Optional[float] = ..., restore_token_s: _Optional[float] = ...) -> None: ...

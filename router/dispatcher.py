@@ -102,6 +102,9 @@ class Dispatcher:
         had_requests = worker.report.active_requests
         self.fleet.update(worker, frame)
         jobs = self._legs.job_of
+        for order_id in frame.accepted_drafts:
+            if (job := jobs.get(order_id)) is not None:
+                job.trace.accepted_draft_tokens += 1
         for start in frame.starts:
             if (job := jobs.get(start.order_id)) is not None:
                 self._on_start(job, start)

@@ -52,6 +52,7 @@ class RouterSession:
 
     def add_event(self, event: pb.BlockEvent) -> None:
         self._unsent_keys += len(event.stored) + len(event.removed)
+        self._unsent_keys += len(event.host_stored) + len(event.host_removed)
         # Past the bound events are dropped; the next frame has a snapshot in their place.
         if self._unsent_keys <= _MAX_UNSENT_KEYS:
             self.frame.events.append(event)

@@ -1,5 +1,6 @@
 """What the configuration file says about workers, and what an engine is built from."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
@@ -15,20 +16,19 @@ RoleName = Literal["prefill", "decode"]
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 Weights = Literal["checkpoint", "random"]
 KvDtype = Literal["auto", "fp8", "nvfp4"]
+Quantization = Literal["auto", "fp8"]
 
 _TRTLLM_ONLY_KEYS = (
     "tensor_parallel",
     "pipeline_parallel",
     "expert_parallel",
-    "kv_dtype",
-    "host_kv_cache_gib",
     "cuda_graphs",
     "chunked_prefill",
-    "speculation",
-    "adapters",
     "engine_dir",
     "engine_args",
 )
+# These need a model that is really run.
+_REAL_ENGINE_KEYS = ("kv_dtype", "speculation", "adapters")
 
 
 class SpeculationSettings(Settings, frozen=True):
@@ -75,6 +75,9 @@ class PoolSettings(Settings, frozen=True):
     speculation: SpeculationSettings | None = None
     # LoRA adapters: the name that clients ask for, and a hub id or a folder.
     adapters: dict[str, str] = msgspec.field(default_factory=dict)
+    # How many of them are on the device at once. Others are loaded when they are asked for.
+    max_loaded_adapters: PositiveInt = 8
+    max_adapter_rank: PositiveInt = 64
     # A folder that trtllm-build made from the model.
     engine_dir: str | None = None
     engine_args: dict[str, Any] = msgspec.field(default_factory=dict)
@@ -102,10 +105,27 @@ class PoolSettings(Settings, frozen=True):
         """How many GPUs one worker's model is spread over."""
         return self.tensor_parallel * self.pipeline_parallel
 
-    def trtllm_only_keys(self) -> list[str]:
-        """The keys that are set, and that no other engine honours."""
+    @property
+    def host_kv_bytes(self) -> int:
+        return int((self.host_kv_cache_gib or 0) * 2**30)
+
+    def set_keys(self, keys: Iterable[str]) -> list[str]:
+        """Those of `keys` that are not at their defaults."""
         unset = PoolSettings(role=self.role)
-        return [key for key in _TRTLLM_ONLY_KEYS if getattr(self, key) != getattr(unset, key)]
+        return [key for key in keys if getattr(self, key) != getattr(unset, key)]
+
+    def trtllm_only_keys(self) -> list[str]:
+        """What is set, and no other engine honours."""
+        keys = self.set_keys(_TRTLLM_ONLY_KEYS)
+        if self.kv_dtype == "nvfp4":
+            keys.append("kv_dtype: nvfp4")
+        if self.speculation and self.speculation.method in ("eagle3", "mtp"):
+            keys.append(f"speculation.method: {self.speculation.method}")
+        return keys
+
+    def real_engine_keys(self) -> list[str]:
+        """What is set, and `sim` cannot honour."""
+        return self.set_keys(_REAL_ENGINE_KEYS)
 
 
 @dataclass(frozen=True)
@@ -127,6 +147,7 @@ class EngineSpec:
     max_context_tokens: int
     block_tokens: int = 32
     dtype: Dtype = "auto"
+    quantization: Quantization = "auto"
     weights: Weights = "checkpoint"
     # 0 is the CPU; a fraction is that share of one GPU's memory.
     gpus: float = 0

@@ -32,6 +32,7 @@ class Worker:
         self._parked: dict[int, tuple[int, int]] = {}
         # Kept from the engine's reports, as TensorRT-LLM cannot be asked for a snapshot.
         self._cached_keys: set[int] = set()
+        self._host_keys: set[int] = set()
         self._next_event = 0
 
     async def start(self, identity: pb.Hello) -> None:
@@ -64,7 +65,9 @@ class Worker:
             session.flush(urgent=True)
 
     def snapshot(self) -> pb.Snapshot:
-        return pb.Snapshot(next_event=self._next_event, keys=self._cached_keys)
+        return pb.Snapshot(
+            next_event=self._next_event, keys=self._cached_keys, host_keys=self._host_keys
+        )
 
     # ---- From routers ----
 
@@ -148,6 +151,8 @@ class Worker:
             session_of[start.order_id].frame.starts.append(start)
         for order_id, token, logprobs in report.tokens:
             session_of[order_id].add_token(order_id, token, logprobs)
+        for order_id in report.accepted_drafts:
+            session_of[order_id].frame.accepted_drafts.append(order_id)
         for ending in report.endings:
             session = self._forget(ending.order_id)
             session.frame.endings.append(ending)
@@ -157,16 +162,22 @@ class Worker:
                     for each in (*session.handed_off, ending.order_id)
                     if self._leases.get(each)
                 ]
-        event = self._record(report.block_changes) if report.block_changes else None
+        event = self._record(report) if report.block_changes or report.host_changes else None
         for session in self._sessions:
             if event is not None:
                 session.add_event(event)
             session.flush()
 
-    def _record(self, changes: dict[int, bool]) -> pb.BlockEvent:
-        stored = [key for key, cached in changes.items() if cached]
-        removed = [key for key, cached in changes.items() if not cached]
-        self._cached_keys.difference_update(removed)
-        self._cached_keys.update(stored)
+    def _record(self, report: Report) -> pb.BlockEvent:
+        event = pb.BlockEvent(number=self._next_event)
         self._next_event += 1
-        return pb.BlockEvent(number=self._next_event - 1, stored=stored, removed=removed)
+        for changes, keys, stored, removed in (
+            (report.block_changes, self._cached_keys, event.stored, event.removed),
+            (report.host_changes, self._host_keys, event.host_stored, event.host_removed),
+        ):
+            if changes:
+                keys.update(new := [key for key, cached in changes.items() if cached])
+                keys.difference_update(old := [key for key, kept in changes.items() if not kept])
+                stored.extend(new)
+                removed.extend(old)
+        return event

@@ -14,11 +14,10 @@ from worker.engines.interface import Report
 from worker.engines.paged.engine import PagedEngine
 from worker.engines.paged.runner import Chunk, Drawn, History, RunnerInfo, StepWork
 from worker.engines.paged.scheduler import Plan, Scheduler
-from worker.engines.sim.runner import pool_blocks
+from worker.engines.sim.host import SimHostMemory
+from worker.engines.sim.sizes import pool_blocks, token_bytes
 from worker.settings import EngineSpec
 
-# An 8B model's, for a timing that states none.
-_KV_BYTES_PER_TOKEN = 128 << 10
 # Routers hear nothing new from a worker during a stride.
 _LONGEST_STRIDE_S = 0.4
 
@@ -46,9 +45,8 @@ class _TimedRunner:
 
     async def open(self) -> RunnerInfo:
         spec = self._spec
-        token_bytes = spec.profile.kv_bytes_per_token if spec.profile else _KV_BYTES_PER_TOKEN
-        memory = _NoMemory(pool_blocks(spec), token_bytes * spec.block_tokens)
-        return RunnerInfo(memory, "none", vocab_size=1 << 32)
+        memory = _NoMemory(pool_blocks(spec), token_bytes(spec) * spec.block_tokens)
+        return RunnerInfo(memory, "none", vocab_size=1 << 32, host=SimHostMemory.of(spec, None))
 
     async def prepare(self, history: History) -> None:
         pass

@@ -10,7 +10,7 @@ from cluster.traffic.workloads import Workload
 from protocol.pace import attention_of
 from router.placement.placement import Placement
 from worker.engines.paged.runner import StepWork
-from worker.engines.sim.runner import pool_blocks
+from worker.engines.sim.sizes import pool_blocks
 from worker.settings import EngineSpec
 
 _PRECISION = 1.015

@@ -10,7 +10,7 @@ from protocol.model import ModelSource
 from protocol.pace import attention_of
 from router.settings import RouterSpec
 from worker.engines.paged.runner import StepWork
-from worker.engines.sim.runner import pool_blocks
+from worker.engines.sim.sizes import pool_blocks
 from worker.server import WorkerSpec
 from worker.settings import EngineSpec, RoleName
 

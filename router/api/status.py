@@ -80,6 +80,8 @@ def _describe(worker: WorkerView) -> Json:
         "used_blocks": load.used_blocks,
         "cached_blocks": load.cached_blocks,
         "total_blocks": hello.total_blocks,
+        "host_blocks": load.host_blocks,
+        "loaded_adapters": list(load.loaded_adapters),
         "leases": load.leases,
         "computed_prompt_tokens": load.computed_prompt_tokens,
         "preemptions": load.preemptions,

@@ -42,9 +42,9 @@ class Group:
                 setattr(self.pace, field.name, fmean([getattr(p, field.name) for p in paces]))
 
     def deepest_holders(self, keys: Sequence[int]) -> tuple[int, list[WorkerView]]:
-        """How many leading blocks the best of them have, and which those are.
+        """How many leading blocks the best of them have in either tier, and which those are.
 
-        Most workers take a single look-up, for the last block of the best so far.
+        Most workers take one look-up a tier, for the last block of the best so far.
         """
         blocks = 0
         holders: list[WorkerView] = []
@@ -52,9 +52,12 @@ class Group:
             return blocks, holders
         last_key = keys[0]
         for worker in self._responsive:
-            if last_key in (known := worker.index.keys):
-                if blocks < len(keys) and keys[blocks] in known:
-                    blocks, holders = max(blocks + 1, worker.index.cached_blocks(keys)), []
+            index = worker.index
+            if last_key in index.keys or last_key in index.host_keys:
+                next_key = keys[blocks] if blocks < len(keys) else None
+                if next_key in index.keys or next_key in index.host_keys:
+                    held_blocks = index.held_blocks(keys, index.cached_blocks(keys))
+                    blocks, holders = max(blocks + 1, held_blocks), []
                     last_key = keys[blocks - 1]
                 holders.append(worker)
         return blocks, holders

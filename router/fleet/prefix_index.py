@@ -13,12 +13,14 @@ class PrefixIndex:
         # Those that are cached, and those that our own orders are about to put there.
         # Not a set, which the garbage collector would walk: 0.7 s for ten million keys.
         self.keys: dict[int, None] = {}
+        self.host_keys: dict[int, None] = {}
         self._expected: set[int] = set()
         # None while a snapshot is awaited.
         self._next_event: int | None = None
 
     def restore(self, snapshot: Snapshot) -> None:
         self.keys = dict.fromkeys(snapshot.keys)
+        self.host_keys = dict.fromkeys(snapshot.host_keys)
         self._expected = {key for key in self._expected if key not in self.keys}
         self.keys.update(dict.fromkeys(self._expected))
         self._next_event = snapshot.next_event
@@ -30,6 +32,9 @@ class PrefixIndex:
         stored = dict.fromkeys(event.stored)
         self.keys.update(stored)
         self._expected.difference_update(stored)
+        for key in event.host_removed:
+            self.host_keys.pop(key, None)
+        self.host_keys.update(dict.fromkeys(event.host_stored))
         if self._next_event is None:
             return True
         in_order = event.number == self._next_event
@@ -57,6 +62,13 @@ class PrefixIndex:
             return 0
         # Engines evict a prefix from its end, so the cached keys are all before the others.
         return bisect_left(keys, True, key=lambda key: key not in known)
+
+    def held_blocks(self, keys: Sequence[int], cached_blocks: int) -> int:
+        """`cached_blocks`, and those after them that are in the host tier."""
+        known = self.host_keys
+        if cached_blocks == len(keys) or keys[cached_blocks] not in known:
+            return cached_blocks
+        return bisect_left(keys, True, lo=cached_blocks, key=lambda key: key not in known)
 
     def stored_blocks(self, keys: Sequence[int]) -> int:
         """How many of them another worker could fetch now."""

@@ -20,6 +20,10 @@ _FROM_LOAD = (
     (gauge, "leases", "leases", "Prompts whose KV is held for another worker to read."),
     (counter, "computed_prompt_tokens", "computed_prompt_tokens", "Prompt tokens computed."),
     (counter, "preemptions", "preemptions", "Sequences whose KV was dropped for lack of room."),
+    (gauge, "kv_host_blocks", "host_blocks", "KV blocks in the host tier."),
+    (counter, "restored_tokens", "restored_tokens", "Tokens brought back from the host tier."),
+    (counter, "drafted_tokens", "drafted_tokens", "Tokens that speculation guessed."),
+    (counter, "accepted_draft_tokens", "accepted_draft_tokens", "Those of them that were right."),
 )
 # The same, of `TransferTotals`.
 _FROM_TRANSFERS = (

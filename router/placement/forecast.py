@@ -36,6 +36,8 @@ _TOKEN_MARGIN = 0.95
 _LEAST_FETCH_TOKENS = 128
 # Waiting for a peer to compute a prefix is never much sooner than computing it, but spares a GPU.
 _FOLLOW_ALLOWANCE = 1.25
+# About what reading an adapter takes. It may also push out one that is wanted again.
+_ADAPTER_LOAD_S = 0.2
 
 
 @dataclass(slots=True)
@@ -79,8 +81,8 @@ class Forecast:
 
     def prefill(self, worker: WorkerView, prefix: Prefix) -> Prefill:
         pace, stop = worker.pace, self._stop(worker)
-        fetch_s = self._choose_fetch(stop, prefix)
-        start = max(stop.cached_blocks, stop.lent_blocks) * self._block_tokens
+        fetch_s = self._restore_s(stop) + self._choose_fetch(stop, prefix)
+        start = max(stop.held_blocks, stop.lent_blocks) * self._block_tokens
         stop.tokens = self._need.tokens - start
         stop.attention = attention_of(start, stop.tokens)
         compute_s = prefill_s(pace, stop.tokens, stop.attention)
@@ -103,7 +105,7 @@ class Forecast:
             used = wait_s / (objective_s - own_s if own_s < objective_s else objective_s)
         cost_s = own_s + queue_s * _urgency(used, _FIRST_TOKEN_MARGIN)
         cost_s += (queue_s + own_s) ** 2 / _LONG_WAIT_S
-        cost_s += self._duplicate_s(stop, prefix.blocks)
+        cost_s += self._duplicate_s(stop, prefix.blocks) + self._adapter_s(worker)
         return Prefill(stop, wait_s, own_s, compute_s, used > _FIRST_TOKEN_MARGIN, cost_s)
 
     def local(self, worker: WorkerView, prefix: Prefix) -> Route:
@@ -148,18 +150,28 @@ class Forecast:
             hand_off_s
             + self._stream_price(worker) * slowed_s
             + self._duplicate_s(stop, prefix.blocks)
+            + self._adapter_s(worker)
         )
         return route
 
     def reader(self, worker: WorkerView) -> Route:
         """For KV that is waiting to be read."""
         stop = self._stop(worker)
-        cost_s = self._streaming_s(worker, _queue_s(worker))
+        cost_s = self._streaming_s(worker, _queue_s(worker)) + self._adapter_s(worker)
         return Route(None, stop, 0, 0, self._room_wait_s(stop), False, cost_s)
 
     def _stop(self, worker: WorkerView) -> Stop:
         cached_blocks = worker.index.cached_blocks(self._need.keys)
-        return Stop(worker, cached_blocks, self._blocks - cached_blocks)
+        held_blocks = worker.index.held_blocks(self._need.keys, cached_blocks)
+        return Stop(worker, cached_blocks, held_blocks, self._blocks - cached_blocks)
+
+    def _restore_s(self, stop: Stop) -> float:
+        tokens = (stop.held_blocks - stop.cached_blocks) * self._block_tokens
+        return tokens * stop.worker.pace.restore_token_s
+
+    def _adapter_s(self, worker: WorkerView) -> float:
+        adapter = self._need.adapter
+        return _ADAPTER_LOAD_S if adapter and adapter not in worker.report.loaded_adapters else 0
 
     def _choose_fetch(self, stop: Stop, prefix: Prefix) -> float:
         """Have it fetch the prefix, if that is sooner than computing it. Returns the time taken."""
@@ -167,10 +179,10 @@ class Forecast:
         if lender is None or lender is worker or not self._links.is_usable(lender, worker):
             return 0
         for blocks in (prefix.coming_blocks, prefix.stored_blocks):
-            tokens = (blocks - stop.cached_blocks) * self._block_tokens
+            tokens = (blocks - stop.held_blocks) * self._block_tokens
             if tokens < _LEAST_FETCH_TOKENS:
                 break
-            saved_s = self._compute_s(worker, stop.cached_blocks) - self._compute_s(worker, blocks)
+            saved_s = self._compute_s(worker, stop.held_blocks) - self._compute_s(worker, blocks)
             transfer_s = self._links.transfer_s(lender, worker, tokens)
             is_coming = blocks > prefix.stored_blocks
             wait_s = _queue_s(lender) if is_coming else 0
@@ -185,7 +197,7 @@ class Forecast:
         return prefill_s(worker.pace, tokens, attention_of(start, tokens))
 
     def _duplicate_s(self, stop: Stop, prefix_blocks: int) -> float:
-        tokens = max(0, prefix_blocks - stop.cached_blocks) * self._block_tokens
+        tokens = max(0, prefix_blocks - stop.held_blocks) * self._block_tokens
         return _DUPLICATE_PRICE * tokens * stop.worker.pace.prefill_token_s
 
     def _streaming_s(self, worker: WorkerView, queue_s: float) -> float:

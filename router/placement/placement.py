@@ -152,10 +152,12 @@ class Placement:
         prefix = Prefix(holders[reader][0])
         if not self.fetches_prefixes or FEATURE_FETCH not in reader.features:
             return prefix
-        for group, (blocks, workers) in holders.items():
+        for group, (_, workers) in holders.items():
             if workers and group.hello.layout == reader.hello.layout:
                 # At random among equals, so that no one link carries a popular prefix.
                 for lender in self._rng.sample(workers, min(len(workers), _SAMPLED_HOLDERS)):
+                    # It lends only what is on its device.
+                    blocks = lender.index.cached_blocks(need.keys)
                     stored_blocks = lender.index.stored_blocks(need.keys)
                     if (blocks, stored_blocks) > (prefix.coming_blocks, prefix.stored_blocks):
                         prefix.lender = lender

@@ -11,6 +11,8 @@ class Stop:
 
     worker: WorkerView
     cached_blocks: int
+    # `cached_blocks`, and those after them that it can bring back from its host tier.
+    held_blocks: int
     new_blocks: int
     # What it would have to compute.
     tokens: int = 0

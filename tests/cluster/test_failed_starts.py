@@ -50,6 +50,10 @@ def refusal(tmp_path, word_model):
         ({"pools": {"decode": {"kv_cache_tokens": 10**11}}}, "pools.decode: a worker needs"),
         ({"pools": {"decode": {"min_replicas": 10**5}}}, "Ray and the workers need"),
         ({"pools": {"decode": {"tensor_parallel": 2}}}, "tensor_parallel needs engine: trtllm"),
+        ({"pools": {"decode": {"speculation": {"method": "mtp"}}}}, "mtp needs engine: trtllm"),
+        ({"engine": "sim", "pools": {"decode": {"kv_dtype": "fp8"}}}, "needs engine: builtin or"),
+        ({"pools": {"decode": {"adapters": {"sql": "."}}}}, "pools.decode: adapters.sql: "),
+        ({"pools": {"decode": {"host_kv_cache_gib": 10**5}}}, "host_kv_cache_gib"),
     ],
 )
 def test_a_configuration_that_cannot_run(refusal, config, cause):

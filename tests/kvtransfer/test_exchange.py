@@ -10,7 +10,7 @@ import pytest
 
 from kvtransfer.errors import TransferError
 from kvtransfer.exchange import Exchange, parse_ticket
-from kvtransfer.nixl_transport import merge_runs
+from kvtransfer.memory import merge_runs
 from kvtransfer.peer import GrpcPeer
 from kvtransfer.settings import TransferSettings
 from protocol.errors import SetupError

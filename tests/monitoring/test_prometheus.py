@@ -62,7 +62,10 @@ async def test_every_gauge_moves_every_panel_has_data_and_nothing_counts_twice(
     word_model, tmp_path
 ):
     sim = SimSettings(step_ms=2, prefill_tokens_per_s=3000)
-    sizes = {"pool": {"kv_cache_tokens": KV_TOKENS}, "max_context_tokens": 1024}
+    sizes = {
+        "pool": {"kv_cache_tokens": KV_TOKENS, "host_kv_cache_gib": 1},
+        "max_context_tokens": 1024,
+    }
     settings = {
         "specs": [
             worker_spec(word_model, role, sim=sim, **sizes) for role in ("prefill", "decode")

@@ -61,6 +61,7 @@ class Scenario:
             split=rng.choice(["always", "always", "auto", "never"]),
             policy=rng.choice(["kv", "kv", "kv", "round_robin", "least_loaded"]),
         )
+        cluster.overlaps = self.seed % 2 == 1
         roles = ["prefill"] * rng.randint(1, 2) + ["decode"] * rng.randint(1, 3)
         for role in roles:
             await cluster.add_worker(
@@ -69,6 +70,8 @@ class Scenario:
                 step_tokens=rng.choice([64, 256]),
                 max_sequences=rng.choice([2, 8, 64]),
                 step_ms=rng.choice([10, 30]),
+                host_tokens=rng.choice([0, 0, 256, 4096]),
+                host_gb_per_s=rng.choice([0.2, 25]),
             )
         await cluster.start(routers=rng.randint(1, 2))
         self.specs = [member.spec for member in cluster.workers.values()]

@@ -1,6 +1,7 @@
 """A cluster in virtual time whose tokens depend on its KV, and the faults that can befall it."""
 
 import asyncio
+import dataclasses
 import functools
 import itertools
 import random
@@ -30,6 +31,7 @@ BLOCK_TOKENS = 16
 WORDS = range(100, 400)
 # A worker dies as soon as it computes this token.
 POISON = 7
+_TOKENS_PER_GIB = 8192
 # gRPC's keepalive ends a connection that has been silent this long.
 _KEEPALIVE_S = 20
 
@@ -110,13 +112,28 @@ class FaultyNetwork(Network):
 
 
 class FaultyRunner(SimRunner):
-    def __init__(self, spec, on_poison):
+    def __init__(self, spec, on_poison, overlaps):
         super().__init__(spec, WORDS, vocab_size=512)
         self.halts = 0
         self.fails = False
         self._on_poison = on_poison
+        self._overlaps = overlaps
+        self._device = asyncio.Lock()
+        self._drawn = []
+
+    async def open(self):
+        return dataclasses.replace(await super().open(), overlaps=self._overlaps)
 
     async def run(self, chunks):
+        async with self._device:
+            for chunk in chunks:
+                if chunk.tokens[0] < 0:
+                    chunk.tokens = [self._drawn[~chunk.tokens[0]]]
+            drawn = await self._run(chunks)
+            self._drawn = drawn.tokens
+            return drawn
+
+    async def _run(self, chunks):
         if any(POISON in chunk.tokens for chunk in chunks):
             await asyncio.sleep(0.002)
             self._on_poison()
@@ -191,6 +208,8 @@ class Cluster:
         self.network = FaultyNetwork(link_gb_per_s, self.rng)
         self.workers, self.routers = {}, []
         self.deaths = 0
+        # Whether workers that start from now on plan a step ahead, as `builtin` does.
+        self.overlaps = False
         self._transfer = TransferSettings(**transfer or {})
         self._spec = RouterSpec(
             ModelSource("sim"),
@@ -222,12 +241,17 @@ class Cluster:
         step_tokens=512,
         max_sequences=64,
         revision="",
+        host_tokens=0,
         **timing,
     ):
         engine = EngineSpec(
             name="sim",
             model=ModelSource("sim", revision),
-            pool=PoolSettings(role=role, kv_cache_tokens=kv_cache_tokens),
+            pool=PoolSettings(
+                role=role,
+                kv_cache_tokens=kv_cache_tokens,
+                host_kv_cache_gib=host_tokens / _TOKENS_PER_GIB or None,
+            ),
             batching=Batching(step_tokens, max_sequences),
             max_context_tokens=max_context_tokens,
             block_tokens=BLOCK_TOKENS,
@@ -237,7 +261,7 @@ class Cluster:
 
     async def restart(self, spec):
         worker_id = f"{spec.pool_name}-{next(self._numbers)}"
-        runner = FaultyRunner(spec.engine, lambda: self.kill(worker_id))
+        runner = FaultyRunner(spec.engine, lambda: self.kill(worker_id), self.overlaps)
 
         def build_engine(engine_spec, exchange):
             return PagedEngine(engine_spec, exchange, runner)
@@ -336,7 +360,9 @@ class Cluster:
                 if view.requests or view.queued_tokens or view.context_tokens or not is_free:
                     found.append(f"{router.id} has load booked on {view.id}")
                 member = self.workers.get(view.id)
-                if member is None or view.index.keys.keys() != set(member.worker.snapshot().keys):
+                truth = member and member.worker.snapshot()
+                index = (set(view.index.keys), set(view.index.host_keys))
+                if member is None or index != (set(truth.keys), set(truth.host_keys)):
                     found.append(f"{router.id} has a wrong index of {view.id}")
         return found
 

@@ -39,6 +39,10 @@ class Report:
     endings: list[Ending] = field(default_factory=list)
     # Keys from `protocol.block_keys`: True if now cached, False if no longer.
     block_changes: dict[int, bool] = field(default_factory=dict)
+    # The same for the host tier, if the engine tells its tiers apart.
+    host_changes: dict[int, bool] = field(default_factory=dict)
+    # An order's id for each of its `tokens` that a draft foresaw.
+    accepted_drafts: list[int] = field(default_factory=list)
 
 
 class Engine(Protocol):

@@ -18,6 +18,7 @@ class PaceMeter:
         assumed = assumed_pace()
         self._decode = _Fit(assumed.step_s, assumed.context_token_s)
         self._prefill = _Fit(assumed.prefill_token_s, assumed.attention_s)
+        self._restore = _Fit(assumed.restore_token_s, 0)
         # What recent steps took beyond a step that only decodes, on average.
         self._pause_s = 0.0
 
@@ -28,6 +29,7 @@ class PaceMeter:
             context_token_s=self._decode.b,
             prefill_token_s=self._prefill.a,
             attention_s=self._prefill.b,
+            restore_token_s=self._restore.a,
         )
 
     def token_gap_s(self, context_tokens: int) -> float:
@@ -39,7 +41,7 @@ class PaceMeter:
     def prefill_s(self, tokens: int, attention: int) -> float:
         return self._prefill.predict(tokens, attention)
 
-    def record_decode(self, context_tokens: int, seconds: float, steps: int = 1) -> None:
+    def record_decode(self, context_tokens: int, seconds: float, steps: float = 1) -> None:
         """Steps that computed no prompt, and the time of one."""
         self._decode.add(1, context_tokens, seconds, steps)
 
@@ -47,7 +49,10 @@ class PaceMeter:
         """The time that prompt tokens added to the steps that computed them."""
         self._prefill.add(tokens, attention, max(seconds, 0), 1)
 
-    def record_gap(self, context_tokens: int, seconds: float, steps: int = 1) -> None:
+    def record_restore(self, tokens: int, seconds: float) -> None:
+        self._restore.add(tokens, 0, seconds, 1)
+
+    def record_gap(self, context_tokens: int, seconds: float, steps: float = 1) -> None:
         """The time that streams waited for a token."""
         pause_s = seconds - self.decode_s(context_tokens)
         self._pause_s += (pause_s - self._pause_s) * -math.expm1(-steps / _GAP_MEMORY_STEPS)
@@ -70,7 +75,7 @@ class _Fit:
     def predict(self, x: float, y: float) -> float:
         return self.a * x + self.b * y
 
-    def add(self, x: float, y: float, seconds: float, count: int) -> None:
+    def add(self, x: float, y: float, seconds: float, count: float) -> None:
         predicted_s = self.predict(x, y)
         if self._xx:
             seconds = min(seconds, _MOST_SURPRISE * predicted_s + 1e-3)

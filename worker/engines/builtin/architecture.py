@@ -8,6 +8,7 @@ import msgspec
 
 from protocol.errors import SetupError
 from protocol.model import read_model_json
+from worker.engines.builtin.quantization import Quantization, read_quantization
 
 # Each family's model_type, and the one class of it that we implement.
 MODEL_CLASSES = {
@@ -104,6 +105,7 @@ class Architecture:
     mlp_bias: bool
     qk_norm: bool
     tied_embeddings: bool
+    fp8: Quantization
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -139,6 +141,7 @@ class Architecture:
             mlp_bias=config.mlp_bias and family == "llama",
             qk_norm=family == "qwen3",
             tied_embeddings=config.tie_word_embeddings,
+            fp8=read_quantization(folder, raw),
         )
 
     @property
@@ -162,9 +165,25 @@ class Architecture:
         return 2 * self.layers * self.kv_size
 
     @property
+    def products(self) -> dict[str, tuple[dict[str, int], int]]:
+        """A layer's matrix products: the modules fused in each with their rows, and its columns."""
+        hidden, intermediate = self.hidden_size, self.intermediate_size
+        qkv = {"q": self.query_size, "k": self.kv_size, "v": self.kv_size}
+        return {
+            "qkv": ({f"self_attn.{name}_proj": rows for name, rows in qkv.items()}, hidden),
+            "output": ({"self_attn.o_proj": hidden}, self.query_size),
+            "gate_up": ({"mlp.gate_proj": intermediate, "mlp.up_proj": intermediate}, hidden),
+            "down": ({"mlp.down_proj": hidden}, intermediate),
+        }
+
+    @property
+    def product_parameter_count(self) -> int:
+        shapes = self.products.values()
+        return self.layers * sum(sum(rows.values()) * columns for rows, columns in shapes)
+
+    @property
     def parameter_count(self) -> int:
         hidden, intermediate = self.hidden_size, self.intermediate_size
-        matrices = hidden * (self.qkv_size + self.query_size + 3 * intermediate)
         norms = 2 * hidden + self.qk_norm * 2 * self.head_dim
         biases = (
             self.qkv_bias * self.qkv_size
@@ -172,12 +191,10 @@ class Architecture:
             + self.mlp_bias * (2 * intermediate + hidden)
         )
         embeddings = (1 if self.tied_embeddings else 2) * self.vocab_size * hidden
-        return self.layers * (matrices + norms + biases) + embeddings + hidden
+        return self.product_parameter_count + self.layers * (norms + biases) + embeddings + hidden
 
 
 def _family(raw: dict[str, Any]) -> str:
-    if raw.get("quantization_config") or raw.get("quantization"):
-        raise _unsupported("a quantised checkpoint", "float32, bfloat16 and float16 weights")
     if any(raw.get(key) for key in _EXPERT_KEYS):
         raise _unsupported("a mixture-of-experts model", "dense models")
     family = raw.get("model_type")

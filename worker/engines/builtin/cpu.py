@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.nn.functional import rms_norm, scaled_dot_product_attention, silu
 
 from worker.engines.builtin.architecture import Architecture
-from worker.engines.builtin.forward import forward
+from worker.engines.builtin.forward import Network
 from worker.engines.builtin.kv_pool import KvPool
+from worker.engines.builtin.products import FP8, Scaled, quantize, to_fp8
 from worker.engines.builtin.sampling import Draws, sample
-from worker.engines.builtin.weights import Weights
 from worker.engines.paged.runner import Chunk
 
 
@@ -28,6 +28,7 @@ class _Group:
 @dataclass(frozen=True)
 class TorchStep:
     tokens: Tensor
+    adapter_slots: Tensor
     rotations: Tensor  # [row, 1, head_dim]
     destinations: Tensor  # [row, key or value, KV head]: vectors of the pool's first layer
     groups_by_window: dict[int | None, list[_Group]]
@@ -36,11 +37,19 @@ class TorchStep:
 class TorchOps:
     """Treats the pool as a list of head-sized vectors, so that any gather is one index_select."""
 
-    def __init__(self, model: Architecture, pool: KvPool, rotations: Tensor) -> None:
+    def __init__(
+        self,
+        model: Architecture,
+        pool: KvPool,
+        kv_scales: Sequence[tuple[float, float]],
+        rotations: Tensor,
+    ) -> None:
         self._model = model
         self._rotations = rotations
         self._block_tokens = pool.block_tokens
-        self._vectors = pool.values.view(-1, model.head_dim)
+        # As bytes in FP8, which few of torch's CPU kernels take.
+        self._vectors = (pool.bytes if pool.is_fp8 else pool.values).view(-1, model.head_dim)
+        self._kv_scales = torch.tensor(kv_scales) if pool.is_fp8 else None
         self._layer_vectors = 2 * model.kv_heads * pool.block_tokens
         self._head_offsets = torch.arange(0, self._layer_vectors, pool.block_tokens).view(2, -1)
 
@@ -49,34 +58,44 @@ class TorchOps:
         slots = torch.cat([self._slots(c, p) for c, p in zip(chunks, positions, strict=True)])
         return TorchStep(
             tokens=torch.tensor([token for chunk in chunks for token in chunk.tokens]),
+            adapter_slots=torch.tensor([c.adapter_slot for c in chunks for _ in c.tokens]),
             rotations=self._rotations[torch.cat(positions), None],
             destinations=slots[:, None, None] + self._head_offsets,
             groups_by_window={w: self._groups(chunks, w) for w in set(self._model.windows)},
         )
 
-    def add_norm(self, update: Tensor, residual: Tensor, weight: Tensor) -> Tensor:
-        return rms_norm(residual.add_(update), weight.shape, weight, self._model.norm_eps)
+    def add_norm(self, update: Scaled, residual: Tensor, weight: Tensor, fp8: bool) -> Scaled:
+        total = residual.add_(update.plain())
+        return _result(rms_norm(total, weight.shape, weight, self._model.norm_eps), fp8)
 
-    def silu_mul(self, gate_up: Tensor) -> Tensor:
-        gate, up = gate_up.chunk(2, dim=1)
-        return silu(gate).mul_(up)
+    def silu_mul(self, gate_up: Scaled, fp8: bool) -> Scaled:
+        gate, up = gate_up.plain().chunk(2, dim=1)
+        return _result(silu(gate).mul_(up), fp8)
 
-    def attend(self, qkv: Tensor, qk_norm: Tensor | None, layer: int, step: TorchStep) -> Tensor:
+    def attend(
+        self, qkv: Scaled, qk_norm: Tensor | None, layer: int, step: TorchStep, fp8: bool
+    ) -> Scaled:
         model = self._model
-        heads = qkv.view(len(qkv), -1, model.head_dim)
+        heads = qkv.plain().view(len(qkv.values), -1, model.head_dim)
         queries, keys, _ = heads.split_with_sizes([model.heads, model.kv_heads, model.kv_heads], 1)
         if qk_norm is not None:
             for part, weight in zip((queries, keys), qk_norm, strict=True):
                 part.copy_(rms_norm(part, weight.shape, weight, model.norm_eps))
         _rotate(heads[:, : -model.kv_heads], step.rotations)
         vectors = self._vectors[layer * self._layer_vectors :]
-        vectors[step.destinations.flatten(1)] = heads[:, model.heads :]
+        new = heads[:, model.heads :].unflatten(1, (2, -1))  # type: ignore[no-untyped-call]
+        if self._kv_scales is not None:
+            new = to_fp8(new / self._kv_scales[layer].view(2, 1, 1)).view(torch.uint8)
+        vectors[step.destinations] = new
 
-        out = qkv.new_empty(queries.shape)
+        out = heads.new_empty(queries.shape)
         for group in step.groups_by_window[model.windows[layer]]:
             context = vectors.index_select(0, group.context.view(-1)).view(*group.context.shape, -1)
+            if self._kv_scales is not None:
+                scales = self._kv_scales[layer].view(2, 1, 1, 1, 1)
+                context = (context.view(FP8).float() * scales).to(out.dtype)
             out[group.rows] = _attention(queries[group.rows], context[0], context[1], group.visible)
-        return out.flatten(1)
+        return _result(out.flatten(1), fp8)
 
     def _slots(self, chunk: Chunk, positions: Tensor) -> Tensor:
         """Each position's first vector: that of the first key head in the first layer."""
@@ -110,6 +129,10 @@ class TorchOps:
         return _Group(torch.stack(rows), context.contiguous(), torch.stack(visible)[:, None])
 
 
+def _result(rows: Tensor, fp8: bool) -> Scaled:
+    return quantize(rows) if fp8 else Scaled(rows)
+
+
 def _rotate(heads: Tensor, rotations: Tensor) -> None:
     first, second = heads.chunk(2, dim=-1)
     cos, sin = rotations.chunk(2, dim=-1)
@@ -129,13 +152,12 @@ def _attention(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor) -
 
 
 class CpuBackend:
-    def __init__(self, weights: Weights, ops: TorchOps) -> None:
-        self._weights = weights
+    def __init__(self, network: Network, ops: TorchOps) -> None:
+        self._network = network
         self._ops = ops
 
     def hidden(self, chunks: Sequence[Chunk]) -> Tensor:
-        step = self._ops.plan(chunks)
-        return forward(self._weights, self._ops, step.tokens, step)
+        return self._network.forward(self._ops, self._ops.plan(chunks))
 
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:
         return sample(logits, draws)

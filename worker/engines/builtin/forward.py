@@ -6,23 +6,39 @@ from typing import Protocol, TypeVar
 import torch
 from torch import Tensor
 
+from worker.engines.builtin.lora import AdapterBank
+from worker.engines.builtin.products import Product, Scaled
 from worker.engines.builtin.sampling import Draws
 from worker.engines.builtin.weights import Weights
 from worker.engines.paged.runner import Chunk
 
-StepT = TypeVar("StepT", contravariant=True)
+
+class StepRows(Protocol):
+    @property
+    def tokens(self) -> Tensor: ...
+
+    @property
+    def adapter_slots(self) -> Tensor: ...
+
+
+StepT = TypeVar("StepT", bound=StepRows, contravariant=True)
 
 
 class Ops(Protocol[StepT]):
-    """All but the matrix products. Tensors have a row for each token, chunk after chunk."""
+    """All but the matrix products. Tensors have a row for each token, chunk after chunk.
 
-    def add_norm(self, update: Tensor, residual: Tensor, weight: Tensor) -> Tensor:
+    With `fp8`, a result is as `products.quantize` would give it.
+    """
+
+    def add_norm(self, update: Scaled, residual: Tensor, weight: Tensor, fp8: bool) -> Scaled:
         """Add `update` to `residual` in place, and return the sum's RMSNorm."""
 
-    def attend(self, qkv: Tensor, qk_norm: Tensor | None, layer: int, step: StepT) -> Tensor:
+    def attend(
+        self, qkv: Scaled, qk_norm: Tensor | None, layer: int, step: StepT, fp8: bool
+    ) -> Scaled:
         """Rotate queries and keys, store keys and values, and attend. May overwrite `qkv`."""
 
-    def silu_mul(self, gate_up: Tensor) -> Tensor:
+    def silu_mul(self, gate_up: Scaled, fp8: bool) -> Scaled:
         """SiLU of each row's first half, times its second half."""
 
 
@@ -36,16 +52,37 @@ class Backend(Protocol):
         """A token for each row. May overwrite `logits`."""
 
 
-def forward(weights: Weights, ops: Ops[StepT], tokens: Tensor, step: StepT) -> Tensor:
-    """The final hidden state of every token, ready for the output head."""
-    update = torch.nn.functional.embedding(tokens, weights.embedding)
-    residual = torch.zeros_like(update)
-    for index, layer in enumerate(weights.layers):
-        hidden = ops.add_norm(update, residual, layer.attention_norm)
-        update = layer.output(ops.attend(layer.qkv(hidden), layer.qk_norm, index, step))
-        hidden = ops.add_norm(update, residual, layer.mlp_norm)
-        update = layer.down(ops.silu_mul(layer.gate_up(hidden)))
-    return ops.add_norm(update, residual, weights.final_norm)
+class Network:
+    def __init__(self, weights: Weights, adapters: AdapterBank | None, most_draws: int) -> None:
+        self.weights = weights
+        self._adapters = adapters
+        # The last step's draws, which is where a `pending_token` is found.
+        self.drawn = weights.embedding.new_zeros(most_draws, dtype=torch.int32)
+
+    def forward(self, ops: Ops[StepT], step: StepT) -> Tensor:
+        """The final hidden state of every token, ready for the output head."""
+        adapters = self._adapters
+        unchosen = adapters.unchosen(step.adapter_slots) if adapters else None
+
+        def multiply(product: Product, rows: Scaled) -> Scaled:
+            out = product.multiply(rows)
+            if adapters is None or unchosen is None:
+                return out
+            return adapters.add(product, rows, out, unchosen)
+
+        pending = self.drawn.index_select(0, (~step.tokens).clamp_(min=0))
+        tokens = torch.where(step.tokens < 0, pending, step.tokens)
+        update = Scaled(torch.nn.functional.embedding(tokens, self.weights.embedding))
+        residual = torch.zeros_like(update.values)
+        for index, layer in enumerate(self.weights.layers):
+            hidden = ops.add_norm(update, residual, layer.attention_norm, layer.qkv.is_fp8)
+            qkv = multiply(layer.qkv, hidden)
+            hidden = ops.attend(qkv, layer.qk_norm, index, step, layer.output.is_fp8)
+            update = multiply(layer.output, hidden)
+            hidden = ops.add_norm(update, residual, layer.mlp_norm, layer.gate_up.is_fp8)
+            hidden = ops.silu_mul(multiply(layer.gate_up, hidden), layer.down.is_fp8)
+            update = multiply(layer.down, hidden)
+        return ops.add_norm(update, residual, self.weights.final_norm, False).values
 
 
 def sampled_rows(chunks: Sequence[Chunk]) -> list[int]:

@@ -22,6 +22,7 @@ class KvPool:
     ) -> None:
         block_shape = (model.layers, 2, model.kv_heads, block_tokens, model.head_dim)
         self.block_tokens = block_tokens
+        self.is_fp8 = dtype.itemsize == 1
         self.total_blocks = blocks
         self.block_bytes = math.prod(block_shape) * dtype.itemsize
         on_gpu = device.type == "cuda"
@@ -31,7 +32,7 @@ class KvPool:
         self.gpu_index: int | None = raw.device.index
         # [block, layer, key or value, KV head, slot, head_dim]
         self.values: Tensor = raw.view(dtype).view(blocks, *block_shape)
-        self._bytes = raw.view(blocks, self.block_bytes)
+        self.bytes = raw.view(blocks, self.block_bytes)
         # On a stream of their own, copies do not queue behind the running step.
         self._copy_stream = torch.cuda.Stream(device) if on_gpu else None  # type: ignore[no-untyped-call]
 
@@ -53,4 +54,4 @@ class KvPool:
     def _block(self, block: int) -> Tensor:
         if not 0 <= block < self.total_blocks:
             raise IndexError(f"block {block} is outside a pool of {self.total_blocks}")
-        return self._bytes[block]
+        return self.bytes[block]

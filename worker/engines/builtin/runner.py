@@ -9,24 +9,31 @@ from torch import Tensor
 
 from protocol.errors import SetupError
 from protocol.worker_pb2 import Sampling, WorkOrder
+from worker.engines.builtin.adapter_shapes import AdapterSet
 from worker.engines.builtin.architecture import Architecture
 from worker.engines.builtin.cpu import CpuBackend, TorchOps
-from worker.engines.builtin.forward import Backend, sampled_rows
+from worker.engines.builtin.forward import Backend, Network, sampled_rows
+from worker.engines.builtin.host_pool import HostPool
 from worker.engines.builtin.kv_pool import KvPool
+from worker.engines.builtin.lora import AdapterBank
 from worker.engines.builtin.options.step import OptionSampler
+from worker.engines.builtin.products import FP8
 from worker.engines.builtin.rope import rotation_table
 from worker.engines.builtin.sampling import Draws
-from worker.engines.builtin.sizing import Footprint, dtype_name
+from worker.engines.builtin.sizing import GIB, Footprint, Precision
 from worker.engines.builtin.upload import upload_indices
 from worker.engines.builtin.weight_sources import Checkpoint, RandomWeights, WeightSource
-from worker.engines.builtin.weights import load_weights
+from worker.engines.builtin.weights import Weights, load_weights
 from worker.engines.paged.runner import Chunk, Drawn, History
 from worker.settings import EngineSpec
 
 
 class BuiltinRunner:
-    def __init__(self, spec: EngineSpec) -> None:
-        """Load the model and warm up. Raises SetupError if the model or the device will not do."""
+    def __init__(self, spec: EngineSpec, blocks: int | None = None) -> None:
+        """Load the model and warm up. Raises SetupError if the model or the device will not do.
+
+        `blocks` is for a draft model, whose room its target has left.
+        """
         # Names a part of a step for Nsight Systems. CPU builds of torch have no NVTX.
         self.nvtx_range: Callable[[str], AbstractContextManager[object]] = (
             torch.cuda.nvtx.range if spec.gpus else nullcontext
@@ -35,13 +42,19 @@ class BuiltinRunner:
         model = Architecture.read(folder)
         source: WeightSource = RandomWeights() if spec.weights == "random" else Checkpoint(folder)
         self.vocab_size = model.vocab_size
-        self.kv_dtype = dtype_name(spec)
-        self._device = _device(spec)
-        dtype = getattr(torch, self.kv_dtype)
-        blocks = Footprint.of(spec, model).pool_blocks(_usable_bytes(spec))
+        self.precision = precision = Precision.of(spec, model)
+        self._device = _device(spec, precision)
+        dtype = getattr(torch, precision.dtype)
+        kv_dtype = FP8 if precision.kv_dtype == "fp8" else dtype
+        # A checkpoint in FP8 may have kept some of its products out of it.
+        to_fp8 = spec.quantization == "fp8" or (precision.fp8_products and spec.weights == "random")
+        blocks = blocks or Footprint.of(spec, model).pool_blocks(_usable_bytes(spec))
         try:
-            self.weights = load_weights(model, source, dtype, self._device)
-            self.memory = KvPool(model, blocks, spec.block_tokens, dtype, self._device)
+            self.weights = load_weights(model, source, dtype, self._device, to_fp8=to_fp8)
+            self.adapters = _adapter_bank(spec, model, self.weights)
+            self._network = Network(self.weights, self.adapters, spec.batching.max_sequences)
+            torch.cuda.empty_cache()  # The pool does not come from torch's allocator.
+            self.memory = KvPool(model, blocks, spec.block_tokens, kv_dtype, self._device)
             self._backend = self._build_backend(spec, model)
             self._options = OptionSampler(
                 self._backend, self.weights.head, spec.batching.max_sequences
@@ -53,35 +66,47 @@ class BuiltinRunner:
                 f"{blocks * spec.block_tokens} tokens of KV: set a lower kv_cache_tokens, "
                 "or stop other processes that use the device"
             ) from None
+        self.host = _host_pool(spec, self.memory)
+
+    def run(self, chunks: Sequence[Chunk]) -> Drawn:
+        return self.launch(chunks)() if chunks else Drawn([])
 
     @torch.inference_mode()
-    def run(self, chunks: Sequence[Chunk]) -> Drawn:
-        if not chunks:
-            return Drawn([])
+    def launch(self, chunks: Sequence[Chunk]) -> Callable[[], Drawn]:
+        """Queue a step on the device. What it returns waits for the step, on any thread."""
         with self.nvtx_range("baton.forward"):
             hidden = self._backend.hidden(chunks)
         with self.nvtx_range("baton.logits"):
             logits = self._logits(chunks, hidden)
         with self.nvtx_range("baton.sample"):
-            return self._draw(chunks, hidden, logits)
+            drawn, tokens = self._draw(chunks, hidden, logits)
+        self._network.drawn[: len(tokens)] = tokens
+        tokens = tokens.to("cpu", non_blocking=True)
+        done = torch.cuda.current_stream().record_event() if hidden.is_cuda else None
+
+        def finish() -> Drawn:
+            if done is not None:
+                done.synchronize()  # Without the GIL.
+            drawn.tokens = tokens.tolist()
+            return drawn
+
+        return finish
 
     @torch.inference_mode()
     def logits(self, chunks: Sequence[Chunk]) -> Tensor:
         """`run` up to the logits: a row for each chunk with `sampling`. A GPU is not awaited."""
         return self._logits(chunks, self._backend.hidden(chunks))
 
-    def _draw(self, chunks: Sequence[Chunk], hidden: Tensor, logits: Tensor) -> Drawn:
+    def _draw(
+        self, chunks: Sequence[Chunk], hidden: Tensor, logits: Tensor
+    ) -> tuple[Drawn, Tensor]:
         # A GPU is still in the forward pass, so preparing the draws costs the step nothing.
         if any(chunk.history for chunk in chunks):
             drawn = self._options.draw(chunks, hidden, logits)
-        elif len(logits):
-            tokens = self._backend.sample(logits, Draws.of(chunks, self.vocab_size))
-            drawn = Drawn(tokens.cpu().tolist())  # Waits for the whole step, without the GIL.
-        else:
-            drawn = Drawn([])
-        if not drawn.tokens and self._device.type == "cuda":
-            torch.cuda.current_stream().synchronize()
-        return drawn
+            return drawn, upload_indices(drawn.tokens, self._device)
+        if not len(logits):
+            return Drawn([]), self._network.drawn[:0]
+        return Drawn([]), self._backend.sample(logits, Draws.of(chunks, self.vocab_size))
 
     def _logits(self, chunks: Sequence[Chunk], hidden: Tensor) -> Tensor:
         # Queued while the layers run, so the head gains nothing from being in a CUDA graph.
@@ -94,11 +119,13 @@ class BuiltinRunner:
     def _build_backend(self, spec: EngineSpec, model: Architecture) -> Backend:
         rotations = rotation_table(model.rope, model.head_dim, spec.max_context_tokens)
         if not spec.gpus:
-            return CpuBackend(self.weights, TorchOps(model, self.memory, rotations))
+            return CpuBackend(
+                self._network, TorchOps(model, self.memory, self.weights.kv_scales, rotations)
+            )
         # CPU builds of torch come without Triton.
         from worker.engines.builtin.cuda.backend import CudaBackend
 
-        return CudaBackend(spec, model, self.weights, self.memory, rotations.to(self._device))
+        return CudaBackend(spec, model, self._network, self.memory, rotations.to(self._device))
 
     def _warm_up(self, spec: EngineSpec) -> None:
         """Run every kernel. On a GPU, also load cuBLAS's code for steps of each magnitude."""
@@ -124,7 +151,22 @@ class BuiltinRunner:
         self.run([Chunk([0], 0, [0], options, [0], history)])
 
 
-def _device(spec: EngineSpec) -> torch.device:
+def _adapter_bank(spec: EngineSpec, model: Architecture, weights: Weights) -> AdapterBank | None:
+    return AdapterBank(AdapterSet.read(spec, model), model, weights) if spec.pool.adapters else None
+
+
+def _host_pool(spec: EngineSpec, pool: KvPool) -> HostPool | None:
+    if not (blocks := spec.pool.host_kv_bytes // pool.block_bytes):
+        return None
+    try:
+        if spec.pool.host_kv_bytes > psutil.virtual_memory().available:
+            raise MemoryError(f"{psutil.virtual_memory().available / GIB:.1f} GiB is available")
+        return HostPool(pool, blocks)
+    except MemoryError as error:
+        raise SetupError(f"host_kv_cache_gib is more than this node can spare: {error}") from None
+
+
+def _device(spec: EngineSpec, precision: Precision) -> torch.device:
     if not spec.gpus:
         return torch.device("cpu")
     if spec.gpus > 1:
@@ -134,6 +176,9 @@ def _device(spec: EngineSpec) -> torch.device:
             f"the worker was given a GPU, but torch {torch.__version__} finds none: "
             "install a CUDA build of torch, or set gpus_per_worker to 0"
         )
+    uses_fp8 = precision.fp8_products or precision.kv_dtype == "fp8"
+    if uses_fp8 and torch.cuda.get_device_capability() < (8, 9):
+        raise SetupError(f"FP8 needs an Ada or newer GPU, not {torch.cuda.get_device_name()}")
     return torch.device("cuda", 0)
 
 

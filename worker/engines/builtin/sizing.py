@@ -4,27 +4,42 @@ from dataclasses import dataclass
 from typing import Self
 
 from protocol.errors import SetupError
+from worker.engines.builtin.adapter_shapes import AdapterSet
 from worker.engines.builtin.architecture import Architecture
+from worker.engines.builtin.draft import draft_spec
 from worker.settings import EngineSpec
 
 GIB = 2**30
 # How many rows of logits an option works on at once, and the most copies that it makes of them.
 SLICE_ROWS = 128
 _SLICE_COPIES = 6
-_VALUE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
+_VALUE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "fp8": 1}
 # The CUDA context, library workspaces and graphs; on the CPU, the interpreter with torch loaded.
 _GPU_RUNTIME_BYTES = 2 * GIB
 _CPU_RUNTIME_BYTES = GIB // 2
 # Host memory is shared with everything else, so the default pool there is modest.
 _CPU_POOL_CONTEXTS = 4
 _CPU_POOL_BYTES = GIB
+# cuBLAS multiplies FP8 matrices only if their sides are multiples of this.
+_FP8_ALIGNMENT = 16
 
 
-def dtype_name(spec: EngineSpec) -> str:
-    """The type of weights, activations and KV."""
-    if spec.dtype != "auto":
-        return spec.dtype
-    return "bfloat16" if spec.gpus else "float32"
+@dataclass(frozen=True)
+class Precision:
+    # Of all that is not in FP8.
+    dtype: str
+    kv_dtype: str
+    fp8_products: bool
+
+    @classmethod
+    def of(cls, spec: EngineSpec, model: Architecture) -> Self:
+        dtype = spec.dtype if spec.dtype != "auto" else "bfloat16" if spec.gpus else "float32"
+        fp8_kv = spec.pool.kv_dtype == "fp8" or model.fp8.kv
+        fp8_products = spec.quantization == "fp8" or model.fp8.products
+        sides = (model.hidden_size, model.intermediate_size, model.query_size, model.qkv_size)
+        if fp8_products and spec.gpus and any(side % _FP8_ALIGNMENT for side in sides):
+            raise SetupError(f"FP8 needs a model whose sizes are multiples of {_FP8_ALIGNMENT}")
+        return cls(dtype, "fp8" if fp8_kv else dtype, fp8_products)
 
 
 @dataclass(frozen=True)
@@ -40,8 +55,12 @@ class Footprint:
 
     @classmethod
     def of(cls, spec: EngineSpec, architecture: Architecture) -> Self:
-        value_bytes = _VALUE_BYTES[dtype_name(spec)]
-        block_bytes = spec.block_tokens * architecture.kv_values_per_token * value_bytes
+        """With its adapters, and its draft model, whose KV is in as many blocks again."""
+        weight_bytes, working_bytes, block_bytes = _model_bytes(spec, architecture)
+        if (draft := draft_spec(spec)) is not None:
+            more = _model_bytes(draft, Architecture.read(draft.model.folder()))
+            weight_bytes, working_bytes = weight_bytes + more[0], working_bytes + more[1]
+            block_bytes += more[2]
         context_blocks = -(-spec.max_context_tokens // spec.block_tokens)
         if spec.pool.kv_cache_tokens:
             blocks = -(-spec.pool.kv_cache_tokens // spec.block_tokens)
@@ -52,8 +71,8 @@ class Footprint:
                 1, min(_CPU_POOL_CONTEXTS * context_blocks, _CPU_POOL_BYTES // block_bytes)
             )
         return cls(
-            weight_bytes=architecture.parameter_count * value_bytes,
-            working_bytes=_working_bytes(spec, architecture, value_bytes),
+            weight_bytes=weight_bytes,
+            working_bytes=working_bytes + (_GPU_RUNTIME_BYTES if spec.gpus else _CPU_RUNTIME_BYTES),
             block_bytes=block_bytes,
             least_blocks=blocks,
             pool_grows=bool(spec.gpus) and not spec.pool.kv_cache_tokens,
@@ -95,6 +114,19 @@ def check_fit(spec: EngineSpec, memory_bytes: int) -> int:
     return footprint.least_bytes
 
 
+def _model_bytes(spec: EngineSpec, model: Architecture) -> tuple[int, int, int]:
+    """Of its weights, of its working room, and of a block."""
+    precision = Precision.of(spec, model)
+    value_bytes = _VALUE_BYTES[precision.dtype]
+    parameters = model.parameter_count + AdapterSet.read(spec, model).parameter_count(model)
+    weight_bytes = parameters * value_bytes
+    # A CPU only emulates FP8 products.
+    if precision.fp8_products and spec.gpus:
+        weight_bytes -= model.product_parameter_count * (value_bytes - 1)
+    block_bytes = spec.block_tokens * model.kv_values_per_token * _VALUE_BYTES[precision.kv_dtype]
+    return weight_bytes, _working_bytes(spec, model, value_bytes), block_bytes
+
+
 def _working_bytes(spec: EngineSpec, architecture: Architecture, value_bytes: int) -> int:
     row_values = (
         4 * architecture.hidden_size
@@ -110,6 +142,5 @@ def _working_bytes(spec: EngineSpec, architecture: Architecture, value_bytes: in
     option_rows = 2 * spec.batching.max_sequences + _SLICE_COPIES * SLICE_ROWS
     option_bytes = option_rows * architecture.vocab_size * 4
     rope_bytes = spec.max_context_tokens * architecture.head_dim * 4
-    runtime_bytes = _GPU_RUNTIME_BYTES if spec.gpus else _CPU_RUNTIME_BYTES
     # Twice a step's tensors, as an allocator that has seen many shapes holds more than is live.
-    return 2 * step_values * value_bytes + option_bytes + rope_bytes + runtime_bytes
+    return 2 * step_values * value_bytes + option_bytes + rope_bytes

@@ -3,12 +3,14 @@
 import asyncio
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import TYPE_CHECKING
 
 from protocol import worker_pb2 as pb
 from protocol.errors import SetupError
 from protocol.logs import log
-from worker.engines.paged.runner import Chunk, Drawn, History, RunnerInfo
+from worker.engines.builtin.draft import draft_spec
+from worker.engines.paged.runner import AdapterMemory, Chunk, DraftModel, Drawn, History, RunnerInfo
 from worker.settings import EngineSpec
 
 if TYPE_CHECKING:
@@ -33,6 +35,8 @@ class ThreadedRunner:
     def __init__(self, spec: EngineSpec) -> None:
         self._spec = spec
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="runner")
+        # Waits for a GPU's step, while the other thread launches the next.
+        self._waiter = ThreadPoolExecutor(1, thread_name_prefix="waiter")
         self._grammars: GrammarCompiler | None = None
 
     async def open(self) -> RunnerInfo:
@@ -46,13 +50,23 @@ class ThreadedRunner:
         history.state = Options(history.order.sampling, guide)
 
     async def run(self, chunks: Sequence[Chunk]) -> Drawn:
-        loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(self._thread, self._model.run, chunks)
+        return await self._run(self._model, chunks)
 
     def close(self) -> None:
         self._thread.shutdown(wait=False)
+        self._waiter.shutdown(wait=False)
         if self._grammars is not None:
             self._grammars.close()
+
+    async def _run(self, model: "BuiltinRunner", chunks: Sequence[Chunk]) -> Drawn:
+        launched = self._thread.submit(model.launch, chunks)
+        return await asyncio.wrap_future(self._waiter.submit(lambda: launched.result()()))
+
+    async def _load_adapter(self, name: str, slot: int) -> None:
+        bank = self._model.adapters
+        assert bank is not None
+        contents = await asyncio.to_thread(bank.read, name)
+        await asyncio.wrap_future(self._thread.submit(bank.place, contents, slot))
 
     def _load(self) -> RunnerInfo:
         # Importing torch takes seconds, which the event loop cannot spare.
@@ -66,4 +80,18 @@ class ThreadedRunner:
             features |= _GRAMMAR_FEATURES
         except (SetupError, ValueError) as error:
             log.warning("grammars are off, as llguidance cannot use the tokeniser: %s", error)
-        return RunnerInfo(model.memory, model.kv_dtype, model.vocab_size, features)
+        draft, bank = None, model.adapters
+        if (spec := draft_spec(self._spec)) is not None:
+            small = BuiltinRunner(spec, model.memory.total_blocks)
+            draft = DraftModel(partial(self._run, small), small.vocab_size)
+        return RunnerInfo(
+            model.memory,
+            model.precision.kv_dtype,
+            model.vocab_size,
+            features,
+            details={"products": "fp8"} if model.precision.fp8_products else {},
+            overlaps=True,
+            host=model.host,
+            adapters=AdapterMemory(bank.slots, self._load_adapter) if bank else None,
+            draft=draft,
+        )

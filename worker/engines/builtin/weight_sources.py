@@ -2,6 +2,7 @@
 
 import math
 import struct
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -13,6 +14,7 @@ from torch import Tensor
 from protocol.errors import SetupError
 from protocol.model import read_model_json
 from worker.engines.builtin.hashing import random_bits
+from worker.engines.builtin.products import FP8, Scaled
 
 _SINGLE_FILE = "model.safetensors"
 _INDEX_FILE = "model.safetensors.index.json"
@@ -24,6 +26,12 @@ _SLAB_VALUES = 2**23
 class WeightSource(Protocol):
     def fill(self, name: str, out: Tensor) -> None:
         """Write the parameter that transformers calls `name` into `out`, or raise SetupError."""
+
+    def fp8(self, name: str, shape: tuple[int, int]) -> Scaled | None:
+        """A weight as it is stored, if that is in FP8."""
+
+    def scale(self, name: str) -> float | None:
+        """None if there is none of that name."""
 
 
 class Checkpoint:
@@ -42,34 +50,63 @@ class Checkpoint:
         self._shards = shards
 
     def fill(self, name: str, out: Tensor) -> None:
-        tensor = self._read(name)
-        if tensor.dtype not in _FLOAT_TYPES:
+        tensor = self._require(name, out.shape)
+        if tensor.dtype == FP8:
+            tensor = self._scaled(name, tensor).plain(torch.float32)
+        elif tensor.dtype not in _FLOAT_TYPES:
             raise SetupError(
                 f"the checkpoint's {name} is {tensor.dtype}; "
-                "the builtin engine cannot run quantised weights"
-            )
-        if tensor.shape != out.shape:
-            raise SetupError(
-                f"the checkpoint's {name} has shape {list(tensor.shape)}, "
-                f"but config.json implies {list(out.shape)}"
+                "the builtin engine cannot run weights that are quantised to that"
             )
         out.copy_(tensor)
         if not all(extreme.isfinite() for extreme in out.aminmax()):
             raise SetupError(f"the checkpoint's {name} holds NaN or infinity as {out.dtype}")
 
-    def _read(self, name: str) -> Tensor:
-        missing = SetupError(f"the checkpoint in {self._folder} has no tensor {name}")
+    def fp8(self, name: str, shape: tuple[int, int]) -> Scaled | None:
+        if self._read(f"{name}_scale") is None:
+            return None
+        tensor = self._require(name, shape)
+        return self._scaled(name, tensor) if tensor.dtype == FP8 else None
+
+    def scale(self, name: str) -> float | None:
+        """Of several, such as one for each head, the largest: it fits them all."""
+        if (tensor := self._read(name)) is None:
+            return None
+        if not tensor.numel() or not 0 < (scale := float(tensor.float().max())) < math.inf:
+            raise SetupError(f"the checkpoint's {name} is not a positive number")
+        return scale
+
+    def _scaled(self, name: str, values: Tensor) -> Scaled:
+        scales = self._read(f"{name}_scale")
+        if scales is None or values.dim() != 2 or scales.numel() not in (1, len(values)):
+            raise SetupError(
+                f"the checkpoint's {name} is FP8, but has no scale for the tensor or for each row"
+            )
+        # Both of FP8's NaNs have all seven low bits set.
+        if (values.view(torch.uint8) & 0x7F).max() == 0x7F or not scales.float().isfinite().all():
+            raise SetupError(f"the checkpoint's {name} holds NaN or infinity")
+        return Scaled(values, scales.float().flatten().expand(len(values)))
+
+    def _require(self, name: str, shape: Sequence[int]) -> Tensor:
+        if (tensor := self._read(name)) is None:
+            raise SetupError(f"the checkpoint in {self._folder} has no tensor {name}")
+        if list(tensor.shape) != list(shape):
+            raise SetupError(
+                f"the checkpoint's {name} has shape {list(tensor.shape)}, "
+                f"but config.json implies {list(shape)}"
+            )
+        return tensor
+
+    def _read(self, name: str) -> Tensor | None:
         file_name = _SINGLE_FILE if self._shards is None else self._shards.get(name)
         if file_name is None:
-            raise missing
+            return None
         path = self._folder / file_name
         try:
             # Mapped for one tensor at a time, so that the file's pages never add up here.
             with safe_open(path, framework="pt") as file:
                 names = file.keys()
-                if name not in names:
-                    raise missing
-                tensor: Tensor = file.get_tensor(name)
+                tensor: Tensor | None = file.get_tensor(name) if name in names else None
                 return tensor
         except (OSError, SafetensorError) as error:
             raise SetupError(f"cannot read {path}: {error}") from None
@@ -77,6 +114,12 @@ class Checkpoint:
 
 class RandomWeights:
     """Uniform values that depend on a parameter's name alone, whatever the device."""
+
+    def fp8(self, name: str, shape: tuple[int, int]) -> Scaled | None:
+        return None
+
+    def scale(self, name: str) -> float | None:
+        return None
 
     def fill(self, name: str, out: Tensor) -> None:
         if name.endswith("norm.weight"):

@@ -6,28 +6,20 @@ import torch
 from torch import Tensor
 
 from worker.engines.builtin.architecture import Architecture
+from worker.engines.builtin.products import Fp8Linear, Linear, Product, Scaled, quantize
 from worker.engines.builtin.weight_sources import WeightSource
-
-
-@dataclass(frozen=True)
-class Linear:
-    weight: Tensor
-    bias: Tensor | None = None
-
-    def __call__(self, rows: Tensor) -> Tensor:
-        return torch.nn.functional.linear(rows, self.weight, self.bias)
 
 
 @dataclass(frozen=True)
 class Layer:
     attention_norm: Tensor
-    qkv: Linear
+    qkv: Product
     # [2, head_dim]: the norm weights of query heads, then of key heads.
     qk_norm: Tensor | None
-    output: Linear
+    output: Product
     mlp_norm: Tensor
-    gate_up: Linear
-    down: Linear
+    gate_up: Product
+    down: Product
 
 
 @dataclass(frozen=True)
@@ -36,12 +28,20 @@ class Weights:
     layers: list[Layer]
     final_norm: Tensor
     head: Linear
+    # For each layer, what its keys and its values are divided by if they are kept in FP8.
+    kv_scales: list[tuple[float, float]]
 
 
 def load_weights(
-    model: Architecture, source: WeightSource, dtype: torch.dtype, device: torch.device
+    model: Architecture,
+    source: WeightSource,
+    dtype: torch.dtype,
+    device: torch.device,
+    *,
+    to_fp8: bool = False,
 ) -> Weights:
-    hidden, intermediate = model.hidden_size, model.intermediate_size
+    """A layer's product is in FP8 if the source has it so, or with `to_fp8`. The head never is."""
+    hidden = model.hidden_size
 
     def stacked(rows: dict[str, int], suffix: str, *columns: int) -> Tensor:
         """The named modules' parameters, one below the other."""
@@ -50,33 +50,48 @@ def load_weights(
             source.fill(f"{module}.{suffix}", part)
         return out
 
-    def linear(rows: dict[str, int], columns: int, bias: bool = False) -> Linear:
-        return Linear(stacked(rows, "weight", columns), stacked(rows, "bias") if bias else None)
+    def product(prefix: str, name: str, has_bias: bool) -> Product:
+        modules, columns = model.products[name]
+        rows = {f"{prefix}.{module}": count for module, count in modules.items()}
+        bias = stacked(rows, "bias") if has_bias else None
+        stored = {each: source.fp8(f"{each}.weight", (n, columns)) for each, n in rows.items()}
+        if not to_fp8 and not any(stored.values()):
+            return Linear(stacked(rows, "weight", columns), bias)
+        parts = [
+            stored[each] or quantize(stacked({each: n}, "weight", columns))
+            for each, n in rows.items()
+        ]
+        values, scales, _ = zip(*parts, strict=True)
+        weight = Scaled(*(torch.cat([t.to(device) for t in each]) for each in (values, scales)))
+        return Fp8Linear(weight, bias, dtype)
 
     def layer(prefix: str) -> Layer:
-        attention, mlp = f"{prefix}.self_attn", f"{prefix}.mlp"
-        qkv = {
-            f"{attention}.q_proj": model.query_size,
-            f"{attention}.k_proj": model.kv_size,
-            f"{attention}.v_proj": model.kv_size,
-        }
-        qk_norms = {f"{attention}.q_norm": model.head_dim, f"{attention}.k_norm": model.head_dim}
-        gate_up = {f"{mlp}.gate_proj": intermediate, f"{mlp}.up_proj": intermediate}
+        qk_norms = {f"{prefix}.self_attn.{each}_norm": model.head_dim for each in "qk"}
         return Layer(
             attention_norm=stacked({f"{prefix}.input_layernorm": hidden}, "weight"),
-            qkv=linear(qkv, hidden, model.qkv_bias),
+            qkv=product(prefix, "qkv", model.qkv_bias),
             qk_norm=stacked(qk_norms, "weight").view(2, -1) if model.qk_norm else None,
-            output=linear({f"{attention}.o_proj": hidden}, model.query_size, model.output_bias),
+            output=product(prefix, "output", model.output_bias),
             mlp_norm=stacked({f"{prefix}.post_attention_layernorm": hidden}, "weight"),
-            gate_up=linear(gate_up, hidden, model.mlp_bias),
-            down=linear({f"{mlp}.down_proj": hidden}, intermediate, model.mlp_bias),
+            gate_up=product(prefix, "gate_up", model.mlp_bias),
+            down=product(prefix, "down", model.mlp_bias),
         )
 
+    prefixes = [f"model.layers.{index}" for index in range(model.layers)]
     embedding = stacked({"model.embed_tokens": model.vocab_size}, "weight", hidden)
     tied = model.tied_embeddings
     return Weights(
         embedding=embedding,
-        layers=[layer(f"model.layers.{index}") for index in range(model.layers)],
+        layers=[layer(prefix) for prefix in prefixes],
         final_norm=stacked({"model.norm": hidden}, "weight"),
-        head=Linear(embedding) if tied else linear({"lm_head": model.vocab_size}, hidden),
+        head=Linear(
+            embedding if tied else stacked({"lm_head": model.vocab_size}, "weight", hidden)
+        ),
+        kv_scales=[(_kv_scale(source, p, "k"), _kv_scale(source, p, "v")) for p in prefixes],
     )
+
+
+def _kv_scale(source: WeightSource, prefix: str, kind: str) -> float:
+    """Model Optimizer's name, then compressed-tensors', then an older one for both kinds."""
+    names = (f"{kind}_proj.{kind}_scale", f"{kind}_scale", "kv_scale")
+    return next(filter(None, (source.scale(f"{prefix}.self_attn.{n}") for n in names)), 1.0)

@@ -12,12 +12,15 @@ from protocol.tokens import order_length
 from protocol.transfer_pb2 import Ticket
 from protocol.worker_pb2 import FEATURE_FETCH, FEATURE_SEED, Ending, KvLayout, Load, WorkOrder
 from worker.engines.interface import EngineInfo, Report
-from worker.engines.paged.inbound import Borrow, Fetch
+from worker.engines.paged.adapter_slots import AdapterSlots
+from worker.engines.paged.host_tier import Save
+from worker.engines.paged.inbound import Borrow, Fetch, Restore
 from worker.engines.paged.lending import Lending
-from worker.engines.paged.runner import GrammarError, Runner, StepWork
+from worker.engines.paged.runner import GrammarError, HostMemory, Runner
 from worker.engines.paged.scheduler import Plan, Scheduler
 from worker.engines.paged.sequence import TokenSequence
 from worker.engines.paged.step_timer import StepTimer
+from worker.engines.paged.stepper import Stepper
 from worker.settings import EngineSpec
 
 # Routers leave a stuck worker at once. Replacing it can take minutes, so that waits to be sure.
@@ -29,6 +32,9 @@ class PagedEngine:
 
     scheduler_type = Scheduler
     _scheduler: Scheduler
+    _stepper: Stepper
+    _adapters: AdapterSlots
+    _host_memory: HostMemory | None
     _lending: Lending
     _report: Callable[[Report], None]
 
@@ -41,6 +47,7 @@ class PagedEngine:
         self._has_work = asyncio.Event()
         self._tasks: set[asyncio.Task[None]] = set()
         self._preparing: dict[int, asyncio.Task[None]] = {}
+        self._restored_tokens = 0
         self._failure: Exception | None = None
 
     async def start(self, report: Callable[[Report], None]) -> EngineInfo:
@@ -52,8 +59,16 @@ class PagedEngine:
         step_tokens = min(spec.batching.step_tokens, context_tokens)
         await self._timer.calibrate(self._runner, spec.block_tokens, step_tokens)
         self._scheduler = self.scheduler_type(
-            memory.total_blocks, spec.block_tokens, spec.batching, self._clock, self._offer
+            memory.total_blocks,
+            spec.block_tokens,
+            spec.batching,
+            self._clock,
+            self._offer,
+            model.host.total_blocks if model.host else 0,
         )
+        self._stepper = Stepper(spec, self._scheduler, self._runner, model, self._timer)
+        self._adapters = AdapterSlots(model.adapters)
+        self._host_memory = model.host
         self._lending = Lending(self._scheduler.pool, spec.block_tokens, self._offer, self._changed)
         layout = KvLayout(
             engine=spec.name,
@@ -62,7 +77,7 @@ class PagedEngine:
             kv_dtype=model.kv_dtype,
             block_tokens=spec.block_tokens,
             block_bytes=memory.block_bytes,
-            details={"weights": spec.weights},
+            details={"weights": spec.weights, **model.details},
         )
         await self._exchange.open(layout, memory, self._lending.lend)
         self._spawn(self._run_steps())
@@ -72,6 +87,7 @@ class PagedEngine:
             total_blocks=memory.total_blocks,
             vocab_size=model.vocab_size,
             features=model.features | {FEATURE_SEED, FEATURE_FETCH},
+            adapters=tuple(spec.pool.adapters) if model.adapters else (),
         )
 
     def submit(self, order: WorkOrder) -> None:
@@ -79,20 +95,24 @@ class PagedEngine:
             self._report(Report(endings=[_failed(order.order_id)]))
             return
         sequence = self._scheduler.add(order, _usable_ticket(order))
-        if sequence.awaits_grammar and order.order_id not in self._preparing:
-            self._preparing[order.order_id] = self._spawn(self._prepare(sequence))
+        if not sequence.is_prepared and order.order_id not in self._preparing:
+            self._preparing[order.order_id] = self._spawn(self._prepare(sequence, order))
         self._changed()
 
     def cancel(self, order_id: int) -> None:
         if (preparing := self._preparing.pop(order_id, None)) is not None:
             preparing.cancel()
         self._scheduler.cancel(order_id)
+        self._adapters.release(order_id)
         self._changed()
 
     def load(self) -> Load:
         load = self._scheduler.load()
         load.leases = len(self._exchange.leases)
         self._exchange.meter.add_to(load)
+        self._stepper.add_to(load)
+        load.loaded_adapters.extend(self._adapters.loaded)
+        load.restored_tokens = self._restored_tokens
         load.pace.CopyFrom(self._timer.meter.pace)
         load.token_gap_s = self._timer.meter.token_gap_s(load.context_tokens)
         if self._failure is not None or self._timer.stalled_s:
@@ -115,7 +135,7 @@ class PagedEngine:
         try:
             while True:
                 self._has_work.clear()
-                plan = self._scheduler.plan()
+                plan = self._stepper.plan()
                 self._start_errands()
                 if plan is None:
                     self._timer.meter.forget_gaps()
@@ -123,22 +143,24 @@ class PagedEngine:
                 else:
                     self._publish(await self._step(plan))
         except Exception as error:
-            # A device that failed once cannot be trusted: the health check gets us replaced.
-            log.exception("an engine step failed")
-            self._failure = error
-            order_ids = self._scheduler.order_ids()
-            for order_id in order_ids:
-                self._scheduler.cancel(order_id)
-            self._report(Report(endings=[_failed(each) for each in order_ids]))
+            self._fail(error)
 
     async def _step(self, plan: Plan) -> Report:
-        work = StepWork.of(plan.chunks)
-        self._timer.begin(work)
-        drawn = await self._runner.run(plan.chunks)
-        self._timer.end(work)
-        return self._scheduler.apply(drawn)
+        return await self._stepper.step(plan)
+
+    def _fail(self, error: Exception) -> None:
+        """A device that failed once cannot be trusted: the health check gets us replaced."""
+        log.error("an engine step failed", exc_info=error)
+        self._failure = error
+        order_ids = self._scheduler.order_ids()
+        for order_id in order_ids:
+            self._scheduler.cancel(order_id)
+        self._publish(Report(endings=[_failed(each) for each in order_ids]))
 
     def _publish(self, report: Report) -> None:
+        for ending in report.endings:
+            self._adapters.release(ending.order_id)
+        report.host_changes = self._scheduler.host.pool.take_changes()
         self._lending.note(report.block_changes)
         self._report(report)
 
@@ -147,28 +169,62 @@ class PagedEngine:
         self._has_work.set()
         self._publish(Report(block_changes=self._scheduler.pool.take_changes()))
 
-    async def _prepare(self, sequence: TokenSequence) -> None:
-        assert sequence.history is not None
+    async def _prepare(self, sequence: TokenSequence, order: WorkOrder) -> None:
         try:
-            await self._runner.prepare(sequence.history)
-            sequence.awaits_grammar = False
+            if order.HasField("grammar"):
+                assert sequence.history is not None
+                await self._runner.prepare(sequence.history)
+            if order.adapter:
+                sequence.adapter_slot = await self._adapters.hold(order.order_id, order.adapter)
+            sequence.is_prepared = True
         except Exception as error:
             ending = _failed(sequence.order_id)
             if isinstance(error, GrammarError):
                 ending.reason, ending.detail = error.reason, str(error)
             else:
-                log.exception("a grammar could not be prepared")
+                log.exception("an order's grammar or adapter could not be prepared")
             if not sequence.ended:
                 self._scheduler.cancel(sequence.order_id)
-                self._report(Report(endings=[ending]))
+                self._publish(Report(endings=[ending]))
         del self._preparing[sequence.order_id]
         self._changed()
 
-    # ---- Other workers' KV ----
+    # ---- KV on its way ----
 
     def _start_errands(self) -> None:
         for errand in self._scheduler.take_errands():
-            self._spawn(self._fetch(errand) if isinstance(errand, Fetch) else self._borrow(errand))
+            match errand:
+                case Borrow():
+                    self._spawn(self._borrow(errand))
+                case Fetch():
+                    self._spawn(self._fetch(errand))
+                case Restore():
+                    self._spawn(self._restore(errand))
+        if (save := self._scheduler.host.take_save()) is not None:
+            self._spawn(self._save(save))
+
+    async def _save(self, save: Save) -> None:
+        assert self._host_memory is not None
+        try:
+            await self._host_memory.save(save.blocks, save.host_blocks)
+        except Exception as error:
+            self._fail(error)
+            return
+        self._scheduler.host.saved(save)
+        self._changed()
+
+    async def _restore(self, restore: Restore) -> None:
+        assert self._host_memory is not None
+        began_s, tokens = self._clock(), len(restore.into) * self._spec.block_tokens
+        try:
+            await self._host_memory.restore(restore.into, restore.host_blocks)
+        except Exception as error:
+            self._fail(error)
+            return
+        self._timer.meter.record_restore(tokens, self._clock() - began_s)
+        self._restored_tokens += tokens
+        self._scheduler.inbound.restored(restore)
+        self._changed()
 
     async def _borrow(self, borrow: Borrow) -> None:
         ticket = None
@@ -191,7 +247,7 @@ class PagedEngine:
             log.warning("KV transfer failed, so the prompt is computed again: %s", error)
             self._scheduler.fetch_failed(fetch)
         else:
-            self._scheduler.fetch_succeeded(fetch, pulled.transport, pulled.copy_s)
+            self._scheduler.inbound.fetched(fetch, pulled.transport, pulled.copy_s, self._clock())
         self._changed()
 
     def _offer(self, lease_id: int, tokens: int, blocks: list[int]) -> bytes:

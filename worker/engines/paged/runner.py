@@ -1,12 +1,19 @@
 """What the scheduler asks of whatever runs the model."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from kvtransfer.memory import BlockMemory
 from protocol.pace import attention_of
 from protocol.worker_pb2 import Ending, Feature, Sampling, TokenLogprobs, WorkOrder
+
+NO_ADAPTER = -1
+
+
+def pending_token(draw: int) -> int:
+    """Stands in a chunk for a token that the host has not seen: that draw of the step before."""
+    return ~draw
 
 
 @dataclass(slots=True, eq=False)
@@ -22,7 +29,10 @@ class History:
 
 @dataclass(slots=True)
 class Chunk:
-    """One sequence's part of a step: compute `tokens`, which sit at positions `start` onwards."""
+    """One sequence's part of a step: compute `tokens`, which sit at positions `start` onwards.
+
+    A chunk sees the KV of all the step's chunks, so it may go on from the one before it.
+    """
 
     tokens: Sequence[int]
     start: int
@@ -34,6 +44,7 @@ class Chunk:
     # Tokens that the draw must not give.
     banned_tokens: Sequence[int] = ()
     history: History | None = None
+    adapter_slot: int = NO_ADAPTER
 
 
 @dataclass(slots=True)
@@ -47,6 +58,8 @@ class Drawn:
     prompt_logprobs: dict[int, list[TokenLogprobs]] = field(default_factory=dict)
     # Why an order cannot go on, in words for its client. Its token is ignored.
     faults: dict[int, str] = field(default_factory=dict)
+    # The tokens after the first, one for each draft that held. Their KV is computed but the last's.
+    further_tokens: dict[int, list[int]] = field(default_factory=dict)
 
 
 class StepWork(NamedTuple):
@@ -70,12 +83,44 @@ class StepWork(NamedTuple):
         return cls(streams, context_tokens, prefill_tokens, attention)
 
 
+class HostMemory(Protocol):
+    """Blocks beside the device's. Steps go on while they are copied."""
+
+    total_blocks: int
+
+    async def save(self, blocks: Sequence[int], host_blocks: Sequence[int]) -> None: ...
+
+    async def restore(self, blocks: Sequence[int], host_blocks: Sequence[int]) -> None: ...
+
+
+@dataclass(frozen=True)
+class AdapterMemory:
+    slots: int
+    # Takes a name and a slot. Steps begun before it still see what the slot held.
+    load: Callable[[str, int], Awaitable[None]]
+
+
+@dataclass(frozen=True)
+class DraftModel:
+    """It has KV of its own in blocks of the same numbers, and takes `pending_token`s."""
+
+    run: Callable[[Sequence[Chunk]], Awaitable[Drawn]]
+    vocab_size: int
+
+
 @dataclass(frozen=True)
 class RunnerInfo:
     memory: BlockMemory
     kv_dtype: str
     vocab_size: int
     features: frozenset[Feature] = frozenset()
+    # Whatever else must be equal for two workers to exchange KV.
+    details: Mapping[str, str] = field(default_factory=dict)
+    # Whether `run` takes the next step, with `pending_token`s, while one is under way.
+    overlaps: bool = False
+    host: HostMemory | None = None
+    adapters: AdapterMemory | None = None
+    draft: DraftModel | None = None
 
 
 class GrammarError(Exception):

@@ -1,9 +1,10 @@
 """Decides what each engine step computes. It does no I/O and sees no tensor.
 
 A step is three calls: `plan`, the runner's `run`, and `apply`. Orders may come and go, and fetches
-start and end, between any two of them.
+start and end, between any two of them. One more step may be planned before the first is applied.
 """
 
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -14,7 +15,8 @@ from protocol.transfer_pb2 import Ticket
 from protocol.worker_pb2 import Ending, Load, TokenLogprobs, WorkOrder
 from worker.engines.interface import Report
 from worker.engines.paged.block_pool import BlockPool
-from worker.engines.paged.inbound import Borrow, Fetch, Inbound
+from worker.engines.paged.host_tier import HostTier
+from worker.engines.paged.inbound import Errand, Fetch, Inbound
 from worker.engines.paged.runner import Chunk, Drawn
 from worker.engines.paged.sequence import Demand, TokenSequence
 from worker.engines.paged.turns import Turns
@@ -30,6 +32,17 @@ _WORTH_SHARING_TOKENS = 256
 class Plan:
     sequences: list[TokenSequence] = field(default_factory=list)
     chunks: list[Chunk] = field(default_factory=list)
+    draws: int = 0
+
+    def add(self, sequence: TokenSequence, most_tokens: int) -> Chunk:
+        chunk = sequence.next_chunk(most_tokens)
+        self.sequences.append(sequence)
+        self.chunks.append(chunk)
+        sequence.planned += len(chunk.tokens)
+        if chunk.sampling is not None:
+            sequence.draw = self.draws
+            self.draws += 1
+        return chunk
 
 
 # Takes an order's id, its computed tokens and their blocks, and returns a ticket.
@@ -45,8 +58,10 @@ class Scheduler:
         batching: Batching,
         clock: Callable[[], float],
         offer: Offer,
+        host_blocks: int = 0,
     ) -> None:
         self.pool = BlockPool(total_blocks)
+        self.host = HostTier(self.pool, host_blocks)
         self._block_tokens = block_tokens
         self._batching = batching
         self._clock = clock
@@ -55,13 +70,12 @@ class Scheduler:
         self._sequences: dict[int, TokenSequence] = {}
         # Each sequence is in one of these three. Running ones are oldest first.
         self._waiting: dict[TokenSequence, Demand] = {}
-        self.inbound = Inbound(self.pool, block_tokens, self._run)
+        self.inbound = Inbound(self.pool, self.host, block_tokens, self._run)
         self._running: dict[TokenSequence, None] = {}
         # Those of the running that owe more than the token that they drew last.
         self._prefilling: dict[TokenSequence, None] = {}
         self._waiting_total = Demand()
-        self._step: Plan | None = None
-        self._free_after_step: list[TokenSequence] = []
+        self._steps: deque[Plan] = deque()
         self._context_tokens = 0
         self._computed_prompt_tokens = 0
         self._preemptions = 0
@@ -81,9 +95,7 @@ class Scheduler:
         if (sequence := self._sequences.get(order_id)) is None:
             return
         self._end(sequence)
-        if self._step is not None and sequence in self._step.sequences:
-            self._free_after_step.append(sequence)
-        else:
+        if not sequence.planned:
             self._free(sequence)
 
     def order_ids(self) -> list[int]:
@@ -109,32 +121,18 @@ class Scheduler:
             used_blocks=self.pool.used_blocks,
             cached_blocks=self.pool.cached_blocks,
             wanted_blocks=blocks,
+            host_blocks=self.host.pool.cached_blocks,
             computed_prompt_tokens=self._computed_prompt_tokens,
             preemptions=self._preemptions,
         )
 
     # ---- Fetching ----
 
-    def take_errands(self) -> list[Borrow | Fetch]:
-        """What to ask of other workers now. It needs no part of a step, so it waits for none."""
+    def take_errands(self) -> list[Errand]:
+        """What KV to bring in now. It needs no part of a step, so it waits for none."""
         if any(each.has_source for each in self._waiting):
             self._fill(Plan(), budget_tokens=0)
         return self.inbound.take_errands()
-
-    def fetch_succeeded(self, fetch: Fetch, transport: str, copy_s: float) -> None:
-        sequence = fetch.sequence
-        if not self.inbound.is_awaited(fetch):
-            return
-        start = sequence.start
-        assert start is not None
-        start.transferred_tokens += fetch.ticket.tokens - sequence.computed
-        start.transport = transport
-        start.copy_ms += copy_s * 1e3
-        if not sequence.awaits_hand_over:
-            start.transfer_ms += sequence.end_stage_ms(self._clock())
-        sequence.computed = fetch.ticket.tokens
-        self._commit(sequence)
-        self.inbound.advance(sequence)
 
     def fetch_failed(self, fetch: Fetch) -> None:
         """A cache miss. The sequence gets other blocks, as the copy may still write to these."""
@@ -156,51 +154,71 @@ class Scheduler:
     # ---- Stepping ----
 
     def plan(self) -> Plan | None:
-        """The next step, if there is work for one. It must be applied before another is planned."""
-        assert self._step is None
+        """The next step, if there is work for one that need not wait for the step under way."""
+        if self._steps and not self._can_plan_ahead():
+            return None
         plan = Plan()
         # Streams first, so that a long prompt slows them but never stalls them.
         for sequence in list(self._running):
-            if sequence not in self._prefilling and self._make_room(sequence):
-                plan.sequences.append(sequence)
-                plan.chunks.append(sequence.next_chunk(1))
+            if sequence.planned and not sequence.unplanned_tokens:
+                is_due = sequence.later_tokens > 0
+            else:
+                is_due = sequence not in self._prefilling
+            if is_due and self._make_room(sequence):
+                plan.add(sequence, 1)
         if self._waiting or self._prefilling:
             self._fill(plan, self._batching.step_tokens - len(plan.chunks))
-        self._step = plan if plan.chunks else None
-        return self._step
+        if not plan.chunks:
+            return None
+        self._steps.append(plan)
+        return plan
 
     def apply(self, drawn: Drawn) -> Report:
-        """Take the result of the planned step."""
-        assert self._step is not None
-        plan, self._step = self._step, None
-        report = Report()
+        """Take the result of the oldest step that is planned."""
+        plan, report = self._steps.popleft(), Report()
         for index, scores in drawn.prompt_logprobs.items():
             if (start := plan.sequences[index].start) is not None:
                 start.prompt_logprobs.extend(scores)
         for index, fault in drawn.faults.items():
             if not (sequence := plan.sequences[index]).ended:
                 self._end(sequence)
-                self._free_after_step.append(sequence)
                 ending = Ending(order_id=sequence.order_id, reason=Ending.REJECTED, detail=fault)
                 report.endings.append(ending)
         tokens = iter(drawn.tokens)
         for index, (sequence, chunk) in enumerate(zip(plan.sequences, plan.chunks, strict=True)):
+            sequence.planned -= len(chunk.tokens)
             sequence.computed += len(chunk.tokens)
             if chunk.start < sequence.prompt_tokens:
                 prompt_end = min(sequence.computed, sequence.prompt_tokens)
                 self._computed_prompt_tokens += prompt_end - chunk.start
-            if sequence.computed // self._block_tokens > sequence.committed_blocks:
-                self._commit(sequence)
             if chunk.sampling is not None:
                 self._take_token(sequence, next(tokens), drawn.logprobs.get(index), report)
-        while self._free_after_step:
-            self._free(self._free_after_step.pop())
+            for token in drawn.further_tokens.get(index, ()):
+                if not sequence.ended:
+                    sequence.computed += 1
+                    report.accepted_drafts.append(sequence.order_id)
+                    self._take_token(sequence, token, None, report)
+            if sequence.computed // self._block_tokens > sequence.committed_blocks:
+                sequence.commit(self.pool)
+            if sequence.ended and not sequence.planned:
+                self._free(sequence)
         report.block_changes = self.pool.take_changes()
         return report
 
+    def _can_plan_ahead(self) -> bool:
+        """Not if a draw depends on the token before it, nor if a sequence must be preempted."""
+        (step,) = self._steps
+        if any(chunk.history and chunk.sampling is not None for chunk in step.chunks):
+            return False
+        free_blocks, running = self.pool.free_blocks, self._running
+        return len(running) <= free_blocks or sum(map(self._is_full, running)) <= free_blocks
+
+    def _is_full(self, sequence: TokenSequence) -> bool:
+        return len(sequence.blocks) * self._block_tokens <= sequence.computed + sequence.planned
+
     def _make_room(self, sequence: TokenSequence) -> bool:
         """Find a slot for the sequence's last token. False if it is, or was just, preempted."""
-        if len(sequence.blocks) * self._block_tokens >= len(sequence.tokens):
+        if not self._is_full(sequence):
             return True
         while sequence in self._running and not self.pool.free_blocks:
             # The youngest has the least to compute again, and is not yet in this plan.
@@ -230,9 +248,9 @@ class Scheduler:
         ending = Ending(order_id=sequence.order_id, reason=reason)
         self._end(sequence)
         if reason == Ending.HANDED_OFF:
-            ending.ticket = self._offer(sequence.order_id, sequence.computed, sequence.blocks)
-        else:
-            self._free(sequence)
+            sequence.commit(self.pool)
+            blocks, sequence.blocks = sequence.blocks, []
+            ending.ticket = self._offer(sequence.order_id, sequence.computed, blocks)
         report.endings.append(ending)
 
     # ---- Admitting ----
@@ -247,10 +265,8 @@ class Scheduler:
                     has_room = self._admit(sequence)
                 if sequence not in self._running:
                     continue
-            if spent_tokens < budget_tokens:
-                chunk = sequence.next_chunk(budget_tokens - spent_tokens)
-                plan.sequences.append(sequence)
-                plan.chunks.append(chunk)
+            if spent_tokens < budget_tokens and sequence.unplanned_tokens > 0:
+                chunk = plan.add(sequence, budget_tokens - spent_tokens)
                 spent_tokens += len(chunk.tokens)
                 self._turns.charge(sequence.tenant, len(chunk.tokens))
                 if chunk.sampling is not None:
@@ -266,7 +282,7 @@ class Scheduler:
             return False
         keys = sequence.reusable_keys()
         cached = self.pool.match(keys)
-        if sequence.awaits_grammar or self._is_coming(sequence, keys, len(cached)):
+        if not sequence.is_prepared or self._is_coming(sequence, keys, len(cached)):
             return True
         new_blocks = blocks_for(sequence.length, self._block_tokens) - len(cached)
         # A block is left for each of the others to grow into, or they would preempt this one.
@@ -303,7 +319,8 @@ class Scheduler:
             self._prefilling[sequence] = None
 
     def _demand(self, sequence: TokenSequence, cached_blocks: int) -> Demand:
-        known_tokens = cached_blocks * self._block_tokens
+        host_blocks = len(self.host.match(sequence.reusable_keys(), cached_blocks))
+        known_tokens = (cached_blocks + host_blocks) * self._block_tokens
         if sequence.awaits_hand_over or (sequence.is_streaming and sequence in self.inbound):
             known_tokens = len(sequence.tokens)
         elif sequence.ticket is not None:
@@ -332,11 +349,6 @@ class Scheduler:
         self._enqueue(sequence)
 
     # ---- Blocks ----
-
-    def _commit(self, sequence: TokenSequence) -> None:
-        full = slice(sequence.committed_blocks, sequence.computed // self._block_tokens)
-        self.pool.commit(sequence.blocks[full], sequence.keys()[full])
-        sequence.committed_blocks = full.stop
 
     def _free(self, sequence: TokenSequence) -> None:
         self.pool.release(sequence.blocks)

@@ -1,5 +1,6 @@
 """One order's progress through a paged engine."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from protocol.block_keys import block_keys, root_key
@@ -7,7 +8,8 @@ from protocol.features import required_features
 from protocol.tokens import order_tokens
 from protocol.transfer_pb2 import Ticket
 from protocol.worker_pb2 import FEATURE_SEED, Ending, Lender, OrderStart, WorkOrder
-from worker.engines.paged.runner import Chunk, History
+from worker.engines.paged.block_pool import BlockPool
+from worker.engines.paged.runner import NO_ADAPTER, Chunk, History, pending_token
 
 
 class Demand(NamedTuple):
@@ -40,8 +42,12 @@ class TokenSequence:
         self.ticket = ticket
         self.lender: Lender | None = order.lender if order.lender.blocks else None
         self.awaits_hand_over = order.awaits_hand_over
-        self.awaits_grammar = order.HasField("grammar")
+        self.adapter_slot = NO_ADAPTER
+        self.is_prepared = not (order.adapter or order.HasField("grammar"))
         self.computed = 0
+        # What steps under way will add to `computed`, and which draw of the last is this one's.
+        self.planned = 0
+        self.draw = 0
         self.blocks: list[int] = []
         # How many of `blocks` the pool knows by their keys.
         self.committed_blocks = 0
@@ -67,6 +73,16 @@ class TokenSequence:
     @property
     def owed_tokens(self) -> int:
         return len(self.tokens) - self.computed
+
+    @property
+    def unplanned_tokens(self) -> int:
+        """0 while its next token is being drawn."""
+        return len(self.tokens) - self.computed - self.planned
+
+    @property
+    def later_tokens(self) -> int:
+        """The most that it may be given after its next token."""
+        return 0 if self.hand_off else self.max_length - len(self.tokens) - 1
 
     @property
     def is_streaming(self) -> bool:
@@ -98,13 +114,29 @@ class TokenSequence:
         # The last token is always computed: the next one is drawn from its logits.
         return self.keys()[: (self.length - 1) // self._block_tokens]
 
+    def commit(self, pool: BlockPool) -> None:
+        """Tell the pool what its newly full blocks hold."""
+        # A step that was planned ahead may have computed a token that a cancelled order never took.
+        full_blocks = min(self.computed, len(self.tokens)) // self._block_tokens
+        new = slice(self.committed_blocks, full_blocks)
+        pool.commit(self.blocks[new], self.keys()[new])
+        self.committed_blocks = full_blocks
+
     def next_chunk(self, most_tokens: int) -> Chunk:
-        start, length = self.computed, len(self.tokens)
+        start, length = self.computed + self.planned, len(self.tokens)
+        if start == length:
+            return self.last_chunk([pending_token(self.draw)], start)
         tokens = self.tokens[start : start + most_tokens]
         if start + most_tokens < length:
-            return Chunk(tokens, start, self.blocks, None, (), self.history)
-        banned = self._stop_tokens if length < self._min_length else ()
-        return Chunk(tokens, start, self.blocks, self._sampling, banned, self.history)
+            return Chunk(tokens, start, self.blocks, None, (), self.history, self.adapter_slot)
+        return self.last_chunk(tokens, start)
+
+    def last_chunk(self, tokens: Sequence[int], start: int) -> Chunk:
+        """One that draws the token after it."""
+        banned = self._stop_tokens if start + len(tokens) < self._min_length else ()
+        return Chunk(
+            tokens, start, self.blocks, self._sampling, banned, self.history, self.adapter_slot
+        )
 
     def append(self, token: int) -> Ending.Reason | None:
         """Add a drawn token. Returns why the order ends with it, if it does."""

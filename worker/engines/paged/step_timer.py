@@ -43,18 +43,23 @@ class StepTimer:
         self._record(work, seconds)
         self.meter.forget_gaps()
 
-    def begin(self, work: StepWork) -> None:
+    def begin(self, work: StepWork) -> float:
+        """Returns how long it is expected to take."""
         expected_s = self.meter.decode_s(work.context_tokens) + self.meter.prefill_s(
             work.prefill_tokens, work.attention
         )
         self._began_s = self._clock()
         self._stalled_from_s = self._began_s + stall_limit_s(expected_s)
+        return expected_s
 
-    def end(self, work: StepWork, steps: int = 1) -> None:
+    def end(self, work: StepWork, steps: float = 1) -> float:
+        """Returns how long it took. `steps` is how many plain ones it stood for."""
         self._stalled_from_s = math.inf
-        self._record(work, (self._clock() - self._began_s) / steps, steps)
+        seconds = self._clock() - self._began_s
+        self._record(work, seconds / steps, steps)
+        return seconds
 
-    def _record(self, work: StepWork, seconds: float, steps: int = 1) -> None:
+    def _record(self, work: StepWork, seconds: float, steps: float = 1) -> None:
         meter = self.meter
         if work.prefill_tokens:
             added_s = seconds - meter.decode_s(work.context_tokens)

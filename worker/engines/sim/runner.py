@@ -3,21 +3,16 @@
 import asyncio
 from collections.abc import Sequence
 
-from protocol.block_keys import blocks_for
 from protocol.model import ModelLimits
 from worker.engines.paged.runner import Chunk, Drawn, GrammarError, History, RunnerInfo, StepWork
+from worker.engines.sim.host import SimHostMemory
 from worker.engines.sim.model import SimModel
+from worker.engines.sim.sizes import pool_blocks
 from worker.engines.sim.words import word_tokens
 from worker.settings import EngineSpec
 
-_DEFAULT_KV_CACHE_TOKENS = 1 << 20
 # An event loop's timers ring up to this much late. The next step makes up for it.
 _TIMER_SLACK_S = 0.002
-
-
-def pool_blocks(spec: EngineSpec) -> int:
-    default_tokens = spec.profile.kv_cache_tokens if spec.profile else _DEFAULT_KV_CACHE_TOKENS
-    return blocks_for(spec.pool.kv_cache_tokens or default_tokens, spec.block_tokens)
 
 
 class SimRunner:
@@ -25,6 +20,7 @@ class SimRunner:
 
     def __init__(self, spec: EngineSpec, words: Sequence[int], vocab_size: int) -> None:
         self._model = SimModel(pool_blocks(spec), spec.block_tokens, words)
+        self._host = SimHostMemory.of(spec, self._model.memory)
         self._timing = spec.timing
         self._vocab_size = vocab_size
         self._step_ends_s = 0.0
@@ -35,7 +31,7 @@ class SimRunner:
         return cls(spec, word_tokens(folder), ModelLimits.read(folder).vocab_size)
 
     async def open(self) -> RunnerInfo:
-        return RunnerInfo(self._model.memory, "uint64", self._vocab_size)
+        return RunnerInfo(self._model.memory, "uint64", self._vocab_size, host=self._host)
 
     async def prepare(self, history: History) -> None:
         raise GrammarError("the sim engine does not support grammars")

@@ -11,7 +11,9 @@ from worker.engines.paged.runner import StepWork
 class SimSettings(Settings, frozen=True):
     step_ms: Annotated[float, msgspec.Meta(ge=0)] = 7
     prefill_tokens_per_s: PositiveFloat = 45_000
-    # A shipped profile's name, or a file that `baton profile` wrote. It replaces the two above.
+    # To and from the host tier. A PCIe 4 link carries about this much.
+    host_gb_per_s: PositiveFloat = 25
+    # A shipped profile's name, or a file that `baton profile` wrote. It replaces the first two.
     profile: str | None = None
 
     def step_s(self, work: StepWork) -> float:

@@ -5,12 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
 from xxhash import xxh32_intdigest
 
 from protocol.errors import SetupError
-from protocol.model import read_model_json
-from worker.engines.trtllm.library import one_line
+from worker.engines.adapter_files import AdapterFiles, find_adapters
+from worker.settings import EngineSpec
 
 _MODULES = {
     "q_proj": "attn_q",
@@ -21,8 +20,6 @@ _MODULES = {
     "up_proj": "mlp_gate",
     "down_proj": "mlp_4h_to_h",
 }
-# Room on the GPU is set aside for this many; the others wait in host memory.
-_MAX_GPU_ADAPTERS = 8
 
 
 @dataclass(frozen=True)
@@ -34,42 +31,27 @@ class Adapter:
     modules: frozenset[str]
 
 
-def fetch_folder(source: str, key: str) -> Path:
-    """A folder as it is, or a hub repository once it has downloaded."""
-    if Path(source).is_dir():
-        return Path(source)
-    try:
-        return Path(snapshot_download(source))
-    except (OSError, ValueError) as error:
-        raise SetupError(
-            f"{key}: {source} is neither a folder nor on the hub ({one_line(error)})"
-        ) from None
-
-
-def load_adapters(sources: Mapping[str, str]) -> dict[str, Adapter]:
-    adapters = {name: _load(name, source) for name, source in sources.items()}
+def load_adapters(spec: EngineSpec) -> dict[str, Adapter]:
+    adapters = {files.name: _load(files) for files in find_adapters(spec)}
     if len({adapter.id for adapter in adapters.values()}) < len(adapters):
         raise SetupError("adapters: two names have the same hash; rename one")
     return adapters
 
 
-def lora_config(adapters: Mapping[str, Adapter]) -> dict[str, Any]:
+def lora_config(adapters: Mapping[str, Adapter], most_loaded: int) -> dict[str, Any]:
     """A mapping, as the class has moved between releases. `lora_dir` takes only one adapter."""
     modules = {module for adapter in adapters.values() for module in adapter.modules}
     return {
         "lora_target_modules": sorted(_MODULES[module] for module in modules),
         "trtllm_modules_to_hf_modules": {theirs: ours for ours, theirs in _MODULES.items()},
         "max_lora_rank": max(adapter.rank for adapter in adapters.values()),
-        "max_loras": min(len(adapters), _MAX_GPU_ADAPTERS),
+        "max_loras": min(len(adapters), most_loaded),
         "max_cpu_loras": len(adapters),
     }
 
 
-def _load(name: str, source: str) -> Adapter:
-    folder = fetch_folder(source, f"adapters.{name}")
-    config = read_model_json(folder / "adapter_config.json", required=False)
-    if not isinstance(config.get("r"), int):
-        raise SetupError(f"adapters.{name}: {folder} has no adapter_config.json with a rank `r`")
+def _load(files: AdapterFiles) -> Adapter:
+    name, config = files.name, files.config
     targets = config.get("target_modules")
     # A string is a pattern, which may match any of them.
     names = targets if isinstance(targets, list) else _MODULES
@@ -78,5 +60,4 @@ def _load(name: str, source: str) -> Adapter:
         raise SetupError(
             f"adapters.{name} changes {min(unknown)}; only {', '.join(_MODULES)} are supported"
         )
-    rank = max([config["r"], *(config.get("rank_pattern") or {}).values()])
-    return Adapter(xxh32_intdigest(name.encode()) // 2 + 1, folder, rank, modules)
+    return Adapter(xxh32_intdigest(name.encode()) // 2 + 1, files.folder, files.rank, modules)

@@ -15,9 +15,8 @@ def check_built_folder(spec: EngineSpec, folder: Path) -> None:
     if not {"build_config", "pretrained_config"} <= config.keys():
         raise SetupError(f"engine_dir: {folder} has no config.json from trtllm-build")
     pool = spec.pool
-    for key in pool.trtllm_only_keys():
-        if key in _FIXED_AT_BUILD:
-            raise SetupError(f"{key} cannot be set together with engine_dir")
+    if keys := pool.set_keys(_FIXED_AT_BUILD):
+        raise SetupError(f"{keys[0]} cannot be set together with engine_dir")
 
     build = config["build_config"]
     plugins = build.get("plugin_config") or {}

@@ -52,6 +52,7 @@ class TrtllmEngine:
         self._failure: Exception | None = None
         self._total_blocks = 0
         self._used_blocks = 0
+        self._drafted_tokens = self._accepted_draft_tokens = 0
         self._leased_blocks = 0
         self._computed_prompt_tokens = 0
         self._busy_since_s = 0.0
@@ -105,6 +106,8 @@ class TrtllmEngine:
             cached_blocks=len(self._index),
             leases=len(self._exchange.leases),
             computed_prompt_tokens=self._computed_prompt_tokens,
+            drafted_tokens=self._drafted_tokens,
+            accepted_draft_tokens=self._accepted_draft_tokens,
             pace=meter.pace,
         )
         self._exchange.meter.add_to(load)
@@ -227,6 +230,8 @@ class TrtllmEngine:
                 polled = await self._thread.call(runtime.poll)
                 if changes := self._index.apply(polled.events):
                     self._outbox.report().block_changes.update(changes)
+                self._drafted_tokens += polled.drafted_tokens
+                self._accepted_draft_tokens += polled.accepted_draft_tokens
                 if polled.kv_stats and self._runs:
                     free_blocks = polled.kv_stats["freeNumBlocks"]
                     self._used_blocks = max(self._total_blocks - free_blocks, 0)

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from kvtransfer.settings import TransferSettings
-from worker.engines.trtllm.adapters import Adapter, fetch_folder, lora_config
+from worker.engines.adapter_files import fetch_folder
+from worker.engines.trtllm.adapters import Adapter, lora_config
 from worker.engines.trtllm.engine_args import merge
 from worker.engines.trtllm.library import Library
 from worker.settings import EngineSpec, SpeculationSettings
@@ -48,7 +49,7 @@ def llm_args(
     else:
         args |= {"model": str(folder)} | _checkpoint_args(spec, args["max_batch_size"])
     if adapters:
-        args["lora_config"] = lora_config(adapters)
+        args["lora_config"] = lora_config(adapters, pool.max_loaded_adapters)
     args = merge(args, pool.engine_args)
     if pool.speculation:
         extra = args.get("speculative_config", {})
@@ -72,7 +73,7 @@ def _kv_cache_config(spec: EngineSpec) -> dict[str, Any]:
     if pool.kv_cache_tokens:
         config["max_tokens"] = pool.kv_cache_tokens
     if pool.host_kv_cache_gib:
-        config["host_cache_size"] = int(pool.host_kv_cache_gib * 2**30)
+        config["host_cache_size"] = pool.host_kv_bytes
     return config
 
 

@@ -26,6 +26,9 @@ class Polled:
     events: list[dict[str, Any]]
     # Of the latest step's KV cache; empty if there was no step.
     kv_stats: dict[str, Any]
+    # Of all the steps since the last poll.
+    drafted_tokens: int
+    accepted_draft_tokens: int
 
 
 class Runtime:
@@ -42,7 +45,7 @@ class Runtime:
         self.layout = kv_layout(spec, checkpoint)
         # The hand-off state is a private format, which changes between releases.
         self.layout.details["tensorrt_llm"] = library.version
-        self.adapters = load_adapters(spec.pool.adapters)
+        self.adapters = load_adapters(spec)
         try:
             args = llm_args(spec, folder, transfer, self.adapters, library)
             self._llm = llm_class(**args)
@@ -86,7 +89,13 @@ class Runtime:
             reopen()
         events = _drain(self._llm.get_kv_cache_events)
         steps = [step for step in _drain(self._llm.get_stats) if not step.get("attentionDpRank")]
-        return Polled(events, (steps[-1].get("kvCacheStats") if steps else None) or {})
+        drafts = [step.get("specDecodingStats") or {} for step in steps]
+        return Polled(
+            events,
+            (steps[-1].get("kvCacheStats") if steps else None) or {},
+            sum(each.get("numDraftTokens", 0) for each in drafts),
+            sum(each.get("numAcceptedTokens", 0) for each in drafts),
+        )
 
     def shutdown(self) -> None:
         """May never return if a rank has died."""

@@ -11,10 +11,13 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
+import triton.language as tl
 from triton.runtime import JITFunction, interpreter
 
 from tests.support.tiny_models import save_byte_tokenizer, save_tiny_model
 from tests.worker.engines.builtin.replies import DEVICES, Bench
+
+_TORCH_TYPES = {"fp8e4nv": torch.float8_e4m3fn, "fp16": torch.float16, "fp32": torch.float32}
 
 
 @pytest.fixture(scope="session")
@@ -26,6 +29,7 @@ def tiny(tmp_path_factory: pytest.TempPathFactory) -> Callable[[str], Path]:
 @pytest.fixture(autouse=not torch.cuda.is_available())
 def _working_interpreter(monkeypatch: pytest.MonkeyPatch) -> None:
     patch_tensor = interpreter._patch_lang_tensor
+    convert_others = interpreter._convert_float
     interpreted = cache(interpreter.InterpretedFunction)
 
     def patch_with_index(tensor, scope):
@@ -35,6 +39,14 @@ def _working_interpreter(monkeypatch: pytest.MonkeyPatch) -> None:
     def call_interpreted(self, *args, **kwargs):
         return interpreted(self.fn)(*args, **kwargs)
 
+    def convert_float(values, source, target, rounding):
+        if tl.float8e4nv not in (source, target):
+            return convert_others(values, source, target, rounding)
+        converted = torch.tensor(values).view(_TORCH_TYPES[source.name])
+        return converted.to(_TORCH_TYPES[target.name]).view(torch.uint8).numpy()
+
+    # Its own rounding to FP8 is not to the nearest even, as the hardware's is.
+    monkeypatch.setattr(interpreter, "_convert_float", convert_float)
     # Triton 3.6 takes a loop bound as int() of a 1-D array, which numpy 2.4 refuses.
     monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch_with_index)
     # Another folder's tests may have imported Triton first, through transformers. Its own library

@@ -24,7 +24,7 @@ GREEDY = Sampling()
 
 def make_spec(folder: Path, kv_cache_tokens: int | None = 2048, **fields: Any) -> EngineSpec:
     defaults = {"batching": Batching(512, 24), "max_context_tokens": 1024, "block_tokens": 4}
-    pool = PoolSettings(role="decode", kv_cache_tokens=kv_cache_tokens)
+    pool = PoolSettings(role="decode", kv_cache_tokens=kv_cache_tokens, **fields.pop("pool", {}))
     return EngineSpec("builtin", ModelSource(str(folder)), pool, **(defaults | fields))
 
 

@@ -46,9 +46,9 @@ class Bench:
         self.scheduler = Scheduler(blocks, self.spec.block_tokens, batching, time.monotonic, None)
         for order in orders:
             sequence = self.scheduler.add(order, None)
-            if sequence.awaits_grammar:
+            if not sequence.is_prepared:
                 await self.runner.prepare(sequence.history)
-                sequence.awaits_grammar = False
+                sequence.is_prepared = True
         replies = {order.order_id: Reply() for order in orders}
         while plan := self.scheduler.plan():
             report = self.scheduler.apply(await self.runner.run(plan.chunks))

@@ -1,17 +1,20 @@
 """Triton kernels against plain PyTorch: on the GPU if there is one, else interpreted."""
 
 import dataclasses
-import math
 import random
 
 import pytest
 import torch
 
 from tests.support.tiny_models import FAMILIES
+from tests.support.workers import random_prompt
 from tests.worker.engines.builtin.helpers import (
+    GREEDY,
     KERNEL_DEVICE,
     KERNEL_DTYPES,
+    ON_GPU,
     error_over_mixed_steps,
+    make_spec,
     relative_error,
     scattered_tables,
     write_config,
@@ -19,17 +22,23 @@ from tests.worker.engines.builtin.helpers import (
 from worker.engines.builtin.architecture import Architecture
 from worker.engines.builtin.cpu import TorchOps
 from worker.engines.builtin.cuda import fused
-from worker.engines.builtin.cuda.attention import Tiling
+from worker.engines.builtin.cuda.graphs import graph_layouts
 from worker.engines.builtin.cuda.ops import TritonOps
-from worker.engines.builtin.cuda.step import Packer, Step
-from worker.engines.builtin.forward import forward, sampled_rows
+from worker.engines.builtin.cuda.step import Layout, Packer, Step
+from worker.engines.builtin.cuda.tiling import Tiling
+from worker.engines.builtin.forward import Network, sampled_rows
 from worker.engines.builtin.kv_pool import KvPool
+from worker.engines.builtin.products import FP8, Scaled, quantize
 from worker.engines.builtin.rope import rotation_table
+from worker.engines.builtin.runner import BuiltinRunner
 from worker.engines.builtin.weight_sources import Checkpoint
 from worker.engines.builtin.weights import load_weights
 from worker.engines.paged.runner import Chunk
+from worker.settings import Batching
 
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
+# FP8 itself is 0.026 off, so this tells its values from the unquantised ones.
+FP8_TOLERANCE = {torch.float32: 2e-3, torch.float16: 1e-2, torch.bfloat16: 2e-2}
 H100_SHARED_BYTES = 228 * 1024
 
 
@@ -44,70 +53,103 @@ def on_device(tensor):
 
 def nan_pool(model, blocks, block_tokens, dtype, device=KERNEL_DEVICE):
     pool = KvPool(model, blocks, block_tokens, dtype, device)
-    pool.values.fill_(math.nan)
+    pool.bytes.fill_(0xFF)  # NaN in every type.
     return pool
 
 
+def product_result(rows, width, dtype, fp8):
+    """What a kernel is given, and what that stands for."""
+    scales = [0.5 + torch.rand(count) for count in (rows, width)] if fp8 else []
+    result = Scaled((2 * torch.randn(rows, width)).to(dtype), *scales)
+    return Scaled(*map(on_device, result[: 1 + len(scales)])), result.plain(torch.float32).float()
+
+
+def assert_close(out, expected, dtype, fp8):
+    """In FP8 a value on the edge may round the other way, but few of them are."""
+    assert (out.values.dtype == FP8) == fp8
+    if not fp8:
+        assert relative_error(out.values, expected) < TOLERANCE[dtype]
+        return
+    emulated = quantize(expected)
+    assert relative_error(out.row_scales, emulated.row_scales) < TOLERANCE[dtype]
+    error = relative_error(out.plain(torch.float32), emulated.plain(torch.float32))
+    assert error < FP8_TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize("fp8", [False, True])
 @pytest.mark.parametrize("dtype", KERNEL_DTYPES)
 @pytest.mark.parametrize("width", [72, 4096])
-def test_add_norm(dtype, width):
-    update, residual = torch.randn(2, 3, width).to(dtype)
-    weight = torch.randn(width).to(dtype)
+def test_add_norm(dtype, width, fp8):
+    update, plain_update = product_result(3, width, dtype, fp8)
+    residual, weight = torch.randn(3, width).to(dtype), torch.randn(width).to(dtype)
     total = on_device(residual)
-    out = fused.add_norm(on_device(update), total, on_device(weight), 0.1)
-    assert torch.equal(total.cpu(), update + residual)
-    expected = torch.rms_norm(update.double() + residual, [width], weight.double(), 0.1)
-    assert relative_error(out, expected) < TOLERANCE[dtype]
+    out = fused.add_norm(update, total, on_device(weight), 0.1, fp8)
+    assert relative_error(total, plain_update + residual) < TOLERANCE[dtype]
+    assert fp8 or torch.equal(total.cpu(), plain_update.to(dtype) + residual)
+    expected = torch.rms_norm(plain_update.double() + residual, [width], weight.double(), 0.1)
+    assert_close(out, expected, dtype, fp8)
 
 
+@pytest.mark.parametrize("fp8", [False, True])
 @pytest.mark.parametrize("dtype", KERNEL_DTYPES)
-def test_silu_mul(dtype):
-    gate_up = (4 * torch.randn(3, 2 * 1100)).to(dtype)
-    gate, up = gate_up.double().chunk(2, dim=1)
-    out = fused.silu_mul(on_device(gate_up))
-    assert relative_error(out, torch.nn.functional.silu(gate) * up) < TOLERANCE[dtype]
+def test_silu_mul(dtype, fp8):
+    gate_up, plain = product_result(3, 2 * 1100, dtype, fp8)
+    gate, up = plain.double().chunk(2, dim=1)
+    assert_close(fused.silu_mul(gate_up, fp8), torch.nn.functional.silu(gate) * up, dtype, fp8)
 
 
-def check_attention(model, block_tokens, dtype, spans, target_parts=8, padded_rows=None):
-    """One step of chunks (start, length) in the second layer, over random KV among NaN."""
+def test_quantize_takes_zeros_and_the_largest_values():
+    rows = torch.randn(3, 100) * torch.tensor([[0], [1e-4], [1e30]])
+    out = fused.quantize(on_device(rows)).plain(torch.float32).cpu()
+    torch.testing.assert_close(out, quantize(rows).plain(torch.float32))
+
+
+def check_attention(model, block_tokens, dtype, spans, *, programs=8, pad=None, fp8=False):
+    """One step of chunks (start, length) in the second layer, over random KV among NaN.
+
+    A chunk that starts where the one before it ends is of the same sequence, as a draft is.
+    """
     ends = [start + length for start, length in spans]
-    blocks = sum(end // block_tokens + 2 for end in ends)
-    tables = scattered_tables(ends, block_tokens, blocks)
+    blocks = sum(end // block_tokens + 3 for end in ends)
+    tables = scattered_tables([end + block_tokens for end in ends], block_tokens, blocks)
+    for index in range(1, len(spans)):
+        tables[index] = tables[index - (spans[index][0] == ends[index - 1])]
     chunks = [Chunk([0] * n, start, t, None) for (start, n), t in zip(spans, tables, strict=True)]
-    plain_pool = nan_pool(model, blocks, block_tokens, torch.float32, torch.device("cpu"))
-    for chunk in chunks:
+    kv_dtype, kv_scales = FP8 if fp8 else dtype, [(1, 1), (0.5, 0.004)]
+    cpu = torch.device("cpu")
+    plain_pool = nan_pool(model, blocks, block_tokens, FP8 if fp8 else torch.float32, cpu)
+    cached_kv = plain_pool.values.float()
+    for chunk in {id(each.blocks): each for each in reversed(chunks)}.values():
         cached = torch.arange(chunk.start)
-        kv = torch.randn(chunk.start, 2, model.kv_heads, model.head_dim).to(dtype).float()
+        kv = torch.randn(chunk.start, 2, model.kv_heads, model.head_dim).to(kv_dtype).float()
         block = torch.tensor(chunk.blocks)[cached // block_tokens]
-        plain_pool.values[block, 1, :, :, cached % block_tokens] = kv
-    pool = nan_pool(model, blocks, block_tokens, dtype)
+        cached_kv[block, 1, :, :, cached % block_tokens] = kv
+    plain_pool.values.copy_(cached_kv)
+    pool = nan_pool(model, blocks, block_tokens, kv_dtype)
     pool.values.copy_(plain_pool.values)
     rows = sum(length for _, length in spans)
-    qkv = torch.randn(padded_rows or rows, model.qkv_size).to(dtype)
     qk_norm = (0.5 + torch.rand(2, model.head_dim)).to(dtype) if model.qk_norm else None
     rotations = rotation_table(model.rope, model.head_dim, max(ends))
 
-    tiling = Tiling.choose(model.head_dim, dtype, H100_SHARED_BYTES)
-    packer = Packer(block_tokens, tiling.prefill_rows, target_parts)
-    packed, layout = packer.pack(chunks, padded_rows and packer.decode_layout(padded_rows))
-    out = TritonOps(model, pool, on_device(rotations), tiling).attend(
-        on_device(qkv),
+    tiling = Tiling.choose(model.head_dim, dtype, kv_dtype, H100_SHARED_BYTES)
+    packer = tiling.packer(model, block_tokens, programs)
+    packed, layout = packer.pack(chunks, pad or (lambda exact: exact))
+    qkv, plain_qkv = product_result(layout.rows, model.qkv_size, dtype, fp8)
+    out = TritonOps(model, pool, kv_scales, on_device(rotations), tiling, packer).attend(
+        qkv,
         None if qk_norm is None else on_device(qk_norm),
         1,
         Step.view(on_device(packed), layout),
+        False,
     )
 
-    plain = TorchOps(model, plain_pool, rotations)
+    plain = TorchOps(model, plain_pool, kv_scales, rotations)
     plain_norm = None if qk_norm is None else qk_norm.float()
-    expected = plain.attend(qkv[:rows].float(), plain_norm, 1, plain.plan(chunks))
-    assert relative_error(out[:rows], expected) < TOLERANCE[dtype]
-    torch.testing.assert_close(
-        pool.values.cpu().float(),
-        plain_pool.values,
-        rtol=TOLERANCE[dtype],
-        atol=1e-5,
-        equal_nan=True,
-    )
+    expected = plain.attend(Scaled(plain_qkv[:rows]), plain_norm, 1, plain.plan(chunks), False)
+    assert relative_error(out.values[:rows], expected.values) < TOLERANCE[dtype]
+    stored, expected_stored = pool.values.cpu().float(), plain_pool.values.float()
+    alike = stored.isclose(expected_stored, rtol=TOLERANCE[dtype], atol=1e-5, equal_nan=True)
+    assert (~alike).sum() <= (3 if fp8 else 0)
 
 
 @pytest.fixture
@@ -138,30 +180,70 @@ def test_attention_in_a_mixed_step(
 def test_a_long_context_is_split_and_padding_touches_nothing(model, window):
     model = dataclasses.replace(model, heads=18, kv_heads=1, windows=(window, window))
     spans = [(5, 1), (1500, 1), (200, 1)]
-    check_attention(model, 16, torch.float32, spans, target_parts=12, padded_rows=4)
+    check_attention(model, 16, torch.float32, spans, programs=6, pad=lambda _: Layout(4, 0, 16))
 
 
-def test_any_decode_step_fits_its_padded_layout():
+@pytest.mark.parametrize("window", [None, 3])
+def test_drafts_share_their_streams_reading_in_a_padded_mixed_step(model, window):
+    model = dataclasses.replace(model, heads=4, kv_heads=1, windows=(window, window))
+    spans = [*((382 + draft, 1) for draft in range(6)), (0, 20), (9, 3), (12, 1), (40, 1)]
+    check_attention(model, 16, torch.float32, spans, pad=lambda _: Layout(32, 3, 24))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, KERNEL_DTYPES[-1]])
+def test_attention_over_kv_in_fp8_matches_its_emulation(model, dtype):
+    model = dataclasses.replace(model, heads=4, kv_heads=1, head_dim=128)
+    check_attention(model, 32, dtype, [(0, 1), (400, 1), (177, 40), (64, 2)], fp8=True)
+
+
+def test_any_step_of_a_few_prompts_fits_a_graph_and_its_split_parts_come_first():
     rng = random.Random(0)
-    packer = Packer(block_tokens=512, tile_rows=128, target_parts=66)
+    packer = Packer(block_tokens=512, tile_rows=128, part_rows=4, target_parts=66)
+    decode, mixed = graph_layouts(packer, Batching(2048, 100))
     for _ in range(300):
-        starts = [int(2 ** rng.uniform(0, 17)) for _ in range(rng.randint(1, 90))]
-        _, layout = packer.pack([Chunk([0], start, [0] * 257, None) for start in starts])
-        assert len(starts) <= layout.parts <= packer.decode_layout(len(starts)).parts
+        sizes = [1] * rng.randint(1, 90) + [rng.randint(2, 240) for _ in range(rng.randint(0, 8))]
+        chunks = [Chunk([0] * n, int(2 ** rng.uniform(0, 17)), [0] * 258, None) for n in sizes]
+        packed, exact = packer.pack(chunks)
+        padded = next(
+            each for each in (mixed if exact.tiles else decode) if each.rows >= exact.rows
+        )
+        assert exact.tiles <= padded.tiles
+        assert exact.parts <= padded.parts
+        assert (Step.view(packed, exact).parts[packer.most_split_parts :, 4] == 1).all()
+
+
+def kernel_logits(folder, to_fp8=False):
+    model = Architecture.read(folder)
+    weights = load_weights(model, Checkpoint(folder), torch.float32, KERNEL_DEVICE, to_fp8=to_fp8)
+    rotations = on_device(rotation_table(model.rope, model.head_dim, 64))
+    pool = nan_pool(model, 16, 4, FP8 if to_fp8 else torch.float32)
+    tiling = Tiling.choose(model.head_dim, torch.float32, pool.values.dtype, H100_SHARED_BYTES)
+    packer = tiling.packer(model, 4, 8)
+    ops = TritonOps(model, pool, weights.kv_scales, rotations, tiling, packer)
+
+    def logits(chunks):
+        packed, layout = packer.pack(chunks)
+        hidden = Network(weights, None, 1).forward(ops, Step.view(on_device(packed), layout))
+        return weights.head(hidden[sampled_rows(chunks)])
+
+    return logits
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_kernels_together_match_transformers(tiny, family):
-    folder = tiny(family)
-    model = Architecture.read(folder)
-    weights = load_weights(model, Checkpoint(folder), torch.float32, KERNEL_DEVICE)
-    rotations = on_device(rotation_table(model.rope, model.head_dim, 64))
-    tiling = Tiling.choose(model.head_dim, torch.float32, H100_SHARED_BYTES)
-    ops = TritonOps(model, nan_pool(model, 16, 4, torch.float32), rotations, tiling)
+    logits = kernel_logits(tiny(family))
+    assert error_over_mixed_steps(logits, tiny(family), [2, 15], 4, 16, 12) < 1e-4
 
-    def logits(chunks):
-        packed, layout = Packer(4, tiling.prefill_rows, 8).pack(chunks)
-        step = Step.view(on_device(packed), layout)
-        return weights.head(forward(weights, ops, step.tokens, step)[sampled_rows(chunks)])
 
-    assert error_over_mixed_steps(logits, folder, [2, 15], 4, 16, 12) < 1e-4
+@pytest.mark.parametrize("family", ["qwen2", "qwen3"])
+def test_the_kernels_together_match_the_emulation_of_fp8(tiny, family):
+    """One value that rounds the other way spoils its sequence, so most must match, not all."""
+    chunks = [Chunk(random_prompt(1 + n), 0, [2 * n, 2 * n + 1], GREEDY) for n in range(8)]
+    spec = make_spec(tiny(family), quantization="fp8", pool={"kv_dtype": "fp8"})
+    emulated = BuiltinRunner(spec).logits(chunks)
+    exact = BuiltinRunner(make_spec(tiny(family))).logits(chunks)
+    actual = kernel_logits(tiny(family), to_fp8=True)(chunks).cpu()
+    error, fp8_error = ((each - emulated).norm(dim=1).median() for each in (actual, exact))
+    print(f"{family}: {error:.2g} from the emulation, which is {fp8_error:.2g} from float32")
+    # A GPU's FP8 sums keep 14 bits, so there many values round the other way.
+    assert error < (0.8 if ON_GPU else 0.01) * fp8_error

@@ -112,7 +112,7 @@ def test_blocks_are_contiguous_and_bounded(tiny, start):
 
 def test_bfloat16_on_the_cpu(tiny):
     runner = BuiltinRunner(make_spec(tiny("qwen3"), dtype="bfloat16"))
-    assert runner.kv_dtype == "bfloat16"
+    assert runner.precision.kv_dtype == "bfloat16"
     assert error_over_mixed_steps(runner.logits, tiny("qwen3"), [9, 40], 4, 512, 16) < 0.05
 
 

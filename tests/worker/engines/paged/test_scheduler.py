@@ -110,7 +110,7 @@ def test_a_fetch_skips_cached_blocks_and_needs_no_step():
     assert (fetch.skip_blocks, len(fetch.into)) == (1, 3)
     assert rig.step() is None
     rig.copy(fetch, holder)
-    rig.scheduler.fetch_succeeded(fetch, "nixl", 0)
+    rig.scheduler.inbound.fetched(fetch, "nixl", 0, 0)
     assert rig.step() == [1]
     rig.drain()
     assert first + rig.tokens[order_id] == alone(prompt)
@@ -175,7 +175,7 @@ def test_any_mix_of_hand_offs_faults_and_pressure_gives_the_same_tokens(seed):
             fetch = fetches.pop(rng.randrange(len(fetches)))
             reader.copy(fetch, holder)
             if rng.random() < 0.8 and fetch.ticket.lease.order_id in holder.leases:
-                reader.scheduler.fetch_succeeded(fetch, "nixl", 0)
+                reader.scheduler.inbound.fetched(fetch, "nixl", 0, 0)
             else:
                 reader.scheduler.fetch_failed(fetch)
             reader.scheduler.pool.release(fetch.into)

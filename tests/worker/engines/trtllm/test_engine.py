@@ -19,6 +19,14 @@ def keys_of(prompt, salt="", adapter=""):
     return set(block_keys(prompt, BLOCK_TOKENS, root_key(salt, adapter)))
 
 
+async def test_the_librarys_counts_of_drafts_are_added_up(start):
+    decode = await start("decode")
+    for drafts in (None, *[{"numDraftTokens": 6, "numAcceptedTokens": 4}] * 2):
+        executor_of(decode).stats.append({"specDecodingStats": drafts})
+    await eventually(lambda: decode.load.drafted_tokens == 12)
+    assert decode.load.accepted_draft_tokens == 8
+
+
 async def test_load_follows_the_queue_and_the_librarys_blocks(start):
     decode = await start("decode", pool={"host_kv_cache_gib": 1})
     assert decode.server.engine._total_blocks == 8192 // BLOCK_TOKENS

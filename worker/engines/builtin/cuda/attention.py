@@ -6,55 +6,37 @@ the step's records. Each kernel is therefore compiled once, and can be replayed 
 """
 
 import math
-from dataclasses import dataclass
-from typing import Self
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from worker.engines.builtin.cuda.step import PART_FIELDS, TILE_FIELDS, Step
+from worker.engines.builtin.cuda.step import PART_FIELDS, TILE_FIELDS, Packer, Step
+from worker.engines.builtin.cuda.tiling import LEAST_TILE, Tiling, decode_queries
 
 # Stands for minus infinity in a running maximum, where a true one would give inf - inf.
 _NO_SCORE = tl.constexpr(-1e30)
-# The least size of a matrix instruction's operands.
-_LEAST_TILE = 16
 _MERGE_TILE = 8
 
 
-@dataclass(frozen=True)
-class Tiling:
-    """Launch shapes. The defaults were measured on an H100, with bfloat16 heads of 128."""
-
-    prefill_rows: int = 128
-    prefill_keys: int = 128
-    prefill_warps: int = 8
-    prefill_stages: int = 3
-    decode_keys: int = 64
-    decode_warps: int = 4
-    decode_stages: int = 3
-    decode_programs_per_sm: int = 2
-
-    @classmethod
-    def choose(cls, head_dim: int, dtype: torch.dtype, shared_memory_bytes: int) -> Self:
-        """Wider values, wider heads and smaller GPUs get tiles that need less shared memory."""
-        if dtype.itemsize > 2 or head_dim > 128:
-            return cls(32, 16, prefill_warps=4, prefill_stages=2, decode_keys=16)
-        if shared_memory_bytes < 200 * 1024:
-            return cls(64, 64, prefill_warps=4)
-        return cls()
-
-
-def attend(qkv: Tensor, kv: Tensor, window: int | None, step: Step, tiling: Tiling) -> Tensor:
+def attend(
+    qkv: Tensor,
+    kv: Tensor,
+    kv_scales: tuple[float, float],
+    window: int | None,
+    step: Step,
+    tiling: Tiling,
+    packer: Packer,
+) -> Tensor:
     """Each row's queries over its sequence's part of one layer's `kv`. Padding rows are not set."""
     _, _, kv_heads, block_tokens, head_dim = kv.shape
     heads = qkv.shape[1] // head_dim - 2 * kv_heads
     group = heads // kv_heads
-    dim_tile = max(_LEAST_TILE, triton.next_power_of_2(head_dim))
+    dim_tile = max(LEAST_TILE, triton.next_power_of_2(head_dim))
     out = qkv.new_empty(qkv.shape[0], heads * head_dim)
+    scales = (kv_scales[0] * math.log2(math.e) / math.sqrt(head_dim), kv_scales[1])
     shape = {
-        "SCALE": math.log2(math.e) / math.sqrt(head_dim),
         "WINDOW": window or 0,
         "BLOCK_STRIDE": kv.stride(0),
         "BLOCK_TOKENS": block_tokens,
@@ -65,7 +47,7 @@ def attend(qkv: Tensor, kv: Tensor, window: int | None, step: Step, tiling: Tili
     }
     if tiles := step.tiles.shape[0]:
         _prefill[(tiles * heads,)](
-            *(qkv, kv, step.tiles, step.block_tables, out),
+            *(qkv, kv, step.tiles, step.block_tables, out, *scales),
             **shape,
             TILE_FIELDS=TILE_FIELDS,
             QUERY_TILE=tiling.prefill_rows,
@@ -74,20 +56,22 @@ def attend(qkv: Tensor, kv: Tensor, window: int | None, step: Step, tiling: Tili
             num_stages=tiling.prefill_stages,
         )
     if parts := step.parts.shape[0]:
-        partials = qkv.new_empty(parts, heads, dim_tile, dtype=torch.float32)
-        log_sums = qkv.new_empty(parts, heads, dtype=torch.float32)
+        split_parts, part_rows = min(parts, packer.most_split_parts), packer.part_rows
+        partials = qkv.new_empty(split_parts, part_rows, heads, dim_tile, dtype=torch.float32)
+        log_sums = qkv.new_empty(split_parts, part_rows, heads, dtype=torch.float32)
         _decode[(parts * kv_heads,)](
-            *(qkv, kv, step.parts, step.block_tables, partials, log_sums),
+            *(qkv, kv, step.parts, step.block_tables, partials, log_sums, out, *scales),
             **shape,
             PART_FIELDS=PART_FIELDS,
-            QUERY_TILE=max(_LEAST_TILE, triton.next_power_of_2(group)),
+            PART_ROWS=part_rows,
+            QUERY_TILE=decode_queries(group),
             KEY_TILE=tiling.decode_keys,
             num_warps=tiling.decode_warps,
             num_stages=tiling.decode_stages,
         )
-        _merge[(parts, heads)](
+        _merge[(split_parts, heads, part_rows)](
             *(step.parts, partials, log_sums, out),
-            *(PART_FIELDS, heads, head_dim, dim_tile, _MERGE_TILE),
+            *(PART_FIELDS, part_rows, heads, head_dim, dim_tile, _MERGE_TILE),
             num_warps=1,
         )
     return out
@@ -100,7 +84,8 @@ def _prefill(
     tiles,
     block_tables,
     out,
-    SCALE: tl.constexpr,
+    scale,
+    value_scale,
     WINDOW: tl.constexpr,
     BLOCK_STRIDE: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
@@ -117,28 +102,31 @@ def _prefill(
     tile, head = tiles + tl.program_id(0) // HEADS * TILE_FIELDS, tl.program_id(0) % HEADS
     first_row, row_count, first_position = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2)
     table = block_tables + tl.load(tile + 3)
+    if row_count == 0:
+        return
     offsets, dims = tl.arange(0, QUERY_TILE), tl.arange(0, DIM_TILE)[None, :]
     rows = (first_row + offsets).to(tl.int64)[:, None]
     inside = (offsets[:, None] < row_count) & (dims < HEAD_DIM)
     queries = tl.load(qkv + (rows * (HEADS + 2 * KV_HEADS) + head) * HEAD_DIM + dims, inside, 0.0)
-    positions = first_position + offsets
+    queries, positions = _to_match(queries, kv), first_position + offsets
     keys = kv + head // GROUP * BLOCK_TOKENS * HEAD_DIM
 
     state = _empty_state(QUERY_TILE, DIM_TILE)
     if WINDOW:
-        start = tl.maximum(first_position - WINDOW + 1, 0)
+        start = tl.maximum(first_position - WINDOW + 1, 0) // KEY_TILE * KEY_TILE
     else:
         # Every query sees all of the whole tiles before the first one, so those need no mask.
         start = first_position // KEY_TILE * KEY_TILE
         state = _scan(
             state, queries, positions, keys, table, 0, start,
-            False, SCALE, WINDOW, BLOCK_STRIDE, BLOCK_TOKENS, KV_HEADS, HEAD_DIM, KEY_TILE,
+            scale, False, WINDOW, BLOCK_STRIDE, BLOCK_TOKENS, KV_HEADS, HEAD_DIM, KEY_TILE,
         )  # fmt: skip
     weighted, total, _ = _scan(
         state, queries, positions, keys, table, start, first_position + row_count,
-        True, SCALE, WINDOW, BLOCK_STRIDE, BLOCK_TOKENS, KV_HEADS, HEAD_DIM, KEY_TILE,
+        scale, True, WINDOW, BLOCK_STRIDE, BLOCK_TOKENS, KV_HEADS, HEAD_DIM, KEY_TILE,
     )  # fmt: skip
-    tl.store(out + (rows * HEADS + head) * HEAD_DIM + dims, weighted / total[:, None], inside)
+    averages = weighted * (value_scale / total[:, None])
+    tl.store(out + (rows * HEADS + head) * HEAD_DIM + dims, averages, inside)
 
 
 @triton.jit
@@ -149,7 +137,9 @@ def _decode(
     block_tables,
     partials,
     log_sums,
-    SCALE: tl.constexpr,
+    out,
+    scale,
+    value_scale,
     WINDOW: tl.constexpr,
     BLOCK_STRIDE: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
@@ -158,35 +148,42 @@ def _decode(
     HEAD_DIM: tl.constexpr,
     DIM_TILE: tl.constexpr,
     PART_FIELDS: tl.constexpr,
+    PART_ROWS: tl.constexpr,
     QUERY_TILE: tl.constexpr,
     KEY_TILE: tl.constexpr,
 ):
-    """A program reads one KV head of one part of a context, for all the heads that share it."""
+    """A program reads one KV head of one part of a context, for all the queries that share it."""
     HEADS: tl.constexpr = KV_HEADS * GROUP
     number, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
     part = parts + number * PART_FIELDS
-    row, length, table = tl.load(part).to(tl.int64), tl.load(part + 1), tl.load(part + 2)
-    index, count = tl.load(part + 3), tl.load(part + 4)
+    first_row, length, table = tl.load(part).to(tl.int64), tl.load(part + 1), tl.load(part + 2)
+    index, count, row_count = tl.load(part + 3), tl.load(part + 4), tl.load(part + 5)
     if count == 0:
         return
-    first_seen = tl.maximum(length - WINDOW, 0) if WINDOW else 0
-    key_tiles = tl.cdiv(length - first_seen, KEY_TILE)
-    start = first_seen + key_tiles * index // count * KEY_TILE
-    end = tl.minimum(first_seen + key_tiles * (index + 1) // count * KEY_TILE, length)
+    first_tile = tl.maximum(length - row_count + 1 - WINDOW, 0) // KEY_TILE if WINDOW else 0
+    key_tiles = tl.cdiv(length, KEY_TILE) - first_tile
+    start = (first_tile + key_tiles * index // count) * KEY_TILE
+    end = tl.minimum((first_tile + key_tiles * (index + 1) // count) * KEY_TILE, length)
 
-    offsets, dims = tl.arange(0, QUERY_TILE), tl.arange(0, DIM_TILE)[None, :]
-    heads, in_group = kv_head * GROUP + offsets, offsets < GROUP
-    query_at = qkv + (row * (HEADS + 2 * KV_HEADS) + heads[:, None]) * HEAD_DIM + dims
-    queries = tl.load(query_at, in_group[:, None] & (dims < HEAD_DIM), 0.0)
-    positions = tl.zeros([QUERY_TILE], tl.int32) + end - 1
+    lanes, dims = tl.arange(0, QUERY_TILE), tl.arange(0, DIM_TILE)[None, :]
+    offsets, heads = lanes // GROUP, kv_head * GROUP + lanes % GROUP
+    rows, is_real = (first_row + offsets)[:, None], offsets < row_count
+    inside = is_real[:, None] & (dims < HEAD_DIM)
+    query_at = qkv + (rows * (HEADS + 2 * KV_HEADS) + heads[:, None]) * HEAD_DIM + dims
+    queries = _to_match(tl.load(query_at, inside, 0.0), kv)
+    positions = length - row_count + offsets
     keys = kv + kv_head * BLOCK_TOKENS * HEAD_DIM
     weighted, total, peak = _scan(
-        _empty_state(QUERY_TILE, DIM_TILE), queries, positions, keys, block_tables + table,
-        start, end, True, SCALE, 0, BLOCK_STRIDE, BLOCK_TOKENS, KV_HEADS, HEAD_DIM, KEY_TILE,
+        _empty_state(QUERY_TILE, DIM_TILE), queries, positions, keys, block_tables + table, start,
+        end, scale, True, WINDOW, BLOCK_STRIDE, BLOCK_TOKENS, KV_HEADS, HEAD_DIM, KEY_TILE,
     )  # fmt: skip
-    at = number * HEADS + heads
-    tl.store(partials + at[:, None] * DIM_TILE + dims, weighted / total[:, None], in_group[:, None])
-    tl.store(log_sums + at, peak + tl.log2(total), in_group)
+    averages = weighted * (value_scale / total[:, None])
+    if count == 1:
+        tl.store(out + (rows * HEADS + heads[:, None]) * HEAD_DIM + dims, averages, inside)
+    else:
+        at = (number * PART_ROWS + offsets) * HEADS + heads
+        tl.store(partials + at[:, None] * DIM_TILE + dims, averages, is_real[:, None])
+        tl.store(log_sums + at, peak + tl.log2(total), is_real)
 
 
 @triton.jit
@@ -196,23 +193,24 @@ def _merge(
     log_sums,
     out,
     PART_FIELDS: tl.constexpr,
+    PART_ROWS: tl.constexpr,
     HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     DIM_TILE: tl.constexpr,
     PART_TILE: tl.constexpr,
 ):
     """The program of a context's first part averages all its parts, by their softmax sums."""
-    number, head = tl.program_id(0), tl.program_id(1)
+    number, head, offset = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     part = parts + number * PART_FIELDS
-    row, index, count = tl.load(part).to(tl.int64), tl.load(part + 3), tl.load(part + 4)
-    if index != 0 or count == 0:
+    row, index, count = tl.load(part).to(tl.int64) + offset, tl.load(part + 3), tl.load(part + 4)
+    if (index != 0) | (count < 2) | (offset >= tl.load(part + 5)):
         return
     dims = tl.arange(0, DIM_TILE)
     weighted = tl.zeros([DIM_TILE], tl.float32)
     total, peak = tl.zeros([], tl.float32), tl.full([], _NO_SCORE, tl.float32)
     for first in range(0, count, PART_TILE):
         indices = first + tl.arange(0, PART_TILE)
-        at, inside = (number + indices) * HEADS + head, indices < count
+        at, inside = ((number + indices) * PART_ROWS + offset) * HEADS + head, indices < count
         logs = tl.load(log_sums + at, inside, float("-inf"))
         outputs = tl.load(partials + at[:, None] * DIM_TILE + dims[None, :], inside[:, None], 0.0)
         new_peak = tl.maximum(peak, tl.max(logs))
@@ -220,6 +218,14 @@ def _merge(
         weighted = weighted * decay + tl.sum(outputs * weights[:, None], 0)
         total, peak = total * decay + tl.sum(weights), new_peak
     tl.store(out + (row * HEADS + head) * HEAD_DIM + dims, weighted / total, dims < HEAD_DIM)
+
+
+@triton.jit
+def _to_match(queries, kv):
+    """The hardware widens FP8 to float16 in one instruction, and to bfloat16 in several."""
+    if kv.dtype.element_ty == tl.float8e4nv and queries.dtype == tl.bfloat16:
+        queries = tl.clamp(queries.to(tl.float32), -65504.0, 65504.0).to(tl.float16)
+    return queries
 
 
 @triton.jit
@@ -242,8 +248,8 @@ def _scan(
     table,
     start,
     end,
+    scale,
     MASKED: tl.constexpr,
-    SCALE: tl.constexpr,
     WINDOW: tl.constexpr,
     BLOCK_STRIDE: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
@@ -251,21 +257,32 @@ def _scan(
     HEAD_DIM: tl.constexpr,
     KEY_TILE: tl.constexpr,
 ):
-    """Fold positions `start` to `end` into `state`. Nothing past `end` is read: it may be NaN."""
+    """Fold positions `start`, which begins a tile, to `end` into `state`.
+
+    Nothing past `end` is read: it may be NaN.
+    """
     weighted, total, peak = state
     dims = tl.arange(0, queries.shape[1])[None, :]
     for first in range(start, end, KEY_TILE):
         positions = first + tl.arange(0, KEY_TILE)
         readable = dims < HEAD_DIM
         if MASKED:
-            blocks = tl.load(table + positions // BLOCK_TOKENS, positions < end, 0)
-            readable = readable & (positions < end)[:, None]
+            readable = readable & (tl.arange(0, KEY_TILE) < end - first)[:, None]
+        if KEY_TILE <= BLOCK_TOKENS:
+            # One look-up for the tile, and constant offsets in it: far fewer instructions.
+            block = tl.load(table + first // BLOCK_TOKENS).to(tl.int64)
+            at = keys + (block * BLOCK_STRIDE + first % BLOCK_TOKENS * HEAD_DIM)
+            at += tl.arange(0, KEY_TILE)[:, None] * HEAD_DIM + dims
         else:
-            blocks = tl.load(table + positions // BLOCK_TOKENS)
-        slots = blocks.to(tl.int64) * BLOCK_STRIDE + positions % BLOCK_TOKENS * HEAD_DIM
-        at = keys + slots[:, None] + dims
-        key_tile = tl.load(at, readable, 0.0)
+            if MASKED:
+                blocks = tl.load(table + positions // BLOCK_TOKENS, positions < end, 0)
+            else:
+                blocks = tl.load(table + positions // BLOCK_TOKENS)
+            slots = blocks.to(tl.int64) * BLOCK_STRIDE + positions % BLOCK_TOKENS * HEAD_DIM
+            at = keys + slots[:, None] + dims
+        key_tile = tl.load(at, readable, 0.0).to(queries.dtype)
         value_tile = tl.load(at + KV_HEADS * BLOCK_TOKENS * HEAD_DIM, readable, 0.0)
+        value_tile = value_tile.to(queries.dtype)
 
         scores = tl.dot(queries, tl.trans(key_tile), input_precision="ieee")
         if MASKED:
@@ -274,8 +291,8 @@ def _scan(
             if WINDOW:
                 visible = visible & (distance < WINDOW)
             scores = tl.where(visible, scores, float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)
-        weights, decay = tl.exp2(scores * SCALE - new_peak[:, None]), tl.exp2(peak - new_peak)
+        new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
+        weights, decay = tl.exp2(scores * scale - new_peak[:, None]), tl.exp2(peak - new_peak)
         total, peak = total * decay + tl.sum(weights, 1), new_peak
         weighted = tl.dot(
             weights.to(queries.dtype), value_tile, weighted * decay[:, None], input_precision="ieee"

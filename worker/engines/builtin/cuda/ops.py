@@ -1,29 +1,48 @@
 """The forward pass's operations, on Triton kernels."""
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
 from worker.engines.builtin.architecture import Architecture
-from worker.engines.builtin.cuda import attention, fused
-from worker.engines.builtin.cuda.step import Step
+from worker.engines.builtin.cuda import attention, fused, rotation
+from worker.engines.builtin.cuda.step import Packer, Step
+from worker.engines.builtin.cuda.tiling import Tiling
 from worker.engines.builtin.kv_pool import KvPool
+from worker.engines.builtin.products import Scaled
 
 
 class TritonOps:
     def __init__(
-        self, model: Architecture, pool: KvPool, rotations: Tensor, tiling: attention.Tiling
+        self,
+        model: Architecture,
+        pool: KvPool,
+        kv_scales: Sequence[tuple[float, float]],
+        rotations: Tensor,
+        tiling: Tiling,
+        packer: Packer,
     ) -> None:
         self._model = model
         self._kv_by_layer = pool.values.unbind(1)
+        self._kv_scales = kv_scales if pool.is_fp8 else [(1.0, 1.0)] * model.layers
         self._rotations = rotations
         self._tiling = tiling
+        self._packer = packer
 
-    def add_norm(self, update: Tensor, residual: Tensor, weight: Tensor) -> Tensor:
-        return fused.add_norm(update, residual, weight, self._model.norm_eps)
+    def add_norm(self, update: Scaled, residual: Tensor, weight: Tensor, fp8: bool) -> Scaled:
+        return fused.add_norm(update, residual, weight, self._model.norm_eps, fp8)
 
-    def attend(self, qkv: Tensor, qk_norm: Tensor | None, layer: int, step: Step) -> Tensor:
-        kv = self._kv_by_layer[layer]
-        fused.rotate_and_store(qkv, qk_norm, self._model.norm_eps, self._rotations, step.rows, kv)
-        return attention.attend(qkv, kv, self._model.windows[layer], step, self._tiling)
+    def attend(
+        self, qkv: Scaled, qk_norm: Tensor | None, layer: int, step: Step, fp8: bool
+    ) -> Scaled:
+        model, kv, scales = self._model, self._kv_by_layer[layer], self._kv_scales[layer]
+        rotation.rotate_and_store(
+            qkv, qk_norm, model.norm_eps, self._rotations, step.rows, kv, scales
+        )
+        out = attention.attend(
+            qkv.values, kv, scales, model.windows[layer], step, self._tiling, self._packer
+        )
+        return fused.quantize(out) if fp8 else Scaled(out)
 
-    def silu_mul(self, gate_up: Tensor) -> Tensor:
-        return fused.silu_mul(gate_up)
+    def silu_mul(self, gate_up: Scaled, fp8: bool) -> Scaled:
+        return fused.silu_mul(gate_up, fp8)

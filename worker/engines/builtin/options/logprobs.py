@@ -7,8 +7,8 @@ from torch import Tensor
 
 from protocol.worker_pb2 import TokenLogprobs
 from worker.engines.builtin.options.rows import MAX_TOP_LOGPROBS, slices
+from worker.engines.builtin.products import Linear
 from worker.engines.builtin.upload import upload_indices
-from worker.engines.builtin.weights import Linear
 from worker.engines.paged.runner import Chunk
 
 # What OpenAI reports for an impossible token, as JSON has no infinity.

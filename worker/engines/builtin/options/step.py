@@ -12,9 +12,9 @@ from worker.engines.builtin.options.bias import Bias
 from worker.engines.builtin.options.logprobs import score, score_prompt
 from worker.engines.builtin.options.penalties import Penalties
 from worker.engines.builtin.options.rows import Options, Row, Shaper, slices
+from worker.engines.builtin.products import Linear
 from worker.engines.builtin.sampling import LIMIT, Draws
 from worker.engines.builtin.upload import upload_indices
-from worker.engines.builtin.weights import Linear
 from worker.engines.paged.runner import Chunk, Drawn
 
 

@@ -1,0 +1,56 @@
+"""Planning a step ahead. The fault simulation does it too, on half of its seeds."""
+
+import asyncio
+
+from tests.support.simulated import Cluster, FaultyRunner, in_virtual_time, undisturbed
+from tests.support.workers import make_order, random_prompt
+
+
+async def overlapping(**pool):
+    cluster = Cluster()
+    cluster.overlaps = True
+    return await cluster.start("decode", **pool)
+
+
+def test_a_streams_next_step_is_queued_before_its_token_is_known(monkeypatch):
+    run, tokens = FaultyRunner.run, []
+
+    async def record(self, chunks):
+        tokens.append(chunks[0].tokens[0])
+        return await run(self, chunks)
+
+    @in_virtual_time
+    async def stream():
+        cluster = await overlapping()
+        monkeypatch.setattr(FaultyRunner, "run", record)
+        await cluster.call(random_prompt(5), 10).succeeded()
+        await cluster.settle()
+
+    stream()
+    # And none after the last token, which is known to be the last.
+    assert tokens[1:] == [-1] * 9
+
+
+@in_virtual_time
+async def test_a_stop_token_ends_a_stream_whose_next_step_is_under_way():
+    cluster = await overlapping()
+    for length in range(10, 30):
+        prompt = random_prompt(length)
+        whole = undisturbed(prompt, make_order(prompt).sampling)
+        expected = whole[: whole.index(whole[5]) + 1]
+        await cluster.call(prompt, expected=expected, stop_token_ids=whole[5:6]).succeeded()
+        # What that last step computed is cached, and right.
+        await cluster.call(prompt + expected + random_prompt(20)).succeeded()
+    await cluster.settle()
+
+
+@in_virtual_time
+async def test_streams_that_outgrow_the_pool_or_leave_midway():
+    cluster = await overlapping(kv_cache_tokens=256)
+    calls = [cluster.call(random_prompt(20, seed), 150) for seed in range(4)]
+    await asyncio.sleep(0.497)
+    calls.pop(0).leave()
+    for call in calls:
+        await call.succeeded()
+    assert cluster.load(*cluster.workers).preemptions
+    await cluster.settle()

@@ -1,0 +1,68 @@
+"""A pool's PEFT adapters: where their files are, and what any engine refuses of them."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+
+from protocol.errors import SetupError
+from protocol.model import read_model_json
+from worker.settings import EngineSpec
+
+# Copies of one model go by these names too.
+_VARIANT = re.compile(r"^meta-|-(fp8|fp4|nvfp4|awq|gptq|bnb|int[48]|unsloth|hf)\b.*")
+
+
+@dataclass(frozen=True)
+class AdapterFiles:
+    name: str
+    folder: Path
+    config: dict[str, Any]
+    # The highest, if it differs between modules.
+    rank: int
+
+
+def fetch_folder(source: str, key: str) -> Path:
+    """A folder as it is, or a hub repository once it has downloaded."""
+    if (folder := Path(source).expanduser()).is_dir():
+        return folder
+    try:
+        return Path(snapshot_download(source))
+    except (OSError, ValueError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise SetupError(f"{key}: {source} is neither a folder nor on the hub ({cause})") from None
+
+
+def find_adapters(spec: EngineSpec) -> list[AdapterFiles]:
+    """Raises SetupError, naming the adapter."""
+    return [_find(spec, name, source) for name, source in spec.pool.adapters.items()]
+
+
+def _find(spec: EngineSpec, name: str, source: str) -> AdapterFiles:
+    key, limit = f"adapters.{name}", spec.pool.max_adapter_rank
+    folder = fetch_folder(source, key)
+    config = read_model_json(folder / "adapter_config.json", required=False)
+    patterns = config.get("rank_pattern") or {}
+    ranks = [config.get("r"), *(patterns.values() if isinstance(patterns, dict) else [None])]
+    if not all(isinstance(each, int) and each > 0 for each in ranks):
+        raise SetupError(f"{key}: {folder} has no adapter_config.json with a rank `r`")
+    if (rank := max(each or 0 for each in ranks)) > limit:
+        raise SetupError(f"{key} has rank {rank}, which is above max_adapter_rank ({limit})")
+    if _is_other_model(base := str(config.get("base_model_name_or_path") or ""), spec):
+        raise SetupError(
+            f"{key} was trained for {base!r}, not {spec.model.name!r}; if those are the same "
+            "weights, correct base_model_name_or_path in its adapter_config.json"
+        )
+    return AdapterFiles(name, folder, config, rank)
+
+
+def _is_other_model(base: str, spec: EngineSpec) -> bool:
+    """Only a hub id says which weights it stands for. A folder may have any name."""
+    is_hub_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+", base) and not Path(base).is_dir()
+    return bool(is_hub_id and spec.model.revision) and _stem(base) != _stem(spec.model.name)
+
+
+def _stem(hub_id: str) -> str:
+    return _VARIANT.sub("", hub_id.rpartition("/")[2].lower())

@@ -1,0 +1,132 @@
+"""Checks a LoRA adapter's tensors against the model, from its file's header. Free of torch."""
+
+import math
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple, Self
+
+from safetensors import SafetensorError, safe_open
+
+from protocol.errors import SetupError
+from worker.engines.adapter_files import AdapterFiles, find_adapters
+from worker.engines.builtin.architecture import Architecture
+from worker.settings import EngineSpec
+
+_FILE = "adapter_model.safetensors"
+_TENSOR = re.compile(r"base_model\.model\.(model\.layers\.(\d+)\.(.+))\.lora_[AB]\.weight")
+# Each of these makes an adapter more than the base model plus a low-rank product.
+_UNSUPPORTED_KEYS = (
+    "use_dora",
+    "use_qalora",
+    "modules_to_save",
+    "layer_replication",
+    "target_parameters",
+    "alora_invocation_tokens",
+    "arrow_config",
+)
+_INITS_THAT_CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq")
+
+
+class Delta(NamedTuple):
+    """What an adapter adds to one module: `scale` times its B, times its A."""
+
+    # In the file, less `.lora_A.weight`.
+    stem: str
+    layer: int
+    product: str
+    # Which of the product's fused modules it is, and that module's first row.
+    part: int
+    first_row: int
+    scale: float
+
+
+@dataclass(frozen=True)
+class Adapter:
+    path: Path
+    rank: int
+    deltas: list[Delta]
+    # Cached KV goes by the adapter's name, so its file must stay the one that was checked.
+    modified_ns: int
+
+    @classmethod
+    def read(cls, files: AdapterFiles, model: Architecture) -> Self:
+        key, config, path = f"adapters.{files.name}", files.config, files.folder / _FILE
+        if fault := _config_fault(files):
+            raise SetupError(f"{key} has {fault}; the builtin engine runs plain LoRA only")
+        try:
+            with safe_open(path, framework="numpy") as file:
+                names = file.keys()
+                shapes = {name: file.get_slice(name).get_shape() for name in names}
+        except (OSError, SafetensorError) as error:
+            raise SetupError(f"{key}: cannot read {path}: {error}") from None
+        places = {
+            module: (product, part, sum(list(modules.values())[:part]), rows, columns)
+            for product, (modules, columns) in model.products.items()
+            for part, (module, rows) in enumerate(modules.items())
+        }
+        deltas = {}
+        for name in shapes:
+            if not (found := _TENSOR.fullmatch(name)) or found[3] not in places:
+                raise SetupError(f"{key} has {name!r}; only the layers' projections can be adapted")
+            module, layer, stem = found[1], int(found[2]), name.rsplit(".", 2)[0]
+            product, part, first_row, rows, columns = places[found[3]]
+            a, b = (shapes.get(f"{stem}.lora_{half}.weight", [0]) for half in "AB")
+            rank = a[0]
+            if layer >= model.layers or (a, b) != ([rank, columns], [rows, rank]):
+                raise SetupError(f"{key} is for another base model: its {module} does not fit")
+            if not 0 < rank <= files.rank:
+                raise SetupError(f"{key}: {module} has rank {rank}, unlike its adapter_config.json")
+            scale = _alpha(files, module) / (math.sqrt(rank) if config.get("use_rslora") else rank)
+            deltas[stem] = Delta(stem, layer, product, part, first_row, scale)
+        if not deltas:
+            raise SetupError(f"{key}: {path} has no tensors")
+        return cls(path, files.rank, list(deltas.values()), path.stat().st_mtime_ns)
+
+
+@dataclass(frozen=True)
+class AdapterSet:
+    """A pool's adapters, and the room that any `slots` of them need."""
+
+    adapters: dict[str, Adapter]
+    slots: int
+
+    @classmethod
+    def read(cls, spec: EngineSpec, model: Architecture) -> Self:
+        adapters = {files.name: Adapter.read(files, model) for files in find_adapters(spec)}
+        return cls(adapters, min(len(adapters), spec.pool.max_loaded_adapters))
+
+    @property
+    def rank(self) -> int:
+        """Rounded up, as cuBLAS's fast kernels need aligned rows."""
+        return -(-max((each.rank for each in self.adapters.values()), default=0) // 8) * 8
+
+    @property
+    def products(self) -> set[tuple[int, str]]:
+        """Each layer and product that any adapter changes."""
+        return {(d.layer, d.product) for each in self.adapters.values() for d in each.deltas}
+
+    def parameter_count(self, model: Architecture) -> int:
+        shapes = [model.products[product] for _, product in self.products]
+        sizes = [len(modules) * (sum(modules.values()) + columns) for modules, columns in shapes]
+        return self.slots * self.rank * sum(sizes)
+
+
+def _config_fault(files: AdapterFiles) -> str | None:
+    config = files.config
+    if (kind := config.get("peft_type", "LORA")) != "LORA":
+        return f"the peft_type {kind!r}"
+    if str(init := config.get("init_lora_weights")).startswith(_INITS_THAT_CHANGE_THE_BASE):
+        return f"init_lora_weights {init!r}, which changes the base model"
+    return next((key for key in _UNSUPPORTED_KEYS if config.get(key)), None)
+
+
+def _alpha(files: AdapterFiles, module: str) -> float:
+    """A key of `alpha_pattern` is a pattern for the end of a module's name."""
+    try:
+        for pattern, alpha in (files.config.get("alpha_pattern") or {}).items():
+            if re.fullmatch(rf"(?:.*\.)?(?:{pattern})", module):
+                return float(alpha)
+        return float(files.config.get("lora_alpha", 8))
+    except (re.error, AttributeError, TypeError, ValueError):
+        raise SetupError(f"adapters.{files.name}: lora_alpha or alpha_pattern is invalid") from None

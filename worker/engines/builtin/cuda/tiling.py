@@ -1,0 +1,57 @@
+"""The shapes in which attention is launched."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+import triton
+
+from worker.engines.builtin.architecture import Architecture
+from worker.engines.builtin.cuda.step import Packer
+
+# The least size of a matrix instruction's operands.
+LEAST_TILE = 16
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """The defaults were measured on an H100, with bfloat16 heads of 128."""
+
+    prefill_rows: int = 128
+    prefill_keys: int = 128
+    prefill_warps: int = 8
+    prefill_stages: int = 3
+    decode_keys: int = 64
+    decode_warps: int = 4
+    decode_stages: int = 3
+    decode_programs_per_sm: int = 2
+
+    @classmethod
+    def choose(
+        cls, head_dim: int, dtype: torch.dtype, kv_dtype: torch.dtype, shared_memory_bytes: int
+    ) -> Self:
+        """Wider values, wider heads and smaller GPUs get tiles that need less shared memory."""
+        if dtype.itemsize > 2 or head_dim > 128:
+            return cls(32, 16, prefill_warps=4, prefill_stages=2, decode_keys=16)
+        if shared_memory_bytes < 200 * 1024:
+            return cls(64, 64, prefill_warps=4)
+        return cls(**_FP8_KV) if kv_dtype.itemsize == 1 else cls()
+
+    def packer(self, model: Architecture, block_tokens: int, multiprocessors: int) -> Packer:
+        group = model.heads // model.kv_heads
+        programs = multiprocessors * self.decode_programs_per_sm
+        return Packer(
+            block_tokens=block_tokens,
+            tile_rows=self.prefill_rows,
+            part_rows=decode_queries(group) // group,
+            target_parts=max(1, programs // model.kv_heads),
+        )
+
+
+# Widening FP8 takes many instructions, so each warp has a program to itself and waits for no other.
+_FP8_KV = {"decode_keys": 32, "decode_warps": 1, "decode_stages": 5, "decode_programs_per_sm": 8}
+
+
+def decode_queries(group: int) -> int:
+    """The heads that share a KV head seldom fill a tile. A stream's drafts take the rest free."""
+    return max(LEAST_TILE, int(triton.next_power_of_2(group)))

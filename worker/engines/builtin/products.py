@@ -1,0 +1,101 @@
+"""Matrix products, in the model's type or in FP8.
+
+An FP8 product runs with constant scales, which is cuBLAS's fastest kind. Each token's and each
+channel's own scale is applied by the kernel that reads the result, which costs it nothing. A row's
+result then needs no calibration, and does not depend on the other rows.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+FP8 = torch.float8_e4m3fn
+FP8_MAX = 448.0
+# Keeps a row of zeros from dividing by zero.
+LEAST_PEAK = 1e-12
+# Keeps the sums of any product of FP8 values within float16.
+_SUM_SCALE = 2.0**-16
+
+
+class Scaled(NamedTuple):
+    """A row for each token. What it stands for is `values`, times whichever scales it has."""
+
+    values: Tensor
+    row_scales: Tensor | None = None
+    column_scales: Tensor | None = None
+
+    def plain(self, dtype: torch.dtype | None = None) -> Tensor:
+        if self.row_scales is None:
+            return self.values
+        values = self.values.float() * self.row_scales[:, None]
+        if self.column_scales is not None:
+            values *= self.column_scales
+        return values.to(dtype or self.values.dtype)
+
+
+class Product(Protocol):
+    @property
+    def weight(self) -> Tensor: ...
+
+    @property
+    def is_fp8(self) -> bool:
+        """Whether the rows that it takes must come from `quantize`."""
+
+    def multiply(self, rows: Scaled) -> Scaled: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Linear:
+    weight: Tensor
+    bias: Tensor | None = None
+    is_fp8 = False
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        return torch.nn.functional.linear(rows, self.weight, self.bias)
+
+    def multiply(self, rows: Scaled) -> Scaled:
+        return Scaled(self(rows.values))
+
+
+class Fp8Linear:
+    """On a CPU it is emulated: the same values, multiplied in float32."""
+
+    is_fp8 = True
+
+    def __init__(self, weight: Scaled, bias: Tensor | None, dtype: torch.dtype) -> None:
+        assert weight.row_scales is not None
+        self.weight = weight.values if weight.values.is_cuda else weight.values.to(dtype)
+        self._scales = weight.row_scales / _SUM_SCALE
+        self._bias = bias
+        self._dtype = dtype
+        self._constants = [self._scales.new_tensor(each) for each in (_SUM_SCALE, 1)]
+
+    def multiply(self, rows: Scaled) -> Scaled:
+        if self.weight.is_cuda:
+            first, second = self._constants
+            sums = torch._scaled_mm(
+                rows.values,
+                self.weight.T,
+                first,
+                second,
+                out_dtype=self._dtype,
+                use_fast_accum=True,
+            )
+        else:
+            sums = (rows.values.float() @ self.weight.float().T * _SUM_SCALE).to(self._dtype)
+        out = Scaled(sums, rows.row_scales, self._scales)
+        return out if self._bias is None else Scaled(out.plain().add_(self._bias))
+
+
+def quantize(rows: Tensor) -> Scaled:
+    """To FP8, with a scale for each row."""
+    rows = rows.float()
+    scales = rows.abs().amax(dim=1).clamp_(min=LEAST_PEAK) / FP8_MAX
+    return Scaled(to_fp8(rows / scales[:, None]), scales)
+
+
+def to_fp8(values: Tensor) -> Tensor:
+    """The type has no infinity: what overflowed would become NaN."""
+    return values.clamp(-FP8_MAX, FP8_MAX).to(FP8)

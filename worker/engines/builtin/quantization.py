@@ -1,0 +1,64 @@
+"""What a checkpoint says of its own precision. Free of torch."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from protocol.errors import SetupError
+from protocol.model import read_model_json
+
+_MODELOPT_ALGORITHMS = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN")
+
+
+class Quantization(NamedTuple):
+    """What it was prepared to have in FP8: the layers' matrix products, and KV."""
+
+    products: bool = False
+    kv: bool = False
+
+
+def read_quantization(folder: Path, config: dict[str, Any]) -> Quantization:
+    """Raises SetupError unless weights are E4M3, with a scale for each tensor or each channel."""
+    # NVIDIA's Model Optimizer writes a file of its own; other tools extend config.json.
+    exported = read_model_json(folder / "hf_quant_config.json", required=False).get("quantization")
+    stated = exported or config.get("quantization_config") or config.get("quantization")
+    if not stated:
+        return Quantization()
+    if not isinstance(stated, dict):
+        raise _unsupported(repr(stated))
+    method = stated.get("quant_method")
+    kv = stated.get("kv_cache_quant_algo") == "FP8" or _is_fp8(stated.get("kv_cache_scheme"))
+    if exported or method == "modelopt":
+        if (algorithm := stated.get("quant_algo")) not in (None, *_MODELOPT_ALGORITHMS):
+            raise _unsupported(repr(algorithm))
+        return Quantization(algorithm is not None, kv)
+    if method == "compressed-tensors":
+        groups = stated.get("config_groups") or {}
+        if not isinstance(groups, dict) or not all(map(_is_fp8_group, groups.values())):
+            raise _unsupported("this compressed-tensors scheme")
+        return Quantization(bool(groups), kv)
+    if method == "fp8" and not stated.get("weight_block_size"):
+        return Quantization(True, kv)
+    raise _unsupported("FP8 in blocks" if method == "fp8" else repr(method or stated))
+
+
+def _is_fp8(scheme: Any) -> bool:
+    if not isinstance(scheme, dict):
+        return bool(scheme == "FP8")
+    return (scheme.get("type"), scheme.get("num_bits")) == ("float", 8)
+
+
+def _is_fp8_group(group: Any) -> bool:
+    return (
+        isinstance(group, dict)
+        and isinstance(weights := group.get("weights"), dict)
+        and _is_fp8(weights)
+        and weights.get("strategy") in ("tensor", "channel", None)
+        and _is_fp8(group.get("input_activations"))
+    )
+
+
+def _unsupported(scheme: str) -> SetupError:
+    return SetupError(
+        f"the builtin engine cannot run a checkpoint quantised with {scheme}; it supports FP8 "
+        "weights and activations with a scale for each tensor or channel, and `quantization: fp8`"
+    )

@@ -1,0 +1,1 @@
+"""Speculative decoding: guess a stream's next tokens, and have one step check them all."""
