@@ -1,10 +1,20 @@
 """The shape of Llama-3.1-8B, for benchmarks with `weights: random`."""
 
 import json
+import random
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from protocol.model import ModelSource
+from tests.support.cluster import Cluster, run_cluster
+from worker.settings import Batching, EngineSpec, PoolSettings
+
+BLOCK_TOKENS = 32
 CONFIG = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",
@@ -48,3 +58,39 @@ def write_model(folder: Path) -> Path:
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "chat_template.jinja").write_text("{{ messages | join(' ', 'content') }}")
     return folder
+
+
+def random_prompt(tokens: int) -> list[int]:
+    """Of ordinary tokens, and unlike any other."""
+    return random.choices(range(CONFIG["bos_token_id"]), k=tokens)
+
+
+@contextmanager
+def engine_spec(
+    max_sequences: int, pool: dict[str, Any] | None = None, **fields: Any
+) -> Iterator[EngineSpec]:
+    with tempfile.TemporaryDirectory() as folder:
+        yield EngineSpec(
+            name="builtin",
+            model=ModelSource(str(write_config(Path(folder)))),
+            pool=PoolSettings(**{"role": "decode"} | (pool or {})),
+            batching=Batching(8192, max_sequences),
+            max_context_tokens=32_768 + BLOCK_TOKENS,
+            block_tokens=BLOCK_TOKENS,
+            weights="random",
+            **{"gpus": 1} | fields,
+        )
+
+
+@contextmanager
+def live_cluster(config: dict[str, Any]) -> Iterator[Cluster]:
+    with tempfile.TemporaryDirectory() as name:
+        common = {
+            "model": str(write_model(Path(name) / "model")),
+            "served_name": "llama",
+            "engine": "builtin",
+            "weights": "random",
+            "max_context_tokens": 16_384,
+        }
+        with run_cluster(Path(name), common | config) as cluster:
+            yield cluster

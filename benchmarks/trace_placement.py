@@ -20,18 +20,28 @@ LATENCIES = ("ttft_mean_ms", "ttft_p99_ms", "tpot_mean_ms", "tpot_p99_ms")
 CASES = {
     "kv": {},
     "kv, 3 routers": {"router": {"min_replicas": 3}},
+    # With the 1,048,576 on the GPU, 2,400,000 tokens of 128 KiB.
+    "kv, host tier": {"host_gib": (2_400_000 - (1 << 20)) / 8192},
     "round_robin": {"router": {"policy": "round_robin"}},
     **{f"dynamo, weight {weight}": {"weight": weight} for weight in WEIGHTS},
 }
 
 
-def run(trace: Path, rate_scale: float, router: dict | None = None, weight: float = 0) -> dict:
+def run(
+    trace: Path,
+    rate_scale: float,
+    router: dict | None = None,
+    weight: float = 0,
+    host_gib: float | None = None,
+) -> dict:
     began_s = time.process_time()
     config = {
         "block_tokens": 64,
         "router": router,
         "sim": {"profile": "llama-3.1-8b-h100"},
-        "pools": {"decode": {"min_replicas": 8, "kv_cache_tokens": 1 << 20}},
+        "pools": {
+            "decode": {"min_replicas": 8, "kv_cache_tokens": 1 << 20, "host_kv_cache_gib": host_gib}
+        },
     }
     outcomes = replay(
         Layout(parse_config(config), link_gb_per_s=50),

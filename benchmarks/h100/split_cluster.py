@@ -6,15 +6,11 @@ Measures the hand-off of 4,096-token prompts, and the time between tokens for 64
 
 import random
 import statistics
-import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
-from benchmarks.figures import argument_parser, save
-from benchmarks.llama_8b import write_model
-from cluster.hardware import local_gpus
-from tests.support.cluster import Cluster, run_cluster
+from benchmarks.llama_8b import live_cluster
+from tests.support.cluster import Cluster
 
 HAND_OFF_TOKENS = 4096
 HAND_OFFS = 20
@@ -77,25 +73,10 @@ def measure_streams(cluster: Cluster) -> dict[str, float]:
     return {"token_gap_ms": (all_until_s - all_from_s) * 1e3 * STREAMS / chunks}
 
 
-def main() -> None:
-    output = argument_parser("split_cluster", __doc__).parse_args().output
-    with tempfile.TemporaryDirectory() as name:
-        config = {
-            "model": str(write_model(Path(name) / "model")),
-            "served_name": "llama",
-            "engine": "builtin",
-            "weights": "random",
-            "max_context_tokens": 8192,
-            "router": {"split": "always"},
-        }
-        with run_cluster(Path(name), config) as cluster:
-            figures = measure_hand_offs(cluster) | measure_streams(cluster)
-            cluster.wait_until_idle()
-            (decode,) = cluster.workers("decode")
-            figures["decode_computed_prompt_tokens"] = decode["computed_prompt_tokens"]
-            print(cluster.output)
-    save({"gpu": local_gpus()[0].name} | {k: round(v, 2) for k, v in figures.items()}, output)
-
-
-if __name__ == "__main__":
-    main()
+def measure() -> dict:
+    with live_cluster({"router": {"split": "always"}}) as cluster:
+        figures = measure_hand_offs(cluster) | measure_streams(cluster)
+        cluster.wait_until_idle()
+        (decode,) = cluster.workers("decode")
+        figures["decode_computed_prompt_tokens"] = decode["computed_prompt_tokens"]
+    return {"split_cluster": {name: round(value, 2) for name, value in figures.items()}}

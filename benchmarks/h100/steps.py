@@ -1,6 +1,4 @@
-"""Whole steps of the builtin engine beside their floors, for the Llama-3.1-8B shape in bfloat16.
-
-    python -m benchmarks.decode_step [--output FILE]
+"""Whole steps of the builtin engine beside their floors, in bfloat16.
 
 A step is one `runner.run` call by the host's clock: packing, copies, forward pass, sampling and the
 wait for its tokens. Its floor is the model's matrix products alone, replayed from a CUDA graph,
@@ -8,33 +6,33 @@ plus the KV bytes at 3.0 TB/s (decode) or cuDNN's causal attention (prefill).
 """
 
 import dataclasses
-import random
-import statistics
-import tempfile
-import time
-from collections.abc import Callable
-from pathlib import Path
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from benchmarks.figures import argument_parser, save
-from benchmarks.llama_8b import write_config
-from protocol.model import ModelSource
+from benchmarks.h100.timing import (
+    SAMPLING,
+    fill_with_noise,
+    graph_ms,
+    make_chunks,
+    median_ms,
+    noise,
+)
+from benchmarks.llama_8b import BLOCK_TOKENS, engine_spec
 from protocol.worker_pb2 import Sampling, WorkOrder
 from worker.engines.builtin.architecture import Architecture
 from worker.engines.builtin.runner import BuiltinRunner
 from worker.engines.builtin.weights import Weights
 from worker.engines.paged.runner import Chunk, History
-from worker.settings import Batching, EngineSpec, PoolSettings
 
 # (sequences, tokens in each)
 DECODES = [(64, 1024), (1, 1024), (256, 1024), (8, 32_768)]
 PREFILL = (4, 2048)
-BLOCK_TOKENS = 32
+# Of sequences of 1,024 tokens, and of drafts for each.
+VERIFY = (8, 4)
 MEMORY_BYTES_PER_MS = 3.0e9
 SAMPLINGS = {
-    "step_ms": Sampling(temperature=1, seed=1),
+    "step_ms": SAMPLING,
     "greedy_step_ms": Sampling(),
     "top_p_step_ms": Sampling(temperature=1, top_p=0.9, seed=1),
 }
@@ -42,28 +40,6 @@ SAMPLINGS = {
 OPTIONS = Sampling(
     temperature=1, seed=1, min_p=0.05, frequency_penalty=0.5, logit_bias={0: -1}, top_logprobs=5
 )
-
-
-def median_ms(work: Callable[[], object], repeats: int) -> float:
-    times_ms = []
-    for _ in range(3 + repeats):
-        began = time.perf_counter()
-        work()
-        torch.cuda.synchronize()
-        times_ms.append(1000 * (time.perf_counter() - began))
-    return statistics.median(times_ms[-repeats:])
-
-
-def graph_ms(work: Callable[[], object], repeats: int) -> float:
-    work()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        work()
-    return median_ms(graph.replay, repeats)
-
-
-def noise(*shape: int) -> torch.Tensor:
-    return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
 
 
 def matrix_ms(weights: Weights, rows: int, sampled_rows: int, repeats: int) -> float:
@@ -92,28 +68,13 @@ def cudnn_attention_ms(model: Architecture, sequences: int, tokens: int) -> floa
         return graph_ms(attend, repeats=10)
 
 
-def make_chunks(runner: BuiltinRunner, sequences: int, tokens: int, new_tokens: int) -> list[Chunk]:
-    """Each sequence's last `new_tokens`, in blocks scattered over the whole pool."""
-    rng = random.Random(0)
-    free = rng.sample(range(runner.memory.total_blocks), runner.memory.total_blocks)
-    return [
-        Chunk(
-            tokens=rng.choices(range(runner.vocab_size), k=new_tokens),
-            start=tokens - new_tokens,
-            blocks=[free.pop() for _ in range(tokens // BLOCK_TOKENS)],
-            sampling=None,
-        )
-        for _ in range(sequences)
-    ]
-
-
 def with_options(chunk: Chunk) -> Chunk:
     tokens = [0] * chunk.start + list(chunk.tokens)
     history = History(WorkOrder(prompt_tokens=len(tokens), sampling=OPTIONS), tokens)
     return dataclasses.replace(chunk, sampling=OPTIONS, history=history)
 
 
-def measure(
+def measure_step(
     runner: BuiltinRunner, chunks: list[Chunk], attention_ms: float, repeats: int
 ) -> dict[str, float]:
     figures = {}
@@ -132,41 +93,33 @@ def measure(
     return {name: round(value, 3) for name, value in figures.items()}
 
 
-def start_runner(folder: Path) -> BuiltinRunner:
-    spec = EngineSpec(
-        name="builtin",
-        model=ModelSource(str(folder)),
-        pool=PoolSettings(role="decode"),
-        batching=Batching(step_tokens=8192, max_sequences=256),
-        max_context_tokens=32_768,
-        block_tokens=BLOCK_TOKENS,
-        weights="random",
-        gpus=0.9,  # The rest is for the floors' own tensors.
-    )
-    return BuiltinRunner(spec)
+def verify_over_plain(runner: BuiltinRunner, sequences: int, drafts: int) -> float:
+    plain = make_chunks(runner, sequences, 1024, new_tokens=1)
+    verify = [dataclasses.replace(c, start=c.start + n) for c in plain for n in range(1 + drafts)]
+    verify_ms, plain_ms = (median_ms(lambda c=c: runner.run(c), 50) for c in (verify, plain))
+    return round(verify_ms / plain_ms, 3)
 
 
-def main() -> None:
-    output = argument_parser("decode_step", __doc__).parse_args().output
-    with tempfile.TemporaryDirectory() as folder:
-        model = Architecture.read(write_config(Path(folder)))
-        runner = start_runner(Path(folder))
-    # Zeros would draw less power, and so run faster, than real KV.
-    runner.memory.values.normal_()
+def measure() -> dict:
+    # The rest of the GPU is for the floors' own tensors.
+    with engine_spec(gpus=0.9, max_sequences=256) as spec:
+        model, runner = Architecture.read(spec.model.folder()), BuiltinRunner(spec)
+    fill_with_noise(runner.memory.values)
     token_bytes = runner.memory.block_bytes / BLOCK_TOKENS
 
     steps = {}
     for sequences, tokens in DECODES:
         kv_ms = sequences * tokens * token_bytes / MEMORY_BYTES_PER_MS
         chunks = make_chunks(runner, sequences, tokens, new_tokens=1)
-        steps[f"decode_{sequences}x{tokens}"] = measure(runner, chunks, kv_ms, repeats=50)
+        steps[f"decode_{sequences}x{tokens}"] = measure_step(runner, chunks, kv_ms, repeats=30)
+    worst = max(each["over_floor"] for each in steps.values())
+    verify = verify_over_plain(runner, *VERIFY)
     sequences, tokens = PREFILL
     chunks = make_chunks(runner, sequences, tokens, new_tokens=tokens)
-    attention_ms = cudnn_attention_ms(model, sequences, tokens)
-    steps[f"prefill_{sequences}x{tokens}"] = measure(runner, chunks, attention_ms, repeats=5)
-
-    save({"gpu": torch.cuda.get_device_name(), "torch": torch.__version__, "steps": steps}, output)
-
-
-if __name__ == "__main__":
-    main()
+    prefill = measure_step(runner, chunks, cudnn_attention_ms(model, *PREFILL), repeats=5)
+    return {
+        "decode_over_floor": worst,
+        "prefill_over_floor": prefill["over_floor"],
+        "verify_over_plain": verify,
+        "steps": steps | {f"prefill_{sequences}x{tokens}": prefill},
+    }

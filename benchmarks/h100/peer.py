@@ -1,0 +1,31 @@
+"""transformers' continuous batching on the same card, offline and in bfloat16."""
+
+import torch
+import transformers
+
+from benchmarks.llama_8b import CONFIG, random_prompt
+
+# Tokens in, tokens out, and requests.
+LOADS = [(1000, 1000, 64), (2048, 128, 64)]
+
+
+def tokens_per_s(
+    model: transformers.PreTrainedModel, prompt_tokens: int, max_tokens: int, requests: int
+) -> int:
+    config = transformers.GenerationConfig(max_new_tokens=max_tokens, eos_token_id=-1)
+    prompts = [random_prompt(prompt_tokens) for _ in range(requests)]
+    outputs = model.generate_batch(prompts, config, progress_bar=False)
+    tokens = sum(len(each.generated_tokens) for each in outputs.values())
+    if tokens != requests * max_tokens:
+        raise RuntimeError(f"transformers gave {tokens} tokens")
+    # From its first request's start, which leaves out the making of its cache.
+    began_s, ended_s = zip(*(each.lifespan for each in outputs.values()), strict=True)
+    return round(tokens / (max(ended_s) - min(began_s)))
+
+
+def measure() -> dict:
+    with torch.device("cuda"):
+        config = transformers.AutoConfig.for_model(**CONFIG)
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    figures = {f"bf16_{load[0]}_{load[1]}": tokens_per_s(model, *load) for load in LOADS}
+    return {"transformers": figures | {"version": transformers.__version__}}
