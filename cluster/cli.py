@@ -12,6 +12,7 @@ from cluster.commands.profile import profile
 from cluster.commands.render import render
 from cluster.commands.serve import serve
 from cluster.commands.status import status
+from cluster.commands.verify import verify
 from cluster.console import complain
 from protocol.errors import SetupError
 
@@ -21,7 +22,7 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for command in (serve, status, doctor, render, plan, profile, bench):
+for command in (serve, status, doctor, render, plan, profile, bench, verify):
     app.command()(command)
 
 

@@ -1,0 +1,1 @@
+"""`baton verify`: whether an endpoint computes what a reference does."""
