@@ -32,7 +32,7 @@ class Refused(SetupError):
 
 class Connection:
     def __init__(self, url: str, key_variable: str) -> None:
-        if "@" in url.partition("://")[2].partition("/")[0]:
+        if "@" in url.split("://", 1)[-1].partition("/")[0]:
             raise SetupError(f"a URL cannot hold a password; put the key in {key_variable}")
         self.url = base_url(url).removesuffix("/v1")
         if not re.fullmatch(r"[!-~]*", key := os.environ.get(key_variable, "").strip()):

@@ -31,10 +31,13 @@ class EndpointReference:
     ) -> tuple[list[Score], list[Score]]:
         # While the two agree, the reference's own reply has the same context, and needs no ids.
         scores = await self._follow(context, reply) if reply else []
-        if len(scores) < len(reply) and isinstance(context, list):
+        if isinstance(context, list) and not _draws_all(scores, reply):
             ids = await self._ids.of(reply)
-            force = self._by_echo if self.can_score_prompts else self._by_restarts
-            scores += await force(context, reply, ids, len(scores))
+            if self.can_score_prompts:
+                echoed = await self._by_echo(context, reply, ids)
+                scores = echoed + scores[len(echoed) :]
+            else:
+                scores += await self._by_restarts(context, reply, ids, len(scores))
         return await self._server.score_prompt(context) if with_prompt else [], scores
 
     async def _follow(self, context: Context, tokens: list[str]) -> list[Score]:
@@ -49,18 +52,14 @@ class EndpointReference:
             scores.append(score)
         return scores
 
-    async def _by_echo(
-        self, prompt: list[int], reply: list[str], ids: list[int], start: int
-    ) -> list[Score]:
-        if len(ids) <= start:
-            return []
+    async def _by_echo(self, prompt: list[int], reply: list[str], ids: list[int]) -> list[Score]:
         echoed = (await self._server.score_prompt(prompt + ids))[len(prompt) - 1 :]
         scores = []
         for token, score in zip(reply, echoed, strict=False):
             if not is_same(token, score.token):
                 break
             scores.append(score)
-        return scores[start:]
+        return scores
 
     async def _by_restarts(
         self, prompt: list[int], reply: list[str], ids: list[int], start: int
@@ -73,3 +72,7 @@ class EndpointReference:
                 break
             scores += more
         return scores
+
+
+def _draws_all(scores: list[Score], reply: list[str]) -> bool:
+    return sum(is_same(each.token, each.choice) for each in scores) == len(reply)

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import msgspec
 import torch
 from torch import Tensor
+from transformers import Cache
 
 from cluster.verify.connection import Refused
 from cluster.verify.prompt import Prompt
@@ -117,14 +118,19 @@ class _Reader:
 
     def __init__(self, model: Any) -> None:
         self._model = model
-        self._cache = None
+        self._cache: dict[str, Cache] = {}
 
     @torch.inference_mode()
     def read(self, ids: list[int]) -> Tensor:
         """[tokens, vocabulary]: each row has the log probabilities of the token after its own."""
         inputs = torch.tensor([ids], device=self._model.device)
-        output = self._model(input_ids=inputs, past_key_values=self._cache, use_cache=True)
-        self._cache = output.past_key_values
+        output = self._model(input_ids=inputs, use_cache=True, **self._cache)
+        # Its name differs between releases, but is the same going in as coming out.
+        self._cache = {name: each for name, each in output.items() if isinstance(each, Cache)}
+        if not self._cache:
+            raise SetupError(
+                "this model keeps no KV cache in transformers; serve it, and give a URL"
+            )
         logprobs: Tensor = output.logits[0].log_softmax(-1, dtype=torch.float32).cpu()
         if logprobs.isnan().any():
             raise SetupError("the reference computes NaN; check its weights and --reference-dtype")
