@@ -41,8 +41,8 @@ NEED_LOGPROBS = ("max_mean_distance", "max_distance", "max_perplexity_change")
 # docs/verifying.md has the measurements that they rest on.
 TOLERANCES = {
     "exact": Thresholds(1e-4, 1, 2e-4, 5e-3, 1e-4),
-    "bf16": Thresholds(0.25, 0.99, 0.2, 3, 0.02),
-    "fp8": Thresholds(0.5, 0.97, 0.5, 8, 0.05),
+    "bf16": Thresholds(0.25, 0.99, 0.25, 2, 0.01),
+    "fp8": Thresholds(0.5, 0.97, 1, 8, 0.03),
 }
 
 

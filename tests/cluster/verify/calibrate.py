@@ -10,15 +10,14 @@ import sys
 import tempfile
 from contextlib import nullcontext
 from dataclasses import asdict
+from functools import cache
 from pathlib import Path
 from unittest import mock
-
-import torch
 
 from cluster.verify.builtin_prompts import builtin_prompts
 from cluster.verify.replay import ReplaySettings
 from cluster.verify.verification import ReferenceSettings, Verification
-from tests.cluster.verify.checkpoints import as_fp8, noise, save_altered
+from tests.cluster.verify.checkpoints import as_fp8, save_altered
 from tests.support.smollm import smollm_folder
 from tests.support.stack import Stack
 from tests.support.workers import worker_spec
@@ -32,12 +31,15 @@ def as_int4(weight):
     return ((groups / scale).round() * scale).reshape(weight.shape)
 
 
-def with_fp8_activations(vocab_size):
-    """FP8 engines round the input of each product too, but for the output layer's."""
+def products_as_on_a_gpu(fp8_inputs, vocab_size):
+    """Summed in float32 and then rounded, which a CPU without bfloat16 also does much sooner."""
+    widened = cache(lambda weight: weight.float())
 
     def multiply(self, rows):
-        rows = rows if len(self.weight) == vocab_size else as_fp8(rows, -1)
-        return torch.nn.functional.linear(rows, self.weight, self.bias)
+        # FP8 engines leave the output layer as it is.
+        is_rounded = fp8_inputs and len(self.weight) != vocab_size
+        inputs = as_fp8(rows, -1) if is_rounded else rows
+        return (inputs.float() @ widened(self.weight).T).to(rows.dtype)
 
     return mock.patch.object(Linear, "__call__", multiply)
 
@@ -45,10 +47,9 @@ def with_fp8_activations(vocab_size):
 # The tolerance that it is held to, the engine's dtype, and what becomes of the weights.
 CASES = {
     "float32": ("exact", "float32", None),
-    "noise-0.1%": ("exact", "float32", noise(0.001)),
     "bfloat16": ("bf16", "bfloat16", None),
     "fp8": ("fp8", "bfloat16", as_fp8),
-    "int4": ("fp8", "bfloat16", as_int4),
+    "int4": ("fp8", "float32", as_int4),
     "wrong-rope": ("fp8", "float32", None),
 }
 
@@ -65,9 +66,10 @@ async def measure(case, folder):
         (folder / "config.json").write_text(json.dumps(config | {"rope_theta": 10_000}))
     options = {"dtype": dtype, "batching": Batching(step_tokens=512, max_sequences=32)}
     specs = [worker_spec(folder, role, "builtin", **options) for role in ("prefill", "decode")]
-    with with_fp8_activations(config["vocab_size"]) if case == "fp8" else nullcontext():
+    products = products_as_on_a_gpu(case == "fp8", config["vocab_size"])
+    with products if dtype == "bfloat16" else nullcontext():
         async with Stack(*specs, split="always") as stack:
-            reference, replay = ReferenceSettings(str(source)), ReplaySettings(64, 8)
+            reference, replay = ReferenceSettings(str(source)), ReplaySettings(64, 24)
             verification = Verification(stack.url, None, reference, replay, tolerance)
             findings = asdict(await verification.run(builtin_prompts()))
     shown = ("passed", "failures", "reply_tokens", "prompt_tokens")
