@@ -19,7 +19,10 @@ _ROWS: dict[str, tuple[str, Callable[[float], str]]] = {
     "  largest": ("max_logprob_distance", "{:.2g}".format),
     "Perplexity": ("perplexity", "{:.5g}".format),
     "  of the reference": ("reference_perplexity", "{:.5g}".format),
-    "  change": ("perplexity_change", lambda change: f"{100 * change:+.3g}%"),
+    "  change": (
+        "perplexity_change",
+        lambda change: f"{change:+.4%}" if change < 100 else f"x{change + 1:.2g}",
+    ),
 }
 
 

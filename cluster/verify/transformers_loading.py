@@ -34,11 +34,11 @@ def load_checkpoint(
     source = resolve_model(name, revision)
     if source.revision:
         fetch_weights(source)
-    folder = source.folder(weights=True)
-    read_model_json(folder / "config.json")
     library: Any = transformers
     library.logging.set_verbosity_error()
     library.logging.disable_progress_bar()
+    folder = source.folder(weights=True)
+    read_model_json(folder / "config.json")
     # Given no class, AutoTokenizer guesses one from the model, which may rebuild the tokeniser.
     is_named = "tokenizer_class" in read_model_json(
         folder / "tokenizer_config.json", required=False
