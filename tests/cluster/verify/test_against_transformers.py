@@ -4,9 +4,11 @@ import json
 import math
 import shutil
 
+import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
 
 from protocol.model import load_tokenizer
 from tests.cluster.verify.checkpoints import noise, save_altered
@@ -122,9 +124,6 @@ async def test_text_alone_is_compared_up_to_the_first_difference(stack, perturbe
 
 
 async def test_an_adapter_is_applied_to_the_reference(model, tmp_path, stack, report):
-    peft = pytest.importorskip("peft")
-    from transformers import AutoModelForCausalLM
-
     torch.manual_seed(0)
     config = peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
     adapted = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(model), config)
