@@ -41,6 +41,8 @@ _REPLICA_ENVIRONMENT = {
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    # The parts of one prompt would be spread over every core, which wastes a fifth of the work.
+    "TOKENIZERS_PARALLELISM": "false",
 }
 
 

@@ -31,17 +31,20 @@ class Outbox:
     """Writes to the streams that a frame has brought tokens for, as soon as it has been read."""
 
     def __init__(self) -> None:
-        self._writes: list[Callable[[], None]] = []
+        self._due: list[tuple[Wire, Callable[[], bytes]]] = []
 
-    def add(self, write: Callable[[], None]) -> None:
-        if not self._writes:
+    def add(self, stream: tuple[Wire, Callable[[], bytes]]) -> None:
+        """Its wire, and what gives its news."""
+        if not self._due:
             asyncio.get_running_loop().call_soon(self._write_all)
-        self._writes.append(write)
+        self._due.append(stream)
 
     def _write_all(self) -> None:
-        writes, self._writes = self._writes, []
-        for write in writes:
-            write()
+        due, self._due = self._due, []
+        # All the news first: each system call leaves the processor's caches cold.
+        for wire, data in [(wire, take_news()) for wire, take_news in due]:
+            if data:
+                wire.write_chunk(data)
 
 
 class Delivery:
@@ -117,7 +120,7 @@ class Delivery:
                     break
                 await self._send({"type": "http.response.body", "body": data, "more_body": True})
                 if self._wire is not None and not self._scored:
-                    reply.on_piece = partial(self._outbox.add, self._write_to_wire)
+                    reply.on_piece = partial(self._outbox.add, (self._wire, self._take_news))
                 pieces = await reply.read()
             data += self._format.ending()
         except TimeoutError:
@@ -130,16 +133,16 @@ class Delivery:
             data = self._format.failure(error)
         await self._send({"type": "http.response.body", "body": data})
 
-    def _write_to_wire(self) -> None:
+    def _take_news(self) -> bytes:
         reply, wire = self._reply, self._wire
         if wire is None or not wire.is_writable:
             reply.wake()
         elif pieces := reply.take_past_reader():
             try:
-                if data := self._events(pieces):
-                    wire.write_chunk(data)
+                return self._events(pieces)
             except Exception as error:
                 reply.abandon(internal_error(error, self._call))
+        return b""
 
     def _events(self, pieces: list[Piece]) -> bytes:
         if len(pieces) == 1:

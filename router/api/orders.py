@@ -4,7 +4,6 @@ import random
 from array import array
 from collections.abc import Sequence
 
-import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from protocol import worker_pb2 as pb
@@ -14,9 +13,6 @@ from router.api.options import Options
 from router.refusals import too_long
 from router.tenants.tenant import Tenant
 from router.text.codec import Codec
-
-# Up to here `max` takes less time than a call into NumPy.
-_MOST_TOKENS_WITHOUT_NUMPY = 512
 
 
 class OrderBuilder:
@@ -68,8 +64,8 @@ class OrderBuilder:
             raise too_long(len(tokens), max_tokens, self._max_context_tokens)
         if (body.min_tokens or 0) > (max_tokens or room_tokens):
             raise RequestError("min_tokens is above max_tokens", param="min_tokens")
-        is_long = len(tokens) > _MOST_TOKENS_WITHOUT_NUMPY
-        self.check_vocabulary([int(np.asarray(tokens).max())] if is_long else tokens, "prompt")
+        if self._codec.vocabulary.has_tokens_beyond:
+            self.check_vocabulary(tokens, "prompt")
         packed_tokens = tokens.tobytes()
         # Chosen here, so that every worker that serves the request draws the same tokens.
         seed = self._rng.getrandbits(64) if body.seed is None else body.seed % (1 << 64)

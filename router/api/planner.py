@@ -109,6 +109,7 @@ class Planner:
 
     def _encode(self, prompt: str | list[int], body: CompletionBody, shared: WorkOrder) -> Prompt:
         if not isinstance(prompt, str):
+            self.orders.check_vocabulary(prompt, "prompt")
             return Prompt(array("I", prompt), [])
         special, scope = body.add_special_tokens is not False, self._caches.scope(shared)
         try:

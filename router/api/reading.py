@@ -29,7 +29,7 @@ T = TypeVar("T")
 
 
 class Body(NamedTuple):
-    data: bytearray
+    data: bytes
     # About how many its JSON has.
     values: int
 
@@ -86,18 +86,18 @@ async def read_body(call: Call, timeout_s: float) -> Body:
 
 
 async def _receive_body(call: Call) -> Body:
-    body, gauge = bytearray(), JsonGauge()
+    chunks, body_bytes, gauge = [], 0, JsonGauge()
     while (message := await call.receive())["type"] == "http.request":
-        body += (chunk := message.get("body", b""))
-        if len(body) > MAX_BODY_BYTES:
+        chunks.append(chunk := message.get("body", b""))
+        if (body_bytes := body_bytes + len(chunk)) > MAX_BODY_BYTES:
             raise _too_large(f"{MAX_BODY_BYTES >> 20} MiB")
         gauge.feed(chunk)
         if not message.get("more_body"):
-            return Body(body, gauge.values)
+            return Body(b"".join(chunks), gauge.values)
     raise RequestError("the client has gone", status=499)
 
 
-def parse_body(data: bytearray, kind: type[T]) -> T:
+def parse_body(data: bytes, kind: type[T]) -> T:
     try:
         return msgspec.json.decode(data.removeprefix(b"\xef\xbb\xbf"), type=kind)
     except msgspec.ValidationError:

@@ -36,11 +36,14 @@ class Wire:
             self._holds_next, self._held = False, self._held + data
         else:
             data, self._held = self._held + data, b""
-            self._transport.write(data)
+            # uvloop 0.21 raises an error from when it finds a connection reset until it says so.
+            if not self.is_closing():
+                self._transport.write(data)
 
     def write_chunk(self, data: bytes) -> None:
         """More of a chunked body, which has been begun through ASGI. It must not be empty."""
-        self._transport.write(b"%x\r\n%b\r\n" % (len(data), data))
+        if not self.is_closing():
+            self._transport.write(b"%x\r\n%b\r\n" % (len(data), data))
 
     def lose(self) -> None:
         self.is_writable, self.is_lost = False, True

@@ -100,7 +100,8 @@ class CacheScope(Struct, frozen=True):
             parent = keys[-1] if keys else root_key(self.cache_salt, self.adapter)
             unhashed = tokens[len(keys) * self.block_tokens :]
             keys += (new_keys := block_keys(unhashed, self.block_tokens, parent))
-            packed = new_tokens.tobytes(), array("Q", new_keys).tobytes()
-            path.append(cache.new_entry(parts[len(path)], *packed))
-        cache.keep(scope, parts, path[:-1])
+            if len(path) < len(parts) - 1:
+                packed = new_tokens.tobytes(), array("Q", new_keys).tobytes()
+                path.append(cache.new_entry(parts[len(path)], *packed))
+        cache.keep(scope, parts, path)
         return Prompt(tokens, keys)

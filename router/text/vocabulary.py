@@ -39,6 +39,8 @@ class Vocabulary:
         self.longest_token_chars = max(map(len, ids))
         # Many models have more rows than their tokeniser has tokens.
         self.unnamed = frozenset(range(size)).difference(ids.values())
+        # A few have fewer, and then not every text can be served.
+        self.has_tokens_beyond = max(*ids.values(), *tokenizer.encode("").ids, 0) >= size
         added = tokenizer.get_added_tokens_decoder()
         self.hidden = self.unnamed.union(token for token in added if added[token].special)
         # SentencePiece's way to spell what its pieces cannot.

@@ -2,9 +2,11 @@
 
 import asyncio
 import json
+import socket
 from unittest import mock
 
 import pytest
+import uvloop
 from uvicorn.protocols.http.httptools_impl import RequestResponseCycle
 
 from router.api.choice_formats import CompletionFormat
@@ -111,3 +113,19 @@ async def test_pipelined_requests_are_answered_in_turn(word_model):
         await eventually(lambda: not stack.router.shortcut.open_requests)
     lines = [[line for line in each.splitlines() if line.startswith("data")] for each in responses]
     assert [len(text_of(sse_data("\n".join(each))).split()) for each in lines] == [20, 7]
+
+
+def test_a_write_is_dropped_between_a_connections_end_and_the_news_of_it():
+    async def write_to_nobody():
+        ours, theirs = socket.socketpair()
+        loop = asyncio.get_running_loop()
+        transport, _ = await loop.connect_accepted_socket(asyncio.Protocol, ours)
+        wire = Wire(transport)
+        theirs.close()
+        wire.write_chunk(b"finds it broken")
+        assert wire.is_closing()
+        wire.write_chunk(b"more")
+        wire.write(b"the end")
+
+    # The loop of a replica, some releases of which would raise an error.
+    uvloop.run(write_to_nobody())

@@ -12,7 +12,8 @@ from router.api.reading import (
     MAX_VALUES,
     JsonGauge,
 )
-from tests.support.api_stack import CLOCK, HELLO, WEATHER
+from tests.support.api_stack import CLOCK, HELLO, WEATHER, ApiStack
+from tests.support.word_model import save_weightless_model
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}]
@@ -145,3 +146,10 @@ def feed_in_chunks(data, size):
     gauge = JsonGauge()
     for start in range(0, len(data), size):
         gauge.feed(data[start : start + size])
+
+
+async def test_a_text_with_a_token_that_the_model_lacks_is_refused(tmp_path):
+    async with ApiStack(save_weightless_model(tmp_path, vocab_size=400)) as stack:
+        status, answer = await stack.post("/v1/completions", {"prompt": "a w400"})
+    assert (status, answer["error"]["param"]) == (400, "prompt")
+    assert not stack.orders
