@@ -2,6 +2,8 @@
 
 import argparse
 import json
+import platform
+import re
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,11 @@ def argument_parser(name: str, description: str | None) -> argparse.ArgumentPars
     default = Path(__file__).parent / "results" / f"{name}.json"
     parser.add_argument("--output", type=Path, default=default, help="where the figures go")
     return parser
+
+
+def processor_name() -> str:
+    found = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return found[1] if found else platform.machine()
 
 
 def save(figures: dict[str, Any], output: Path) -> None:
