@@ -54,7 +54,7 @@ class PoolSettings(Settings, frozen=True):
     accelerator: str | None = None
     # Its workers run only on Ray nodes with these labels.
     labels: dict[str, str] = msgspec.field(default_factory=dict)
-    gpus_per_worker: Annotated[float, msgspec.Meta(ge=0)] | None = None
+    gpus_per_worker: Annotated[float, msgspec.Meta(ge=0, le=4096)] | None = None
     max_context_tokens: PositiveInt | None = None
     kv_cache_tokens: PositiveInt | None = None
     step_tokens: PositiveInt | None = None
@@ -83,6 +83,8 @@ class PoolSettings(Settings, frozen=True):
     engine_args: dict[str, Any] = msgspec.field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        if 0 < (self.gpus_per_worker or 0) < 0.001:
+            raise ValueError("gpus_per_worker must be 0, or at least 0.001")
         if self.tensor_parallel % self.expert_parallel:
             raise ValueError(
                 f"expert_parallel ({self.expert_parallel}) must divide "

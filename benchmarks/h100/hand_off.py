@@ -5,6 +5,7 @@ of all 512 MiB, and the call that confirms and ends the lease.
 """
 
 import asyncio
+import dataclasses
 import multiprocessing
 import statistics
 from multiprocessing.connection import Connection
@@ -14,15 +15,16 @@ from benchmarks.llama_8b import engine_spec, random_prompt
 from kvtransfer.settings import TransferSettings
 from tests.support.workers import WorkerClient, hand_off, start_worker
 from worker.server import WorkerSpec
+from worker.settings import EngineSpec, PoolSettings
 
 PROMPT_TOKENS = 4096
 HAND_OFFS = 20
 
 
-def serve(role: str, parent: Connection) -> None:
+def serve(spec: EngineSpec, parent: Connection) -> None:
     async def until_parent_closes() -> None:
-        with engine_spec(8, {"role": role}, gpus=0.45) as spec:
-            server = await start_worker(WorkerSpec(role, spec, TransferSettings(transport="nixl")))
+        transfer = TransferSettings(transport="nixl")
+        server = await start_worker(WorkerSpec(spec.pool.role, spec, transfer))
         parent.send(server.address)
         await asyncio.to_thread(parent.poll, None)
         await server.close()
@@ -48,13 +50,15 @@ async def hand_offs(addresses: list[str]) -> dict:
 
 def measure() -> dict:
     context, pipes = multiprocessing.get_context("spawn"), []
-    for role in ("prefill", "decode"):
-        ours, theirs = context.Pipe()
-        context.Process(target=serve, args=(role, theirs)).start()
-        theirs.close()
-        pipes.append(ours)
-    try:
-        return asyncio.run(hand_offs([each.recv() for each in pipes]))
-    finally:
-        for pipe in pipes:
-            pipe.close()
+    with engine_spec(8, gpus=0.45) as spec:
+        for role in ("prefill", "decode"):
+            ours, theirs = context.Pipe()
+            own_spec = dataclasses.replace(spec, pool=PoolSettings(role=role))
+            context.Process(target=serve, args=(own_spec, theirs)).start()
+            theirs.close()
+            pipes.append(ours)
+        try:
+            return asyncio.run(hand_offs([each.recv() for each in pipes]))
+        finally:
+            for pipe in pipes:
+                pipe.close()

@@ -1,8 +1,8 @@
 """Output tokens a second of one FP8 worker at full load, as HTTP clients read them.
 
 A fixed number of streams each start again as they end. The first ones begin part-way through their
-replies, so that the mix of prompts and streams is at once the steady one. Tokens are then counted
-over a window, with the prompt tokens that were computed in it as a check of that mix.
+replies, so that the mix of prompts and streams is soon near the steady one. Tokens are then counted
+over a window. Fewer output tokens for each prompt in it than a reply has understate the figure.
 """
 
 import asyncio
@@ -60,6 +60,5 @@ def measure() -> dict:
             name = f"fp8_{load[0]}_{load[1]}"
             details[name] = asyncio.run(run_load(cluster, *load))
             figures[name] = details[name].pop("tokens_per_s")
-            print(name, figures[name], details[name], cluster.workers(), flush=True)
             cluster.wait_until_idle()
     return figures | {"fp8_loads": details}

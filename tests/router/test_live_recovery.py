@@ -77,7 +77,8 @@ async def test_an_overloaded_cluster_says_429_and_when_to_come_back(word_model):
         (view,) = stack.router.dispatcher.workers.values()
         await eventually(lambda: view.queued_tokens * view.pace.prefill_token_s > 10)
         with pytest.raises(openai.RateLimitError) as refusal:
-            await stack.complete(random_prompt(10))
+            # A short one would be let past the first.
+            await stack.complete(random_prompt(3000, seed=1))
         assert int(refusal.value.response.headers["retry-after"]) > 1
         first.cancel()
         await stack.wait_until_idle()

@@ -108,6 +108,13 @@ async def test_a_stream_that_migrates_goes_on_with_drafts(specs, model):
         assert idle.worker.load().accepted_draft_tokens
 
 
+async def test_a_stream_that_fills_the_pool_goes_on_with_no_room_for_drafts(specs, model):
+    async with Stack(specs(kv_cache_tokens=4 * BLOCK_TOKENS)[1]) as stack:
+        for length in range(40, 48):
+            reply = await stack.greedy(prompt_of(length), 64 - length)
+            assert reply.tokens == reference_tokens(model, prompt_of(length), 64 - length)
+
+
 async def test_the_real_policy_keeps_the_output(model):
     pool = {"speculation": SpeculationSettings(method="ngram")}
     async with Stack(worker_spec(model, "decode", "builtin", pool=pool, **DEVICE)) as stack:

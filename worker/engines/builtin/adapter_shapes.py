@@ -71,13 +71,15 @@ class Adapter:
                 raise SetupError(f"{key} has {name!r}; only the layers' projections can be adapted")
             module, layer, stem = found[1], int(found[2]), name.rsplit(".", 2)[0]
             product, part, first_row, rows, columns = places[found[3]]
-            a, b = (shapes.get(f"{stem}.lora_{half}.weight", [0]) for half in "AB")
+            a, b = (shapes.get(f"{stem}.lora_{half}.weight") or [0] for half in "AB")
             rank = a[0]
             if layer >= model.layers or (a, b) != ([rank, columns], [rows, rank]):
                 raise SetupError(f"{key} is for another base model: its {module} does not fit")
             if not 0 < rank <= files.rank:
                 raise SetupError(f"{key}: {module} has rank {rank}, unlike its adapter_config.json")
             scale = _alpha(files, module) / (math.sqrt(rank) if config.get("use_rslora") else rank)
+            if not math.isfinite(scale):
+                raise SetupError(f"{key}: lora_alpha or alpha_pattern is not finite")
             deltas[stem] = Delta(stem, layer, product, part, first_row, scale)
         if not deltas:
             raise SetupError(f"{key}: {path} has no tensors")

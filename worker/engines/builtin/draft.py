@@ -16,7 +16,7 @@ def draft_spec(spec: EngineSpec) -> EngineSpec | None:
     if settings is None or settings.model is None:
         return None
     model = _resolve(settings.model)
-    if _vocabulary(model.folder()) != _vocabulary(spec.model.folder()):
+    if not _have_one_vocabulary(model.folder(), spec.model.folder()):
         raise SetupError(
             f"speculation.model: {settings.model} has another vocabulary than {spec.model.name}"
         )
@@ -35,9 +35,9 @@ def _resolve(name: str) -> ModelSource:
         raise SetupError(f"speculation.model: {name} is neither a folder nor on the hub") from None
 
 
-def _vocabulary(folder: Path) -> dict[str, int] | int:
-    """Less the special tokens, to which a larger model of the family often adds."""
-    if not (folder / "tokenizer.json").exists():
-        return ModelLimits.read(folder).vocab_size
-    vocabulary: dict[str, int] = load_tokenizer(folder).get_vocab(with_added_tokens=False)
-    return vocabulary
+def _have_one_vocabulary(*folders: Path) -> bool:
+    """Special tokens aside, to which a larger model of the family often adds."""
+    if not all((each / "tokenizer.json").exists() for each in folders):
+        return len({ModelLimits.read(each).vocab_size for each in folders}) == 1
+    ours, theirs = (load_tokenizer(each).get_vocab(with_added_tokens=False) for each in folders)
+    return bool(ours == theirs)

@@ -26,7 +26,11 @@ def read_quantization(folder: Path, config: dict[str, Any]) -> Quantization:
     if not isinstance(stated, dict):
         raise _unsupported(repr(stated))
     method = stated.get("quant_method")
-    kv = stated.get("kv_cache_quant_algo") == "FP8" or _is_fp8(stated.get("kv_cache_scheme"))
+    kv_scheme = stated.get("kv_cache_quant_algo") or stated.get("kv_cache_scheme")
+    if not (kv := _is_fp8(kv_scheme)) and kv_scheme:
+        raise _unsupported(f"KV as {kv_scheme!r}")
+    if stated.get("transform_config"):
+        raise _unsupported("transforms")
     if exported or method == "modelopt":
         if (algorithm := stated.get("quant_algo")) not in (None, *_MODELOPT_ALGORITHMS):
             raise _unsupported(repr(algorithm))

@@ -156,8 +156,10 @@ def _adapter_bank(spec: EngineSpec, model: Architecture, weights: Weights) -> Ad
 
 
 def _host_pool(spec: EngineSpec, pool: KvPool) -> HostPool | None:
-    if not (blocks := spec.pool.host_kv_bytes // pool.block_bytes):
+    if not spec.pool.host_kv_cache_gib:
         return None
+    if not (blocks := spec.pool.host_kv_bytes // pool.block_bytes):
+        raise SetupError(f"host_kv_cache_gib is less than one block of {pool.block_bytes} bytes")
     try:
         if spec.pool.host_kv_bytes > psutil.virtual_memory().available:
             raise MemoryError(f"{psutil.virtual_memory().available / GIB:.1f} GiB is available")

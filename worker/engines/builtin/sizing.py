@@ -124,7 +124,11 @@ def _model_bytes(spec: EngineSpec, model: Architecture) -> tuple[int, int, int]:
     if precision.fp8_products and spec.gpus:
         weight_bytes -= model.product_parameter_count * (value_bytes - 1)
     block_bytes = spec.block_tokens * model.kv_values_per_token * _VALUE_BYTES[precision.kv_dtype]
-    return weight_bytes, _working_bytes(spec, model, value_bytes), block_bytes
+    working_bytes = _working_bytes(spec, model, value_bytes)
+    if precision.fp8_products and spec.pool.adapters:
+        # Before an adapter's part is added, the widest product is scaled, in two 32-bit copies.
+        working_bytes += spec.batching.step_tokens * 2 * model.intermediate_size * 2 * 4
+    return weight_bytes, working_bytes, block_bytes
 
 
 def _working_bytes(spec: EngineSpec, architecture: Architecture, value_bytes: int) -> int:

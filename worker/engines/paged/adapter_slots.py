@@ -11,71 +11,82 @@ class _Slot:
     number: int
     loading: asyncio.Future[None]
     order_ids: set[int] = field(default_factory=set)
-    # Another adapter waits for it, so it takes no more orders.
-    is_closing: bool = False
 
     @property
     def has_failed(self) -> bool:
-        return self.loading.done() and self.loading.exception() is not None
+        return self.loading.done() and (self.loading.cancelled() or bool(self.loading.exception()))
 
 
 class AdapterSlots:
-    """The adapter that was used longest ago makes way. Busy ones cannot starve a rare one."""
+    """Adapters wait in turn, each with all its orders. Busy ones cannot starve a rare one."""
 
     def __init__(self, memory: AdapterMemory | None) -> None:
         self._memory = memory
         # Least recently asked for first.
         self._slots: dict[str, _Slot] = {}
-        self._held: dict[int, _Slot] = {}
-        self._turn = asyncio.Lock()
-        self._released = asyncio.Event()
+        self._waiting: dict[str, dict[int, asyncio.Future[_Slot]]] = {}
+        self._name_of: dict[int, str] = {}
+        # It takes no more orders, so that its slot will come free.
+        self._closing: str | None = None
 
     @property
     def loaded(self) -> list[str]:
-        return [name for name, slot in self._slots.items() if not slot.is_closing]
+        """Those that a new order would wait for no longer than a load under way."""
+        slots = self._slots.items()
+        return [name for name, slot in slots if name != self._closing and not slot.has_failed]
 
     async def hold(self, order_id: int, name: str) -> int:
         """The adapter's slot, once it is loaded. Call `release` however this ends."""
-        slot = self._slots.get(name)
-        if slot is None or slot.is_closing:
-            async with self._turn:
-                slot = self._slots.get(name) or await self._make_slot(name)
-        self._slots.pop(name, None)
-        self._slots[name] = self._held[order_id] = slot
-        slot.order_ids.add(order_id)
-        if slot.has_failed:
-            slot.loading = self._load(name, slot.number)
+        self._name_of[order_id] = name
+        turn = self._waiting.setdefault(name, {})[order_id] = asyncio.Future()
+        self._settle()
+        slot = await asyncio.shield(turn)
         await asyncio.shield(slot.loading)
         return slot.number
 
     def release(self, order_id: int) -> None:
-        if (slot := self._held.pop(order_id, None)) is not None:
-            slot.order_ids.remove(order_id)
-            self._released.set()
+        if (name := self._name_of.pop(order_id, None)) is None:
+            return
+        if self._waiting.get(name, {}).pop(order_id, None) is None:
+            self._slots[name].order_ids.remove(order_id)
+        elif not self._waiting[name]:
+            del self._waiting[name]
+        self._settle()
 
-    async def _make_slot(self, name: str) -> _Slot:
+    def _settle(self) -> None:
+        is_short = False
+        for name in list(self._waiting):
+            if name not in self._slots and (is_short or not self._make_slot(name)):
+                is_short = True
+            elif name != self._closing or not is_short:
+                self._let_in(name)
+        if not is_short:
+            self._closing = None
+        elif self._closing not in self._slots:
+            self._closing = min(self._slots, key=lambda name: len(self._slots[name].order_ids))
+
+    def _let_in(self, name: str) -> None:
+        slot = self._slots[name] = self._slots.pop(name)
+        if slot.has_failed:
+            slot.loading = self._load(name, slot.number)
+        for order_id, turn in self._waiting.pop(name).items():
+            slot.order_ids.add(order_id)
+            turn.set_result(slot)
+
+    def _make_slot(self, name: str) -> bool:
         assert self._memory is not None
-        number = len(self._slots)
+        number, slots = len(self._slots), self._slots
         if number == self._memory.slots:
-            number = self._slots.pop(await self._idle_adapter()).number
-        return _Slot(number, self._load(name, number))
-
-    async def _idle_adapter(self) -> str:
-        closing = min(self._slots.values(), key=lambda slot: len(slot.order_ids))
-        closing.is_closing = True
-        try:
-            while True:
-                for name, slot in self._slots.items():
-                    if slot.order_ids:
-                        continue
-                    if slot.loading.done():
-                        return name
-                    slot.loading.add_done_callback(lambda _: self._released.set())
-                self._released.clear()
-                await self._released.wait()
-        finally:
-            closing.is_closing = False
+            idle = [n for n, slot in slots.items() if slot.loading.done() and not slot.order_ids]
+            if not idle:
+                return False
+            number = slots.pop(max(idle, key=lambda each: slots[each].has_failed)).number
+            self._closing = None
+        slots[name] = _Slot(number, self._load(name, number))
+        return True
 
     def _load(self, name: str, number: int) -> asyncio.Future[None]:
         assert self._memory is not None
-        return asyncio.ensure_future(self._memory.load(name, number))
+        loading = asyncio.ensure_future(self._memory.load(name, number))
+        loading.add_done_callback(lambda _: self._settle())
+        return loading

@@ -183,6 +183,8 @@ class PagedEngine:
                 ending.reason, ending.detail = error.reason, str(error)
             else:
                 log.exception("an order's grammar or adapter could not be prepared")
+                if order.adapter:
+                    ending.detail = f"the adapter {order.adapter} could not be loaded"
             if not sequence.ended:
                 self._scheduler.cancel(sequence.order_id)
                 self._publish(Report(endings=[ending]))

@@ -53,11 +53,15 @@ class HostTier:
         unsaved = (pair for pair in device.doomed(self._lead_blocks) if not host.holds(pair[1]))
         batch = dict(islice(unsaved, min(self._batch_blocks, host.free_blocks)))
         if len(batch) < self._batch_blocks:
-            self._look_at_turnover = device.turnover + -(-self._batch_blocks // 2)
+            # Looking costs a walk of the lead. It must come before those that are safe have gone.
+            patience_blocks = min(self._lead_blocks, device.free_blocks) // 8
+            self._look_at_turnover = device.turnover + max(1, patience_blocks)
         if not batch:
             return None
         self._is_saving = True
-        return Save(list(batch), list(batch.values()), host.allocate(len(batch)), device.turnover)
+        # Neighbours stay neighbours, and so are copied as one piece.
+        places = dict(zip(sorted(batch), host.allocate(len(batch)), strict=True))
+        return Save([*batch], [*batch.values()], [places[each] for each in batch], device.turnover)
 
     def saved(self, save: Save) -> None:
         self._is_saving = False

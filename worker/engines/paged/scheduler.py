@@ -17,7 +17,7 @@ from worker.engines.interface import Report
 from worker.engines.paged.block_pool import BlockPool
 from worker.engines.paged.host_tier import HostTier
 from worker.engines.paged.inbound import Errand, Fetch, Inbound
-from worker.engines.paged.runner import Chunk, Drawn
+from worker.engines.paged.runner import NO_ADAPTER, Chunk, Drawn
 from worker.engines.paged.sequence import Demand, TokenSequence
 from worker.engines.paged.turns import Turns
 from worker.settings import Batching
@@ -191,6 +191,8 @@ class Scheduler:
             if chunk.start < sequence.prompt_tokens:
                 prompt_end = min(sequence.computed, sequence.prompt_tokens)
                 self._computed_prompt_tokens += prompt_end - chunk.start
+            # An order that has ended holds no adapter, so another's may have been in its slot.
+            is_sound = not sequence.ended or chunk.adapter_slot == NO_ADAPTER
             if chunk.sampling is not None:
                 self._take_token(sequence, next(tokens), drawn.logprobs.get(index), report)
             for token in drawn.further_tokens.get(index, ()):
@@ -198,7 +200,7 @@ class Scheduler:
                     sequence.computed += 1
                     report.accepted_drafts.append(sequence.order_id)
                     self._take_token(sequence, token, None, report)
-            if sequence.computed // self._block_tokens > sequence.committed_blocks:
+            if is_sound and sequence.computed // self._block_tokens > sequence.committed_blocks:
                 sequence.commit(self.pool)
             if sequence.ended and not sequence.planned:
                 self._free(sequence)

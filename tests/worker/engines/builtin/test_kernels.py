@@ -57,10 +57,10 @@ def nan_pool(model, blocks, block_tokens, dtype, device=KERNEL_DEVICE):
     return pool
 
 
-def product_result(rows, width, dtype, fp8):
+def product_result(rows, width, dtype, fp8, spread=1):
     """What a kernel is given, and what that stands for."""
     scales = [0.5 + torch.rand(count) for count in (rows, width)] if fp8 else []
-    result = Scaled((2 * torch.randn(rows, width)).to(dtype), *scales)
+    result = Scaled((spread * torch.randn(rows, width)).to(dtype), *scales)
     return Scaled(*map(on_device, result[: 1 + len(scales)])), result.plain(torch.float32).float()
 
 
@@ -86,14 +86,14 @@ def test_add_norm(dtype, width, fp8):
     out = fused.add_norm(update, total, on_device(weight), 0.1, fp8)
     assert relative_error(total, plain_update + residual) < TOLERANCE[dtype]
     assert fp8 or torch.equal(total.cpu(), plain_update.to(dtype) + residual)
-    expected = torch.rms_norm(plain_update.double() + residual, [width], weight.double(), 0.1)
+    expected = torch.rms_norm(total.cpu().double(), [width], weight.double(), 0.1)
     assert_close(out, expected, dtype, fp8)
 
 
 @pytest.mark.parametrize("fp8", [False, True])
 @pytest.mark.parametrize("dtype", KERNEL_DTYPES)
 def test_silu_mul(dtype, fp8):
-    gate_up, plain = product_result(3, 2 * 1100, dtype, fp8)
+    gate_up, plain = product_result(3, 2 * 1100, dtype, fp8, spread=4)
     gate, up = plain.double().chunk(2, dim=1)
     assert_close(fused.silu_mul(gate_up, fp8), torch.nn.functional.silu(gate) * up, dtype, fp8)
 

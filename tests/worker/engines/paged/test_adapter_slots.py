@@ -52,6 +52,17 @@ async def test_busy_adapters_do_not_starve_a_rare_one():
 
 
 @in_virtual_time
+async def test_all_of_an_adapters_orders_go_in_at_its_turn():
+    rig, tasks = Rig(1), []
+    for turn in range(200):
+        tasks.append(asyncio.create_task(rig.use("abc"[turn % 3], 1)))
+        await asyncio.sleep(0.05)
+    _, waiting = await asyncio.wait(tasks, timeout=4)
+    assert not waiting
+    await asyncio.gather(*tasks)
+
+
+@in_virtual_time
 async def test_a_cancelled_wait_or_a_failed_load_costs_no_slot():
     rig = Rig(1)
     waiting = [asyncio.create_task(rig.use(name, 1)) for name in "ab"]
@@ -61,6 +72,7 @@ async def test_a_cancelled_wait_or_a_failed_load_costs_no_slot():
     rig.broken.add("c")
     with pytest.raises(OSError, match="disk"):
         await rig.use("c")
+    assert rig.slots.loaded == []
     rig.broken.clear()
     await rig.use("c")
     assert rig.loads == list("acc")

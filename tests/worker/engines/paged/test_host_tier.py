@@ -62,6 +62,18 @@ async def test_a_client_that_leaves_during_a_restore_leaves_nothing_held():
     assert (await cluster.call(call.prompt).succeeded()).job.cached_tokens == 992
 
 
+def test_a_large_tier_keeps_up_with_a_device_that_has_little_free():
+    device = BlockPool(1000)
+    tier = HostTier(device, 50_000)
+    device.allocate(850)
+    for prompt in range(100):
+        device.commit(blocks := device.allocate(32), range(32 * prompt, 32 * prompt + 32))
+        device.release(blocks)
+        while save := tier.take_save():
+            tier.saved(save)
+    assert tier.pool.cached_blocks == 3200
+
+
 def test_a_block_that_was_reused_while_it_was_copied_is_not_kept():
     device = BlockPool(2)
     tier = HostTier(device, 16)

@@ -145,6 +145,14 @@ def test_blocks_under_a_running_step_are_not_reused():
     assert (rig.scheduler.pool.used_blocks, rig.tokens) == (0, {})
 
 
+@pytest.mark.parametrize(("adapter_slot", "cached_blocks"), [(-1, 1), (0, 0)])
+def test_a_cancelled_step_is_cached_unless_its_adapter_may_have_gone(adapter_slot, cached_blocks):
+    rig, order = Rig(), make_order(random_prompt(BLOCK))
+    rig.scheduler.add(order, None).adapter_slot = adapter_slot
+    rig.step(lambda: rig.scheduler.cancel(order.order_id))
+    assert (rig.scheduler.pool.cached_blocks, rig.scheduler.pool.used_blocks) == (cached_blocks, 0)
+
+
 @pytest.mark.parametrize("seed", range(40))
 def test_any_mix_of_hand_offs_faults_and_pressure_gives_the_same_tokens(seed):
     rng = random.Random(seed)

@@ -35,7 +35,8 @@ class ModelDrafter:
         return True
 
     async def propose(self, depths: Mapping[TokenSequence, int]) -> Proposal:
-        first = self._catch_up(list(depths))
+        if not (first := self._catch_up(list(depths))):
+            return Proposal({})
         guessing = [each for each, chunk in first.items() if chunk.sampling is not None]
         rounds, members = [list(first.values())], [guessing]
         for depth in range(1, max((depths[each] for each in guessing), default=0)):

@@ -13,6 +13,8 @@ _PLAIN_EVERY = 48
 # No draft is free, whatever noise suggests.
 _LEAST_DRAFT_COST = 0.02
 _MOST_SURPRISE = 2
+# How much of the time that drafts have saved may be staked on new streams, in plain steps.
+_MOST_SAVED_STEPS = 1000
 
 
 @dataclass(slots=True)
@@ -34,6 +36,13 @@ class DraftPolicy:
         # The share of streams that got a draft.
         self._coverage = 1.0
         self._probe_debt_s = 0.0
+        # The time that drafts have saved, less what was spent on computing streams' contexts.
+        self._saved_s = 0.0
+
+    @property
+    def takes_new_streams(self) -> bool:
+        """A draft model's start on a stream costs time that a short reply never wins back."""
+        return self._saved_s >= 0
 
     def depth(self, streams: int) -> int:
         """For each stream of the next step."""
@@ -49,6 +58,7 @@ class DraftPolicy:
         costs.plain_s = _blend(costs.plain_s or None, seconds, memory)
         costs.steps_since_plain = 0
         self._probe_debt_s = max(0, self._probe_debt_s - _PROBE_SHARE * seconds)
+        self._saved_s += _PROBE_SHARE * seconds if self._saved_s < 0 else 0
 
     def record_drafts(
         self, streams: int, outcomes: Sequence[tuple[int, int]], seconds: float, is_typical: bool
@@ -57,8 +67,11 @@ class DraftPolicy:
         costs = self._costs[streams.bit_length()]
         costs.steps_since_plain += 1
         held = sum(accepted for _, accepted in outcomes)
+        saved_s = costs.plain_s * (1 + held / streams) - seconds
         if not self._best_depth(costs):
-            self._probe_debt_s += max(0, seconds - costs.plain_s * (1 + held / streams))
+            self._probe_debt_s += max(0, -saved_s)
+        if saved_s > 0 or not is_typical:
+            self._saved_s = min(self._saved_s + saved_s, _MOST_SAVED_STEPS * costs.plain_s)
         if not outcomes:
             return
         # Nothing is learnt of the drafts after the first that failed.

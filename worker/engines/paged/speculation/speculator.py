@@ -7,6 +7,7 @@ the same with any drafts or none.
 
 from itertools import islice, takewhile
 from typing import Self
+from weakref import WeakSet
 
 from protocol.block_keys import blocks_for
 from worker.engines.paged.block_pool import BlockPool
@@ -38,6 +39,7 @@ class Speculator:
         self._pool = pool
         self._runner = runner
         self._timer = timer
+        self._started: WeakSet[TokenSequence] = WeakSet()
 
     @classmethod
     def of(
@@ -52,7 +54,7 @@ class Speculator:
 
     def has_drafts(self, plan: Plan, work: StepWork) -> bool:
         return self._depth(work) > 0 and any(
-            _takes_drafts(each) and self._drafter.may_guess(each) for each in plan.sequences
+            self._takes_drafts(each) and self._drafter.may_guess(each) for each in plan.sequences
         )
 
     async def run(self, plan: Plan, work: StepWork) -> Drawn:
@@ -95,21 +97,23 @@ class Speculator:
         spare_draws = self._spec.batching.max_sequences // work.streams - 1
         return min(spare_draws, self.policy.depth(work.streams))
 
+    def _takes_drafts(self, sequence: TokenSequence) -> bool:
+        # Penalties and grammars follow the tokens that are certain, one a step.
+        if sequence.history or sequence.later_tokens <= 0 or sequence.unplanned_tokens:
+            return False
+        return self.policy.takes_new_streams or sequence in self._started
+
     def _make_room(self, sequence: TokenSequence, depth: int, streams: int) -> int:
         """How many drafts it has slots for. They get only blocks that no stream may need."""
-        if not _takes_drafts(sequence):
+        if not self._takes_drafts(sequence):
             return 0
+        self._started.add(sequence)
         block_tokens, length = self._spec.block_tokens, len(sequence.tokens)
         depth = min(depth, sequence.later_tokens)
         lacking = blocks_for(length + depth, block_tokens) - len(sequence.blocks)
         if 0 < lacking <= self._pool.free_blocks - streams:
             sequence.blocks += self._pool.allocate(lacking)
         return min(depth, len(sequence.blocks) * block_tokens - length)
-
-
-def _takes_drafts(sequence: TokenSequence) -> bool:
-    """Penalties and grammars follow the tokens that are certain, one a step."""
-    return sequence.history is None and sequence.later_tokens > 0 and not sequence.unplanned_tokens
 
 
 def _in_places(drawn: Drawn, places: dict[int, int]) -> Drawn:

@@ -42,6 +42,16 @@ def test_it_is_off_for_a_large_batch_and_on_for_a_small_one():
     assert (policy.depth(2), policy.depth(200)) in [(4, 0), (4, 1)]
 
 
+def test_no_new_stream_is_taken_on_until_the_last_ones_start_is_paid_for():
+    policy = DraftPolicy(4)
+    policy.record_plain(1, 1)
+    policy.record_drafts(1, [(4, 4)], 50, is_typical=False)
+    speed(policy, 1, 1, per_draft=0.1, steps=5)
+    assert not policy.takes_new_streams
+    speed(policy, 1, 1, per_draft=0.1, steps=20)
+    assert policy.takes_new_streams
+
+
 def test_it_comes_back_on_when_drafts_begin_to_hold():
     policy = DraftPolicy(4)
     speed(policy, 1, 0, per_draft=0.2)
