@@ -55,13 +55,16 @@ def build(args: dict[str, Any]) -> serve.Application:
     check_blueprint(blueprint)
     pools = [_pool(spec, blueprint, get_access) for spec in blueprint.pools]
     router: Any = RouterDeployment
+    actor_options = {"num_cpus": 0, "runtime_env": {"env_vars": _REPLICA_ENVIRONMENT}}
+    if config.router.labels:
+        actor_options["label_selector"] = config.router.labels
     application: serve.Application = router.options(
         name=ROUTERS,
         autoscaling_config=_fixed_size(blueprint.router.settings.min_replicas),
         max_ongoing_requests=_ROUTER_MAX_REQUESTS,
         graceful_shutdown_timeout_s=_ROUTER_DRAIN_S,
         logging_config={"enable_access_log": False},
-        ray_actor_options={"num_cpus": 0, "runtime_env": {"env_vars": _REPLICA_ENVIRONMENT}},
+        ray_actor_options=actor_options,
     ).bind(blueprint.router, get_access, RayBoard, _briefing(config, blueprint), pools)
     return application
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from cluster.config import Config
 from cluster.model_files import resolve_model
+from cluster.pool_checks import check_pool_settings
 from cluster.profiles import pool_profile
 from decode.role import DecodeRole
 from prefill.role import PrefillRole
@@ -34,6 +35,7 @@ class Blueprint:
 
 def draw_blueprint(config: Config, gpu_count: int) -> Blueprint:
     """Settles every `auto` and default, for a cluster with that many GPUs."""
+    check_pool_settings(config)
     model = resolve_model(config.model, config.revision)
     context_tokens = _context_tokens(config, ModelLimits.read(model.folder()))
     pools = config.deployed_pools()

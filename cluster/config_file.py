@@ -103,7 +103,15 @@ def _hint(error: yaml.MarkedYAMLError, data: bytes) -> str:
 
 
 class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, of which PyYAML would keep the last without a word."""
+    """Refuses a repeated key, of which PyYAML would keep the last without a word, and a loop."""
+
+    def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
+        is_alias, mark = self.check_event(yaml.AliasEvent), self.get_mark()
+        node = super().compose_node(parent, index)
+        # A node's end is noted once all of it has been read.
+        if is_alias and node.end_mark is None:
+            raise yaml.MarkedYAMLError(problem="an anchor refers to itself", problem_mark=mark)
+        return node
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()

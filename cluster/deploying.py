@@ -38,6 +38,9 @@ def deploy(config: Config) -> None:
     assert client is not None
     details = client.get_serve_details()
     _check_listener(details["http_options"], document["http_options"])
+    for name, application in details["applications"].items():
+        if name != APP_NAME and application.get("route_prefix") == "/":
+            raise SetupError(f"Serve's application {name!r} has the route /, which Baton needs")
     # Serve would delete the applications of earlier configs that this one does not list.
     document["applications"] += [
         application["deployed_app_config"]

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 
 from cluster.blueprint import Blueprint
 from cluster.hardware import Gpu
+from cluster.pool_checks import engine_fault
 from protocol.errors import SetupError
 from router.tenants.directory import Directory
 from router.text.codec import Codec
@@ -31,35 +32,17 @@ def check_blueprint(blueprint: Blueprint) -> None:
     for spec in blueprint.pools:
         engine = spec.engine
         with _naming(spec):
-            if engine.name != "trtllm" and (keys := engine.pool.trtllm_only_keys()):
-                raise SetupError(f"{keys[0]} needs engine: trtllm, and this is {engine.name}")
-            if engine.name == "sim" and (keys := engine.pool.real_engine_keys()):
-                raise SetupError(f"{keys[0]} needs engine: builtin or trtllm, and this is sim")
-            if engine.name == "trtllm" and engine.quantization != "auto":
-                raise SetupError("quantization is for builtin; give trtllm a quantised checkpoint")
-            if engine.name != "sim" and blueprint.router.served_name in engine.pool.adapters:
-                raise SetupError("an adapter cannot have the name under which the model is served")
-            if engine.gpus > 1 and (engine.name != "trtllm" or engine.gpus % 1):
-                raise SetupError("gpus_per_worker above 1 must be whole, and needs engine: trtllm")
+            if fault := engine_fault(engine.name, engine.quantization, engine.pool):
+                raise SetupError(fault)
         if engine.name == "builtin":
             model = Architecture.read(folder)
             with _naming(spec):
                 Footprint.of(engine, model)
         elif engine.name == "sim":
             word_tokens(folder)
-    _check_adapter_names(blueprint)
     if pools := {s.pool_name: s.engine for s in blueprint.pools if s.engine.name == "trtllm"}:
         check_pools(pools)
     Codec(folder)
-
-
-def _check_adapter_names(blueprint: Blueprint) -> None:
-    """KV is cached and handed off under an adapter's name."""
-    sources: dict[str, str] = {}
-    for spec in blueprint.pools:
-        for name, source in spec.engine.pool.adapters.items():
-            if sources.setdefault(name, source) != source:
-                raise SetupError(f"pools.{spec.pool_name}: adapters.{name} differs in another pool")
 
 
 def check_gpus(blueprint: Blueprint, gpus: Sequence[Gpu]) -> None:

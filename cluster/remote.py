@@ -34,6 +34,7 @@ def serve(config: Config, address: str, wait_s: float) -> None:
             raise SetupError(f"after {waited_s:.0f} s, still waiting for {describe(pending)}")
         return False
 
+    _check_host(config.router.host)
     say("Deploying")
     deploy(config)
     pending = watch(is_enough)
@@ -53,6 +54,16 @@ def _check_address(address: str) -> None:
         socket.create_connection((host.strip("[]"), int(port)), _CONNECT_TIMEOUT_S).close()
     except (OSError, UnicodeError) as error:
         raise SetupError(f"no Ray cluster answers at {address}: {error}") from None
+
+
+def _check_host(host: str) -> None:
+    """Each node's HAProxy calls the routers on the others, at their nodes' own addresses."""
+    addresses = {node["NodeManagerAddress"] for node in ray.nodes() if node["Alive"]}
+    if len(addresses) > 1 and host not in ("0.0.0.0", "::"):
+        raise SetupError(
+            f"the cluster has {len(addresses)} hosts, which could not reach a router on {host}: "
+            "give --host 0.0.0.0"
+        )
 
 
 def _connect(address: str) -> None:

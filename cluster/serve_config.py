@@ -10,6 +10,7 @@ import msgspec
 
 from cluster.autoscaling.budget import check_gpu_budget
 from cluster.config import Config
+from cluster.pool_checks import check_pool_settings
 from router.pools import ROUTERS
 from router.settings import RouterSettings
 from worker.settings import PoolSettings
@@ -20,7 +21,8 @@ _BOUNDS = ("min_replicas", "max_replicas")
 
 
 def serve_config(config: Config, *, host: str) -> dict[str, Any]:
-    """`host` is where Serve listens. Raises SetupError if the bounds are beyond the GPU budget."""
+    """`host` is where Serve listens. Raises SetupError for pools that could run nowhere."""
+    check_pool_settings(config)
     check_gpu_budget(config)
     pools = [_deployment(name, pool) for name, pool in config.deployed_pools().items()]
     # Routers pass these on to the policy, as a change of its own arguments would restart all.

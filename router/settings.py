@@ -20,6 +20,8 @@ class RouterSettings(Settings, frozen=True):
     max_replicas: PositiveInt | None = None
     host: Annotated[str, msgspec.Meta(min_length=1)] = "127.0.0.1"
     port: Annotated[int, msgspec.Meta(ge=1, le=65535)] = 8000
+    # Routers run only on Ray nodes that this label selector matches.
+    labels: dict[str, str] = msgspec.field(default_factory=dict)
     policy: Policy = "kv"
     split: Split = "auto"
     # A request that would wait longer is refused. None: 1,000 steps, and at least 10 s.

@@ -42,6 +42,13 @@ class UsageModel:
         for name in sorted(pools, key=lambda name: rules.pools[name].role == "decode"):
             usages[name] = self._usage(rules, name, flows[name], backlogs[name])
             heir, share = _passed_on(rules, sizes, name, usages[name].workers, name in stalled)
+            # A prefill pool is offered whole requests only if no decode pool is long enough.
+            if (
+                heir
+                and flows[name].output_tokens
+                and rules.pools[heir].role != rules.pools[name].role
+            ):
+                continue
             if heir is not None:
                 flows[heir] = flows[heir].plus(flows[name], share)
                 usages[heir] = self._usage(rules, heir, flows[heir], backlogs[heir])

@@ -25,12 +25,21 @@ def to_yaml(document: Document) -> str:
 
 
 def merged(base: Document, overrides: Document) -> Document:
-    """Mappings are merged key by key. Anything else, lists too, is replaced."""
+    """Mappings are merged by key, and lists of named entries by name. The rest is replaced."""
     result = dict(base)
     for key, value in overrides.items():
-        both = isinstance(value, dict) and isinstance(base.get(key), dict)
-        result[key] = merged(base[key], value) if both else value
+        if isinstance(value, dict) and isinstance(base.get(key), dict):
+            value = merged(base[key], value)
+        elif _is_named_list(value) and _is_named_list(base.get(key)):
+            value = list({each["name"]: each for each in [*base[key], *value]}.values())
+        result[key] = value
     return result
+
+
+def _is_named_list(value: object) -> bool:
+    return isinstance(value, list) and all(
+        isinstance(each, dict) and isinstance(each.get("name"), str) for each in value
+    )
 
 
 class _Dumper(yaml.SafeDumper):

@@ -13,6 +13,8 @@ from router.tenants.directory import Directory
 
 HUB_TOKEN = "HF_TOKEN"
 CLUSTER_SECRET = "BATON_CLUSTER_SECRET"
+TRACE_HEADERS = "OTEL_EXPORTER_OTLP_HEADERS"
+_OTHER_SECRETS = ("RAY_AUTH_TOKEN", "HUGGING_FACE_HUB_TOKEN", "REDIS_PASSWORD")
 GCS_PORT = 6379
 # Nothing of ours goes through Ray's object store, which would take 30% of memory.
 OBJECT_STORE_BYTES = 256 << 20
@@ -20,7 +22,7 @@ OBJECT_STORE_BYTES = 256 << 20
 
 def node_environment(config: Config) -> dict[str, str]:
     """Holds no secret, as it is written into the rendered file."""
-    for name in (HUB_TOKEN, CLUSTER_SECRET, "RAY_AUTH_TOKEN", *key_variables(config)):
+    for name in (HUB_TOKEN, CLUSTER_SECRET, TRACE_HEADERS, *_OTHER_SECRETS, *key_variables(config)):
         if name in config.deploy.env:
             raise SetupError(
                 f"deploy.env.{name} is a secret, and would be written into the file: "

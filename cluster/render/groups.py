@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from cluster.autoscaling.budget import worker_gpus
 from cluster.config import Config
+from cluster.pool_checks import check_pool_settings
 from cluster.render.settings import NodeSettings
 from protocol.errors import SetupError
 from worker.settings import PoolSettings
@@ -72,6 +73,7 @@ class NodeGroup:
 
 def pin_pools(config: Config) -> Config:
     """Ties each pool to its group. Its GPUs are settled too: the head, which has none, cannot."""
+    check_pool_settings(config)
     for name in config.deploy.pools:
         if name not in config.pools:
             known = ", ".join(config.pools)
@@ -93,6 +95,13 @@ def pin_pools(config: Config) -> Config:
     return replace(config, pools=pools)
 
 
+def keep_routers_off_pools(pinned: Config) -> Config:
+    """There one would keep an idle GPU node from being given up, or be lost with a spot node."""
+    groups = ",".join(group.name for group in node_groups(pinned))
+    labels = pinned.router.labels or {POOL_LABEL: f"!in({groups})"}
+    return replace(pinned, router=replace(pinned.router, labels=labels))
+
+
 def node_groups(pinned: Config) -> list[NodeGroup]:
     return [
         NodeGroup(name, pool, pinned.deploy.pools.get(name, NodeSettings()))
@@ -104,6 +113,8 @@ def _worker_gpus(config: Config, name: str, pool: PoolSettings) -> float:
     """On nodes that are said to have none, a pool that can do without takes none."""
     has_none = config.deploy.pools.get(name, NodeSettings()).gpus == 0
     needs_some = (pool.engine or config.engine) == "trtllm" or pool.trtllm_only_keys()
+    if needs_some and pool.gpus_per_worker == 0:
+        raise SetupError(f"pools.{name}: engine trtllm needs a GPU, and gpus_per_worker is 0")
     if has_none and not (needs_some or pool.accelerator or pool.gpus_per_worker):
         return 0
     return worker_gpus(config, pool)

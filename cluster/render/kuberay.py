@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from cluster.config import Config
 from cluster.render.document import Document, Rendered, to_yaml
 from cluster.render.environment import OBJECT_STORE_BYTES, key_variables, on_every_interface
-from cluster.render.groups import NodeGroup, node_groups, pin_pools
+from cluster.render.groups import NodeGroup, keep_routers_off_pools, node_groups, pin_pools
 from cluster.render.origin import Origin
 from cluster.render.paths import is_within, move_paths
 from cluster.render.pods import (
@@ -38,6 +38,9 @@ def render_kuberay(config: Config, origin: Origin) -> Rendered:
     if not deploy.image:
         raise SetupError("set deploy.image to an image built from deploy/Dockerfile")
     config = _with_pod_paths(pin_pools(on_every_interface(config)))
+    # With Redis, routers beside the workers are what outlasts the head.
+    if not deploy.kubernetes.redis_address:
+        config = keep_routers_off_pools(config)
     groups, size_bytes = node_groups(config), origin.weight_bytes(config)
     for group in groups:
         check_weights_fit(config, group, group.pool.accelerator, size_bytes)

@@ -1,5 +1,6 @@
 """The shell commands with which `ray up` sets a node up and starts it."""
 
+import json
 import shlex
 
 import msgspec
@@ -135,6 +136,9 @@ def _host_flags(host: str, groups: list[NodeGroup]) -> list[str]:
         if host in group.node.hosts:
             labels = ",".join(f"{key}={value}" for key, value in group.pool.labels.items())
             flags.append(f"--labels={labels}")
+            # Ray's own name for a card may be less exact: A100 for A100-80G.
+            if resources := group.resources(gpus=0):
+                flags.append(f"--resources={shlex.quote(json.dumps(resources))}")
             if group.node.gpus is not None:
                 flags.append(f"--num-gpus={group.node.gpus}")
     return flags

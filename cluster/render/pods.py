@@ -8,6 +8,7 @@ from cluster.render.environment import (
     CLUSTER_SECRET,
     GCS_PORT,
     HUB_TOKEN,
+    TRACE_HEADERS,
     key_variables,
     node_environment,
 )
@@ -112,7 +113,8 @@ def _container(config: Config, name: str, cpus: int, memory_gib: int, gpus: int)
     if not gpus:
         # NVIDIA's images otherwise see every GPU of the node.
         plain["NVIDIA_VISIBLE_DEVICES"] = "void"
-    optional = {HUB_TOKEN: True, CLUSTER_SECRET: True} | dict.fromkeys(key_variables(config), False)
+    optional = dict.fromkeys((HUB_TOKEN, CLUSTER_SECRET, TRACE_HEADERS), True)
+    optional |= dict.fromkeys(key_variables(config), False)
     requests: Document = {"cpu": cpus, "memory": f"{memory_gib}Gi"} | ({_GPU: gpus} if gpus else {})
     return {
         "name": name,
@@ -160,7 +162,7 @@ def _pod(config: Config, node: NodeSettings, container: Document, placement: Doc
     spec = {"containers": [container | {"volumeMounts": mounts}], "volumes": [*volumes.values()]}
     selector = {"nodeSelector": node.node_selector} if node.node_selector else {}
     overrides = dict(node.overrides)
-    # A list would be replaced whole, and nobody wants to write Ray's container out again.
+    # An entry of a list is replaced whole, and nobody wants to write Ray's container out again.
     changes = overrides.pop("container", None) or {}
     if not isinstance(changes, dict):
         raise SetupError("overrides.container must be a mapping of a container's fields")

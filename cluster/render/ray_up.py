@@ -9,7 +9,7 @@ from cluster.config import Config
 from cluster.render import providers
 from cluster.render.document import Document, Rendered
 from cluster.render.environment import key_variables, on_every_interface
-from cluster.render.groups import NodeGroup, node_groups, pin_pools
+from cluster.render.groups import NodeGroup, keep_routers_off_pools, node_groups, pin_pools
 from cluster.render.instances import pool_instance
 from cluster.render.node_commands import DEPLOY_COMMAND, node_commands
 from cluster.render.origin import Origin
@@ -36,6 +36,8 @@ def render_ray_up(config: Config, origin: Origin) -> Rendered:
         raise SetupError("set deploy.provider to aws or gcp, or list hosts in deploy.head.hosts")
     deploy = replace(config.deploy, provider=provider)
     config = pin_pools(on_every_interface(replace(config, deploy=deploy)))
+    if provider != "hosts":
+        config = keep_routers_off_pools(config)
     check_gpu_budget(config)
     key_variables(config)
     _check_engines(config)

@@ -80,6 +80,8 @@ def pack(config: Config, origin: Origin) -> tuple[Shipment, Config]:
 
 
 def local_file(key: str, path: str, hint: str = "") -> Path:
+    if "\0" in path:
+        raise SetupError(f"{key}: a path cannot hold a NUL character")
     # os.path's, as it leaves an unknown ~user as it is. rsync would copy a link as a link.
     source = Path(os.path.expanduser(path)).resolve()  # noqa: PTH111
     if not os.path.exists(source):  # noqa: PTH110 (pathlib's raises on a name that is too long)

@@ -146,6 +146,12 @@ spec:
                   name: baton-secrets
                   key: BATON_CLUSTER_SECRET
                   optional: true
+            - name: OTEL_EXPORTER_OTLP_HEADERS
+              valueFrom:
+                secretKeyRef:
+                  name: baton-secrets
+                  key: OTEL_EXPORTER_OTLP_HEADERS
+                  optional: true
             - name: OPS_KEY
               valueFrom:
                 secretKeyRef:
@@ -262,6 +268,12 @@ spec:
                 secretKeyRef:
                   name: baton-secrets
                   key: BATON_CLUSTER_SECRET
+                  optional: true
+            - name: OTEL_EXPORTER_OTLP_HEADERS
+              valueFrom:
+                secretKeyRef:
+                  name: baton-secrets
+                  key: OTEL_EXPORTER_OTLP_HEADERS
                   optional: true
             - name: OPS_KEY
               valueFrom:
@@ -389,6 +401,12 @@ spec:
                 secretKeyRef:
                   name: baton-secrets
                   key: BATON_CLUSTER_SECRET
+                  optional: true
+            - name: OTEL_EXPORTER_OTLP_HEADERS
+              valueFrom:
+                secretKeyRef:
+                  name: baton-secrets
+                  key: OTEL_EXPORTER_OTLP_HEADERS
                   optional: true
             - name: OPS_KEY
               valueFrom:

@@ -91,11 +91,20 @@ groups:
             {{ $labels.pool }}
 
       - alert: BatonPoolDegraded
-        expr: max by (job, pool) (baton_pool_degraded) > 0
+        expr: >-
+          max by (job, pool) (baton_pool_ready_replicas) < max by (job, pool) (baton_pool_min_replicas)
         for: 5m
         labels: {severity: critical}
         annotations:
           summary: "Pool {{ $labels.pool }} lacks replicas; `baton status` says why"
+
+      # Longer than a cloud takes to boot a node and pull an image.
+      - alert: BatonReplicasNotComing
+        expr: max by (job, pool) (baton_pool_degraded) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Pool {{ $labels.pool }} cannot grow or upgrade; `baton status` says why"
 
       - alert: BatonWorkerUnresponsive
         expr: max by (job, pool, worker) (baton_worker_unresponsive) > 0

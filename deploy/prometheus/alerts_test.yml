@@ -115,9 +115,13 @@ tests:
       - {series: 'baton_worker_transfer_slow{pool="p", worker="a", transport="nixl", router="1"}', values: 1+0x9}
       - {series: 'baton_worker_transfer_slow{pool="p", worker="a", transport="nixl", router="2"}', values: 1+0x9}
       - {series: 'baton_worker_transfer_slow{pool="p", worker="a", transport="grpc", router="1"}', values: 0+0x9}
-      - {series: 'baton_pool_degraded{pool="short", router="1"}', values: 1+0x9}
-      - {series: 'baton_pool_degraded{pool="short", router="2"}', values: 1+0x9}
-      - {series: 'baton_pool_degraded{pool="restarting", router="1"}', values: 0+0x5 1+0x3}
+      - {series: 'baton_pool_ready_replicas{pool="short", router="1"}', values: 1+0x9}
+      - {series: 'baton_pool_ready_replicas{pool="short", router="2"}', values: 1+0x9}
+      - {series: 'baton_pool_min_replicas{pool="short", router="1"}', values: 2+0x9}
+      - {series: 'baton_pool_ready_replicas{pool="restarting", router="1"}', values: 2+0x5 1+0x3}
+      - {series: 'baton_pool_min_replicas{pool="restarting", router="1"}', values: 2+0x9}
+      - {series: 'baton_pool_degraded{pool="stuck", router="1"}', values: 1+0x20}
+      - {series: 'baton_pool_degraded{pool="booting", router="1"}', values: 0+0x9 1+0x10}
       - {series: 'baton_worker_unresponsive{pool="p", worker="a", router="1"}', values: 1+0x9}
       - {series: 'baton_worker_unresponsive{pool="p", worker="a", router="2"}', values: 1+0x9}
       - {series: 'baton_worker_unresponsive{pool="p", worker="b", router="1"}', values: 0+0x8 1}
@@ -132,6 +136,11 @@ tests:
         exp_alerts:
           - exp_labels: {pool: short, severity: critical}
             exp_annotations: {summary: "Pool short lacks replicas; `baton status` says why"}
+      - alertname: BatonReplicasNotComing
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {pool: stuck, severity: warning}
+            exp_annotations: {summary: "Pool stuck cannot grow or upgrade; `baton status` says why"}
       - alertname: BatonWorkerUnresponsive
         eval_time: 9m
         exp_alerts:

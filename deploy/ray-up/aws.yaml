@@ -121,6 +121,8 @@ head_setup_commands:
   max_context_tokens: 16384
   router:
     host: '0.0.0.0'
+    labels:
+      baton/pool: '!in(prefill,decode)'
   tenants:
   - name: ops
     api_key_env: OPS_KEY

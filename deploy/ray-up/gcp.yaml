@@ -120,6 +120,8 @@ head_setup_commands:
   max_context_tokens: 16384
   router:
     host: '0.0.0.0'
+    labels:
+      baton/pool: '!in(prefill,decode)'
   pools:
     prefill:
       role: prefill

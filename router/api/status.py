@@ -72,6 +72,7 @@ def _describe(worker: WorkerView) -> Json:
         "pool": hello.pool,
         "role": hello.role,
         "engine": hello.layout.engine,
+        "revision": hello.layout.revision or None,
         "state": worker.state,
         "node": hello.node,
         "pid": hello.pid,

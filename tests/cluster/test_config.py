@@ -103,3 +103,11 @@ def test_a_count_flag_needs_one_pool_of_its_role():
     config = parse_config({"pools": {"a": {"role": "decode"}, "b": {"role": "decode"}}})
     with pytest.raises(SetupError, match="cannot tell which pool"):
         override(config, {}, {}, {"decode": 2})
+
+
+def test_an_anchor_may_be_used_again_but_not_inside_itself(tmp_path):
+    (path := tmp_path / "baton.yaml").write_text("pools: {prefill: &p {labels: {}}, decode: *p}")
+    assert len(read_config(path).pools) == 2
+    path.write_text("deploy:\n  head: {overrides: &a {b: *a}}")
+    with pytest.raises(SetupError, match="line 2: an anchor refers to itself"):
+        read_config(path)

@@ -10,7 +10,7 @@ from ray.exceptions import RpcError
 from cluster.autoscaling.controller import Controller
 from cluster.autoscaling.rules import PoolShape, Rules, Size
 from cluster.board import RayBoard
-from router.control_plane import Scaling
+from router.control_plane import PoolTarget, Scaling
 from router.liaison import Briefing, Liaison, RouterEntry
 from router.serve_messages import problem_in
 from tests.cluster.autoscaling.test_scaler import report
@@ -78,15 +78,13 @@ async def test_a_router_finds_workers_names_what_is_missing_and_outlasts_the_sto
 ):
     Controller(board).step(0, SIZES | {"prefill": Size(3, 3, 3, 1)})
     briefing = Briefing(RULES.kinds(), "auto", Scaling(), RULES.notice)
-    briefing.fixed.targets.update(
-        msgspec.json.decode(board.notice("scaling"), type=Scaling).targets
-    )
     liaison = Liaison(board, briefing, lambda: {"prefill": UNSCHEDULED})
     async with Stack(worker_spec(word_model, "decode")) as stack:
         stack.workers.append(worker := await start_worker(worker_spec(word_model, "prefill")))
         board.post("workers", "new", worker.address.encode())
         await liaison.start({"id": "r"}, stack.router.dispatcher, stack.router.connections)
         assert worker.worker_id in stack.router.dispatcher.workers
+        await eventually(lambda: "prefill" in liaison.scaling().targets)
         await eventually(lambda: liaison.scaling().targets["prefill"].problem)
         await eventually(lambda: board.entries("routers"))
         store.is_down = True
@@ -99,6 +97,18 @@ async def test_a_router_finds_workers_names_what_is_missing_and_outlasts_the_sto
         store.is_down = False
         await liaison.close()
     assert board.entries("routers") == []
+
+
+async def test_an_upgrade_whose_new_workers_cannot_come_is_named(board, word_model, monkeypatch):
+    monkeypatch.setattr("router.liaison._FULL_STATUS_INTERVAL_S", 0)
+    fixed = Scaling({"decode": PoolTarget(1, 1, 1)})
+    briefing = Briefing(RULES.kinds(), "auto", fixed, RULES.notice)
+    liaison = Liaison(board, briefing, lambda: {"decode": UNSCHEDULED})
+    async with Stack(worker_spec(word_model, "decode")) as stack:
+        board.post("workers", "old", stack.workers[0].address.encode())
+        await liaison.start({"id": "r"}, stack.router.dispatcher, stack.router.connections)
+        await eventually(lambda: liaison.scaling().targets["decode"].problem)
+        await liaison.close()
 
 
 def test_replicas_that_are_only_loading_are_no_problem():

@@ -136,6 +136,15 @@ def test_prefill_goes_to_zero_and_comes_back(split, with_a_trickle):
     assert bench.run(60, report(prefill=0.5)) == (1, 1)
 
 
+def test_a_trickle_that_is_too_long_for_decode_wakes_prefill():
+    bench, demand = Bench(least_prefill=0), report()
+    bench.run(300, demand)
+    assert bench.sizes["prefill"].target == 0
+    whole_requests = Flow(prompt_tokens=500, output_tokens=1)
+    demand.pools["prefill"] = PoolDemand(whole_requests, capacity=CAPACITY)
+    assert bench.run(60, demand) == (1, 1)
+
+
 def test_the_budget_goes_to_the_bottleneck_and_does_not_swing():
     bench, rng = Bench(max_gpus=6), random.Random(0)
     assert bench.run(60, report(prefill=8, decode=0.5)) == (5, 1)

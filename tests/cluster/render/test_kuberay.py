@@ -129,3 +129,34 @@ def test_overrides_reach_the_pod_and_its_container():
 def test_what_could_not_run_is_refused(config, message):
     with pytest.raises(SetupError, match=message):
         kubernetes_objects(config)
+
+
+def test_an_override_adds_to_a_containers_environment():
+    overrides = {"container": {"env": [{"name": "A", "value": "b"}]}}
+    service, _ = kubernetes_objects({"deploy": {"head": {"overrides": overrides}}})
+    names = {each["name"] for each in pods_of(service)[0]["spec"]["containers"][0]["env"]}
+    assert names > {"A", "HF_TOKEN", "RAY_SERVE_ENABLE_HA_PROXY"}
+
+
+def test_routers_stay_on_the_head_unless_they_are_to_outlast_it():
+    with_redis = {"deploy": {"kubernetes": {"redis_address": "redis:6379"}}}
+    labels = [
+        application_of(kubernetes_objects(each)[0]).router.labels for each in ({}, with_redis)
+    ]
+    assert labels == [{"baton/pool": "!in(prefill,decode)"}, {}]
+
+
+@pytest.mark.parametrize(
+    ("pool", "cause"),
+    [
+        ({"engine": "builtin", "tensor_parallel": 2}, "needs engine: trtllm"),
+        ({"engine": "trtllm", "gpus_per_worker": 0}, "needs a GPU"),
+        ({"gpus_per_worker": 1.5}, "must be whole"),
+        ({"gpus_per_worker": float("inf")}, "gpus_per_worker"),
+        ({"gpus_per_worker": 1e-320}, "at least 0.001"),
+        ({"step_tokens": 8, "max_sequences": 9}, "each needs a token"),
+    ],
+)
+def test_a_pool_that_could_never_start_is_refused_before_nodes_are_paid_for(pool, cause):
+    with pytest.raises(SetupError, match=cause):
+        kubernetes_objects({"pools": {"decode": pool}})

@@ -101,6 +101,7 @@ def test_a_pending_replica_brings_a_node_of_its_pools_type(tmp_path, word_model)
         config["pools"]["decode"]["min_replicas"] = decode_workers
         (folder / "baton.yaml").write_text(yaml.safe_dump(config))
         serve_config = yaml.safe_load(run(f"{shlex.join(BATON)} render serve -c baton.yaml"))
+        assert serve_config["applications"][0]["args"]["router"]["labels"]
         # The fake nodes share one machine's ports.
         serve_config["proxy_location"] = "HeadOnly"
         (folder / "serve.yaml").write_text(yaml.safe_dump(serve_config))
