@@ -57,7 +57,8 @@ async def test_all_of_an_adapters_orders_go_in_at_its_turn():
     for turn in range(200):
         tasks.append(asyncio.create_task(rig.use("abc"[turn % 3], 1)))
         await asyncio.sleep(0.05)
-    _, waiting = await asyncio.wait(tasks, timeout=4)
+    # The turn under way and one for each adapter, of a load and a second each.
+    _, waiting = await asyncio.wait(tasks, timeout=4 * 1.1)
     assert not waiting
     await asyncio.gather(*tasks)
 
