@@ -71,7 +71,7 @@ def test_the_pool_that_is_short_grows_and_shrinks_again(cluster, name, load):
 
 def test_requests_are_served_while_the_controller_restarts(cluster):
     before = ids(cluster, "workers"), ids(cluster, "routers"), decisions(cluster)
-    (controller,) = [each for each in cluster.processes() if "ServeContr" in each.name()]
+    (controller,) = cluster.processes("ServeContr")
     with traffic(cluster) as replies:
         controller.send_signal(signal.SIGSTOP)
         wait_until(lambda: len(replies) > 10)

@@ -18,7 +18,7 @@ HARD_STOP_S = 120
 
 @pytest.fixture
 async def undisturbed(word_model):
-    async with Stack(worker_spec(word_model, "decode")) as stack:
+    async with Stack(worker_spec(word_model, "decode", block_tokens=32)) as stack:
         return await stack.complete("a", TOKENS)
 
 

@@ -67,7 +67,7 @@ def test_every_socket_is_on_loopback(cluster):
 
 
 def test_ray_asks_for_a_token(cluster):
-    (raylet,) = [each for each in cluster.processes() if each.name() == "raylet"]
+    (raylet,) = cluster.processes("raylet")
     assert raylet.environ()["RAY_AUTH_MODE"] == "token"
 
 

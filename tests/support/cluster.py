@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import urllib.request
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import openai
@@ -62,8 +62,12 @@ class Cluster:
         held = ("active_requests", "used_blocks", "leases")
         wait_until(lambda: not any(worker[key] for worker in self.workers() for key in held))
 
-    def processes(self):
-        return psutil.Process(self.process.pid).children(recursive=True)
+    def processes(self, part_of_name=""):
+        found = []
+        for each in psutil.Process(self.process.pid).children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                found += [each] if part_of_name in each.name() else []
+        return found
 
     def wait_until_ready(self):
         def is_ready():

@@ -22,7 +22,7 @@ def run_redeployable(folder, config):
         "RAY_USAGE_STATS_ENABLED": "0",
     }
     with run_cluster(folder, config, env=env) as cluster:
-        (raylet,) = [each for each in cluster.processes() if each.name() == "raylet"]
+        (raylet,) = cluster.processes("raylet")
         (flag,) = [each for each in raylet.cmdline() if each.startswith("--gcs-address=")][:1]
         flags = ["--port", str(cluster.port), "--address", flag.partition("=")[2]]
 
