@@ -86,6 +86,8 @@ class NixlTransport:
         if memory.gpu_index is not None:
             _prepare_for_gpu(memory.gpu_index)
         os.environ.setdefault("NIXL_LOG_LEVEL", "WARN")
+        # Over a cut link, a read would hold its blocks for the kernel's 15 minutes of retries.
+        os.environ.setdefault("UCX_TCP_USER_TIMEOUT", "30s")
         # The bindings, because the Python wrapper has no way to set the progress delay.
         from nixl import _bindings as nixl
 

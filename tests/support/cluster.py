@@ -60,7 +60,10 @@ class Cluster:
 
     def wait_until_idle(self):
         held = ("active_requests", "used_blocks", "leases")
-        wait_until(lambda: not any(worker[key] for worker in self.workers() for key in held))
+        try:
+            wait_until(lambda: not any(worker[key] for worker in self.workers() for key in held))
+        except AssertionError:
+            raise AssertionError(f"something is still held: {self.workers()}") from None
 
     def processes(self, part_of_name=""):
         found = []
