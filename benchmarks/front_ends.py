@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import tempfile
 import time
@@ -41,6 +42,13 @@ class FrontEnd:
     balancer_pids: list[int] = field(default_factory=list)
     # Leads to it without them.
     own_port: int | None = None
+    is_dynamo: bool = False
+
+    def tokens_from_cache(self) -> float:
+        """Dynamo has a cache of tokenisation too, which ends only at special tokens."""
+        with urllib.request.urlopen(f"http://127.0.0.1:{self.port}/metrics") as response:
+            found = re.search(rb"tokenizer_cache_cached_tokens_total{.*} (\S+)", response.read())
+        return float(found[1]) if found else 0
 
 
 def cpu_s(*pids: int) -> float:
@@ -111,7 +119,7 @@ def dynamo(python: Path, model: Path, step_ms: float) -> Iterator[FrontEnd]:
             return False
 
         wait_until(is_ready, _START_DEADLINE_S)
-        yield FrontEnd(port, front_end.pid)
+        yield FrontEnd(port, front_end.pid, is_dynamo=True)
 
 
 def dynamo_version(python: Path) -> str:

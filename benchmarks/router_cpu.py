@@ -49,6 +49,7 @@ def run_round(front_end: FrontEnd, load: Round, port: int | None = None) -> dict
     port = port or front_end.port
     uvloop.run(ask_all(port, [chat_request(MODEL, each, 1) for each in load.earlier], 1, 0))
     requests = [chat_request(MODEL, each, load.reply_tokens) for each in load.conversations]
+    cached_tokens = front_end.tokens_from_cache() if front_end.is_dynamo else 0
     own_s, balancer_s = cpu_s(front_end.pid), cpu_s(*front_end.balancer_pids)
     answers = uvloop.run(ask_all(port, requests, load.at_once, load.gap_s))
     own_s, balancer_s = cpu_s(front_end.pid) - own_s, cpu_s(*front_end.balancer_pids) - balancer_s
@@ -63,7 +64,11 @@ def run_round(front_end: FrontEnd, load: Round, port: int | None = None) -> dict
         figures["step_ms"] = 1e3 * streaming_s / (load.reply_tokens - 1)
         figures["tokens_per_event"] = len(requests) * load.reply_tokens / events
     figures["cpu_us"] = 1e6 * own_s / count
-    figures["cpu_with_haproxy_us"] = 1e6 * (own_s + balancer_s) / count
+    if front_end.is_dynamo:
+        cached_tokens = front_end.tokens_from_cache() - cached_tokens
+        figures["tokens_from_its_cache"] = cached_tokens / len(requests)
+    else:
+        figures["cpu_with_haproxy_us"] = 1e6 * (own_s + balancer_s) / count
     return figures
 
 
@@ -84,7 +89,6 @@ def compare(
         name: {key: round(median(each[key] for each in side), 3) for key in side[0]}
         for name, side in (("baton", ours), ("dynamo", theirs))
     }
-    del figures["dynamo"]["cpu_with_haproxy_us"]
     ratios = {"cpu": ("cpu_us",) * 2, "cpu_with_haproxy": ("cpu_with_haproxy_us", "cpu_us")}
     if load.gap_s:
         ratios["first_token"] = ("first_token_ms",) * 2
