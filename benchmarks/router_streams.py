@@ -27,7 +27,8 @@ from worker.engines.sim.words import word_tokens
 # While streams open, their tokens are to take little of the routers' time.
 _OPENING_STEP_S = 0.8
 _FIRST_TOKENS_PER_S = 20_000
-_SEEKING_ROUNDS = 4
+# For each round of seeking, the most that is offered over what was carried.
+_MOST_RISES = (3, 3, 2, 1.25)
 _SEEKING_S = 0.6
 _OFFERED_SHARE = 1.1
 _KV_TOKENS = 1 << 19
@@ -106,11 +107,13 @@ def measure(model: Path, router_count: int, sizes: argparse.Namespace) -> Figure
             client.hear()
         opening_s = time.monotonic() - began_s
         step_s.value = sizes.streams / (_FIRST_TOKENS_PER_S * router_count)
+        time.sleep(_OPENING_STEP_S)
         meter = Meter(clients, routers, workers)
-        for _ in range(_SEEKING_ROUNDS):
+        for most_rise in _MOST_RISES:
             seen = meter.read_after(max(_SEEKING_S, step_s.value))
             if seen["events_per_s"] and (busy := seen["busiest_loop"]["routers"]):
-                step_s.value = sizes.streams / (_OFFERED_SHARE * seen["events_per_s"] / busy)
+                rise = min(most_rise, _OFFERED_SHARE / busy)
+                step_s.value = sizes.streams / (rise * seen["events_per_s"])
         figures = meter.read_after(sizes.seconds)
         memory_bytes = max(psutil.Process(each.pid).memory_info().rss for each in routers)
         for client in clients:
@@ -118,6 +121,7 @@ def measure(model: Path, router_count: int, sizes: argparse.Namespace) -> Figure
         sample = [each for client in clients for each in client.hear()]
     return figures | {
         "step_ms": round(1e3 * step_s.value, 1),
+        "offered_tokens_per_s": round(sizes.streams / step_s.value),
         "opening_s": round(opening_s, 1),
         "router_memory_mib": memory_bytes >> 20,
         "streams_checked": len(sample),

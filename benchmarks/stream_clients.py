@@ -35,7 +35,7 @@ class _Stream(asyncio.Protocol):
         self.kept: list[bytes] | None = [] if keeps_text else None
         self.events = self.spaces = self.counted_events = 0
         self.is_broken = False
-        self.begun: asyncio.Future[bytes] | None = asyncio.get_running_loop().create_future()
+        self.begun: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
 
     def connection_made(self, transport: asyncio.Transport) -> None:
         options = {"max_tokens": MAX_TOKENS, "temperature": 0, "stream": True, "ignore_eos": True}
@@ -51,9 +51,8 @@ class _Stream(asyncio.Protocol):
             self.is_broken = True
         if self.kept is not None:
             self.kept.append(data)
-        if self.begun is not None:
+        if not self.begun.done():
             self.begun.set_result(data)
-            self.begun = None
 
     def connection_lost(self, _error: Exception | None) -> None:
         self.is_broken = True
@@ -69,12 +68,12 @@ async def serve_clients(pipe: Connection, ports: list[int], count: int, seed: in
         _Stream(rng.choices(range(30, VOCAB_SIZE), k=_PROMPT_TOKENS), at % _KEPT_ONE_IN == 0)
         for at in range(count)
     ]
-    beginnings, opening = [each.begun for each in streams], asyncio.Semaphore(_OPENING_AT_ONCE)
+    opening = asyncio.Semaphore(_OPENING_AT_ONCE)
 
     async def open_stream(at: int) -> None:
         async with opening:
             await loop.create_connection(lambda: streams[at], "127.0.0.1", ports[at % len(ports)])
-        assert (beginning := await beginnings[at]).startswith(b"HTTP/1.1 200"), beginning
+        assert (beginning := await streams[at].begun).startswith(b"HTTP/1.1 200"), beginning
 
     await asyncio.gather(*map(open_stream, range(count)))
     gc.freeze()
