@@ -4,8 +4,9 @@ ARG TRTLLM_VERSION=1.2.1
 FROM nvcr.io/nvidia/tensorrt-llm/release:${TRTLLM_VERSION}
 
 # Under `ray up`, the head sets up new nodes from inside this container.
+# Ray 2.55 runs haproxy and socat from the PATH.
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends openssh-client rsync \
+    && apt-get install -y --no-install-recommends haproxy openssh-client rsync socat \
     && rm -rf /var/lib/apt/lists/*
 
 WORKDIR /opt/baton

@@ -6,6 +6,8 @@ from typing import Any
 
 from ray import serve
 from ray.util import get_node_ip_address
+from starlette.applications import Starlette
+from starlette.routing import Router
 
 from protocol.board import Board
 from protocol.logs import log_to_stderr
@@ -18,7 +20,10 @@ from router.settings import RouterSpec
 _apps: list[Any] = []
 
 
-def _keep_app(app: Any) -> None:
+def _keep_app(routes: Router) -> None:
+    # Ray 2.55 adds exception handlers, which only a whole application takes.
+    app = Starlette()
+    app.router = routes
     _apps.append(app)
 
 
