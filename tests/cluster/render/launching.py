@@ -41,7 +41,7 @@ def run_on_node(command, home, **env):
 def write_node_files(document, home):
     """Runs the head's commands that install nothing. Returns the folder that they fill."""
     for command in document["setup_commands"] + document["head_setup_commands"]:
-        if command.startswith(("mkdir ", "cat > ")):
+        if command.startswith(("mkdir ", "cat > ", "chmod ")):
             run_on_node(command, home)
     return home / "baton-node"
 

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+from contextlib import suppress
 
 import pytest
 import yaml
@@ -147,4 +148,6 @@ def test_two_commands_start_a_cluster_whose_kv_crosses_hosts(tmp_path, word_mode
             assert all(map(ray_processes, hosts))
             operate(operator, "ray down -y cluster.yaml")
             # Ray stops only the head. The others give up on it after a minute.
-            wait_until(lambda: not any(map(ray_processes, hosts)), 150)
+            with suppress(AssertionError):
+                wait_until(lambda: not any(map(ray_processes, hosts)), 150)
+            assert [ray_processes(each) for each in hosts] == [[], [], []]
