@@ -87,7 +87,10 @@ def dynamo(python: Path, model: Path, step_ms: float) -> Iterator[FrontEnd]:
 
         def start(module: str, *flags: object) -> subprocess.Popen[bytes]:
             command = [str(python), "-m", f"dynamo.{module}", *map(str, flags)]
-            process = subprocess.Popen(command, cwd=folder, env=environment, stdout=log, stderr=log)
+            # Not in the client's session, as Baton is not: Linux shares the CPU out by session.
+            process = subprocess.Popen(
+                command, cwd=folder, env=environment, stdout=log, stderr=log, start_new_session=True
+            )
             stack.callback(process.wait)
             stack.callback(process.kill)
             return process

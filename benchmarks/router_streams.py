@@ -30,7 +30,10 @@ _FIRST_TOKENS_PER_S = 20_000
 # For each round of seeking, the most that is offered over what was carried.
 _MOST_RISES = (3, 3, 2, 1.25)
 _SEEKING_S = 0.6
-_OFFERED_SHARE = 1.1
+_OFFERED_SHARE = 1.15
+# If more of what is offered is carried, the limit has not been found.
+_CARRIED_SHARE = 0.96
+_MOST_MEASUREMENTS = 3
 _KV_TOKENS = 1 << 19
 _SPARE_FILES = 1000
 
@@ -85,6 +88,27 @@ def shares(total: int, count: int) -> list[int]:
     return [len(range(at, total, count)) for at in range(count)]
 
 
+def saturate(meter: Meter, streams: int, measured_s: float) -> Figures:
+    best_per_s = 1
+
+    def offer_more(seen: Figures, most_rise: float) -> None:
+        nonlocal best_per_s
+        best_per_s = max(best_per_s, seen["events_per_s"])
+        rise = min(most_rise, _OFFERED_SHARE / max(seen["busiest_loop"]["routers"], 0.01))
+        step_s.value = min(_OPENING_STEP_S, streams / (rise * best_per_s))
+
+    for most_rise in _MOST_RISES:
+        offer_more(meter.read_after(max(_SEEKING_S, step_s.value)), most_rise)
+    for _ in range(_MOST_MEASUREMENTS):
+        seen, offered_per_s = meter.read_after(measured_s), streams / step_s.value
+        is_saturated = seen["events_per_s"] < _CARRIED_SHARE * offered_per_s
+        seen |= {"offered_tokens_per_s": round(offered_per_s), "is_saturated": is_saturated}
+        if is_saturated:
+            break
+        offer_more(seen, _MOST_RISES[-2])
+    return seen
+
+
 def measure(model: Path, router_count: int, sizes: argparse.Namespace) -> Figures:
     with ExitStack() as stack:
 
@@ -108,20 +132,12 @@ def measure(model: Path, router_count: int, sizes: argparse.Namespace) -> Figure
         opening_s = time.monotonic() - began_s
         step_s.value = sizes.streams / (_FIRST_TOKENS_PER_S * router_count)
         time.sleep(_OPENING_STEP_S)
-        meter = Meter(clients, routers, workers)
-        for most_rise in _MOST_RISES:
-            seen = meter.read_after(max(_SEEKING_S, step_s.value))
-            if seen["events_per_s"] and (busy := seen["busiest_loop"]["routers"]):
-                rise = min(most_rise, _OFFERED_SHARE / busy)
-                step_s.value = sizes.streams / (rise * seen["events_per_s"])
-        figures = meter.read_after(sizes.seconds)
+        figures = saturate(Meter(clients, routers, workers), sizes.streams, sizes.seconds)
         memory_bytes = max(psutil.Process(each.pid).memory_info().rss for each in routers)
         for client in clients:
             client.tell("texts")
         sample = [each for client in clients for each in client.hear()]
     return figures | {
-        "step_ms": round(1e3 * step_s.value, 1),
-        "offered_tokens_per_s": round(sizes.streams / step_s.value),
         "opening_s": round(opening_s, 1),
         "router_memory_mib": memory_bytes >> 20,
         "streams_checked": len(sample),
