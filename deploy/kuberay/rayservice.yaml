@@ -108,6 +108,8 @@ spec:
               value: '1'
             - name: RAY_SERVE_ENABLE_HA_PROXY
               value: '1'
+            - name: RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S
+              value: '60'
             - name: RAY_SERVE_HAPROXY_MAXCONN
               value: '21778'
             - name: RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S
@@ -233,6 +235,8 @@ spec:
               value: '1'
             - name: RAY_SERVE_ENABLE_HA_PROXY
               value: '1'
+            - name: RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S
+              value: '60'
             - name: RAY_SERVE_HAPROXY_MAXCONN
               value: '21778'
             - name: RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S
@@ -366,6 +370,8 @@ spec:
               value: '1'
             - name: RAY_SERVE_ENABLE_HA_PROXY
               value: '1'
+            - name: RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S
+              value: '60'
             - name: RAY_SERVE_HAPROXY_MAXCONN
               value: '21778'
             - name: RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S
