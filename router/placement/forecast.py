@@ -32,6 +32,8 @@ _RESERVE = 1 / 16
 # Predictions are rough, so they must meet an objective with this much to spare.
 _FIRST_TOKEN_MARGIN = 0.8
 _TOKEN_MARGIN = 0.95
+# One pause that takes more of the streams' objective leaves none for the streams that will join.
+_MOST_PAUSE_SHARE = 0.25
 # Less than this is not worth another call to a peer.
 _LEAST_FETCH_TOKENS = 128
 # Waiting for a peer to compute a prefix is never much sooner than computing it, but spares a GPU.
@@ -113,6 +115,8 @@ class Forecast:
         streams = max(worker.requests, worker.pause_share * self._mean_reply_tokens)
         delayed_s = prefill.compute_s * (streams + _COMING_STREAMS)
         stream_s = delayed_s + self._streaming_s(worker, _queue_s(worker))
+        pause_ms = 1e3 * prefill.compute_s / self._mean_reply_tokens if worker.requests else 0
+        spoils_streams = pause_ms > _MOST_PAUSE_SHARE * (self._slo.tpot_ms or math.inf)
         return Route(
             prefill=None,
             decode=prefill.stop,
@@ -121,6 +125,7 @@ class Forecast:
             room_wait_s=self._room_wait_s(prefill.stop),
             is_late=prefill.is_late or self._is_slow(worker, prefill.compute_s),
             cost_s=prefill.cost_s + self._stream_price(worker) * stream_s,
+            spoils_streams=spoils_streams,
         )
 
     def remote(self, prefill: Prefill, worker: WorkerView, prefix: Prefix) -> Route:

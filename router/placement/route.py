@@ -37,6 +37,8 @@ class Route:
     is_late: bool
     # The seconds that it would add to all requests' latencies, its own included.
     cost_s: float
+    # Whether its prefill would take much of what the objective allows every stream of its worker.
+    spoils_streams: bool = False
     # The shortest `wait_s` of the routes with as much room that this one was chosen from.
     least_wait_s: float = 0
 
@@ -45,5 +47,6 @@ class Route:
         """Until it should start. Room is judged as it will be when a prefill worker is done."""
         return max(0, self.room_wait_s - (self.wait_s + self.own_s if self.prefill else 0))
 
-    def rank(self) -> tuple[float, bool, float]:
-        return self.room_wait_s, self.is_late, self.cost_s
+    def rank(self) -> tuple[float, bool, bool, float]:
+        """Of routes that are all late, one that harms no other request is the best."""
+        return self.room_wait_s, self.is_late, self.is_late and self.spoils_streams, self.cost_s

@@ -237,3 +237,15 @@ async def test_a_pool_too_large_to_search_still_finds_the_prefix():
     for first in firsts:
         later = await cluster.call([*first.prompt, 40]).succeeded()
         assert later.trace.decode_worker == first.trace.decode_worker
+
+
+@in_virtual_time
+async def test_a_prompt_that_is_late_anywhere_does_not_make_streams_late_too():
+    cluster = await Cluster(slo={"ttft_ms": 2500, "tpot_ms": 15}).start("prefill", "decode")
+    stream = cluster.call(random_prompt(10), 1000)
+    await asyncio.sleep(0.1)
+    calls = [cluster.call(random_prompt(15_000, seed), 2) for seed in range(4)]
+    for call in calls:
+        await call.succeeded()
+    assert all(call.trace.prefill_worker for call in calls)
+    assert (await stream.succeeded()).longest_gap_s < 0.015
