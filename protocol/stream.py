@@ -93,7 +93,7 @@ class WorkerEnd:
     async def Connect(self, _requests: object, context: Any) -> None:
         alarm = _Alarm()
         session = self._open_session(alarm.notify)
-        reader = asyncio.create_task(self._read(context, session, alarm))
+        reader = asyncio.create_task(self._read(context, session))
         reader.add_done_callback(lambda _: alarm.notify(True))
         try:
             while not reader.done() and (frame := session.take_frame()) is not None:
@@ -107,13 +107,10 @@ class WorkerEnd:
             alarm.stop()
 
     @staticmethod
-    async def _read(context: Any, session: Session, alarm: "_Alarm") -> None:
+    async def _read(context: Any, session: Session) -> None:
         while isinstance(message := await context.read(), pb.Commands):
             for command in message.commands:
-                # The router has booked its own order's load, and need not hear of it at once.
-                alarm.is_patient = command.HasField("start")
                 session.handle(command)
-            alarm.is_patient = False
 
 
 class _Alarm:
@@ -123,7 +120,6 @@ class _Alarm:
     """
 
     def __init__(self) -> None:
-        self.is_patient = False
         self._loop = asyncio.get_running_loop()
         self._ringing = asyncio.Event()
         self._rang_s = self._loop.time()
@@ -131,12 +127,10 @@ class _Alarm:
         self._heartbeat = self._loop.call_later(HEARTBEAT_S, self._beat)
 
     def notify(self, urgent: bool) -> None:
-        now_s = self._loop.time()
-        due_s = (now_s if self.is_patient else self._rang_s) + COALESCE_S
-        if urgent or now_s >= due_s:
+        if urgent or self._loop.time() >= self._rang_s + COALESCE_S:
             self._ringing.set()
         elif self._timer is None:
-            self._timer = self._loop.call_at(due_s, self._ringing.set)
+            self._timer = self._loop.call_at(self._rang_s + COALESCE_S, self._ringing.set)
 
     async def wait(self) -> None:
         await self._ringing.wait()
