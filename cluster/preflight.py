@@ -16,6 +16,7 @@ from router.tenants.directory import Directory
 from router.text.codec import Codec
 from worker.engines.builtin.architecture import Architecture
 from worker.engines.builtin.sizing import Footprint, check_fit
+from worker.engines.draft_files import draft_spec
 from worker.engines.sim.words import word_tokens
 from worker.engines.trtllm.preflight import check_pools
 from worker.server import WorkerSpec
@@ -34,6 +35,7 @@ def check_blueprint(blueprint: Blueprint) -> None:
         with _naming(spec):
             if fault := engine_fault(engine.name, engine.quantization, engine.pool):
                 raise SetupError(fault)
+            draft_spec(engine)
         if engine.name == "builtin":
             model = Architecture.read(folder)
             with _naming(spec):

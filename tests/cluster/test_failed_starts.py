@@ -12,6 +12,7 @@ import pytest
 import yaml
 
 from tests.support.cluster import BATON, free_port, run_cluster
+from tests.support.tiny_models import save_byte_tokenizer
 from tests.support.waiting import wait_until
 from tests.support.word_model import save_weightless_model
 
@@ -63,6 +64,13 @@ def test_a_configuration_that_cannot_run(refusal, config, cause):
 def test_an_unsupported_architecture(refusal, tmp_path):
     save_weightless_model(tmp_path / "m", model_type="gpt2", architectures=["GPT2LMHeadModel"])
     assert "gpt2" in refusal({}, "m").lower()
+
+
+def test_a_draft_model_with_another_vocabulary(refusal, tmp_path):
+    save_byte_tokenizer(save_weightless_model(tmp_path / "small"))
+    speculation = {"method": "draft", "model": "small"}
+    line = refusal({"pools": {"decode": {"speculation": speculation}}})
+    assert "pools.decode: speculation.model: small has another vocabulary" in line
 
 
 def test_a_taken_port(refusal):

@@ -11,7 +11,7 @@ from tests.support.tiny_models import reference_tokens, save_byte_tokenizer, sav
 from tests.support.word_model import ids_of, save_word_tokenizer
 from tests.support.workers import BLOCK_TOKENS, random_prompt, worker_spec
 from tests.worker.engines.builtin.helpers import ON_GPU
-from worker.engines.builtin.draft import draft_spec
+from worker.engines.draft_files import draft_spec
 from worker.engines.paged.speculation.policy import DraftPolicy
 from worker.settings import SpeculationSettings
 

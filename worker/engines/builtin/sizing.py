@@ -6,7 +6,7 @@ from typing import Self
 from protocol.errors import SetupError
 from worker.engines.builtin.adapter_shapes import AdapterSet
 from worker.engines.builtin.architecture import Architecture
-from worker.engines.builtin.draft import draft_spec
+from worker.engines.draft_files import draft_spec
 from worker.settings import EngineSpec
 
 GIB = 2**30

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from protocol import worker_pb2 as pb
 from protocol.errors import SetupError
 from protocol.logs import log
-from worker.engines.builtin.draft import draft_spec
+from worker.engines.draft_files import draft_spec
 from worker.engines.paged.runner import AdapterMemory, Chunk, DraftModel, Drawn, History, RunnerInfo
 from worker.settings import EngineSpec
 

@@ -13,7 +13,7 @@ from worker.settings import EngineSpec, PoolSettings
 def draft_spec(spec: EngineSpec) -> EngineSpec | None:
     """None if the pool has no draft model. Raises SetupError for one with other tokens."""
     settings = spec.pool.speculation
-    if settings is None or settings.model is None:
+    if settings is None or settings.method != "draft" or settings.model is None:
         return None
     model = _resolve(settings.model)
     if not _have_one_vocabulary(model.folder(), spec.model.folder()):
