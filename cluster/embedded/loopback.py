@@ -1,9 +1,10 @@
-"""Moves to loopback the three kinds of port that Serve has no setting for.
+"""Moves to loopback the ports that Serve has no setting for.
 
 Ray runs `confine` in each of its workers before anything else. It reaches into Ray's private
 modules, so it skips what a release lacks; a test checks every listening socket of a live cluster.
 """
 
+import re
 from contextlib import suppress
 from typing import Any
 
@@ -14,6 +15,8 @@ def confine() -> None:
     _confine_grpc_servers()
     with suppress(ImportError, AttributeError):
         _confine_haproxy_metrics()
+    with suppress(ImportError, AttributeError):
+        _confine_haproxy_itself()
     with suppress(ImportError, AttributeError):
         _confine_http_behind_haproxy()
 
@@ -37,6 +40,15 @@ def _confine_haproxy_metrics() -> None:
     module: Any = haproxy
     start = module.start_metrics_wsgi_server
     module.start_metrics_wsgi_server = lambda *args, **kw: start(*args, **kw | {"addr": _LOOPBACK})
+
+
+def _confine_haproxy_itself() -> None:
+    """In Ray 2.55 its statistics, its metrics and its socket for syslog are on every interface."""
+    from ray.serve._private import haproxy
+
+    module: Any = haproxy
+    template = re.sub(r"\bbind \*?:", f"bind {_LOOPBACK}:", module.HAPROXY_CONFIG_TEMPLATE)
+    module.HAPROXY_CONFIG_TEMPLATE = re.sub(r"(?m)^ *log 127\.0\.0\.1:.*\n", "", template)
 
 
 def _confine_http_behind_haproxy() -> None:
