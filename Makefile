@@ -8,8 +8,9 @@ PROTOC := $(BIN)/python -m grpc_tools.protoc -I. protocol/*.proto
 serve: .venv/.serve
 	@exec $(BIN)/baton serve $(ARGS)
 
+# Two processes of one thread each. A file's tests stay together, as they may share a cluster.
 test: .venv/.dev
-	$(BIN)/pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 test-slow: .venv/.dev
 	$(BIN)/pytest -m slow $(ARGS)
