@@ -22,7 +22,7 @@ _OUR_KERNELS = (
     "prefill",
     "rotate_and_store",
     "add_norm",
-    "silu_mul",
+    "silu_mul_quantize",
     "quantize",
 )
 

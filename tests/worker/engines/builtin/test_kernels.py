@@ -93,7 +93,7 @@ def test_add_norm(dtype, width, fp8):
 @pytest.mark.parametrize("fp8", [False, True])
 @pytest.mark.parametrize("dtype", KERNEL_DTYPES)
 def test_silu_mul(dtype, fp8):
-    gate_up, plain = product_result(3, 2 * 1100, dtype, fp8, spread=4)
+    gate_up, plain = product_result(3, 2 * 4200, dtype, fp8, spread=4)
     gate, up = plain.double().chunk(2, dim=1)
     assert_close(fused.silu_mul(gate_up, fp8), torch.nn.functional.silu(gate) * up, dtype, fp8)
 

@@ -69,7 +69,7 @@ def attend(
             num_warps=tiling.decode_warps,
             num_stages=tiling.decode_stages,
         )
-        _merge[(split_parts, heads, part_rows)](
+        _merge[(split_parts, heads)](
             *(step.parts, partials, log_sums, out),
             *(PART_FIELDS, part_rows, heads, head_dim, dim_tile, _MERGE_TILE),
             num_warps=1,
@@ -200,24 +200,27 @@ def _merge(
     PART_TILE: tl.constexpr,
 ):
     """The program of a context's first part averages all its parts, by their softmax sums."""
-    number, head, offset = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    number, head = tl.program_id(0), tl.program_id(1)
     part = parts + number * PART_FIELDS
-    row, index, count = tl.load(part).to(tl.int64) + offset, tl.load(part + 3), tl.load(part + 4)
-    if (index != 0) | (count < 2) | (offset >= tl.load(part + 5)):
+    first_row, index, count = tl.load(part).to(tl.int64), tl.load(part + 3), tl.load(part + 4)
+    if (index != 0) | (count < 2):
         return
     dims = tl.arange(0, DIM_TILE)
-    weighted = tl.zeros([DIM_TILE], tl.float32)
-    total, peak = tl.zeros([], tl.float32), tl.full([], _NO_SCORE, tl.float32)
-    for first in range(0, count, PART_TILE):
-        indices = first + tl.arange(0, PART_TILE)
-        at, inside = ((number + indices) * PART_ROWS + offset) * HEADS + head, indices < count
-        logs = tl.load(log_sums + at, inside, float("-inf"))
-        outputs = tl.load(partials + at[:, None] * DIM_TILE + dims[None, :], inside[:, None], 0.0)
-        new_peak = tl.maximum(peak, tl.max(logs))
-        weights, decay = tl.exp2(logs - new_peak), tl.exp2(peak - new_peak)
-        weighted = weighted * decay + tl.sum(outputs * weights[:, None], 0)
-        total, peak = total * decay + tl.sum(weights), new_peak
-    tl.store(out + (row * HEADS + head) * HEAD_DIM + dims, weighted / total, dims < HEAD_DIM)
+    # Not an axis of the grid: most programs have nothing to do, and each still costs a launch.
+    for offset in range(tl.load(part + 5)):
+        weighted = tl.zeros([DIM_TILE], tl.float32)
+        total, peak = tl.zeros([], tl.float32), tl.full([], _NO_SCORE, tl.float32)
+        for first in range(0, count, PART_TILE):
+            indices = first + tl.arange(0, PART_TILE)
+            at, inside = ((number + indices) * PART_ROWS + offset) * HEADS + head, indices < count
+            logs = tl.load(log_sums + at, inside, float("-inf"))
+            outputs = tl.load(partials + at[:, None] * DIM_TILE + dims, inside[:, None], 0.0)
+            new_peak = tl.maximum(peak, tl.max(logs))
+            weights, decay = tl.exp2(logs - new_peak), tl.exp2(peak - new_peak)
+            weighted = weighted * decay + tl.sum(outputs * weights[:, None], 0)
+            total, peak = total * decay + tl.sum(weights), new_peak
+        out_at = out + ((first_row + offset) * HEADS + head) * HEAD_DIM + dims
+        tl.store(out_at, weighted / total, dims < HEAD_DIM)
 
 
 @triton.jit

@@ -12,6 +12,8 @@ from torch import Tensor
 from worker.engines.builtin.products import FP8, FP8_MAX, LEAST_PEAK, Scaled
 
 _SILU_TILE = 1024
+# Of a row that is quantised. Loaded whole, it takes so many registers that an SM runs one at a time.
+_SILU_PIECE = 2048
 _FP8_MAX = tl.constexpr(FP8_MAX)
 _LEAST_PEAK = tl.constexpr(LEAST_PEAK)
 
@@ -29,10 +31,11 @@ def add_norm(update: Scaled, residual: Tensor, weight: Tensor, eps: float, fp8: 
 def silu_mul(gate_up: Scaled, fp8: bool) -> Scaled:
     rows, width = gate_up.values.shape[0], gate_up.values.shape[1] // 2
     out = _empty(gate_up.values, width, fp8)
-    # A row's scale needs all of it in one program.
-    tile = triton.next_power_of_2(width) if fp8 else _SILU_TILE
-    grid = (rows, triton.cdiv(width, tile))
-    _silu_mul[grid](*gate_up, *out[:2], width, tile, num_warps=_warps(tile))
+    if fp8:
+        _silu_mul_quantize[(rows,)](*gate_up, *out[:2], width, _SILU_PIECE, num_warps=16)
+    else:
+        grid = (rows, triton.cdiv(width, _SILU_TILE))
+        _silu_mul[grid](*gate_up, out.values, width, _SILU_TILE, num_warps=_warps(_SILU_TILE))
     return out
 
 
@@ -80,15 +83,35 @@ def _add_norm(
 
 
 @triton.jit
-def _silu_mul(
-    gate_up, row_scales, column_scales, out, out_scales, WIDTH: tl.constexpr, TILE: tl.constexpr
-):
+def _silu_mul(gate_up, row_scales, column_scales, out, WIDTH: tl.constexpr, TILE: tl.constexpr):
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    gated = _gated(gate_up, row_scales, column_scales, row, columns, WIDTH)
+    _store(out, None, row, columns, gated, WIDTH)
+
+
+@triton.jit
+def _silu_mul_quantize(
+    gate_up, row_scales, column_scales, out, out_scales, WIDTH: tl.constexpr, PIECE: tl.constexpr
+):
+    """A row's scale needs all of it in one program."""
+    PIECES: tl.constexpr = (WIDTH + PIECE - 1) // PIECE
+    row, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, PIECE)
+    pieces, peaks = (), tl.zeros([PIECE], tl.float32)
+    for at in tl.static_range(PIECES):
+        gated = _gated(gate_up, row_scales, column_scales, row, at * PIECE + lanes, WIDTH)
+        pieces, peaks = pieces + (gated,), tl.maximum(peaks, tl.abs(gated))  # noqa: RUF005 (Triton)
+    gain = _store_scale(out_scales, row, peaks)
+    for at in tl.static_range(PIECES):
+        _store(out, None, row, at * PIECE + lanes, saturate(pieces[at] * gain), WIDTH)
+
+
+@triton.jit
+def _gated(gate_up, row_scales, column_scales, row, columns, WIDTH: tl.constexpr):
     inside = columns < WIDTH
     gate = _load(gate_up, row_scales, column_scales, row, columns, inside, 2 * WIDTH)
     up = _load(gate_up, row_scales, column_scales, row, WIDTH + columns, inside, 2 * WIDTH)
-    _store(out, out_scales, row, columns, gate * tl.sigmoid(gate) * up, WIDTH)
+    return gate * tl.sigmoid(gate) * up
 
 
 @triton.jit
@@ -112,10 +135,16 @@ def _load(values, row_scales, column_scales, row, columns, inside, WIDTH: tl.con
 def _store(out, out_scales, row, columns, values, WIDTH: tl.constexpr):
     """`values` must be 0 past the row's end."""
     if out_scales is not None:
-        peak = tl.maximum(tl.max(tl.abs(values)), _LEAST_PEAK)
-        tl.store(out_scales + row, peak / _FP8_MAX)
-        values = saturate(values * (_FP8_MAX / peak))
+        values = saturate(values * _store_scale(out_scales, row, tl.abs(values)))
     tl.store(out + row * WIDTH + columns, values, columns < WIDTH)
+
+
+@triton.jit
+def _store_scale(out_scales, row, magnitudes):
+    """Returns what takes the row's values into FP8's range."""
+    peak = tl.maximum(tl.max(magnitudes), _LEAST_PEAK)
+    tl.store(out_scales + row, peak / _FP8_MAX)
+    return _FP8_MAX / peak
 
 
 @triton.jit
