@@ -41,8 +41,21 @@ def random_keys(count: int) -> list[int]:
     return np.random.default_rng().integers(1 << 64, size=count, dtype=np.uint64).tolist()
 
 
+def placement_ms(dispatcher: Dispatcher, known: list[int]) -> float:
+    """From hashing the prompt to its orders being ready to send."""
+    prompt = known + random_tokens(PROMPT_TOKENS - len(known))
+    order = pb.WorkOrder(packed_tokens=pack_tokens(prompt), prompt_tokens=len(prompt))
+    order.sampling.max_tokens = 256
+    job = Job(order, listener=None)
+    began_s = time.perf_counter()
+    dispatcher.submit(job)
+    elapsed_s = time.perf_counter() - began_s
+    dispatcher.cancel(job)
+    return elapsed_s * 1e3
+
+
 def measure_placement() -> dict[str, float]:
-    """Every worker has the system prompt, and one of them the rest of a conversation."""
+    """Every worker has the system prompt. One has the rest of a conversation, unless it is new."""
     dispatcher = Dispatcher(SPEC, time.monotonic, _rng)
     system_prompt, conversations = random_tokens(2000), []
     load = pb.Load(pace=assumed_pace(), active_requests=10, context_tokens=50_000)
@@ -68,16 +81,10 @@ def measure_placement() -> dict[str, float]:
         frame = pb.Frame(hello=hello, snapshot=snapshot, load=load)
         dispatcher.on_frame(dispatcher.add_worker(frame, lambda _: None), frame)
     index_bytes = psutil.Process().memory_info().rss - before_bytes
-    placements_ms = []
-    for conversation in conversations * 5:
-        prompt = conversation + random_tokens(PROMPT_TOKENS - len(conversation))
-        order = pb.WorkOrder(packed_tokens=pack_tokens(prompt), prompt_tokens=len(prompt))
-        order.sampling.max_tokens = 256
-        job = Job(order, listener=None)
-        began_s = time.perf_counter()
-        dispatcher.submit(job)
-        placements_ms.append((time.perf_counter() - began_s) * 1e3)
-        dispatcher.cancel(job)
+    figures = {}
+    for name, known in (("placement", conversations * 5), ("first_turn", [system_prompt] * 1000)):
+        times_ms = [placement_ms(dispatcher, each) for each in known]
+        figures |= {f"{name}_p{rank}_ms": np.percentile(times_ms, rank) for rank in (50, 99)}
     began_s = time.perf_counter()
     for worker in dispatcher.workers.values():
         dispatcher.on_frame(worker, pb.Frame(load=load))
@@ -87,9 +94,7 @@ def measure_placement() -> dict[str, float]:
     tick_ms = (time.perf_counter() - began_s) * 1e3
     began_s = time.perf_counter()
     gc.collect()
-    return {
-        "placement_p50_ms": np.percentile(placements_ms, 50),
-        "placement_p99_ms": np.percentile(placements_ms, 99),
+    return figures | {
         "index_bytes_per_block": index_bytes / BLOCKS,
         "heartbeat_us": frame_us,
         "tick_ms": tick_ms,

@@ -38,8 +38,7 @@ class Fleet:
         self.context_tokens_of[hello.pool] = hello.max_context_tokens
         worker.pace = group.pace
         worker.report.CopyFrom(first.load)
-        group.members.append(worker)
-        group.review()
+        group.add(worker)
         if len(group.members) == 1:
             group.update_pace()
             self._warn_of_mismatch(hello)
@@ -50,8 +49,7 @@ class Fleet:
         del self.workers[worker.id]
         self.to_vacate.pop(worker, None)
         group = self._group_of.pop(worker)
-        group.members.remove(worker)
-        group.review()
+        group.remove(worker)
         if not group.members:
             del self.groups[group_key(worker.hello)]
         self.links.forget_stale()

@@ -1,11 +1,17 @@
 """Workers that are alike: those of one pool, unless it is being upgraded."""
 
+import random
 from collections.abc import Sequence
 from statistics import fmean
 
 from protocol import worker_pb2 as pb
 from protocol.pace import assumed_pace
+from router.fleet.landmarks import Landmarks
 from router.fleet.worker_view import WorkerView
+
+_VAST_WORKERS = 128
+# Of a vast group, the most whose indexes are asked about one prompt.
+_ASKED_WORKERS = 16
 
 
 def group_key(hello: pb.Hello) -> bytes:
@@ -28,9 +34,25 @@ class Group:
         self.members: list[WorkerView] = []
         self.ready: list[WorkerView] = []
         self._responsive: list[WorkerView] = []
+        self._landmarks = Landmarks()
+
+    @property
+    def is_vast(self) -> bool:
+        """So large that placement trades a little of its quality for the router's time."""
+        return len(self._responsive) > _VAST_WORKERS
+
+    def add(self, worker: WorkerView) -> None:
+        self.members.append(worker)
+        self._landmarks.add(worker)
+        self.review()
+
+    def remove(self, worker: WorkerView) -> None:
+        self.members.remove(worker)
+        self._landmarks.remove(worker)
+        self.review()
 
     def review(self) -> None:
-        """Call it when a member comes, goes or changes its state."""
+        """Call it when a member changes its state."""
         self.ready = [each for each in self.members if each.state == "ready"]
         self._responsive = [each for each in self.members if not each.is_unresponsive]
 
@@ -41,7 +63,9 @@ class Group:
             for field in self.pace.DESCRIPTOR.fields:
                 setattr(self.pace, field.name, fmean([getattr(p, field.name) for p in paces]))
 
-    def deepest_holders(self, keys: Sequence[int]) -> tuple[int, list[WorkerView]]:
+    def deepest_holders(
+        self, keys: Sequence[int], rng: random.Random
+    ) -> tuple[int, list[WorkerView]]:
         """How many leading blocks the best of them have in either tier, and which those are.
 
         Most workers take one look-up a tier, for the last block of the best so far.
@@ -51,7 +75,7 @@ class Group:
         if not keys:
             return blocks, holders
         last_key = keys[0]
-        for worker in self._responsive:
+        for worker in self._worth_asking(keys, rng):
             index = worker.index
             if last_key in index.keys or last_key in index.host_keys:
                 next_key = keys[blocks] if blocks < len(keys) else None
@@ -61,3 +85,11 @@ class Group:
                     last_key = keys[blocks - 1]
                 holders.append(worker)
         return blocks, holders
+
+    def _worth_asking(self, keys: Sequence[int], rng: random.Random) -> list[WorkerView]:
+        if not self.is_vast:
+            return self._responsive
+        workers = self._landmarks.deepest_holders(keys) or self._responsive
+        if len(workers) > _ASKED_WORKERS:
+            workers = rng.sample(workers, _ASKED_WORKERS)
+        return [each for each in workers if not each.is_unresponsive]

@@ -80,6 +80,8 @@ class Forecast:
         self._slo = slo
         self._mean_reply_tokens = mean_reply_tokens
         self._blocks = blocks_for(need.tokens + 1, block_tokens)
+        # Of the last worker asked. Most have the same: a system prompt.
+        self._cached_blocks = 0
 
     def prefill(self, worker: WorkerView, prefix: Prefix) -> Prefill:
         pace, stop = worker.pace, self._stop(worker)
@@ -166,7 +168,8 @@ class Forecast:
         return Route(None, stop, 0, 0, self._room_wait_s(stop), False, cost_s)
 
     def _stop(self, worker: WorkerView) -> Stop:
-        cached_blocks = worker.index.cached_blocks(self._need.keys)
+        cached_blocks = worker.index.cached_blocks(self._need.keys, self._cached_blocks)
+        self._cached_blocks = cached_blocks
         held_blocks = worker.index.held_blocks(self._need.keys, cached_blocks)
         return Stop(worker, cached_blocks, held_blocks, self._blocks - cached_blocks)
 

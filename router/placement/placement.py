@@ -15,6 +15,7 @@ from router.settings import SloSettings, Split
 
 # In a larger group, the best of this many at random is nearly as good as the best of all.
 _SAMPLED_WORKERS = 16
+_SAMPLED_IN_VAST_GROUP = 8
 _SAMPLED_HOLDERS = 4
 # Keeps short requests out of a pool that is there for long ones, unless their own is much busier.
 _LONG_POOL_PRICE_S = 0.5
@@ -60,7 +61,7 @@ class Placement:
         if not (decoders := self.decoders(need)):
             return None
         forecast = self._forecast(need)
-        holders = {g: g.deepest_holders(need.keys) for g in self._fleet.groups.values()}
+        holders = {g: g.deepest_holders(need.keys, self._rng) for g in self._fleet.groups.values()}
         listed = self._shortlist(need, decoders, holders)
         routes: list[Route] = []
         if self._split != "never" and need.may_split and decoders[0].hello.role == "decode":
@@ -97,7 +98,8 @@ class Placement:
         listed = {}
         for group in groups:
             ready = allowed(group.ready, need)
-            workers = self._rng.sample(ready, min(len(ready), _SAMPLED_WORKERS))
+            most = _SAMPLED_IN_VAST_GROUP if group.is_vast else _SAMPLED_WORKERS
+            workers = self._rng.sample(ready, min(len(ready), most))
             if len(workers) < len(ready) and group in holders:
                 best = holders[group][1]
                 sampled = self._rng.sample(best, min(len(best), _SAMPLED_HOLDERS))
@@ -152,13 +154,13 @@ class Placement:
         prefix = Prefix(holders[reader][0])
         if not self.fetches_prefixes or FEATURE_FETCH not in reader.features:
             return prefix
-        for group, (_, workers) in holders.items():
+        for group, (held_blocks, workers) in holders.items():
             if workers and group.hello.layout == reader.hello.layout:
                 # At random among equals, so that no one link carries a popular prefix.
                 for lender in self._rng.sample(workers, min(len(workers), _SAMPLED_HOLDERS)):
                     # It lends only what is on its device.
-                    blocks = lender.index.cached_blocks(need.keys)
-                    stored_blocks = lender.index.stored_blocks(need.keys)
+                    blocks = lender.index.cached_blocks(need.keys, guess=held_blocks)
+                    stored_blocks = lender.index.stored_blocks(need.keys, blocks)
                     if (blocks, stored_blocks) > (prefix.coming_blocks, prefix.stored_blocks):
                         prefix.lender = lender
                         prefix.coming_blocks, prefix.stored_blocks = blocks, stored_blocks

@@ -24,8 +24,17 @@ def test_expected_blocks_count_until_they_are_retracted_unless_an_event_confirms
     index.restore(Snapshot(keys=[1]))
     expected = index.expect([1, 2, 3, 4])
     index.apply(BlockEvent(stored=[2]))
-    assert (index.cached_blocks([1, 2, 3, 4, 5]), index.stored_blocks([1, 2, 3, 4, 5])) == (4, 2)
+    keys = [1, 2, 3, 4, 5]
+    assert (index.cached_blocks(keys), index.stored_blocks(keys, 4)) == (4, 2)
     index.restore(Snapshot(keys=[1, 2, 3]))
-    assert (index.cached_blocks([1, 2, 3, 4, 5]), index.stored_blocks([1, 2, 3, 4, 5])) == (4, 3)
+    assert (index.cached_blocks(keys), index.stored_blocks(keys, 4)) == (4, 3)
     index.retract(expected)
     assert list(index.keys) == [1, 2, 3]
+
+
+def test_a_guess_never_changes_the_count():
+    keys = [1, 2, 3, 4]
+    for cached in range(len(keys) + 1):
+        index = PrefixIndex()
+        index.restore(Snapshot(keys=keys[:cached]))
+        assert {index.cached_blocks(keys, guess) for guess in range(len(keys) + 1)} == {cached}

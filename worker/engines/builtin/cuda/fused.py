@@ -1,4 +1,4 @@
-# mypy: disable-error-code="no-untyped-def, untyped-decorator"
+# mypy: disable-error-code="no-untyped-def, untyped-decorator, assignment"
 """The memory-bound stages between matrix products, each fused into one pass over its rows.
 
 Each applies the scales of the FP8 product before it, and quantises for the one after it.
@@ -12,7 +12,7 @@ from torch import Tensor
 from worker.engines.builtin.products import FP8, FP8_MAX, LEAST_PEAK, Scaled
 
 _SILU_TILE = 1024
-# Of a row that is quantised. Loaded whole, it takes so many registers that an SM runs one at a time.
+# Of a row that is quantised. Loaded whole, a row takes all of an SM's registers.
 _SILU_PIECE = 2048
 _FP8_MAX = tl.constexpr(FP8_MAX)
 _LEAST_PEAK = tl.constexpr(LEAST_PEAK)

@@ -1,0 +1,56 @@
+"""Which workers of a group have a block, for one block in eight.
+
+To ask each of a thousand workers' own indexes takes a thousand cache misses. A prompt's deepest
+landmark names the few worth asking, and hides no more of a prefix than the blocks up to the next.
+"""
+
+from collections.abc import Iterable, Sequence
+from functools import partial
+from itertools import compress
+
+from router.fleet.worker_view import WorkerView
+
+# Keys are hashes, so those whose low bits are 0 lie at random, and alike in every prompt.
+_LOW_BITS = 0b111
+_BINARY_DIGITS = bytes.maketrans(b"01", b"\0\1")
+
+
+class Landmarks:
+    def __init__(self) -> None:
+        # A bit for each worker: the garbage collector does not walk a dict of integers.
+        self._holders: dict[int, int] = {}
+        # By bit, with None where one is free.
+        self._workers: list[WorkerView | None] = []
+
+    def add(self, worker: WorkerView) -> None:
+        """Follows its index, which must still be empty."""
+        if None not in self._workers:
+            self._workers.append(None)
+        at = self._workers.index(None)
+        self._workers[at] = worker
+        worker.index.on_change = partial(self._follow, worker, 1 << at)
+
+    def remove(self, worker: WorkerView) -> None:
+        worker.index.clear()
+        worker.index.on_change = None
+        self._workers[self._workers.index(worker)] = None
+
+    def deepest_holders(self, keys: Sequence[int]) -> list[WorkerView]:
+        """Those that have the last of these keys' landmarks that any worker has."""
+        for key in reversed(keys):
+            if not key & _LOW_BITS and (holders := self._holders.get(key)):
+                bits = f"{holders:b}"[::-1].encode().translate(_BINARY_DIGITS)
+                return list(filter(None, compress(self._workers, bits)))
+        return []
+
+    def _follow(self, worker: WorkerView, bit: int, changed_keys: Iterable[int]) -> None:
+        index, holders = worker.index, self._holders
+        for key in [each for each in changed_keys if not each & _LOW_BITS]:
+            others = holders.get(key, 0) & ~bit
+            if key in index.keys or key in index.host_keys:
+                # Most have one holder, and then share its integer.
+                holders[key] = others | bit if others else bit
+            elif others:
+                holders[key] = others
+            else:
+                holders.pop(key, None)
