@@ -5,8 +5,10 @@ channel's own scale is applied by the kernel that reads the result, which costs 
 result then needs no calibration, and does not depend on the other rows.
 """
 
+import platform
+from bisect import bisect_left
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, Self
 
 import torch
 from torch import Tensor
@@ -17,6 +19,11 @@ FP8_MAX = 448.0
 LEAST_PEAK = 1e-12
 # Keeps the sums of any product of FP8 values within float16.
 _SUM_SCALE = 2.0**-16
+_CAN_PACK = platform.machine() == "x86_64" and torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
+# The number of rows for which oneDNN chooses its layout. Any number can then use it.
+_USUAL_ROWS = 16
+# oneDNN keeps about a megabyte of code for each shape that it has seen, so it is shown few.
+_SLAB_ROWS = (1, 2, 4, 8, 12, 16, 24, *range(32, 129, 16))
 
 
 class Scaled(NamedTuple):
@@ -52,8 +59,30 @@ class Linear:
     bias: Tensor | None = None
     is_fp8 = False
 
+    @classmethod
+    def packed(cls, weight: Tensor, bias: Tensor | None = None) -> Self:
+        """On a CPU, BLAS rearranges the weights at each call, which takes most of a small step."""
+        if _CAN_PACK and weight.is_cpu and weight.dtype == torch.float32:
+            weight = torch.ops.mkldnn._reorder_linear_weight(weight, _USUAL_ROWS)
+        return cls(weight, bias)
+
     def __call__(self, rows: Tensor) -> Tensor:
-        return torch.nn.functional.linear(rows, self.weight, self.bias)
+        if not self.weight.is_mkldnn:
+            return torch.nn.functional.linear(rows, self.weight, self.bias)
+        if len(rows) > _SLAB_ROWS[-1]:
+            return torch.cat(
+                [self._times_packed(slab) for slab in torch.split(rows, _SLAB_ROWS[-1])]
+            )
+        return self._times_packed(rows)
+
+    def _times_packed(self, slab: Tensor) -> Tensor:
+        count = len(slab)
+        if padding := _SLAB_ROWS[bisect_left(_SLAB_ROWS, count)] - count:
+            slab = torch.nn.functional.pad(slab, (0, 0, 0, padding))
+        out: Tensor = torch.ops.mkldnn._linear_pointwise(
+            slab, self.weight, self.bias, "none", [], ""
+        )
+        return out[:count]
 
     def multiply(self, rows: Scaled) -> Scaled:
         return Scaled(self(rows.values))

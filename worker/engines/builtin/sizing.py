@@ -119,6 +119,9 @@ def _model_bytes(spec: EngineSpec, model: Architecture) -> tuple[int, int, int]:
     precision = Precision.of(spec, model)
     value_bytes = _VALUE_BYTES[precision.dtype]
     parameters = model.parameter_count + AdapterSet.read(spec, model).parameter_count(model)
+    if model.tied_embeddings and not spec.gpus and precision.dtype == "float32":
+        # The head has its own packed copy.
+        parameters += model.vocab_size * model.hidden_size
     weight_bytes = parameters * value_bytes
     # A CPU only emulates FP8 products.
     if precision.fp8_products and spec.gpus:

@@ -56,7 +56,7 @@ def load_weights(
         bias = stacked(rows, "bias") if has_bias else None
         stored = {each: source.fp8(f"{each}.weight", (n, columns)) for each, n in rows.items()}
         if not to_fp8 and not any(stored.values()):
-            return Linear(stacked(rows, "weight", columns), bias)
+            return Linear.packed(stacked(rows, "weight", columns), bias)
         parts = [
             stored[each] or quantize(stacked({each: n}, "weight", columns))
             for each, n in rows.items()
@@ -84,7 +84,7 @@ def load_weights(
         embedding=embedding,
         layers=[layer(prefix) for prefix in prefixes],
         final_norm=stacked({"model.norm": hidden}, "weight"),
-        head=Linear(
+        head=Linear.packed(
             embedding if tied else stacked({"lm_head": model.vocab_size}, "weight", hidden)
         ),
         kv_scales=[(_kv_scale(source, p, "k"), _kv_scale(source, p, "v")) for p in prefixes],
