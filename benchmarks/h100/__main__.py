@@ -21,6 +21,7 @@ GROUPS = (
     "speculation",
     "host_tier",
     "peer",
+    "offline",
 )
 
 

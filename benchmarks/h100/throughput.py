@@ -2,7 +2,7 @@
 
 A fixed number of streams each start again as they end. The first ones begin part-way through their
 replies, so that the mix of prompts and streams is soon near the steady one. Tokens are then counted
-over a window. Fewer output tokens for each prompt in it than a reply has understate the figure.
+until every stream has come round once, so that the window has prompts and tokens in their true mix.
 """
 
 import asyncio
@@ -19,7 +19,6 @@ CONFIG = {
 }
 # Tokens in, tokens out, and streams: about as many as the KV cache holds.
 LOADS = [(1000, 1000, 512), (2048, 128, 384)]
-WINDOW_S = 12
 
 
 async def run_load(cluster: Cluster, prompt_tokens: int, max_tokens: int, streams: int) -> dict:
@@ -34,20 +33,24 @@ async def run_load(cluster: Cluster, prompt_tokens: int, max_tokens: int, stream
                 started, is_first = started + is_first, False
             skipped = 0
 
+    async def until_started(count: float) -> None:
+        while started < count:  # noqa: ASYNC110 (many streams would have to set an event)
+            await asyncio.sleep(0.01)
+
     async with open_session(cluster.url) as session, asyncio.TaskGroup() as group:
         # The prompts of short replies take so long that they spread their streams by themselves.
         spread = max_tokens if max_tokens >= prompt_tokens else 0
         tasks = [group.create_task(keep_streaming(n * spread // streams)) for n in range(streams)]
-        while started < 1.15 * streams:  # noqa: ASYNC110 (many streams would have to set an event)
-            await asyncio.sleep(0.1)
+        await until_started(1.15 * streams)
         began_s, tokens_before, started_before = time.perf_counter(), tokens, started
-        await asyncio.sleep(WINDOW_S)
+        await until_started(started + streams)
         seconds = time.perf_counter() - began_s
         for task in tasks:
             task.cancel()
     output_tokens, prompts = tokens - tokens_before, started - started_before
     return {
         "streams": streams,
+        "window_s": round(seconds, 1),
         "tokens_per_s": round(output_tokens / seconds),
         "output_tokens_per_prompt": round(output_tokens / prompts),
     }
