@@ -5,6 +5,7 @@ from contextlib import AsyncExitStack
 
 import aiohttp
 import numpy as np
+import uvloop
 
 from benchmarks.figures import argument_parser, save
 from benchmarks.sim_cluster import pools, sim_cluster
@@ -38,7 +39,10 @@ async def measure(url: str) -> dict[str, object]:
             client = Client(
                 await stack.enter_async_context(session), Endpoint(f"{url}/v1", "sim", True)
             )
-            outcomes = await drive(WORKLOAD.requests(round(rps * seconds), rps), client.send)
+            # Or a reply would lie unread while the client writes other prompts.
+            requests = WORKLOAD.requests(round(rps * seconds), rps)
+            bodies = await asyncio.to_thread(lambda: {r: client.encode(r) for r in requests})
+            outcomes = await drive(requests, lambda request: client.send(request, bodies[request]))
         for outcome in outcomes:
             outcome.ttft_objective_s = SLO["ttft_ms"] / 1e3
         return outcomes
@@ -77,7 +81,7 @@ async def measure(url: str) -> dict[str, object]:
 def main() -> None:
     output = argument_parser("overload", __doc__).parse_args().output
     with sim_cluster(CONFIG, env={"KEY_loud": "key-loud", "KEY_quiet": "key-quiet"}) as cluster:
-        figures = asyncio.run(measure(cluster.url))
+        figures = uvloop.run(measure(cluster.url))
     save(figures, output)
 
 

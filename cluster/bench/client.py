@@ -35,9 +35,13 @@ class Client:
         # New text for each client, or a run would find the last one's prompts cached.
         self._salt = random.getrandbits(64)
 
-    async def send(self, request: Request) -> Outcome:
+    def encode(self, request: Request) -> bytes:
+        return msgspec.json.encode(self._body(request))
+
+    async def send(self, request: Request, body: bytes | None = None) -> Outcome:
+        """`body` is from `encode`, for a caller that has no time to write prompts as it sends."""
         path = "completions" if self._endpoint.token_ids else "chat/completions"
-        body = msgspec.json.encode(self._body(request))
+        body = body or self.encode(request)
         clock = asyncio.get_running_loop().time
         outcome = Outcome(clock())
         try:

@@ -12,6 +12,7 @@ from router.api.catalog import Catalog
 from router.api.options import Options
 from router.refusals import too_long
 from router.tenants.tenant import Tenant
+from router.text.allowance import spend_on_ids
 from router.text.codec import Codec
 
 
@@ -80,6 +81,7 @@ class OrderBuilder:
         return orders
 
     def check_vocabulary(self, tokens: Sequence[int], param: str) -> None:
+        spend_on_ids(len(tokens))
         if tokens and (highest := max(tokens)) >= self._vocab_size:
             message = f"token {highest} is outside the vocabulary of {self._vocab_size}"
             raise RequestError(message, param=param)

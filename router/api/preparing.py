@@ -13,10 +13,10 @@ from router.text.allowance import OverAllowance, within_allowance
 
 # About 2 ms of tokenising; more would show as a gap in other streams.
 _MAX_INLINE_BYTES = 2048
-# A body of a few long texts is quick too, if the cache has nearly all of them. So it is tried on
-# the loop first: the way to a thread and back would cost more than the work.
+# A body of token ids is quick too, or of a few long texts that the cache has nearly all of. So it
+# is tried on the loop first: the way to a thread and back would cost more than the work.
 _MAX_TRIED_BYTES = 64 << 10
-_MAX_TRIED_VALUES = 256
+_MAX_TRIED_OBJECTS = 512
 # Larger bodies take turns in a thread of their own. That bounds the memory of tokenising them, and
 # an ordinary prompt never waits behind one.
 _MAX_ORDINARY_BYTES = 256 << 10
@@ -35,7 +35,10 @@ class Preparer:
     async def try_inline(self, work: Callable[[], T], body: Body, tenant: str) -> T:
         """`work` may be begun twice."""
         body_bytes = len(body.data)
-        if _MAX_INLINE_BYTES < body_bytes <= _MAX_TRIED_BYTES and body.values <= _MAX_TRIED_VALUES:
+        if (
+            _MAX_INLINE_BYTES < body_bytes <= _MAX_TRIED_BYTES
+            and body.objects <= _MAX_TRIED_OBJECTS
+        ):
             with suppress(OverAllowance):
                 return within_allowance(work, _MAX_INLINE_BYTES)
         return await self.run(work, body_bytes, tenant)

@@ -30,15 +30,15 @@ T = TypeVar("T")
 
 class Body(NamedTuple):
     data: bytes
-    # About how many its JSON has.
-    values: int
+    # Strings, arrays and objects. Its numbers cost little more than their bytes.
+    objects: int
 
 
 class JsonGauge:
     """Measures JSON a chunk at a time without building it, and refuses what is over a limit."""
 
     def __init__(self) -> None:
-        self._objects = self.values = 0
+        self.objects = self._values = 0
         self.next_document()
 
     def next_document(self) -> None:
@@ -54,15 +54,15 @@ class JsonGauge:
         self._open_escape = b"\\" if chunk.endswith(b"\\") else b""
         stretches = chunk.split(b'"')
         unquoted = b"".join(stretches[self._quoted :: 2])
-        self._objects += (len(stretches) - self._quoted) // 2
+        self.objects += (len(stretches) - self._quoted) // 2
         self._quoted ^= len(stretches) % 2 == 0
         steps = unquoted.translate(_DEPTH_STEPS, _ALL_BUT_BRACKETS)
         opened = steps.count(1)
-        self._objects += opened
-        self.values += unquoted.count(b",")
-        if self._objects > MAX_STRINGS_AND_CONTAINERS:
+        self.objects += opened
+        self._values += unquoted.count(b",")
+        if self.objects > MAX_STRINGS_AND_CONTAINERS:
             raise _too_large(f"{MAX_STRINGS_AND_CONTAINERS} strings, arrays and objects")
-        if self.values > MAX_VALUES:
+        if self._values > MAX_VALUES:
             raise _too_large(f"{MAX_VALUES} values")
         if self._depth + opened > MAX_DEPTH:
             depths = accumulate(memoryview(steps).cast("b"), initial=self._depth)
@@ -93,7 +93,7 @@ async def _receive_body(call: Call) -> Body:
             raise _too_large(f"{MAX_BODY_BYTES >> 20} MiB")
         gauge.feed(chunk)
         if not message.get("more_body"):
-            return Body(b"".join(chunks), gauge.values)
+            return Body(b"".join(chunks), gauge.objects)
     raise RequestError("the client has gone", status=499)
 
 

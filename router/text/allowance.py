@@ -4,6 +4,8 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import TypeVar
 
+# Ids need no tokenising, but they are checked, and may be turned into text.
+_IDS_WORTH_A_BYTE = 4
 _left_bytes: ContextVar[int | None] = ContextVar("left_bytes", default=None)
 
 T = TypeVar("T")
@@ -23,8 +25,16 @@ def within_allowance(work: Callable[[], T], most_bytes: int) -> T:
 
 
 def spend_on(texts: list[str]) -> None:
+    if _left_bytes.get() is not None:
+        _spend(sum(len(text.encode()) for text in texts))
+
+
+def spend_on_ids(count: int) -> None:
+    _spend(count // _IDS_WORTH_A_BYTE)
+
+
+def _spend(text_bytes: int) -> None:
     if (left_bytes := _left_bytes.get()) is not None:
-        left_bytes -= sum(len(text.encode()) for text in texts)
-        if left_bytes < 0:
+        if text_bytes > left_bytes:
             raise OverAllowance
-        _left_bytes.set(left_bytes)
+        _left_bytes.set(left_bytes - text_bytes)
