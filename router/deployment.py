@@ -68,8 +68,11 @@ class RouterDeployment:
             await self._server.close()
 
     def _serve_messages(self) -> dict[str, str]:
+        """Not from `serve.status`, which holds the GIL for 30 ms or more, and so stalls streams."""
         try:
-            deployments = serve.status().applications[self._app_name].deployments
+            client = serve.context._get_global_client()
+            assert client is not None
+            statuses = client.get_serve_status(self._app_name).deployment_statuses
         except Exception as error:  # the controller is restarting
             raise ConnectionError(f"Serve gave no status: {error!r}") from None
-        return {name: deployment.message for name, deployment in deployments.items()}
+        return {each.name: each.message for each in statuses}

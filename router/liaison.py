@@ -16,15 +16,12 @@ from router.connections import Connections
 from router.control_plane import Scaling
 from router.demand_meter import DemandMeter, PoolKind
 from router.dispatcher import Dispatcher
-from router.pools import ROUTERS
 from router.serve_messages import problem_in
 from router.settings import Split
 
 # How soon a new worker is used. A lost one is noticed at once, by its stream.
 _DISCOVERY_INTERVAL_S = 0.5
 _STATUS_INTERVAL_S = 5
-# During an upgrade the old workers make up the numbers, though their successors may never come.
-_FULL_STATUS_INTERVAL_S = 30
 # A worker that has not answered a new router by then is frozen or gone.
 _CONNECT_S = 3
 
@@ -55,7 +52,6 @@ class Liaison:
         self._serve_messages = serve_messages
         self._scaling = briefing.fixed
         self._problems: dict[str, str] = {}
-        self._asked_serve_s = time.monotonic()
         self._routers: list[dict[str, Any]] = []
         self._addresses: list[str] = []
         self._tasks: list[asyncio.Task[None]] = []
@@ -119,17 +115,9 @@ class Liaison:
             self._scaling = msgspec.json.decode(text, type=Scaling)
 
     async def _look_for_problems(self) -> None:
-        """Serve is seldom asked unless something is missing, as its answer lists every replica."""
-        counts = {ROUTERS: len(await self.routers())}
-        for worker in self._dispatcher.workers.values():
-            counts[worker.hello.pool] = counts.get(worker.hello.pool, 0) + 1
-        targets = self._scaling.targets
-        is_short = any(counts.get(name, 0) < targets[name].wanted_replicas for name in targets)
-        is_due = time.monotonic() - self._asked_serve_s > _FULL_STATUS_INTERVAL_S
-        if is_short or is_due or any(self._problems.values()):
-            self._asked_serve_s = time.monotonic()
-            messages = await asyncio.to_thread(self._serve_messages)
-            self._problems = {name: problem_in(messages.get(name, "")) for name in targets}
+        """Even with none missing: old workers make up the numbers in an upgrade that is stuck."""
+        messages = await asyncio.to_thread(self._serve_messages)
+        self._problems = {name: problem_in(message) for name, message in messages.items()}
 
 
 async def _repeat(action: Callable[[], Awaitable[None]], interval_s: float) -> None:

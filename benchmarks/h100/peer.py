@@ -5,8 +5,8 @@ import transformers
 
 from benchmarks.llama_8b import CONFIG, random_prompt
 
-# Tokens in, tokens out, and requests.
-LOADS = [(1000, 1000, 64), (2048, 128, 64)]
+# Tokens in, tokens out, and requests. Without FlashAttention, larger loads take it minutes.
+LOADS = [(1000, 128, 32), (2048, 128, 16)]
 
 
 def tokens_per_s(
@@ -28,4 +28,6 @@ def measure() -> dict:
         config = transformers.AutoConfig.for_model(**CONFIG)
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
     figures = {f"bf16_{load[0]}_{load[1]}": tokens_per_s(model, *load) for load in LOADS}
-    return {"transformers": figures | {"version": transformers.__version__}}
+    has_flash = transformers.utils.is_flash_attn_2_available()
+    setting = {"version": transformers.__version__, "has_flash_attention": has_flash}
+    return {"transformers": figures | setting}

@@ -99,8 +99,7 @@ async def test_a_router_finds_workers_names_what_is_missing_and_outlasts_the_sto
     assert board.entries("routers") == []
 
 
-async def test_an_upgrade_whose_new_workers_cannot_come_is_named(board, word_model, monkeypatch):
-    monkeypatch.setattr("router.liaison._FULL_STATUS_INTERVAL_S", 0)
+async def test_an_upgrade_whose_new_workers_cannot_come_is_named(board, word_model):
     fixed = Scaling({"decode": PoolTarget(1, 1, 1)})
     briefing = Briefing(RULES.kinds(), "auto", fixed, RULES.notice)
     liaison = Liaison(board, briefing, lambda: {"decode": UNSCHEDULED})
