@@ -24,6 +24,8 @@ def tokens_per_s(
 
 
 def measure() -> dict:
+    # cuDNN plans anew for each shape, and here every step has another.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     with torch.device("cuda"):
         config = transformers.AutoConfig.for_model(**CONFIG)
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
