@@ -26,6 +26,8 @@ RUNS = [
     (Workload(3000, 200), Load(rate_rps=5), 80),
     (Workload(1000, 300), Load(concurrency=96), 288),
     (Workload(20_000, 100, shared_tokens=8000), Load(concurrency=3), 24),
+    (Workload(600, 150), Load(concurrency=48), 240),
+    (Workload(2000, 100), Load(rate_rps=10), 100),
 ]
 
 

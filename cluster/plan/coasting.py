@@ -10,16 +10,20 @@ from contextlib import suppress
 from itertools import repeat
 
 from kvtransfer.exchange import Exchange
+from protocol.worker_pb2 import TokenLogprobs
 from worker.engines.interface import Report
 from worker.engines.paged.engine import PagedEngine
 from worker.engines.paged.runner import Chunk, Drawn, History, RunnerInfo, StepWork
 from worker.engines.paged.scheduler import Plan, Scheduler
+from worker.engines.paged.stepper import lead_s
 from worker.engines.sim.host import SimHostMemory
 from worker.engines.sim.sizes import pool_blocks, token_bytes
 from worker.settings import EngineSpec
 
 # Routers hear nothing new from a worker during a stride.
 _LONGEST_STRIDE_S = 0.4
+# So it may use up only this share of the free blocks, which they count on.
+_MOST_UNHEARD_SHARE = 0.02
 
 
 class _NoMemory:
@@ -64,42 +68,54 @@ class _CoastingScheduler(Scheduler):
         """How many times the planned step can run with nothing else happening."""
         if self._prefilling or len(plan.sequences) > self.pool.free_blocks:
             return 1
+        unheard_tokens = int(_MOST_UNHEARD_SHARE * self.pool.free_blocks * self._block_tokens)
         # No sequence then needs more than the one block that admission leaves for it.
-        steps = min(most_steps, self._block_tokens)
+        steps = min(most_steps, self._block_tokens, unheard_tokens // len(plan.sequences))
         for sequence in plan.sequences:
             is_starting = sequence.start is not None or sequence.hand_off
             steps = min(steps, 1 if is_starting else sequence.max_length - len(sequence.tokens))
         return max(1, steps)
 
-    def apply_stride(self, plan: Plan, steps: int) -> Report:
-        earlier = Report().tokens
-        for sequence in plan.sequences if steps > 1 else ():
+    def coast(self, plan: Plan, steps: int) -> list[tuple[int, int, TokenLogprobs | None]]:
+        """The tokens of that many runs of the planned step, which is still to be applied."""
+        tokens = Report().tokens
+        for sequence in plan.sequences if steps else ():
             if sequence.ended:
                 continue
-            if len(sequence.tokens) + steps - 1 > len(sequence.blocks) * self._block_tokens:
+            if len(sequence.tokens) + steps > len(sequence.blocks) * self._block_tokens:
                 if not self.pool.free_blocks:
                     continue
                 sequence.blocks += self.pool.allocate(1)
-            sequence.tokens.extend(repeat(0, steps - 1))
-            sequence.computed += steps - 1
-            self._context_tokens += steps - 1
-            earlier += [(sequence.order_id, 0, None)] * (steps - 1)
-        report = self.apply(Drawn([0] * len(plan.chunks)))
-        report.tokens += earlier
-        return report
+            sequence.tokens.extend(repeat(0, steps))
+            sequence.computed += steps
+            self._context_tokens += steps
+            tokens += [(sequence.order_id, 0, None)] * steps
+        return tokens
+
+    @property
+    def has_waiting(self) -> bool:
+        return bool(self._waiting)
 
 
 class CoastingEngine(PagedEngine):
+    """Like `builtin`, it plans each step before the last has ended, so a late order misses it."""
+
     scheduler_type = _CoastingScheduler
     _scheduler: _CoastingScheduler
 
     def __init__(self, spec: EngineSpec, exchange: Exchange) -> None:
         super().__init__(spec, exchange, _TimedRunner(spec))
+        self._ahead: Plan | None = None
+        # Whether something has happened since `_ahead` was planned that the next plan may show.
+        self._is_outdated = False
+
+    def _plan(self) -> Plan | None:
+        return self._ahead or self._scheduler.plan()
 
     async def _step(self, plan: Plan) -> Report:
         timing, work = self._spec.timing, StepWork.of(plan.chunks)
         step_s, steps = max(timing.step_s(work), 1e-9), 1
-        if not work.prefill_tokens:
+        if not work.prefill_tokens and not (self._ahead and self._is_outdated):
             steps = self._scheduler.longest_stride(plan, int(_LONGEST_STRIDE_S / step_s))
         if steps > 1:
             halfway_tokens = work.context_tokens + work.streams * (steps - 1) // 2
@@ -107,12 +123,26 @@ class CoastingEngine(PagedEngine):
             step_s = max(timing.step_s(work), 1e-9)
         self._timer.begin(work)
         began_s = self._clock()
-        if steps > 1:
-            # Anything that could change the next plan ends the stride with the step under way.
-            with suppress(TimeoutError):
-                async with asyncio.timeout((steps - 1) * step_s):
-                    await self._has_work.wait()
-            steps = min(steps, math.floor((self._clock() - began_s) / step_s + 1e-6) + 1)
+        steps = await self._until_next_plan(steps, step_s)
+        earlier_tokens = self._scheduler.coast(plan, steps - 1)
+        self._has_work.clear()
+        self._ahead = self._scheduler.plan()
         await asyncio.sleep(began_s + steps * step_s - self._clock())
         self._timer.end(work, steps)
-        return self._scheduler.apply_stride(plan, steps)
+        report = self._scheduler.apply(Drawn([0] * len(plan.chunks)))
+        report.tokens += earlier_tokens
+        may_admit = self._scheduler.has_waiting and bool(report.endings or work.prefill_tokens)
+        self._is_outdated = may_admit or self._has_work.is_set()
+        return report
+
+    async def _until_next_plan(self, steps: int, step_s: float) -> int:
+        """Returns the stride's steps: fewer, if anything happens that could change a plan."""
+        origin_s = self._clock() - lead_s(step_s)
+        if steps > 1:
+            with suppress(TimeoutError):
+                async with asyncio.timeout_at(origin_s + steps * step_s):
+                    await self._has_work.wait()
+            steps = min(steps, math.floor((self._clock() - origin_s) / step_s + 1e-6) + 1)
+        if (wait_s := origin_s + steps * step_s - self._clock()) > 1e-9:
+            await asyncio.sleep(wait_s)
+        return steps

@@ -22,6 +22,10 @@ from router.job import FinishReason, Job
 from router.placement.placement import Placement
 
 _CONNECT_S = 0.5
+# From `benchmarks.router_cpu`. The way from a client to the placement, and as much back.
+_HTTP_S = 0.002
+# A step's tokens are written one after another, so a stream's end waits for the others'.
+_TOKEN_WRITE_S = 0.00004
 
 
 def replay(
@@ -88,8 +92,11 @@ class _Client:
             prompt_tokens=request.prompt_tokens,
             sampling=pb.Sampling(max_tokens=request.output_tokens),
         )
+        await asyncio.sleep(_HTTP_S)
         dispatcher.submit(job := Job(order, self))
         await self._ended.wait()
+        worker = dispatcher.workers.get(job.trace.decode_worker or "")
+        await asyncio.sleep(_HTTP_S + _TOKEN_WRITE_S * (worker.requests if worker else 0))
         outcome = self._outcome
         outcome.ended_s = self._clock()
         outcome.prompt_tokens, outcome.output_tokens = request.prompt_tokens, len(job.generated)
@@ -99,7 +106,7 @@ class _Client:
 
     def on_token(self, token: int, logprobs: pb.TokenLogprobs | None) -> None:
         if not self._outcome.first_token_s:
-            self._outcome.first_token_s = self._clock()
+            self._outcome.first_token_s = self._clock() + _HTTP_S
 
     def on_finish(self, reason: FinishReason) -> None:
         self._outcome.status = "completed"

@@ -7,10 +7,12 @@ from cluster.plan import coasting
 from cluster.plan.goodput import find_goodput
 from cluster.plan.layout import Layout, UnloadedTimes
 from cluster.plan.replay import replay
+from cluster.traffic.request import Request
 from cluster.traffic.summary import summarise
 from cluster.traffic.workloads import Workload
 
 TIMING = {"step_ms": 10, "prefill_tokens_per_s": 20_000}
+HTTP_S = 0.004
 
 
 def layout(prefill=0, decode=1, link_gb_per_s=50, pool=None, **config):
@@ -23,8 +25,19 @@ def layout(prefill=0, decode=1, link_gb_per_s=50, pool=None, **config):
 
 def test_one_request_takes_what_its_steps_take():
     (outcome,) = replay(layout(), Workload(4000, 101).requests(1, 1))
-    assert outcome.ttft_s == pytest.approx(2 * 0.010 + 0.2, abs=0.002)
+    assert outcome.ttft_s == pytest.approx(HTTP_S + 2 * 0.010 + 0.2, abs=0.002)
     assert outcome.tpot_s == pytest.approx(0.010, rel=0.001)
+
+
+def test_a_request_misses_a_step_that_is_already_planned():
+    # Steps of 10 ms are planned 5 ms before they begin. The first also computes a prompt, in 1 ms.
+    def wait_ms(at_s):
+        requests = [Request(0, ((1, 20),), 20, 100), Request(at_s, ((2, 20),), 20, 1)]
+        outcome = max(replay(layout(), requests), key=lambda each: each.sent_s)
+        return (outcome.ttft_s - HTTP_S - 0.011) * 1e3
+
+    assert wait_ms(0.105) == pytest.approx(6, abs=1)
+    assert wait_ms(0.107) == pytest.approx(4 + 10, abs=1)
 
 
 def test_a_hand_off_takes_what_its_link_takes():

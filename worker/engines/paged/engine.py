@@ -135,7 +135,7 @@ class PagedEngine:
         try:
             while True:
                 self._has_work.clear()
-                plan = self._stepper.plan()
+                plan = self._plan()
                 self._start_errands()
                 if plan is None:
                     self._timer.meter.forget_gaps()
@@ -144,6 +144,9 @@ class PagedEngine:
                     self._publish(await self._step(plan))
         except Exception as error:
             self._fail(error)
+
+    def _plan(self) -> Plan | None:
+        return self._stepper.plan()
 
     async def _step(self, plan: Plan) -> Report:
         return await self._stepper.step(plan)

@@ -10,10 +10,16 @@ from worker.engines.paged.speculation.speculator import Speculator
 from worker.engines.paged.step_timer import StepTimer
 from worker.settings import EngineSpec
 
-# The next step is planned this long before the running one should end: soon enough that the device
-# never waits for the host, and late enough that few orders just miss it.
 _LEAD_SHARE = 0.25
 _LEAST_LEAD_S = 0.005
+
+
+def lead_s(step_s: float) -> float:
+    """How long before a step's end the next is planned.
+
+    Soon enough that the device never waits for the host, and late enough that few orders miss it.
+    """
+    return min(step_s, max(_LEAST_LEAD_S, _LEAD_SHARE * step_s))
 
 
 class Stepper:
@@ -70,8 +76,7 @@ class Stepper:
     async def _queue_next(
         self, running: asyncio.Task[Drawn], plan: Plan, work: StepWork, expected_s: float
     ) -> None:
-        lead_s = max(_LEAST_LEAD_S, _LEAD_SHARE * expected_s)
-        await asyncio.wait([running], timeout=max(0, expected_s - lead_s))
+        await asyncio.wait([running], timeout=expected_s - lead_s(expected_s))
         # Drafts follow from this step's tokens, so they have to wait for it.
         must_wait = running.done() or (self._speculator and self._speculator.has_drafts(plan, work))
         if not must_wait and (ahead := self._scheduler.plan()):
