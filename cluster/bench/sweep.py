@@ -4,11 +4,11 @@ import asyncio
 import resource
 from collections.abc import Sequence
 from dataclasses import dataclass
-from urllib.parse import urlsplit
 
 import aiohttp
 
 from cluster.bench.client import Client, Endpoint, error_message
+from cluster.endpoint_url import base_url
 from cluster.report.output import Progress
 from cluster.report.report import Report, Run, number
 from cluster.traffic.drive import drive
@@ -76,20 +76,6 @@ def _conclude(runs: Sequence[Run]) -> str:
         return f"In no run did {GOODPUT_ATTAINMENT:.0%} of requests meet the objectives."
     best = max(passing, key=lambda run: run.summary.goodput_rps)
     return f"Best goodput: {number(best.summary.goodput_rps)} requests/s, at {best.label}."
-
-
-def base_url(text: str) -> str:
-    """Takes a server's address, with or without /v1 or a route."""
-    text = text.strip() if "://" in text else f"http://{text.strip()}"
-    try:
-        parts = urlsplit(text)
-        is_usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-    except ValueError:
-        is_usable = False
-    if not is_usable:
-        raise SetupError(f"{text!r} is not an http or https URL")
-    path = parts.path.rstrip("/").removesuffix("/completions").removesuffix("/chat")
-    return f"{parts.scheme}://{parts.netloc}{path.removesuffix('/v1')}/v1"
 
 
 async def _first_model(session: aiohttp.ClientSession, url: str) -> str:

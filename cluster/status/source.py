@@ -7,7 +7,7 @@ from typing import Any
 import aiohttp
 
 from cluster.bench.client import error_message
-from cluster.bench.sweep import base_url
+from cluster.endpoint_url import base_url
 from protocol.errors import SetupError
 
 Json = dict[str, Any]

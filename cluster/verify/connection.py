@@ -9,7 +9,7 @@ from typing import Self, TypeVar
 import aiohttp
 import msgspec
 
-from cluster.bench.sweep import base_url
+from cluster.endpoint_url import base_url
 from protocol.errors import SetupError
 from router.api.options import Json
 
