@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Sequence
+from itertools import chain
 from statistics import fmean
 
 from protocol import worker_pb2 as pb
@@ -89,7 +90,16 @@ class Group:
     def _worth_asking(self, keys: Sequence[int], rng: random.Random) -> list[WorkerView]:
         if not self.is_vast:
             return self._responsive
-        workers = self._landmarks.deepest_holders(keys) or self._responsive
-        if len(workers) > _ASKED_WORKERS:
-            workers = rng.sample(workers, _ASKED_WORKERS)
-        return [each for each in workers if not each.is_unresponsive]
+        for workers in chain(self._landmarks.holders_by_depth(keys), [self._responsive]):
+            if len(workers) > _ASKED_WORKERS:
+                workers = rng.sample(workers, _ASKED_WORKERS)
+            # A host tier may be left with a prefix's end alone.
+            usable = [
+                each
+                for each in workers
+                if not each.is_unresponsive
+                and (keys[0] in each.index.keys or keys[0] in each.index.host_keys)
+            ]
+            if usable:
+                return usable
+        return []

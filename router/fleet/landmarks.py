@@ -4,7 +4,7 @@ To ask each of a thousand workers' own indexes takes a thousand cache misses. A 
 landmark names the few worth asking, and hides no more of a prefix than the blocks up to the next.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import compress
 
@@ -35,13 +35,14 @@ class Landmarks:
         worker.index.on_change = None
         self._workers[self._workers.index(worker)] = None
 
-    def deepest_holders(self, keys: Sequence[int]) -> list[WorkerView]:
-        """Those that have the last of these keys' landmarks that any worker has."""
+    def holders_by_depth(self, keys: Sequence[int]) -> Iterator[list[WorkerView]]:
+        """The holders of each of these keys' landmarks, from the last. No worker comes twice."""
+        seen = 0
         for key in reversed(keys):
-            if not key & _LOW_BITS and (holders := self._holders.get(key)):
+            if not key & _LOW_BITS and (holders := self._holders.get(key, 0) & ~seen):
+                seen |= holders
                 bits = f"{holders:b}"[::-1].encode().translate(_BINARY_DIGITS)
-                return list(filter(None, compress(self._workers, bits)))
-        return []
+                yield list(filter(None, compress(self._workers, bits)))
 
     def _follow(self, worker: WorkerView, bit: int, changed_keys: Iterable[int]) -> None:
         index, holders = worker.index, self._holders

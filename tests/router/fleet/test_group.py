@@ -57,6 +57,15 @@ def test_a_worker_that_is_stuck_is_no_holder():
     assert deepest(fleet, keys) == (0, [])
 
 
+def test_deeper_holders_that_are_of_no_use_hide_no_other():
+    fleet, _ = large_fleet()
+    keys = keys_of(0)
+    holder = join(fleet, "holder", keys[:70])
+    fleet.update(join(fleet, "stuck", keys), pb.Frame(load=pb.Load(state=pb.Load.STUCK)))
+    join(fleet, "end alone", host_keys=keys[60:])
+    assert deepest(fleet, keys) == (70, [holder])
+
+
 def test_holders_follow_every_kind_of_change():
     rng, keys = random.Random(0), keys_of(0)
     fleet, workers = large_fleet()
@@ -83,5 +92,5 @@ def test_holders_follow_every_kind_of_change():
                 workers[at] = join(fleet, f"new {turn}", host_keys=rng.choice([keys, []]))
         holders = {w for w in workers if keys[0] in w.index.keys or keys[0] in w.index.host_keys}
         (group,) = fleet.groups.values()
-        assert set(group._landmarks.deepest_holders(keys)) == holders, turn
+        assert set().union(*group._landmarks.holders_by_depth(keys)) == holders, turn
         assert set(deepest(fleet, keys)[1]) == holders, turn
