@@ -129,9 +129,14 @@ class CoastingEngine(PagedEngine):
         self._ahead = self._scheduler.plan()
         await asyncio.sleep(began_s + steps * step_s - self._clock())
         self._timer.end(work, steps)
+        cancelled = {each.order_id for each in plan.sequences if each.ended}
+        if cancelled:
+            earlier_tokens = [each for each in earlier_tokens if each[0] not in cancelled]
         report = self._scheduler.apply(Drawn([0] * len(plan.chunks)))
         report.tokens += earlier_tokens
-        may_admit = self._scheduler.has_waiting and bool(report.endings or work.prefill_tokens)
+        may_admit = self._scheduler.has_waiting and bool(
+            cancelled or report.endings or work.prefill_tokens
+        )
         self._is_outdated = may_admit or self._has_work.is_set()
         return report
 
