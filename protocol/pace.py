@@ -4,6 +4,8 @@ from protocol.worker_pb2 import Pace, WorkOrder
 
 # A prompt that is due within this is a short one.
 DUE_SOON_S = 1.0
+# Two routers that send such prompts to one worker at once cost one of them 200 ms or more.
+LONG_PROMPT_TOKENS = 8192
 # A shorter reply is over before it has felt the whole of a prefill.
 _SHORTEST_REPLY_TOKENS = 16
 

@@ -3,7 +3,7 @@
 from kvtransfer.leases import LeaseTable
 from protocol import worker_pb2 as pb
 from protocol.block_keys import blocks_for
-from protocol.pace import pause_share
+from protocol.pace import LONG_PROMPT_TOKENS, pause_share
 from protocol.stream import Notify
 from protocol.tokens import order_length, pack_tokens
 from worker.engines.interface import Engine, EngineInfo, Report
@@ -50,6 +50,7 @@ class Worker:
     def load(self) -> pb.Load:
         load = self.engine.load()
         load.pause_share = sum(self._pause_shares.values())
+        load.routers = len(self._sessions)
         if self._parked:
             tokens, blocks = map(sum, zip(*self._parked.values(), strict=True))
             load.active_requests += len(self._parked)
@@ -97,6 +98,8 @@ class Worker:
             self._session_of[order_id] = session
             self._pause_shares[order_id] = pause_share(order)
             self._accept(order)
+            if order.prompt_tokens >= LONG_PROMPT_TOKENS:
+                self._tell_other_routers(session)
 
     def hand_over(self, hand_over: pb.HandOver) -> None:
         order_id = hand_over.order_id
@@ -137,6 +140,12 @@ class Worker:
             self._on_report(Report())
         else:
             self.engine.submit(order)
+
+    def _tell_other_routers(self, sender: RouterSession) -> None:
+        """At once: until they hear of the order, they count on the room that it took."""
+        for session in self._sessions:
+            if session is not sender:
+                session.flush(urgent=True)
 
     def _forget(self, order_id: int) -> RouterSession:
         self._awaited.pop(order_id, None)

@@ -9,6 +9,7 @@ from router.dispatch.admission import MAX_WAITING_TOKENS, Admission, line_wait_s
 from router.dispatch.legs import Legs
 from router.dispatch.shares import Shares
 from router.dispatch.suspects import Suspects, recent_failures
+from router.dispatch.turnstile import Turnstile
 from router.dispatch.waiting_room import WaitingRoom
 from router.fleet.fleet import Fleet
 from router.job import Job
@@ -45,6 +46,9 @@ class Starter:
         self._admission = Admission(spec.settings, spec.slo, clock)
         self._shares = Shares()
         self.waiting = WaitingRoom(self._shares)
+        self._turnstile = Turnstile(
+            self.waiting, fleet, clock, lambda: self.waiting.let_in(self._try_start)
+        )
         # For jobs that are on workers and await their first token. A low priority might never.
         self._token_due_s: dict[Job, float] = {}
 
@@ -69,7 +73,7 @@ class Starter:
         if hold_s:
             wait_s = self._admission.max_wait_s(route.decode.worker)
             wait_s *= _PATIENCE if need.leaves_reserve else 1
-            self.waiting.add(job, kind, self._clock() + wait_s)
+            self.waiting.add(job, kind, self._clock(), wait_s)
             self.let_in()
         else:
             self._start(job, route)
@@ -78,8 +82,8 @@ class Starter:
         """Carry on a job that has no order on any worker."""
         self._token_due_s.pop(job, None)
         if not self._try_start(job):
-            deadline_s = self._clock() + self._spec.settings.resume_wait_s
-            self.waiting.add(job, self._kind(job, self._need(job)), deadline_s)
+            kind = self._kind(job, self._need(job))
+            self.waiting.add(job, kind, self._clock(), self._spec.settings.resume_wait_s)
 
     def route_now(self, job: Job, *, may_split: bool = True) -> Route | None:
         """Where the job would go if it were resumed, room or no room."""
@@ -94,7 +98,7 @@ class Starter:
         return self._placement.route(need)
 
     def let_in(self) -> None:
-        self.waiting.let_in(self._try_start)
+        self._turnstile.open_in_turn()
 
     def note_token(self, job: Job) -> None:
         self._token_due_s.pop(job, None)
@@ -152,8 +156,8 @@ class Starter:
         may_recover = any(each.state == "silent" for group in groups for each in group.members)
         if error.status != 503 or not may_recover or self.waiting.tokens > MAX_WAITING_TOKENS:
             raise error
-        deadline_s = self._clock() + self._admission.max_wait_s(None)
-        self.waiting.add(job, self._kind(job, need), deadline_s)
+        wait_s = self._admission.max_wait_s(None)
+        self.waiting.add(job, self._kind(job, need), self._clock(), wait_s)
 
     def _try_start(self, job: Job) -> bool:
         route = self.route_now(job)

@@ -22,6 +22,7 @@ class _Line(NamedTuple):
 class _Place:
     line: _Line
     tokens: int
+    since_s: float
     deadline_s: float
 
 
@@ -40,10 +41,10 @@ class WaitingRoom:
         """How many jobs, and their tokens."""
         return self._totals.get(kind, (0, 0))
 
-    def add(self, job: Job, kind: Hashable, deadline_s: float) -> None:
+    def add(self, job: Job, kind: Hashable, now_s: float, wait_s: float) -> None:
         order = job.template
         line = _Line(kind, not job.generated, order.priority, order.tenant)
-        place = self._places[job] = _Place(line, order.prompt_tokens, deadline_s)
+        place = self._places[job] = _Place(line, order.prompt_tokens, now_s, now_s + wait_s)
         self._lines.setdefault(line, {})[job] = None
         self._count(kind, 1, place.tokens)
 
@@ -56,6 +57,11 @@ class WaitingRoom:
 
     def overdue(self, now_s: float) -> list[Job]:
         return [job for job, place in self._places.items() if place.deadline_s <= now_s]
+
+    def next_up(self) -> tuple[Job, float]:
+        """The job that `let_in` would try first, and since when it has waited."""
+        job = next(iter(self._lines[min(self._lines, key=self._rank)]))
+        return job, self._places[job].since_s
 
     def let_in(self, try_start: Callable[[Job], bool]) -> None:
         """Broken streams first; then by priority; then the tenant that has least in use."""

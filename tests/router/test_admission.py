@@ -78,6 +78,22 @@ async def test_prefill_is_held_back_while_decode_is_full(limit):
 
 
 @in_virtual_time
+async def test_long_prompts_held_by_several_routers_go_one_at_a_time_in_order_of_arrival():
+    cluster = await Cluster(max_wait_s=60).start("decode", routers=3, max_sequences=1)
+    calls = []
+    for seed, router in enumerate([0, 2, 2, 1, 2, 0]):
+        calls.append(cluster.call(random_prompt(8192, seed), 50, router=cluster.routers[router]))
+        await asyncio.sleep(0.6)
+    while not all(call.ended.is_set() for call in calls):
+        assert cluster.load("decode-0").active_requests <= 1
+        await asyncio.sleep(0.01)
+    for call in calls:
+        await call.succeeded()
+    assert sorted(calls, key=lambda call: call.times_s[0]) == calls
+    await cluster.settle()
+
+
+@in_virtual_time
 async def test_a_waiting_request_whose_client_leaves_costs_nothing():
     cluster = await Cluster().start("decode", max_sequences=1)
     running, waiting = cluster.call([50], 100), cluster.call(random_prompt(500))

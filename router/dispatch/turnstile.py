@@ -1,0 +1,52 @@
+"""Makes routers take turns at letting in long prompts, the oldest first, with no word between them.
+
+All hear at the same moment that a worker has room, and would all send it a request. So each pauses,
+the less the longer its request has waited, and by then has heard of any that went before.
+"""
+
+import asyncio
+from collections.abc import Callable
+
+from protocol.pace import LONG_PROMPT_TOKENS
+from router.dispatch.waiting_room import WaitingRoom
+from router.fleet.fleet import Fleet
+
+# Requests a quarter of a second apart in age then differ by about a round trip to a worker.
+_LONGEST_PAUSE_S = 0.04
+_NO_PAUSE_AT_AGE_S = 10
+
+
+class Turnstile:
+    def __init__(
+        self,
+        waiting: WaitingRoom,
+        fleet: Fleet,
+        clock: Callable[[], float],
+        let_in: Callable[[], None],
+    ) -> None:
+        self._waiting = waiting
+        self._fleet = fleet
+        self._clock = clock
+        self._let_in = let_in
+        self._timer: asyncio.TimerHandle | None = None
+
+    def open_in_turn(self) -> None:
+        if (pause_s := self._pause_s()) <= 0:
+            self._open()
+        elif self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(pause_s, self._open)
+
+    def _pause_s(self) -> float:
+        worker = next(iter(self._fleet.workers.values()), None)
+        if worker is None or worker.report.routers < 2 or not self._waiting:
+            return 0
+        job, since_s = self._waiting.next_up()
+        if job.generated or job.template.prompt_tokens < LONG_PROMPT_TOKENS:
+            return 0
+        return _LONGEST_PAUSE_S * (1 - (self._clock() - since_s) / _NO_PAUSE_AT_AGE_S)
+
+    def _open(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
+        self._let_in()
