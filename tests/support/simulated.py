@@ -317,7 +317,11 @@ class Cluster:
         self.spawn(router.connections.close())
 
     async def drain(self, worker_id):
-        await drain(self.workers[worker_id].worker)
+        draining = self.spawn(drain(self.workers[worker_id].worker))
+        # A worker that is killed meanwhile has no process left to drain.
+        await until(lambda: draining.done() or worker_id not in self.workers)
+        if not draining.cancel():
+            draining.result()
         self.kill(worker_id)
 
     def cut(self, *ends):
