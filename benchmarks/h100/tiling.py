@@ -14,19 +14,24 @@ from worker.engines.builtin.cuda.tiling import Tiling
 from worker.engines.builtin.products import FP8
 from worker.engines.paged.runner import Chunk
 
-# Prefill's four numbers have no bearing on decode's, so each row tries one of each.
+# Prefill's numbers have no bearing on decode's, so each row tries one of each.
 CANDIDATES = [
-    Tiling(128, 128, 8, 3, 32, 1, 5, 8),
-    Tiling(128, 64, 8, 3, 32, 1, 3, 8),
-    Tiling(128, 64, 8, 5, 32, 1, 7, 8),
-    Tiling(128, 128, 8, 5, 32, 2, 5, 6),
-    Tiling(64, 64, 4, 3, 32, 4, 5, 4),
-    Tiling(64, 128, 4, 3, 16, 1, 7, 12),
-    Tiling(128, 32, 4, 5, 64, 2, 5, 4),
-    Tiling(64, 32, 4, 5, 128, 4, 3, 2),
+    Tiling(128, 64, 4, 2, 32, 1, 5, 8, True),
+    Tiling(128, 64, 4, 3, 32, 1, 3, 8, True),
+    Tiling(128, 64, 8, 3, 32, 1, 7, 8, True),
+    Tiling(128, 128, 8, 3, 32, 2, 5, 6, True),
+    Tiling(128, 128, 8, 3, 32, 4, 5, 4, False),
+    Tiling(128, 128, 8, 2, 16, 1, 7, 12, True),
+    Tiling(64, 64, 4, 2, 64, 2, 5, 4, True),
+    Tiling(128, 32, 4, 4, 128, 4, 3, 2, True),
 ]
 # Sequences, their tokens, and how many of those are new.
-SHAPES = {"decode": (512, 1500, 1), "small_decode": (16, 1500, 1), "prefill": (4, 2048, 2048)}
+SHAPES = {
+    "decode": (512, 1500, 1),
+    "small_decode": (16, 1500, 1),
+    "prefill": (4, 2048, 2048),
+    "prefill_after_prefix": (1, 8192, 2048),
+}
 _LAUNCHES = 8
 
 
@@ -43,11 +48,12 @@ def attention_us(tiling: Tiling, sequences: int, tokens: int, new_tokens: int) -
     multiprocessors = torch.cuda.get_device_properties(0).multi_processor_count
     packer = tiling.packer(model, BLOCK_TOKENS, multiprocessors)
     packed, layout = packer.pack(chunks)
-    step, qkv = Step.view(packed.cuda(), layout), noise(layout.rows, model.qkv_size)
+    step, qkv = Step.view(packed.cuda(), layout), noise(layout.rows, model.qkv_size).half()
+    out = noise(layout.rows, model.heads * model.head_dim)
 
     def launch() -> None:
         for _ in range(_LAUNCHES):
-            attend(qkv, kv, (1.0, 1.0), None, step, tiling, packer)
+            attend(qkv, kv, out, (1.0, 1.0), None, step, tiling, packer)
 
     return round(1e3 * graph_ms(launch, repeats=5) / _LAUNCHES, 1)
 

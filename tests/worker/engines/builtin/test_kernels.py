@@ -135,6 +135,7 @@ def check_attention(model, block_tokens, dtype, spans, *, programs=8, pad=None, 
     packer = tiling.packer(model, block_tokens, programs)
     packed, layout = packer.pack(chunks, pad or (lambda exact: exact))
     qkv, plain_qkv = product_result(layout.rows, model.qkv_size, dtype, fp8)
+    qkv.values[rows:] = torch.nan
     out = TritonOps(model, pool, kv_scales, on_device(rotations), tiling, packer).attend(
         qkv,
         None if qk_norm is None else on_device(qk_norm),
@@ -194,6 +195,14 @@ def test_drafts_share_their_streams_reading_in_a_padded_mixed_step(model, window
 def test_attention_over_kv_in_fp8_matches_its_emulation(model, dtype):
     model = dataclasses.replace(model, heads=4, kv_heads=1, head_dim=128)
     check_attention(model, 32, dtype, [(0, 1), (400, 1), (177, 40), (64, 2)], fp8=True)
+
+
+@pytest.mark.parametrize(("head_dim", "window"), [(128, None), (64, 90), (80, None)])
+def test_a_prompt_in_fp8_reads_the_cache_and_then_its_own_rows(model, head_dim, window):
+    """One tile of keys has both, and the last runs on into padding."""
+    shape = {"heads": 2, "kv_heads": 1, "head_dim": head_dim, "windows": (window, window)}
+    model, spans = dataclasses.replace(model, **shape), [(0, 20), (100, 190)]
+    check_attention(model, 32, KERNEL_DTYPES[-1], spans, pad=lambda _: Layout(214, 4, 0), fp8=True)
 
 
 def test_any_step_of_a_few_prompts_fits_a_graph_and_its_split_parts_come_first():

@@ -1,5 +1,5 @@
 # mypy: disable-error-code="no-untyped-def, untyped-decorator"
-"""Attention over paged KV, by online softmax.
+"""Attention over paged KV.
 
 Every size that a kernel takes is a constant of the model, and all that changes between steps is in
 the step's records. Each kernel is therefore compiled once, and can be replayed in a CUDA graph.
@@ -11,30 +11,33 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
+from worker.engines.builtin.cuda.softmax import NO_SCORE, empty_state, scan, scan_rows
 from worker.engines.builtin.cuda.step import PART_FIELDS, TILE_FIELDS, Packer, Step
 from worker.engines.builtin.cuda.tiling import LEAST_TILE, Tiling, decode_queries
 
-# Stands for minus infinity in a running maximum, where a true one would give inf - inf.
-_NO_SCORE = tl.constexpr(-1e30)
 _MERGE_TILE = 8
 
 
 def attend(
     qkv: Tensor,
     kv: Tensor,
+    out: Tensor,
     kv_scales: tuple[float, float],
     window: int | None,
     step: Step,
     tiling: Tiling,
     packer: Packer,
-) -> Tensor:
-    """Each row's queries over its sequence's part of one layer's `kv`. Padding rows are not set."""
+) -> None:
+    """Each row's queries over its sequence's part of one layer's `kv`. Padding rows are not set.
+
+    `qkv` is as `rotate_and_store` returns it.
+    """
     _, _, kv_heads, block_tokens, head_dim = kv.shape
     heads = qkv.shape[1] // head_dim - 2 * kv_heads
     group = heads // kv_heads
     dim_tile = max(LEAST_TILE, triton.next_power_of_2(head_dim))
-    out = qkv.new_empty(qkv.shape[0], heads * head_dim)
     scales = (kv_scales[0] * math.log2(math.e) / math.sqrt(head_dim), kv_scales[1])
     shape = {
         "WINDOW": window or 0,
@@ -46,8 +49,11 @@ def attend(
         "DIM_TILE": dim_tile,
     }
     if tiles := step.tiles.shape[0]:
+        own_rows = None
+        if tiling.prefill_reads_own_rows and head_dim == dim_tile:
+            own_rows = TensorDescriptor.from_tensor(qkv, [tiling.prefill_keys, head_dim])
         _prefill[(tiles * heads,)](
-            *(qkv, kv, step.tiles, step.block_tables, out, *scales),
+            *(qkv, own_rows, kv, step.tiles, step.block_tables, out, *scales),
             **shape,
             TILE_FIELDS=TILE_FIELDS,
             QUERY_TILE=tiling.prefill_rows,
@@ -74,12 +80,12 @@ def attend(
             *(PART_FIELDS, part_rows, heads, head_dim, dim_tile, _MERGE_TILE),
             num_warps=1,
         )
-    return out
 
 
 @triton.jit
 def _prefill(
     qkv,
+    own_rows,
     kv,
     tiles,
     block_tables,
@@ -97,7 +103,10 @@ def _prefill(
     QUERY_TILE: tl.constexpr,
     KEY_TILE: tl.constexpr,
 ):
-    """A program takes one head of one tile of a chunk's rows."""
+    """A program takes one head of one tile of a chunk's rows.
+
+    With `own_rows`, which is `qkv` in tiles, `kv` is read only for what precedes the chunk.
+    """
     HEADS: tl.constexpr = KV_HEADS * GROUP
     tile, head = tiles + tl.program_id(0) // HEADS * TILE_FIELDS, tl.program_id(0) % HEADS
     first_row, row_count, first_position = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2)
@@ -108,23 +117,37 @@ def _prefill(
     rows = (first_row + offsets).to(tl.int64)[:, None]
     inside = (offsets[:, None] < row_count) & (dims < HEAD_DIM)
     queries = tl.load(qkv + (rows * (HEADS + 2 * KV_HEADS) + head) * HEAD_DIM + dims, inside, 0.0)
-    queries, positions = _to_match(queries, kv), first_position + offsets
+    positions, end = first_position + offsets, first_position + row_count
     keys = kv + head // GROUP * BLOCK_TOKENS * HEAD_DIM
 
-    state = _empty_state(QUERY_TILE, DIM_TILE)
+    # Every query sees all of the whole tiles before the first one, so those need no mask.
+    masked_from = first_position // KEY_TILE * KEY_TILE
     if WINDOW:
-        start = tl.maximum(first_position - WINDOW + 1, 0) // KEY_TILE * KEY_TILE
-    else:
-        # Every query sees all of the whole tiles before the first one, so those need no mask.
-        start = first_position // KEY_TILE * KEY_TILE
-        state = _scan(
-            state, queries, positions, keys, table, 0, start,
+        masked_from = tl.maximum(first_position - WINDOW + 1, 0) // KEY_TILE * KEY_TILE
+    own_from = end if own_rows is None else tl.cdiv(tl.load(tile + 4), KEY_TILE) * KEY_TILE
+
+    state = empty_state(QUERY_TILE, DIM_TILE)
+    if not WINDOW:
+        state = scan(
+            state, queries, positions, keys, table, 0, tl.minimum(masked_from, own_from),
             scale, False, WINDOW, BLOCK_STRIDE, BLOCK_TOKENS, KV_HEADS, HEAD_DIM, KEY_TILE,
         )  # fmt: skip
-    weighted, total, _ = _scan(
-        state, queries, positions, keys, table, start, first_position + row_count,
+    state = scan(
+        state, queries, positions, keys, table, masked_from, tl.minimum(end, own_from),
         scale, True, WINDOW, BLOCK_STRIDE, BLOCK_TOKENS, KV_HEADS, HEAD_DIM, KEY_TILE,
     )  # fmt: skip
+    if own_rows is not None:
+        row_of_0, column = first_row - first_position, (HEADS + head // GROUP) * HEAD_DIM
+        if not WINDOW:
+            state = scan_rows(
+                state, queries, positions, own_rows, row_of_0, column, own_from, masked_from,
+                scale, False, WINDOW, KV_HEADS, KEY_TILE,
+            )  # fmt: skip
+        state = scan_rows(
+            state, queries, positions, own_rows, row_of_0, column,
+            tl.maximum(masked_from, own_from), end, scale, True, WINDOW, KV_HEADS, KEY_TILE,
+        )  # fmt: skip
+    weighted, total, _ = state
     averages = weighted * (value_scale / total[:, None])
     tl.store(out + (rows * HEADS + head) * HEAD_DIM + dims, averages, inside)
 
@@ -170,11 +193,11 @@ def _decode(
     rows, is_real = (first_row + offsets)[:, None], offsets < row_count
     inside = is_real[:, None] & (dims < HEAD_DIM)
     query_at = qkv + (rows * (HEADS + 2 * KV_HEADS) + heads[:, None]) * HEAD_DIM + dims
-    queries = _to_match(tl.load(query_at, inside, 0.0), kv)
+    queries = tl.load(query_at, inside, 0.0)
     positions = length - row_count + offsets
     keys = kv + kv_head * BLOCK_TOKENS * HEAD_DIM
-    weighted, total, peak = _scan(
-        _empty_state(QUERY_TILE, DIM_TILE), queries, positions, keys, block_tables + table, start,
+    weighted, total, peak = scan(
+        empty_state(QUERY_TILE, DIM_TILE), queries, positions, keys, block_tables + table, start,
         end, scale, True, WINDOW, BLOCK_STRIDE, BLOCK_TOKENS, KV_HEADS, HEAD_DIM, KEY_TILE,
     )  # fmt: skip
     averages = weighted * (value_scale / total[:, None])
@@ -209,7 +232,7 @@ def _merge(
     # Not an axis of the grid: most programs have nothing to do, and each still costs a launch.
     for offset in range(tl.load(part + 5)):
         weighted = tl.zeros([DIM_TILE], tl.float32)
-        total, peak = tl.zeros([], tl.float32), tl.full([], _NO_SCORE, tl.float32)
+        total, peak = tl.zeros([], tl.float32), tl.full([], NO_SCORE, tl.float32)
         for first in range(0, count, PART_TILE):
             indices = first + tl.arange(0, PART_TILE)
             at, inside = ((number + indices) * PART_ROWS + offset) * HEADS + head, indices < count
@@ -221,83 +244,3 @@ def _merge(
             total, peak = total * decay + tl.sum(weights), new_peak
         out_at = out + ((first_row + offset) * HEADS + head) * HEAD_DIM + dims
         tl.store(out_at, weighted / total, dims < HEAD_DIM)
-
-
-@triton.jit
-def _to_match(queries, kv):
-    """The hardware widens FP8 to float16 in one instruction, and to bfloat16 in several."""
-    if kv.dtype.element_ty == tl.float8e4nv and queries.dtype == tl.bfloat16:
-        queries = tl.clamp(queries.to(tl.float32), -65504.0, 65504.0).to(tl.float16)
-    return queries
-
-
-@triton.jit
-def _empty_state(QUERY_TILE: tl.constexpr, DIM_TILE: tl.constexpr):
-    """For each query: its weighted values, its weights' total, and its peak score in base 2.
-
-    The first real score decays the total to 0. Until then it is 1, so an empty part can divide.
-    """
-    weighted = tl.zeros([QUERY_TILE, DIM_TILE], tl.float32)
-    total = tl.full([QUERY_TILE], 1.0, tl.float32)
-    return weighted, total, tl.full([QUERY_TILE], _NO_SCORE, tl.float32)
-
-
-@triton.jit
-def _scan(
-    state,
-    queries,
-    query_positions,
-    keys,
-    table,
-    start,
-    end,
-    scale,
-    MASKED: tl.constexpr,
-    WINDOW: tl.constexpr,
-    BLOCK_STRIDE: tl.constexpr,
-    BLOCK_TOKENS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    KEY_TILE: tl.constexpr,
-):
-    """Fold positions `start`, which begins a tile, to `end` into `state`.
-
-    Nothing past `end` is read: it may be NaN.
-    """
-    weighted, total, peak = state
-    dims = tl.arange(0, queries.shape[1])[None, :]
-    for first in range(start, end, KEY_TILE):
-        positions = first + tl.arange(0, KEY_TILE)
-        readable = dims < HEAD_DIM
-        if MASKED:
-            readable = readable & (tl.arange(0, KEY_TILE) < end - first)[:, None]
-        if KEY_TILE <= BLOCK_TOKENS:
-            # One look-up for the tile, and constant offsets in it: far fewer instructions.
-            block = tl.load(table + first // BLOCK_TOKENS).to(tl.int64)
-            at = keys + (block * BLOCK_STRIDE + first % BLOCK_TOKENS * HEAD_DIM)
-            at += tl.arange(0, KEY_TILE)[:, None] * HEAD_DIM + dims
-        else:
-            if MASKED:
-                blocks = tl.load(table + positions // BLOCK_TOKENS, positions < end, 0)
-            else:
-                blocks = tl.load(table + positions // BLOCK_TOKENS)
-            slots = blocks.to(tl.int64) * BLOCK_STRIDE + positions % BLOCK_TOKENS * HEAD_DIM
-            at = keys + slots[:, None] + dims
-        key_tile = tl.load(at, readable, 0.0).to(queries.dtype)
-        value_tile = tl.load(at + KV_HEADS * BLOCK_TOKENS * HEAD_DIM, readable, 0.0)
-        value_tile = value_tile.to(queries.dtype)
-
-        scores = tl.dot(queries, tl.trans(key_tile), input_precision="ieee")
-        if MASKED:
-            distance = query_positions[:, None] - positions[None, :]
-            visible = distance >= 0
-            if WINDOW:
-                visible = visible & (distance < WINDOW)
-            scores = tl.where(visible, scores, float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
-        weights, decay = tl.exp2(scores * scale - new_peak[:, None]), tl.exp2(peak - new_peak)
-        total, peak = total * decay + tl.sum(weights, 1), new_peak
-        weighted = tl.dot(
-            weights.to(queries.dtype), value_tile, weighted * decay[:, None], input_precision="ieee"
-        )
-    return weighted, total, peak

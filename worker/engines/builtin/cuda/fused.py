@@ -32,7 +32,7 @@ def silu_mul(gate_up: Scaled, fp8: bool) -> Scaled:
     rows, width = gate_up.values.shape[0], gate_up.values.shape[1] // 2
     out = _empty(gate_up.values, width, fp8)
     if fp8:
-        _silu_mul_quantize[(rows,)](*gate_up, *out[:2], width, _SILU_PIECE, num_warps=16)
+        _silu_mul_quantize[(rows,)](*gate_up, *out[:2], width, _SILU_PIECE, num_warps=8)
     else:
         grid = (rows, triton.cdiv(width, _SILU_TILE))
         _silu_mul[grid](*gate_up, out.values, width, _SILU_TILE, num_warps=_warps(_SILU_TILE))

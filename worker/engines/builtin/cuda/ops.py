@@ -36,11 +36,12 @@ class TritonOps:
         self, qkv: Scaled, qk_norm: Tensor | None, layer: int, step: Step, fp8: bool
     ) -> Scaled:
         model, kv, scales = self._model, self._kv_by_layer[layer], self._kv_scales[layer]
-        rotation.rotate_and_store(
+        rotated = rotation.rotate_and_store(
             qkv, qk_norm, model.norm_eps, self._rotations, step.rows, kv, scales
         )
-        out = attention.attend(
-            qkv.values, kv, scales, model.windows[layer], step, self._tiling, self._packer
+        out = qkv.values.new_empty(len(rotated), model.heads * model.head_dim)
+        attention.attend(
+            rotated, kv, out, scales, model.windows[layer], step, self._tiling, self._packer
         )
         return fused.quantize(out) if fp8 else Scaled(out)
 

@@ -1,13 +1,16 @@
 # mypy: disable-error-code="no-untyped-def, untyped-decorator"
 """Between the QKV product and attention: norms, RoPE and the KV cache's writes, in one pass."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from worker.engines.builtin.cuda.fused import saturate
 from worker.engines.builtin.cuda.step import ROW_FIELDS
-from worker.engines.builtin.products import Scaled
+from worker.engines.builtin.products import FP8, Scaled
+
+_HALF_MAX = tl.constexpr(torch.finfo(torch.float16).max)
 
 
 def rotate_and_store(
@@ -18,12 +21,20 @@ def rotate_and_store(
     rows: Tensor,
     kv: Tensor,
     kv_scales: tuple[float, float],
-) -> None:
-    """Scale and rotate the queries in place, and put keys and values into one layer's `kv`."""
+) -> Tensor:
+    """Scale and rotate the queries, and put keys and values into one layer's `kv`.
+
+    Returns `qkv`'s memory, with the queries ready for attention. Where `kv` is in FP8 it has the
+    keys and values too, as they were stored but already widened.
+    """
     _, _, kv_heads, block_tokens, head_dim = kv.shape
     group = qkv.values.shape[1] // (kv_heads * head_dim) - 2
+    # The hardware widens FP8 to float16 in one instruction, and to bfloat16 in several.
+    to_half = kv.dtype == FP8 and qkv.values.dtype == torch.bfloat16
+    out = qkv.values.view(torch.float16) if to_half else qkv.values
     _rotate_and_store[(len(rows), kv_heads)](
         *qkv,
+        out,
         qk_norm,
         rotations,
         rows,
@@ -40,6 +51,7 @@ def rotate_and_store(
         PAIR_TILE=triton.next_power_of_2(head_dim // 2),
         num_warps=1,
     )
+    return out
 
 
 @triton.jit
@@ -47,6 +59,7 @@ def _rotate_and_store(
     qkv,
     row_scales,
     column_scales,
+    out,
     qk_norm,
     rotations,
     rows,
@@ -73,7 +86,8 @@ def _rotate_and_store(
     in_head = pairs < HALF
     in_group = in_head & (heads < GROUP)
 
-    source = qkv + row * (GROUP + 2) * KV_HEADS * HEAD_DIM
+    row_at = row * (GROUP + 2) * KV_HEADS * HEAD_DIM
+    source, result = qkv + row_at, out + row_at
     query = (kv_head * GROUP + heads) * HEAD_DIM + pairs
     key = (GROUP * KV_HEADS + kv_head) * HEAD_DIM + pairs
     value = key + KV_HEADS * HEAD_DIM
@@ -90,16 +104,28 @@ def _rotate_and_store(
         q1, q2 = _norm_halves(q1, q2, qk_norm + pairs, in_head, eps, HALF)
         k1, k2 = _norm_halves(k1, k2, qk_norm + HEAD_DIM + pairs, in_head, eps, HALF)
 
-    _store_halves(source + query, q1 * cos - q2 * sin, q2 * cos + q1 * sin, in_group, HALF)
+    q1, q2 = q1 * cos - q2 * sin, q2 * cos + q1 * sin
     k1, k2 = k1 * cos - k2 * sin, k2 * cos + k1 * sin
+    if out.dtype.element_ty != qkv.dtype.element_ty:
+        q1, q2 = tl.clamp(q1, -_HALF_MAX, _HALF_MAX), tl.clamp(q2, -_HALF_MAX, _HALF_MAX)
+    _store_halves(result + query, q1, q2, in_group, HALF)
     if kv.dtype.element_ty == tl.float8e4nv:
         k1, k2 = saturate(k1 / key_scale), saturate(k2 / key_scale)
         v1, v2 = saturate(v1 / value_scale), saturate(v2 / value_scale)
+        _store_halves(result + key, k1.to(tl.float16), k2.to(tl.float16), in_head, HALF)
+        _store_halves(result + value, _without_nan(v1), _without_nan(v2), in_head, HALF)
     slot = kv_head * BLOCK_TOKENS + position % BLOCK_TOKENS
     target = kv + block * BLOCK_STRIDE + slot * HEAD_DIM + pairs
     is_real = in_head & (block >= 0)
     _store_halves(target, k1, k2, is_real, HALF)
     _store_halves(target + KV_HEADS * BLOCK_TOKENS * HEAD_DIM, v1, v2, is_real, HALF)
+
+
+@triton.jit
+def _without_nan(values):
+    """Attention reads past a chunk's end, where a weight of 0 would not hide NaN."""
+    values = values.to(tl.float16)
+    return tl.where(values == values, values, 0.0)
 
 
 @triton.jit

@@ -13,7 +13,8 @@ from worker.engines.paged.runner import NO_ADAPTER, Chunk
 
 # The integers in each record.
 ROW_FIELDS = 4  # token, position, block (-1 in padding), adapter slot
-TILE_FIELDS = 4  # first row, rows (0 in padding), first position, where the block table starts
+# First row, rows (0 in padding), first position, where the block table starts, the chunk's start.
+TILE_FIELDS = 8
 # First row, context tokens, where the block table starts, index, of how many (0 in padding), rows.
 PART_FIELDS = 8
 # A shorter part would cost more to start and to merge than it saves.
@@ -86,7 +87,7 @@ class Packer:
         """The step as int32 on the host. Padding reads and writes no KV."""
         block_tokens = self.block_tokens
         rows: list[int] = []
-        tiles: list[tuple[int, int, int, int]] = []
+        tiles: list[tuple[int, ...]] = []
         # Context tokens, first row, rows, and where the block table starts.
         groups: list[tuple[int, int, int, int]] = []
         tables = array("i")
@@ -99,8 +100,8 @@ class Packer:
                 rows += (token, position, blocks[position // block_tokens], slot)
             if count > self.part_rows:
                 tiles += [
-                    (row + first - start, min(self.tile_rows, end - first), first, table)
-                    for first in range(start, end, self.tile_rows)
+                    (row + at - start, min(self.tile_rows, end - at), at, table, start, 0, 0, 0)
+                    for at in range(start, end, self.tile_rows)
                 ]
             else:
                 # Drafts come as chunks that go on from the one before.

@@ -25,6 +25,8 @@ class Tiling:
     decode_warps: int = 4
     decode_stages: int = 3
     decode_programs_per_sm: int = 2
+    # For KV in FP8, which is slow to widen: a chunk's own rows have been widened already.
+    prefill_reads_own_rows: bool = False
 
     @classmethod
     def choose(
@@ -35,7 +37,19 @@ class Tiling:
             return cls(32, 16, prefill_warps=4, prefill_stages=2, decode_keys=16)
         if shared_memory_bytes < 200 * 1024:
             return cls(64, 64, prefill_warps=4)
-        return cls(**_FP8_KV) if kv_dtype.itemsize == 1 else cls()
+        if kv_dtype.itemsize > 1:
+            return cls()
+        # Widening takes many instructions, so in decode each warp has a program to itself.
+        return cls(
+            prefill_keys=64,
+            prefill_warps=4,
+            prefill_stages=2,
+            decode_keys=32,
+            decode_warps=1,
+            decode_stages=5,
+            decode_programs_per_sm=8,
+            prefill_reads_own_rows=True,
+        )
 
     def packer(self, model: Architecture, block_tokens: int, multiprocessors: int) -> Packer:
         group = model.heads // model.kv_heads
@@ -46,10 +60,6 @@ class Tiling:
             part_rows=decode_queries(group) // group,
             target_parts=max(1, programs // model.kv_heads),
         )
-
-
-# Widening FP8 takes many instructions, so each warp has a program to itself and waits for no other.
-_FP8_KV = {"decode_keys": 32, "decode_warps": 1, "decode_stages": 5, "decode_programs_per_sm": 8}
 
 
 def decode_queries(group: int) -> int:
