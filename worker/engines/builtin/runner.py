@@ -1,5 +1,6 @@
 """The `Runner` of the builtin engine: a model, its KV pool and its sampler on one device."""
 
+import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
@@ -74,6 +75,7 @@ class BuiltinRunner:
     @torch.inference_mode()
     def launch(self, chunks: Sequence[Chunk]) -> Callable[[], Drawn]:
         """Queue a step on the device. What it returns waits for the step, on any thread."""
+        began_s = time.perf_counter()
         with self.nvtx_range("baton.forward"):
             hidden = self._backend.hidden(chunks)
         with self.nvtx_range("baton.logits"):
@@ -82,7 +84,10 @@ class BuiltinRunner:
             drawn, tokens = self._draw(chunks, hidden, logits)
         self._network.drawn[: len(tokens)] = tokens
         tokens = tokens.to("cpu", non_blocking=True)
-        done = torch.cuda.current_stream().record_event() if hidden.is_cuda else None
+        done = None
+        if hidden.is_cuda:
+            done = torch.cuda.current_stream().record_event()
+            drawn.launch_s = time.perf_counter() - began_s
 
         def finish() -> Drawn:
             if done is not None:

@@ -60,6 +60,8 @@ class Drawn:
     faults: dict[int, str] = field(default_factory=dict)
     # The tokens after the first, one for each draft that held. Their KV is computed but the last's.
     further_tokens: dict[int, list[int]] = field(default_factory=dict)
+    # The host's time for queueing the step on a GPU.
+    launch_s: float = field(default=0, compare=False)
 
 
 class StepWork(NamedTuple):

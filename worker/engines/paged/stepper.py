@@ -1,6 +1,8 @@
 """Runs the scheduler's steps: each queued behind the one before, or with drafts to verify."""
 
 import asyncio
+from collections import deque
+from statistics import median_low
 
 from protocol.worker_pb2 import Load
 from worker.engines.interface import Report
@@ -12,14 +14,17 @@ from worker.settings import EngineSpec
 
 _LEAD_SHARE = 0.25
 _LEAST_LEAD_S = 0.005
+# Taking one step's tokens and planning the next cost about as much again as launching it.
+_LEAD_LAUNCHES = 2
+_RECENT_STEPS = 5
 
 
-def lead_s(step_s: float) -> float:
+def lead_s(step_s: float, launch_s: float = 0) -> float:
     """How long before a step's end the next is planned.
 
     Soon enough that the device never waits for the host, and late enough that few orders miss it.
     """
-    return min(step_s, max(_LEAST_LEAD_S, _LEAD_SHARE * step_s))
+    return min(step_s, max(_LEAST_LEAD_S, _LEAD_SHARE * step_s, _LEAD_LAUNCHES * launch_s))
 
 
 class Stepper:
@@ -37,6 +42,7 @@ class Stepper:
         self._timer = timer
         self._speculator = Speculator.of(spec, scheduler.pool, runner, model, timer)
         self._ahead: tuple[Plan, asyncio.Task[Drawn]] | None = None
+        self._launches_s = deque([0.0], _RECENT_STEPS)
 
     def plan(self) -> Plan | None:
         """The step to pass to `step` next. It may be under way already."""
@@ -49,6 +55,7 @@ class Stepper:
         expected_s = self._timer.begin(work)
         if self._overlaps:
             drawn = await self._run_and_queue_next(plan, work, expected_s)
+            self._launches_s.append(drawn.launch_s)
         else:
             drawn = await self._runner.run(plan.chunks)
         seconds = self._timer.end(work)
@@ -76,7 +83,8 @@ class Stepper:
     async def _queue_next(
         self, running: asyncio.Task[Drawn], plan: Plan, work: StepWork, expected_s: float
     ) -> None:
-        await asyncio.wait([running], timeout=expected_s - lead_s(expected_s))
+        wait_s = expected_s - lead_s(expected_s, median_low(self._launches_s))
+        await asyncio.wait([running], timeout=wait_s)
         # Drafts follow from this step's tokens, so they have to wait for it.
         must_wait = running.done() or (self._speculator and self._speculator.has_drafts(plan, work))
         if not must_wait and (ahead := self._scheduler.plan()):
