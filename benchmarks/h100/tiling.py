@@ -16,14 +16,14 @@ from worker.engines.paged.runner import Chunk
 
 # Prefill's numbers have no bearing on decode's, so each row tries one of each.
 CANDIDATES = [
-    Tiling(128, 64, 4, 2, 32, 1, 5, 8, True),
-    Tiling(128, 64, 4, 3, 32, 1, 3, 8, True),
-    Tiling(128, 64, 8, 3, 32, 1, 7, 8, True),
-    Tiling(128, 128, 8, 3, 32, 2, 5, 6, True),
-    Tiling(128, 128, 8, 3, 32, 4, 5, 4, False),
-    Tiling(128, 128, 8, 2, 16, 1, 7, 12, True),
-    Tiling(64, 64, 4, 2, 64, 2, 5, 4, True),
-    Tiling(128, 32, 4, 4, 128, 4, 3, 2, True),
+    Tiling(128, 128, 8, 5, 32, 1, 5, 8, True),
+    Tiling(128, 128, 8, 3, 32, 1, 3, 8, True),
+    Tiling(128, 128, 8, 3, 32, 1, 7, 8, False),
+    Tiling(128, 64, 8, 5, 32, 2, 5, 6, True),
+    Tiling(64, 64, 4, 3, 32, 4, 5, 4, True),
+    Tiling(64, 64, 4, 5, 16, 1, 7, 12, True),
+    Tiling(64, 128, 4, 2, 64, 2, 5, 4, True),
+    Tiling(128, 32, 4, 3, 128, 4, 3, 2, True),
 ]
 # Sequences, their tokens, and how many of those are new.
 SHAPES = {

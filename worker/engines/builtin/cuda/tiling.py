@@ -41,9 +41,7 @@ class Tiling:
             return cls()
         # Widening takes many instructions, so in decode each warp has a program to itself.
         return cls(
-            prefill_keys=64,
-            prefill_warps=4,
-            prefill_stages=2,
+            prefill_stages=5,
             decode_keys=32,
             decode_warps=1,
             decode_stages=5,
