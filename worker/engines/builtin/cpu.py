@@ -1,4 +1,7 @@
-"""The CPU path, in plain PyTorch. It is also the reference for the Triton kernels."""
+"""The CPU path, in plain PyTorch. It is also the reference for the Triton kernels.
+
+A call costs more than most of the arithmetic here, so whatever the layers share is in the step.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -22,14 +25,16 @@ class _Group:
 
     rows: Tensor  # [chunk, query]
     context: Tensor  # [key or value, chunk, KV head, context]: vectors of the pool's first layer
-    visible: Tensor  # [chunk, 1, query, context]
+    mask: Tensor  # [chunk, 1, query, context]: added to the scores
 
 
 @dataclass(frozen=True)
 class TorchStep:
     tokens: Tensor
     adapter_slots: Tensor
-    rotations: Tensor  # [row, 1, head_dim]
+    # [row, 1, head_dim]: the factors of each value, and of the other one of its pair.
+    cosines: Tensor
+    sines: Tensor
     destinations: Tensor  # [row, key or value, KV head]: vectors of the pool's first layer
     groups_by_window: dict[int | None, list[_Group]]
 
@@ -56,10 +61,12 @@ class TorchOps:
     def plan(self, chunks: Sequence[Chunk]) -> TorchStep:
         positions = [torch.arange(c.start, c.start + len(c.tokens)) for c in chunks]
         slots = torch.cat([self._slots(c, p) for c, p in zip(chunks, positions, strict=True)])
+        cos, sin = self._rotations[torch.cat(positions), None].chunk(2, dim=-1)
         return TorchStep(
             tokens=torch.tensor([token for chunk in chunks for token in chunk.tokens]),
             adapter_slots=torch.tensor([c.adapter_slot for c in chunks for _ in c.tokens]),
-            rotations=self._rotations[torch.cat(positions), None],
+            cosines=torch.cat([cos, cos], dim=-1),
+            sines=torch.cat([-sin, sin], dim=-1),
             destinations=slots[:, None, None] + self._head_offsets,
             groups_by_window={w: self._groups(chunks, w) for w in set(self._model.windows)},
         )
@@ -81,21 +88,33 @@ class TorchOps:
         if qk_norm is not None:
             for part, weight in zip((queries, keys), qk_norm, strict=True):
                 part.copy_(rms_norm(part, weight.shape, weight, model.norm_eps))
-        _rotate(heads[:, : -model.kv_heads], step.rotations)
+        turned = heads[:, : -model.kv_heads]
+        partners = turned.roll(model.head_dim // 2, dims=-1)
+        torch.addcmul(turned * step.cosines, partners, step.sines, out=turned)
         vectors = self._vectors[layer * self._layer_vectors :]
         new = heads[:, model.heads :].unflatten(1, (2, -1))  # type: ignore[no-untyped-call]
         if self._kv_scales is not None:
             new = to_fp8(new / self._kv_scales[layer].view(2, 1, 1)).view(torch.uint8)
         vectors[step.destinations] = new
 
-        out = heads.new_empty(queries.shape)
-        for group in step.groups_by_window[model.windows[layer]]:
-            context = vectors.index_select(0, group.context.view(-1)).view(*group.context.shape, -1)
-            if self._kv_scales is not None:
-                scales = self._kv_scales[layer].view(2, 1, 1, 1, 1)
-                context = (context.view(FP8).float() * scales).to(out.dtype)
-            out[group.rows] = _attention(queries[group.rows], context[0], context[1], group.visible)
-        return _result(out.flatten(1), fp8)
+        groups = step.groups_by_window[model.windows[layer]]
+        if len(groups) == 1:
+            # It has every row, in order.
+            by_chunk = queries.view(*groups[0].rows.shape, *queries.shape[1:])
+            out = self._attend_group(by_chunk, vectors, groups[0], layer)
+        else:
+            out = heads.new_empty(queries.shape)
+            for group in groups:
+                out[group.rows] = self._attend_group(queries[group.rows], vectors, group, layer)
+        return _result(out.reshape(len(heads), -1), fp8)
+
+    def _attend_group(self, queries: Tensor, vectors: Tensor, group: _Group, layer: int) -> Tensor:
+        context = vectors.index_select(0, group.context.view(-1)).view(*group.context.shape, -1)
+        if self._kv_scales is not None:
+            scales = self._kv_scales[layer].view(2, 1, 1, 1, 1)
+            context = (context.view(FP8).float() * scales).to(queries.dtype)
+        keys, values = context.unbind()
+        return _attention(queries, keys, values, group.mask)
 
     def _slots(self, chunk: Chunk, positions: Tensor) -> Tensor:
         """Each position's first vector: that of the first key head in the first layer."""
@@ -126,28 +145,23 @@ class TorchOps:
             causal = positions <= own
             visible.append(causal & (positions > own - window) if window else causal)
         context = torch.stack(slots)[None, :, None, :] + self._head_offsets[:, None, :, None]
-        return _Group(torch.stack(rows), context.contiguous(), torch.stack(visible)[:, None])
+        mask = torch.where(torch.stack(visible)[:, None], 0.0, -torch.inf)
+        return _Group(torch.stack(rows), context.contiguous(), mask)
 
 
 def _result(rows: Tensor, fp8: bool) -> Scaled:
     return quantize(rows) if fp8 else Scaled(rows)
 
 
-def _rotate(heads: Tensor, rotations: Tensor) -> None:
-    first, second = heads.chunk(2, dim=-1)
-    cos, sin = rotations.chunk(2, dim=-1)
-    heads.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1))
-
-
-def _attention(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor) -> Tensor:
+def _attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
     """Queries and the result are [chunk, query, head, head_dim]."""
     chunks, query_count, _, head_dim = queries.shape
     if query_count == 1:
         # Heads that share a KV head pose as its queries, so that it is read once.
         grouped = queries.view(chunks, keys.shape[1], -1, head_dim)
-        return scaled_dot_product_attention(grouped, keys, values, visible).reshape(queries.shape)
+        return scaled_dot_product_attention(grouped, keys, values, mask).reshape(queries.shape)
     by_head = queries.transpose(1, 2)
-    out = scaled_dot_product_attention(by_head, keys, values, visible, enable_gqa=True)
+    out = scaled_dot_product_attention(by_head, keys, values, mask, enable_gqa=True)
     return out.transpose(1, 2)
 
 

@@ -82,7 +82,7 @@ class Linear:
         out: Tensor = torch.ops.mkldnn._linear_pointwise(
             slab, self.weight, self.bias, "none", [], ""
         )
-        return out[:count]
+        return out[:count] if padding else out
 
     def multiply(self, rows: Scaled) -> Scaled:
         return Scaled(self(rows.values))
