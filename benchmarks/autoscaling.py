@@ -1,6 +1,6 @@
 """Simulated: the chat workload on a sine, under our policy and Serve's, beside a clairvoyant.
 
-A full run takes about six CPU-minutes for each policy.
+A full run takes about 15 CPU-minutes for each policy.
 """
 
 import json
