@@ -84,9 +84,9 @@ class BuiltinRunner:
             drawn, tokens = self._draw(chunks, hidden, logits)
         self._network.drawn[: len(tokens)] = tokens
         tokens = tokens.to("cpu", non_blocking=True)
-        done = None
-        if hidden.is_cuda:
-            done = torch.cuda.current_stream().record_event()
+        done = torch.cuda.current_stream().record_event() if hidden.is_cuda else None
+        # A CPU has done the whole step by now, and so has a GPU if a draw had options.
+        if hidden.is_cuda and not any(chunk.history for chunk in chunks):
             drawn.launch_s = time.perf_counter() - began_s
 
         def finish() -> Drawn:

@@ -60,7 +60,7 @@ class Drawn:
     faults: dict[int, str] = field(default_factory=dict)
     # The tokens after the first, one for each draft that held. Their KV is computed but the last's.
     further_tokens: dict[int, list[int]] = field(default_factory=dict)
-    # The host's time for queueing the step on a GPU.
+    # The host's time for queueing the step on a GPU; 0 if it had to wait for the step.
     launch_s: float = field(default=0, compare=False)
 
 

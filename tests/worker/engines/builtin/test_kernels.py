@@ -199,10 +199,10 @@ def test_attention_over_kv_in_fp8_matches_its_emulation(model, dtype):
 
 @pytest.mark.parametrize(("head_dim", "window"), [(128, None), (64, 90), (80, None)])
 def test_a_prompt_in_fp8_reads_the_cache_and_then_its_own_rows(model, head_dim, window):
-    """One tile of keys has both, and the last runs on into padding."""
+    """One tile of keys has both, one needs no mask, and the last runs on into padding."""
     shape = {"heads": 2, "kv_heads": 1, "head_dim": head_dim, "windows": (window, window)}
-    model, spans = dataclasses.replace(model, **shape), [(0, 20), (100, 190)]
-    check_attention(model, 32, KERNEL_DTYPES[-1], spans, pad=lambda _: Layout(214, 4, 0), fp8=True)
+    model, spans = dataclasses.replace(model, **shape), [(0, 20), (100, 290)]
+    check_attention(model, 32, KERNEL_DTYPES[-1], spans, pad=lambda _: Layout(314, 5, 0), fp8=True)
 
 
 def test_any_step_of_a_few_prompts_fits_a_graph_and_its_split_parts_come_first():

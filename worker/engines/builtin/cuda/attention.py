@@ -105,7 +105,8 @@ def _prefill(
 ):
     """A program takes one head of one tile of a chunk's rows.
 
-    With `own_rows`, which is `qkv` in tiles, `kv` is read only for what precedes the chunk.
+    With `own_rows`, which is `qkv` in tiles, `kv` is read only for tiles that begin before the
+    chunk does.
     """
     HEADS: tl.constexpr = KV_HEADS * GROUP
     tile, head = tiles + tl.program_id(0) // HEADS * TILE_FIELDS, tl.program_id(0) % HEADS
