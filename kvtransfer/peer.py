@@ -11,6 +11,7 @@ import grpc
 from kvtransfer.errors import TransferError
 from kvtransfer.memory import BlockMemory
 from kvtransfer.nixl_transport import NixlTransport, RemoteMemory
+from kvtransfer.releases import ReleaseStream
 from kvtransfer.settings import TransferSettings
 from protocol import transfer_pb2 as pb
 from protocol.logs import log
@@ -58,6 +59,7 @@ class GrpcPeer:
         self._metadata = access.metadata
         self._channel = access.open_channel(address)
         self._stub = TransferStub(self._channel)
+        self._releases = ReleaseStream(lambda: self._stub.Release(metadata=self._metadata))
         self._nixl: NixlTransport | None = None
         self._remote: RemoteMemory | None = None
 
@@ -102,7 +104,9 @@ class GrpcPeer:
         return time.perf_counter() - started_s
 
     async def release(self, lease: pb.LeaseName) -> bool:
-        return bool((await self._ask(self._stub.Release, lease)).held)
+        with _as_transfer_error():
+            async with asyncio.timeout(ANSWER_S):
+                return await self._releases.release(lease)
 
     async def renew(self, lease: pb.LeaseName) -> None:
         await self._ask(self._stub.Renew, lease)
@@ -111,6 +115,7 @@ class GrpcPeer:
         await self._channel.wait_for_state_change(grpc.ChannelConnectivity.READY)
 
     async def close(self) -> None:
+        await self._releases.close()
         # With a grace period, calls under way end with their own error and are not cancelled.
         await self._channel.close(grace=self._settings.timeout_s)
         if self._nixl and self._remote:
@@ -130,5 +135,7 @@ def _as_transfer_error() -> Iterator[None]:
         yield
     except grpc.aio.AioRpcError as error:
         raise TransferError(error.details() or error.code().name) from None
-    except grpc.aio.UsageError:
+    except TimeoutError:
+        raise TransferError("the peer did not answer") from None
+    except (grpc.aio.UsageError, asyncio.InvalidStateError):
         raise TransferError("the peer is gone") from None

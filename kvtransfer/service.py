@@ -48,9 +48,13 @@ class TransferService:
                 pb.BlockBytes(data=await asyncio.to_thread(self.memory.read, block))
             )
 
-    async def Release(self, request: pb.LeaseName, _context: Any) -> pb.LeaseState:
-        ours = request.worker_id == self._worker_id
-        return pb.LeaseState(held=ours and self._leases.release(request.order_id))
+    async def Release(self, _requests: object, context: Any) -> None:
+        while isinstance(lease := await context.read(), pb.LeaseName):
+            await context.write(await self.release(lease))
+
+    async def release(self, lease: pb.LeaseName) -> pb.LeaseState:
+        ours = lease.worker_id == self._worker_id
+        return pb.LeaseState(held=ours and self._leases.release(lease.order_id))
 
     async def Renew(self, request: pb.LeaseName, _context: Any) -> pb.LeaseState:
         ours = request.worker_id == self._worker_id

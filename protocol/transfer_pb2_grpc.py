@@ -49,7 +49,7 @@ class TransferStub:
                 request_serializer=protocol_dot_transfer__pb2.ReadRequest.SerializeToString,
                 response_deserializer=protocol_dot_transfer__pb2.BlockBytes.FromString,
                 _registered_method=True)
-        self.Release = channel.unary_unary(
+        self.Release = channel.stream_stream(
                 '/baton.v1.Transfer/Release',
                 request_serializer=protocol_dot_transfer__pb2.LeaseName.SerializeToString,
                 response_deserializer=protocol_dot_transfer__pb2.LeaseState.FromString,
@@ -85,8 +85,8 @@ class TransferServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def Release(self, request, context):
-        """Ends a lease, and says whether it had held until now.
+    def Release(self, request_iterator, context):
+        """Ends each lease in turn, and says whether it had held until now.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -117,7 +117,7 @@ def add_TransferServicer_to_server(servicer, server):
                     request_deserializer=protocol_dot_transfer__pb2.ReadRequest.FromString,
                     response_serializer=protocol_dot_transfer__pb2.BlockBytes.SerializeToString,
             ),
-            'Release': grpc.unary_unary_rpc_method_handler(
+            'Release': grpc.stream_stream_rpc_method_handler(
                     servicer.Release,
                     request_deserializer=protocol_dot_transfer__pb2.LeaseName.FromString,
                     response_serializer=protocol_dot_transfer__pb2.LeaseState.SerializeToString,
@@ -220,7 +220,7 @@ class Transfer:
             _registered_method=True)
 
     @staticmethod
-    def Release(request,
+    def Release(request_iterator,
             target,
             options=(),
             channel_credentials=None,
@@ -230,8 +230,8 @@ class Transfer:
             wait_for_ready=None,
             timeout=None,
             metadata=None):
-        return grpc.experimental.unary_unary(
-            request,
+        return grpc.experimental.stream_stream(
+            request_iterator,
             target,
             '/baton.v1.Transfer/Release',
             protocol_dot_transfer__pb2.LeaseName.SerializeToString,

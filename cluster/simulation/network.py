@@ -137,7 +137,7 @@ class SimulatedPeer:
         return clock() - began_s
 
     async def release(self, lease: transfer.LeaseName) -> bool:
-        return bool((await self._ask(lambda service: service.Release(lease, self))).held)
+        return bool((await self._ask(lambda service: service.release(lease))).held)
 
     async def renew(self, lease: transfer.LeaseName) -> None:
         await self._ask(lambda service: service.Renew(lease, self))

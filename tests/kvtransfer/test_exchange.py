@@ -14,6 +14,7 @@ from kvtransfer.memory import merge_runs
 from kvtransfer.peer import GrpcPeer
 from kvtransfer.settings import TransferSettings
 from protocol.errors import SetupError
+from protocol.transfer_pb2 import LeaseName
 from protocol.transfer_pb2_grpc import add_TransferServicer_to_server
 from protocol.worker_pb2 import KvLayout
 from tests.support.waiting import eventually
@@ -120,6 +121,40 @@ async def test_a_copy_that_times_out_keeps_its_blocks_until_it_stops(open_side, 
     await eventually(lambda: reader.events == ["settled"])
 
 
+async def test_releases_at_once_each_get_their_own_answer(open_side):
+    holder, reader = await open_side(), await open_side()
+    peer = await reader.exchange.pair(holder.offer([1]))
+    for order_id in range(3, 30, 3):
+        holder.exchange.offer(order_id, 10, lambda: None)
+    leases = [LeaseName(worker_id=peer.worker_id, order_id=each) for each in range(2, 30)]
+    answers = await asyncio.gather(*map(peer.release, leases))
+    assert answers == [each.order_id % 3 == 0 for each in leases]
+
+
+async def test_a_late_answer_is_not_taken_for_the_next_releases(open_side, monkeypatch):
+    holder, reader = await open_side(), await open_side()
+    peer = await reader.exchange.pair(ticket := holder.offer([1]))
+    release, thawed = holder.exchange.service.release, asyncio.Event()
+
+    async def release_when_thawed(lease):
+        await thawed.wait()
+        return await release(lease)
+
+    monkeypatch.setattr(holder.exchange.service, "release", release_when_thawed)
+    with monkeypatch.context() as patch:
+        patch.setattr("kvtransfer.peer.ANSWER_S", 0.1)
+        with pytest.raises(TransferError, match="did not answer"):
+            await peer.release(ticket.lease)
+    thawed.set()
+    assert not await peer.release(LeaseName(worker_id=peer.worker_id, order_id=2))
+
+
+async def test_a_reader_that_has_released_closes_without_waiting_for_its_holder(open_side):
+    holder, reader = await open_side(), await open_side(timeout_s=3600)
+    await reader.pull(holder.offer([1]), [2])
+    await asyncio.wait_for(reader.exchange.close(), 30)
+
+
 async def test_an_unread_lease_expires_on_an_idle_worker(open_side):
     holder = await open_side(lease_s=0.05)
     holder.offer([1])
@@ -155,7 +190,10 @@ async def test_a_peer_that_has_gone_is_forgotten(open_side):
     ticket = holder.offer([1])
     peer = await reader.exchange.pair(ticket)
     assert peer.transport == "nixl"
+    assert await peer.release(ticket.lease)
     await holder.server.stop(None)
+    with pytest.raises(TransferError):
+        await peer.release(ticket.lease)
     await eventually(lambda: peer.transport != "nixl")
     with pytest.raises(TransferError):
         await reader.exchange.pair(ticket)

@@ -36,7 +36,7 @@ async def test_a_call_with_no_secret_cannot_end_a_lease(connect, word_model):
     lease = LeaseName(worker_id=worker.server.worker_id, order_id=held.order_id)
     async with Access("").open_channel(worker.server.address) as channel:
         with pytest.raises(grpc.aio.AioRpcError) as refusal:
-            await TransferStub(channel).Release(lease)
+            await TransferStub(channel).Release([lease]).read()
     assert refusal.value.code() == grpc.StatusCode.UNAUTHENTICATED
     assert worker.load.leases == 1
 
