@@ -11,7 +11,7 @@ import grpc
 from kvtransfer.errors import TransferError
 from kvtransfer.memory import BlockMemory
 from kvtransfer.nixl_transport import NixlTransport, RemoteMemory
-from kvtransfer.releases import ReleaseStream
+from kvtransfer.releases import ReleaseStreams
 from kvtransfer.settings import TransferSettings
 from protocol import transfer_pb2 as pb
 from protocol.logs import log
@@ -59,7 +59,7 @@ class GrpcPeer:
         self._metadata = access.metadata
         self._channel = access.open_channel(address)
         self._stub = TransferStub(self._channel)
-        self._releases = ReleaseStream(lambda: self._stub.Release(metadata=self._metadata))
+        self._releases = ReleaseStreams(lambda: self._stub.Release(metadata=self._metadata))
         self._nixl: NixlTransport | None = None
         self._remote: RemoteMemory | None = None
 
@@ -115,7 +115,7 @@ class GrpcPeer:
         await self._channel.wait_for_state_change(grpc.ChannelConnectivity.READY)
 
     async def close(self) -> None:
-        await self._releases.close()
+        self._releases.close()
         # With a grace period, calls under way end with their own error and are not cancelled.
         await self._channel.close(grace=self._settings.timeout_s)
         if self._nixl and self._remote:

@@ -1,38 +1,54 @@
-"""The stream on which a reader ends its leases with one holder."""
+"""The streams on which a reader ends its leases with one holder."""
 
 import asyncio
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
+
+import grpc
 
 from kvtransfer.errors import TransferError
 from protocol.transfer_pb2 import LeaseName, LeaseState
 
+# Each takes a task on the holder. A larger burst opens more, and closes them after it.
+_MOST_IDLE_STREAMS = 4
 
-class ReleaseStream:
-    """Kept open, as every hand-off waits for a release and a new call costs as much as a copy."""
 
-    def __init__(self, open_call: Callable[[], Any]) -> None:
-        self._open_call = open_call
-        self._call: Any = None
-        self._turn = asyncio.Lock()
+class ReleaseStreams:
+    """Kept open, as every hand-off waits for a release and a new call costs as much as a copy.
+
+    A stream carries one release at a time, so none waits for another's round trip.
+    """
+
+    def __init__(self, open_stream: Callable[[], Any]) -> None:
+        self._open_stream = open_stream
+        self._idle: list[Any] = []
+        self._is_closed = False
 
     async def release(self, lease: LeaseName) -> bool:
         """True if the lease held until now. It has no deadline, but may be cancelled."""
-        async with self._turn:
-            if self._call is None or self._call.done():
-                self._call = self._open_call()
-            try:
-                await self._call.write(lease)
-                if not isinstance(state := await self._call.read(), LeaseState):
-                    raise TransferError("the peer did not say whether the lease held")
-            except BaseException:
-                # Or a late answer would be taken for the next lease's.
-                self._call.cancel()
-                raise
-            return state.held
+        if self._idle:
+            # It may have ended while idle. Asking twice is safe: at worst the answer is no.
+            with suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError, TransferError):
+                return await self._ask(self._idle.pop(), lease)
+        return await self._ask(self._open_stream(), lease)
 
-    async def close(self) -> None:
-        """After the releases that are under way."""
-        async with self._turn:
-            if self._call is not None:
-                self._call.cancel()
+    def close(self) -> None:
+        """A stream with a release under way ends once that is answered."""
+        self._is_closed = True
+        while self._idle:
+            self._idle.pop().cancel()
+
+    async def _ask(self, stream: Any, lease: LeaseName) -> bool:
+        try:
+            await stream.write(lease)
+            if not isinstance(state := await stream.read(), LeaseState):
+                raise TransferError("the peer did not say whether the lease held")
+        except BaseException:
+            stream.cancel()
+            raise
+        if self._is_closed or len(self._idle) == _MOST_IDLE_STREAMS:
+            stream.cancel()
+        else:
+            self._idle.append(stream)
+        return state.held

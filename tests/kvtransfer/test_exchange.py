@@ -12,6 +12,7 @@ from kvtransfer.errors import TransferError
 from kvtransfer.exchange import Exchange, parse_ticket
 from kvtransfer.memory import merge_runs
 from kvtransfer.peer import GrpcPeer
+from kvtransfer.service import TransferService
 from kvtransfer.settings import TransferSettings
 from protocol.errors import SetupError
 from protocol.transfer_pb2 import LeaseName
@@ -147,6 +148,53 @@ async def test_a_late_answer_is_not_taken_for_the_next_releases(open_side, monke
             await peer.release(ticket.lease)
     thawed.set()
     assert not await peer.release(LeaseName(worker_id=peer.worker_id, order_id=2))
+
+
+async def hold_back_release(holder, peer, lease, monkeypatch):
+    """A release that has reached the holder, and the event that lets it be answered."""
+    release, arrived, thawed = holder.exchange.service.release, asyncio.Event(), asyncio.Event()
+
+    async def answer(asked):
+        if asked == lease:
+            arrived.set()
+            await thawed.wait()
+        return await release(asked)
+
+    monkeypatch.setattr(holder.exchange.service, "release", answer)
+    under_way = asyncio.create_task(peer.release(lease))
+    await arrived.wait()
+    return under_way, thawed
+
+
+async def test_a_release_does_not_wait_for_anothers_answer(open_side, monkeypatch):
+    holder, reader = await open_side(), await open_side()
+    peer = await reader.exchange.pair(ticket := holder.offer([1]))
+    first, thawed = await hold_back_release(holder, peer, ticket.lease, monkeypatch)
+    assert not await peer.release(LeaseName(worker_id=peer.worker_id, order_id=2))
+    thawed.set()
+    assert await first
+
+
+async def test_closing_lets_a_release_under_way_end(open_side, monkeypatch):
+    holder, reader = await open_side(), await open_side("grpc", timeout_s=3600)
+    peer = await reader.exchange.pair(ticket := holder.offer([1]))
+    under_way, thawed = await hold_back_release(holder, peer, ticket.lease, monkeypatch)
+    closing = asyncio.create_task(peer.close())
+    await asyncio.sleep(0)
+    thawed.set()
+    assert await under_way
+    await asyncio.wait_for(closing, 30)
+
+
+async def test_a_holder_may_end_the_stream_after_any_answer(open_side, monkeypatch):
+    async def answer_once(service, _requests, context):
+        await context.write(await service.release(await context.read()))
+
+    monkeypatch.setattr(TransferService, "Release", answer_once)
+    holder, reader = await open_side(), await open_side()
+    for _ in range(20):
+        ticket = holder.offer([1])
+        assert await (await reader.exchange.pair(ticket)).release(ticket.lease)
 
 
 async def test_a_reader_that_has_released_closes_without_waiting_for_its_holder(open_side):
