@@ -34,6 +34,8 @@ def _built_app() -> Any:
 @serve.deployment
 @serve.ingress(_built_app)
 class RouterDeployment:
+    _stopping = False
+
     async def __init__(  # type: ignore[misc]
         self,
         spec: RouterSpec,
@@ -61,7 +63,13 @@ class RouterDeployment:
         """Serve calls it with the `user_config`, which can change with no restart."""
         await asyncio.to_thread(self._liaison.pin_rules, autoscaling)
 
+    async def check_health(self) -> None:
+        # A controller that restarts forgets what it was stopping, and would count it for ever.
+        if self._stopping:
+            raise RuntimeError("this router was told to stop")
+
     async def __del__(self) -> None:
+        self._stopping = True
         if hasattr(self, "_server"):
             await self._server.shortcut.drain()
             await self._liaison.close()

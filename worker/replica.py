@@ -32,6 +32,9 @@ class WorkerReplica:
         self._serving = True
 
     async def check_health(self) -> None:
+        # A controller that restarts forgets what it was stopping, and would count it for ever.
+        if not self._serving:
+            raise RuntimeError("this worker was told to stop")
         self._server.engine.check_health()
 
     async def __del__(self) -> None:

@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import time
+from contextlib import suppress
 
 import pytest
 
@@ -70,6 +71,8 @@ def test_the_pool_that_is_short_grows_and_shrinks_again(cluster, name, load):
 
 
 def test_requests_are_served_while_the_controller_restarts(cluster):
+    # A new controller that finds a replica too many stops any one of them.
+    wait_until(lambda: len(cluster.processes("ServeRep")) == 3)
     before = ids(cluster, "workers"), ids(cluster, "routers"), decisions(cluster)
     (controller,) = cluster.processes("ServeContr")
     with traffic(cluster) as replies:
@@ -84,6 +87,20 @@ def test_requests_are_served_while_the_controller_restarts(cluster):
     assert before[0] & ids(cluster, "workers") >= {each for each in before[0] if "decode" in each}
     assert ids(cluster, "routers") == before[1]
     assert decisions(cluster)[: len(before[2])] == before[2]
+
+
+@pytest.mark.parametrize(("deployment", "kind"), [("decode", "workers"), ("router", "routers")])
+def test_a_stopped_replica_that_serve_still_counts_is_replaced(cluster, deployment, kind):
+    known = ids(cluster, kind)
+    cluster.stop_unrecorded(deployment)
+
+    def is_replaced():
+        with suppress(OSError):  # there is no router to ask
+            return len(now := ids(cluster, kind)) == len(known) and now != known
+
+    wait_until(is_replaced, 120)
+    with traffic(cluster) as replies:
+        wait_until(lambda: replies)
 
 
 def test_new_bounds_restart_no_replica(cluster, config):

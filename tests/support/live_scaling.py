@@ -3,6 +3,7 @@
 import os
 import secrets
 import subprocess
+import sys
 import threading
 from contextlib import contextmanager
 
@@ -11,10 +12,21 @@ import yaml
 from tests.support.cluster import BATON, run_cluster
 from tests.support.workers import random_prompt
 
+_STOP_REPLICAS = """
+import sys, ray
+ray.init(sys.argv[1], namespace="serve")
+for name in ray.util.list_named_actors():
+    if name.startswith(f"SERVE_REPLICA::baton#{sys.argv[2]}#"):
+        ray.get(ray.get_actor(name).perform_graceful_shutdown.remote())
+"""
+
 
 @contextmanager
 def run_redeployable(folder, config):
-    """The cluster gets a `redeploy`, which runs `baton serve --address` against it."""
+    """The cluster gets a `redeploy`, which runs `baton serve --address` against it.
+
+    Its `stop_unrecorded` stops a deployment's replicas as a controller does that then dies.
+    """
     env = {
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
@@ -24,7 +36,8 @@ def run_redeployable(folder, config):
     with run_cluster(folder, config, env=env) as cluster:
         (raylet,) = cluster.processes("raylet")
         (flag,) = [each for each in raylet.cmdline() if each.startswith("--gcs-address=")][:1]
-        flags = ["--port", str(cluster.port), "--address", flag.partition("=")[2]]
+        address = flag.partition("=")[2]
+        flags = ["--port", str(cluster.port), "--address", address]
 
         def redeploy(config, wait_s=200):
             (folder / "again.yaml").write_text(yaml.safe_dump(config))
@@ -39,7 +52,11 @@ def run_redeployable(folder, config):
             assert result.returncode == 0, result.stdout + result.stderr
             return result.stdout
 
-        cluster.redeploy = redeploy
+        def stop_unrecorded(deployment):
+            command = [sys.executable, "-c", _STOP_REPLICAS, address, deployment]
+            subprocess.run(command, env=os.environ | env, check=True, timeout=200)
+
+        cluster.redeploy, cluster.stop_unrecorded = redeploy, stop_unrecorded
         yield cluster
 
 
