@@ -82,7 +82,9 @@ def _briefing(config: Config, blueprint: Blueprint) -> Briefing:
     sizes = {name: pool.min_replicas for name, pool in config.deployed_pools().items()}
     sizes[ROUTERS] = config.router.min_replicas
     targets = {name: PoolTarget(n, n, n, "no policy runs") for name, n in sizes.items()}
-    return Briefing(rules.kinds(), rules.split, Scaling(targets), rules.notice)
+    labels = {spec.pool_name: spec.engine.pool.labels for spec in blueprint.pools}
+    labels[ROUTERS] = config.router.labels
+    return Briefing(rules.kinds(), rules.split, Scaling(targets), rules.notice, labels)
 
 
 def _fixed_size(replicas: int) -> dict[str, int]:

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import msgspec
@@ -34,6 +34,8 @@ class Briefing:
     fixed: Scaling
     # Turns the `autoscaling` section into the notice that the policy reads.
     write_rules: Callable[[dict[str, Any]], bytes]
+    # What each deployment asks of its nodes.
+    labels: dict[str, dict[str, str]] = field(default_factory=dict)
 
 
 class RouterEntry(msgspec.Struct):
@@ -117,7 +119,10 @@ class Liaison:
     async def _look_for_problems(self) -> None:
         """Even with none missing: old workers make up the numbers in an upgrade that is stuck."""
         messages = await asyncio.to_thread(self._serve_messages)
-        self._problems = {name: problem_in(message) for name, message in messages.items()}
+        self._problems = {
+            name: problem_in(message, self._briefing.labels.get(name))
+            for name, message in messages.items()
+        }
 
 
 async def _repeat(action: Callable[[], Awaitable[None]], interval_s: float) -> None:

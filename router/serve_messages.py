@@ -1,5 +1,6 @@
 """Makes one line of what Serve says about a deployment."""
 
+import json
 import re
 
 _UNSCHEDULED = re.compile(
@@ -10,10 +11,12 @@ _UNSCHEDULED = re.compile(
 )
 
 
-def problem_in(message: str) -> str:
-    """Empty if replicas are only on their way."""
+def problem_in(message: str, labels: dict[str, str] | None = None) -> str:
+    """Empty if replicas are only on their way. Ray 2.55 leaves the `labels` that they need out."""
     if found := _UNSCHEDULED.search(message):
         count, resources, constraints = found.groups()
+        if labels and not constraints:
+            constraints = f"Required node labels: {json.dumps(labels)}."
         needs = "" if resources == "{}" else f" needing {resources}"
         return f"no node has room for {count} replica(s){needs}. {constraints}".strip()
     if "to be scheduled" in message:

@@ -110,6 +110,13 @@ async def test_an_upgrade_whose_new_workers_cannot_come_is_named(board, word_mod
         await liaison.close()
 
 
+def test_labels_are_named_once_whether_or_not_serve_names_them():
+    labels = {"rack": "a"}
+    assert problem_in(UNSCHEDULED, labels).endswith('Required node labels: {"rack": "a"}.')
+    named = UNSCHEDULED.replace("Use `ray", 'Label selector: {"rack": "a"}. Use `ray')
+    assert problem_in(named, labels).count("rack") == 1
+
+
 def test_replicas_that_are_only_loading_are_no_problem():
     assert not problem_in("Upscaling from 1 to 2 replicas.")
     assert not problem_in("It has 1 replicas that have taken more than 30s to initialize.")
