@@ -44,22 +44,29 @@ class RouterEnd:
         # If we fall behind, tokens are to gather in few frames at the worker, by which we catch up.
         async with self._access.open_channel(self._address, reads_ahead=False) as channel:
             call = WorkerStub(channel).Connect(metadata=self._access.metadata)
-            writer = asyncio.create_task(self._write(call))
             try:
+                # No write before this: one that crosses a refusal makes gRPC lose the reason.
                 async with asyncio.timeout(_HELLO_TIMEOUT_S):
-                    frame = await call.read()
-                while isinstance(frame, pb.Frame):
-                    on_frame(frame)
-                    frame = await call.read()
+                    hello = await call.read()
+                await self._exchange(call, hello, on_frame)
             except grpc.aio.AioRpcError as error:
                 raise ConnectionError(error.details()) from None
             except TimeoutError:
                 raise ConnectionError("the worker did not answer") from None
-            finally:
-                writer.cancel()
-                # A failed write shows in the read too, which has the reason.
-                await asyncio.gather(writer, return_exceptions=True)
         raise ConnectionError("the worker closed the stream")
+
+    async def _exchange(
+        self, call: Any, frame: object, on_frame: Callable[[pb.Frame], None]
+    ) -> None:
+        writer = asyncio.create_task(self._write(call))
+        try:
+            while isinstance(frame, pb.Frame):
+                on_frame(frame)
+                frame = await call.read()
+        finally:
+            writer.cancel()
+            # A failed write fails the read too.
+            await asyncio.gather(writer, return_exceptions=True)
 
     async def _write(self, call: Any) -> None:
         while True:

@@ -1,5 +1,6 @@
 import asyncio
 
+import pytest
 from grpc.aio._call import StreamStreamCall
 
 from protocol import worker_pb2 as pb
@@ -41,3 +42,28 @@ async def test_few_frames_queue_for_a_router_that_is_behind(monkeypatch):
     await asyncio.wait([reading])
     await server.stop(None)
     assert 10 < max(unread) < (200 << 10) / FRAME.ByteSize()
+
+
+class SlowToGreet:
+    heard_before_greeting = heard = None
+
+    async def Connect(self, _requests, context):
+        reading = asyncio.create_task(context.read())
+        await asyncio.wait([reading], timeout=0.2)
+        self.heard_before_greeting = reading.done()
+        await context.write(FRAME)
+        self.heard = await reading
+
+
+async def test_commands_wait_for_the_greeting_so_that_none_crosses_a_refusal():
+    worker = SlowToGreet()
+    server, address = ACCESS.create_server("127.0.0.1")
+    add_WorkerServicer_to_server(worker, server)
+    await server.start()
+    stream = RouterEnd(address, ACCESS)
+    stream.send(pb.Command(release=7))
+    with pytest.raises(ConnectionError, match="closed the stream"):
+        await stream.run(lambda _: None)
+    await server.stop(None)
+    assert worker.heard_before_greeting is False
+    assert [command.release for command in worker.heard.commands] == [7]
