@@ -34,9 +34,12 @@ async def test_a_call_with_no_secret_cannot_end_a_lease(connect, word_model):
     worker = await connect(worker_spec(word_model, "prefill"))
     held = await worker.run(make_order(random_prompt(20), hand_off=True))
     lease = LeaseName(worker_id=worker.server.worker_id, order_id=held.order_id)
-    async with Access("").open_channel(worker.server.address) as channel:
-        with pytest.raises(grpc.aio.AioRpcError) as refusal:
-            await TransferStub(channel).Release([lease]).read()
+    # The blocking client: the asyncio one loses the status when its write crosses the refusal.
+    with (
+        grpc.insecure_channel(worker.server.address, [("grpc.enable_http_proxy", 0)]) as channel,
+        pytest.raises(grpc.RpcError) as refusal,
+    ):
+        await asyncio.to_thread(next, TransferStub(channel).Release(iter([lease])))
     assert refusal.value.code() == grpc.StatusCode.UNAUTHENTICATED
     assert worker.load.leases == 1
 
