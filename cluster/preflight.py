@@ -3,10 +3,12 @@
 import errno
 import math
 import os
+import shutil
 import socket
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from importlib import metadata
 
 from cluster.blueprint import Blueprint
 from cluster.hardware import Gpu
@@ -45,6 +47,16 @@ def check_blueprint(blueprint: Blueprint) -> None:
     if pools := {s.pool_name: s.engine for s in blueprint.pools if s.engine.name == "trtllm"}:
         check_pools(pools)
     Codec(folder)
+
+
+def check_socat() -> None:
+    """Without it, Ray 2.55 says only that HAProxy did not start. Later ones do not use it."""
+    ray_version = metadata.version("ray")
+    if ray_version.startswith("2.55.") and shutil.which("socat") is None:
+        raise SetupError(
+            f"Ray {ray_version} needs socat, which is not on the PATH: "
+            "install it (apt install socat), or use Ray 2.56 or later"
+        )
 
 
 def check_gpus(blueprint: Blueprint, gpus: Sequence[Gpu]) -> None:

@@ -24,7 +24,7 @@ from cluster.embedded.processes import adopt_orphans, kill_descendants
 from cluster.hardware import Gpu, available_host_bytes, local_gpus, usable_cores
 from cluster.model_files import fetch_weights
 from cluster.pinning import pin
-from cluster.preflight import check_blueprint, check_gpus, check_memory, check_port
+from cluster.preflight import check_blueprint, check_gpus, check_memory, check_port, check_socat
 from protocol.errors import SetupError
 from worker.engines.trtllm.preflight import require_library
 
@@ -71,6 +71,7 @@ def _prepare(config: Config, gpus: list[Gpu]) -> Blueprint:
     check_gpu_budget(_with_gpu_shares(config, blueprint))
     check_gpus(blueprint, gpus)
     check_memory(blueprint, gpus, available_host_bytes())
+    check_socat()
     for spec in blueprint.pools:
         engine = spec.engine
         device = f"{engine.gpus:g} GPU each" if engine.gpus else "the CPU"

@@ -84,6 +84,15 @@ def test_trtllm_without_its_library(refusal):
     assert "pip install" in refusal({}, "--engine", "trtllm")
 
 
+def test_ray_2_55_without_socat(refusal, tmp_path, monkeypatch):
+    record = tmp_path / "ray-2.55.1.dist-info"
+    record.mkdir()
+    (record / "METADATA").write_text("Name: ray\nVersion: 2.55.1\n")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert "Ray 2.55.1 needs socat" in refusal({"engine": "sim"})
+
+
 @pytest.mark.timeout(900)
 def test_a_worker_that_cannot_load_ends_the_cluster(tmp_path):
     (save_weightless_model(tmp_path / "m") / "model.safetensors").write_bytes(b"cut short")
