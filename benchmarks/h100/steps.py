@@ -45,11 +45,14 @@ OPTIONS = Sampling(
 def matrix_ms(weights: Weights, rows: int, sampled_rows: int, repeats: int) -> float:
     products = [p for lr in weights.layers for p in (lr.qkv, lr.output, lr.gate_up, lr.down)]
     inputs = {width: noise(rows, width) for width in {p.weight.shape[1] for p in products}}
+    # As in the engine, only rows that draw a token go on from the last layer's attention.
+    of_all_rows, of_sampled_rows = products[:-3], [*products[-3:], weights.head]
 
     def multiply() -> None:
-        for product in products:
+        for product in of_all_rows:
             product(inputs[product.weight.shape[1]])
-        weights.head(inputs[weights.head.weight.shape[1]][:sampled_rows])
+        for product in of_sampled_rows:
+            product(inputs[product.weight.shape[1]][:sampled_rows])
 
     return graph_ms(multiply, repeats)
 

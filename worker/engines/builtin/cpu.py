@@ -170,8 +170,8 @@ class CpuBackend:
         self._network = network
         self._ops = ops
 
-    def hidden(self, chunks: Sequence[Chunk]) -> Tensor:
-        return self._network.forward(self._ops, self._ops.plan(chunks))
+    def hidden(self, chunks: Sequence[Chunk], wanted: Tensor | None) -> Tensor:
+        return self._network.forward(self._ops, self._ops.plan(chunks), wanted)
 
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:
         return sample(logits, draws)

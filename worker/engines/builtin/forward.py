@@ -45,8 +45,8 @@ class Ops(Protocol[StepT]):
 class Backend(Protocol):
     """A model and its KV pool on one kind of device. Neither call waits for the device."""
 
-    def hidden(self, chunks: Sequence[Chunk]) -> Tensor:
-        """Write the chunks' KV. Returns each token's final state, valid until the next call."""
+    def hidden(self, chunks: Sequence[Chunk], wanted: Tensor | None) -> Tensor:
+        """Write the chunks' KV. Returns what `Network.forward` does, valid until the next call."""
 
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:
         """A token for each row. May overwrite `logits`."""
@@ -59,8 +59,8 @@ class Network:
         # The last step's draws, which is where a `pending_token` is found.
         self.drawn = weights.embedding.new_zeros(most_draws, dtype=torch.int32)
 
-    def forward(self, ops: Ops[StepT], step: StepT) -> Tensor:
-        """The final hidden state of every token, ready for the output head."""
+    def forward(self, ops: Ops[StepT], step: StepT, wanted: Tensor | None = None) -> Tensor:
+        """The final hidden state of the `wanted` rows, or of all, ready for the output head."""
         adapters = self._adapters
         unchosen = adapters.unchosen(step.adapter_slots) if adapters else None
 
@@ -78,6 +78,12 @@ class Network:
             hidden = ops.add_norm(update, residual, layer.attention_norm, layer.qkv.is_fp8)
             qkv = multiply(layer.qkv, hidden)
             hidden = ops.attend(qkv, layer.qk_norm, index, step, layer.output.is_fp8)
+            if wanted is not None and layer is self.weights.layers[-1]:
+                # All KV is written, so the rest of this layer matters only to rows that are read.
+                hidden, residual = hidden.take(wanted), residual.index_select(0, wanted)
+                unchosen = None if unchosen is None else unchosen.index_select(0, wanted)
+                if not len(wanted):
+                    return residual
             update = multiply(layer.output, hidden)
             hidden = ops.add_norm(update, residual, layer.mlp_norm, layer.gate_up.is_fp8)
             hidden = ops.silu_mul(multiply(layer.gate_up, hidden), layer.down.is_fp8)

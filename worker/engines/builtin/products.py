@@ -41,6 +41,12 @@ class Scaled(NamedTuple):
             values *= self.column_scales
         return values.to(dtype or self.values.dtype)
 
+    def take(self, rows: Tensor) -> "Scaled":
+        # As bytes, since few of torch's kernels take FP8.
+        values = self.values.view(torch.uint8).index_select(0, rows).view(self.values.dtype)
+        row_scales = None if self.row_scales is None else self.row_scales.index_select(0, rows)
+        return Scaled(values, row_scales, self.column_scales)
+
 
 class Product(Protocol):
     @property

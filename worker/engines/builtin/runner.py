@@ -17,6 +17,7 @@ from worker.engines.builtin.forward import Backend, Network, sampled_rows
 from worker.engines.builtin.host_pool import HostPool
 from worker.engines.builtin.kv_pool import KvPool
 from worker.engines.builtin.lora import AdapterBank
+from worker.engines.builtin.options.logprobs import wants_prompt_scores
 from worker.engines.builtin.options.step import OptionSampler
 from worker.engines.builtin.products import FP8
 from worker.engines.builtin.rope import rotation_table
@@ -77,7 +78,7 @@ class BuiltinRunner:
         """Queue a step on the device. What it returns waits for the step, on any thread."""
         began_s = time.perf_counter()
         with self.nvtx_range("baton.forward"):
-            hidden = self._backend.hidden(chunks)
+            hidden = self._hidden(chunks)
         with self.nvtx_range("baton.logits"):
             logits = self._logits(chunks, hidden)
         with self.nvtx_range("baton.sample"):
@@ -100,7 +101,15 @@ class BuiltinRunner:
     @torch.inference_mode()
     def logits(self, chunks: Sequence[Chunk]) -> Tensor:
         """`run` up to the logits: a row for each chunk with `sampling`. A GPU is not awaited."""
-        return self._logits(chunks, self._backend.hidden(chunks))
+        return self._logits(chunks, self._hidden(chunks))
+
+    def _hidden(self, chunks: Sequence[Chunk]) -> Tensor:
+        """A row for each draw or, if a prompt is to be scored, for each token."""
+        rows = sampled_rows(chunks)
+        tokens = sum(len(chunk.tokens) for chunk in chunks)
+        wants_all = len(rows) == tokens or any(map(wants_prompt_scores, chunks))
+        wanted = None if wants_all else upload_indices(rows, self._device)
+        return self._backend.hidden(chunks, wanted)
 
     def _draw(
         self, chunks: Sequence[Chunk], hidden: Tensor, logits: Tensor

@@ -232,8 +232,9 @@ def kernel_logits(folder, to_fp8=False):
 
     def logits(chunks):
         packed, layout = packer.pack(chunks)
-        hidden = Network(weights, None, 1).forward(ops, Step.view(on_device(packed), layout))
-        return weights.head(hidden[sampled_rows(chunks)])
+        step = Step.view(on_device(packed), layout)
+        wanted = on_device(torch.tensor(sampled_rows(chunks), dtype=torch.int64))
+        return weights.head(Network(weights, None, 1).forward(ops, step, wanted))
 
     return logits
 

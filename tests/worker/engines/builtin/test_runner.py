@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from protocol.worker_pb2 import Sampling
-from tests.support.tiny_models import FAMILIES, reference_tokens, save_tiny_model
+from tests.support.tiny_models import FAMILIES, reference_logits, reference_tokens, save_tiny_model
 from tests.worker.engines.builtin.helpers import (
     GREEDY,
     ON_GPU,
@@ -15,6 +15,7 @@ from tests.worker.engines.builtin.helpers import (
     generate,
     make_spec,
     one_line_error,
+    relative_error,
     scattered_tables,
 )
 from worker.engines.builtin.runner import BuiltinRunner
@@ -69,6 +70,20 @@ def test_greedy_tokens_match_transformers(tiny, start, family):
     outputs = generate(start(tiny(family)).run, prompts, scattered_tables([60] * 5, 4, 512), 20)
     assert outputs == [reference_tokens(tiny(family), prompt, 20) for prompt in prompts]
     assert len({token for output in outputs for token in output}) > 40
+
+
+@pytest.mark.parametrize("draws", [(), (1,), (0, 2)])
+def test_rows_that_draw_nothing_still_leave_their_kv_in_a_step_with_no_graph(tiny, start, draws):
+    folder = tiny("llama")
+    runner = start(folder)
+    prompts = [random.Random(seed).choices(range(512), k=250) for seed in range(3)]
+    tables = scattered_tables([250] * 3, 4, 512)
+    first = [Chunk(prompts[n][:-1], 0, tables[n], GREEDY if n in draws else None) for n in range(3)]
+    last = [Chunk(prompts[n][-1:], 249, tables[n], GREEDY) for n in range(3)]
+    references = [reference_logits(folder, prompt) for prompt in prompts]
+    expected = [references[n][-2] for n in draws] + [each[-1] for each in references]
+    actual = torch.cat([runner.logits(first), runner.logits(last)])
+    assert relative_error(actual, torch.stack(expected)) < 1e-4
 
 
 def test_a_step_writes_its_own_positions_only(tiny, start):

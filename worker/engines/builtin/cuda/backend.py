@@ -45,8 +45,8 @@ class CudaBackend:
             device=device,
         )
 
-    def hidden(self, chunks: Sequence[Chunk]) -> Tensor:
-        return self._graphs.run(chunks)
+    def hidden(self, chunks: Sequence[Chunk], wanted: Tensor | None) -> Tensor:
+        return self._graphs.run(chunks, wanted)
 
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:
         return sample(logits, draws)

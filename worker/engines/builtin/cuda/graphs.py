@@ -41,7 +41,7 @@ class StepGraphs:
 
     def __init__(
         self,
-        forward: Callable[[Step], Tensor],
+        forward: Callable[[Step, Tensor | None], Tensor],
         packer: Packer,
         batching: Batching,
         max_table_blocks: int,
@@ -56,7 +56,7 @@ class StepGraphs:
         self._input = torch.zeros(input_size, dtype=torch.int32, device=device)
         self._graphs: dict[Layout, torch.cuda.CUDAGraph] = {}
 
-        self._output = forward(self._padding_step(layouts[0]))
+        self._output = forward(self._padding_step(layouts[0]), None)
         pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
         # Not torch.cuda.graph, which empties the allocator's cache at every capture.
         gc.collect()  # Garbage that freed GPU memory in the middle of a capture would spoil it.
@@ -65,22 +65,25 @@ class StepGraphs:
             # Largest first, so that the others fit in the memory that it frees.
             for layout in layouts:
                 step = self._padding_step(layout)
-                forward(step)  # cuBLAS may load code for a new shape, which a capture forbids.
+                # cuBLAS may load code for a new shape, which a capture forbids.
+                forward(step, None)
                 self._graphs[layout] = graph = torch.cuda.CUDAGraph()
                 graph.capture_begin(pool=pool, capture_error_mode="thread_local")
-                self._output[: layout.rows] = forward(step)
+                self._output[: layout.rows] = forward(step, None)
                 graph.capture_end()
                 graph.replay()  # The first launch also uploads the graph.
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
 
-    def run(self, chunks: Sequence[Chunk]) -> Tensor:
+    def run(self, chunks: Sequence[Chunk], wanted: Tensor | None) -> Tensor:
         """The final hidden states, valid until the next call. A step with no graph runs without."""
         packed, layout = self._packer.pack(chunks, self._padded)
         if (graph := self._graphs.get(layout)) is None:
-            return self._forward(Step.view(upload(packed, self._input.device), layout))
+            return self._forward(Step.view(upload(packed, self._input.device), layout), wanted)
         self._load(packed)
         graph.replay()
+        if wanted is not None:
+            return self._output.index_select(0, wanted)
         return self._output[: sum(len(chunk.tokens) for chunk in chunks)]
 
     def _padded(self, exact: Layout) -> Layout:

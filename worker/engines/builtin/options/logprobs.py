@@ -30,12 +30,17 @@ def score(logits: Tensor, tokens: Tensor, alternatives: Sequence[int]) -> list[T
     ]
 
 
+def wants_prompt_scores(chunk: Chunk) -> bool:
+    if chunk.history is None:
+        return False
+    order, tokens = chunk.history.order, chunk.history.tokens
+    return order.sampling.prompt_logprobs and chunk.start < len(tokens) <= order.prompt_tokens
+
+
 def score_prompt(chunk: Chunk, hidden: Tensor, head: Linear) -> list[TokenLogprobs]:
-    """The prompt tokens that the chunk's rows of `hidden` predict, if its order asks for them."""
+    """The prompt tokens that the chunk's rows of `hidden` predict."""
     assert chunk.history is not None
     order, tokens = chunk.history.order, chunk.history.tokens
-    if not order.sampling.prompt_logprobs or len(tokens) > order.prompt_tokens:
-        return []
     scores: list[TokenLogprobs] = []
     for targets in slices(tokens[chunk.start + 1 : chunk.start + 1 + len(chunk.tokens)]):
         logits = head(hidden[len(scores) : len(scores) + len(targets)])

@@ -9,7 +9,7 @@ from torch import Tensor
 from worker.engines.builtin.forward import Backend
 from worker.engines.builtin.options.allowed import Grammars, MinP
 from worker.engines.builtin.options.bias import Bias
-from worker.engines.builtin.options.logprobs import score, score_prompt
+from worker.engines.builtin.options.logprobs import score, score_prompt, wants_prompt_scores
 from worker.engines.builtin.options.penalties import Penalties
 from worker.engines.builtin.options.rows import Options, Row, Shaper, slices
 from worker.engines.builtin.products import Linear
@@ -33,7 +33,8 @@ class OptionSampler:
         ]
 
     def draw(self, chunks: Sequence[Chunk], hidden: Tensor, logits: Tensor) -> Drawn:
-        """`hidden` has a row for each token, and `logits` one for each chunk with `sampling`."""
+        """`logits` has a row for each chunk with `sampling`. `hidden` is read only for a chunk that
+        `wants_prompt_scores`, and must then have a row for each token."""
         drawn = self._draw_tokens(chunks, logits) if len(logits) else Drawn([])
         end = 0
         for place, chunk in enumerate(chunks):
@@ -42,7 +43,7 @@ class OptionSampler:
                 continue
             if fault := Options.of(chunk.history).fault:
                 drawn.faults[place] = fault
-            elif chunk.start < chunk.history.order.prompt_tokens and (
+            elif wants_prompt_scores(chunk) and (
                 scores := score_prompt(chunk, hidden[first:end], self._head)
             ):
                 drawn.prompt_logprobs[place] = scores
