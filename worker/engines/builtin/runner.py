@@ -78,9 +78,10 @@ class BuiltinRunner:
         """Queue a step on the device. What it returns waits for the step, on any thread."""
         began_s = time.perf_counter()
         with self.nvtx_range("baton.forward"):
-            hidden = self._hidden(chunks)
+            rows = sampled_rows(chunks)
+            hidden = self._hidden(chunks, rows)
         with self.nvtx_range("baton.logits"):
-            logits = self._logits(chunks, hidden)
+            logits = self._logits(hidden, rows)
         with self.nvtx_range("baton.sample"):
             drawn, tokens = self._draw(chunks, hidden, logits)
         self._network.drawn[: len(tokens)] = tokens
@@ -101,11 +102,11 @@ class BuiltinRunner:
     @torch.inference_mode()
     def logits(self, chunks: Sequence[Chunk]) -> Tensor:
         """`run` up to the logits: a row for each chunk with `sampling`. A GPU is not awaited."""
-        return self._logits(chunks, self._hidden(chunks))
-
-    def _hidden(self, chunks: Sequence[Chunk]) -> Tensor:
-        """A row for each draw or, if a prompt is to be scored, for each token."""
         rows = sampled_rows(chunks)
+        return self._logits(self._hidden(chunks, rows), rows)
+
+    def _hidden(self, chunks: Sequence[Chunk], rows: list[int]) -> Tensor:
+        """The final states of `rows` or, if a prompt is to be scored, of every token."""
         tokens = sum(len(chunk.tokens) for chunk in chunks)
         wants_all = len(rows) == tokens or any(map(wants_prompt_scores, chunks))
         wanted = None if wants_all else upload_indices(rows, self._device)
@@ -122,9 +123,8 @@ class BuiltinRunner:
             return Drawn([]), self._network.drawn[:0]
         return Drawn([]), self._backend.sample(logits, Draws.of(chunks, self.vocab_size))
 
-    def _logits(self, chunks: Sequence[Chunk], hidden: Tensor) -> Tensor:
+    def _logits(self, hidden: Tensor, rows: list[int]) -> Tensor:
         # Queued while the layers run, so the head gains nothing from being in a CUDA graph.
-        rows = sampled_rows(chunks)
         if len(rows) < len(hidden):
             hidden = hidden.index_select(0, upload_indices(rows, self._device))
         return self.weights.head(hidden)
