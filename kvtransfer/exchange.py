@@ -152,16 +152,14 @@ class Exchange:
             await nixl.close()
 
     async def _open_nixl(self, memory: BlockMemory) -> None:
-        nixl = NixlTransport(self._worker_id, memory)
+        nixl = NixlTransport(self._worker_id, memory, self.settings.backend)
         try:
             self.service.nixl_region = await nixl.open()
             self._nixl = nixl
         except TransferError as error:
             await nixl.close()
-            if self.settings.transport == "nixl":
-                raise SetupError(
-                    f"transfer.transport is nixl, but it is unusable: {error}"
-                ) from None
+            if setting := self.settings.nixl_required_by:
+                raise SetupError(f"{setting}, but it is unusable: {error}") from None
             log.warning("KV will move over gRPC, which is far slower than NIXL: %s", error)
 
     async def _pull(self, ticket: Ticket, skip_blocks: int, into: Sequence[int]) -> Pulled:

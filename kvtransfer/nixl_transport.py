@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from kvtransfer.errors import TransferError
 from kvtransfer.memory import BlockMemory, merge_runs
+from kvtransfer.settings import DEFAULT_BACKEND, Backend
 from protocol.transfer_pb2 import NixlRegion
 
 T = TypeVar("T")
@@ -26,6 +27,13 @@ _POLL_TURN_S = 0.002
 # A read this old has a peer in trouble, and is not worth a busy thread.
 _STALLED_AFTER_S = 1.0
 _STALLED_POLL_S = 0.02
+_BACKEND_NEEDS = {
+    "UCX": "Check the UCX_TLS and UCX_NET_DEVICES variables, or reinstall nixl",
+    "LIBFABRIC": (
+        "It needs an EFA device, NVIDIA's driver, and the libfabric and hwloc libraries on the "
+        "library path (AWS's EFA installer provides libfabric)"
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -37,9 +45,10 @@ class RemoteMemory:
 class NixlTransport:
     """The agent is not thread-safe, and its calls can block: one thread makes them all."""
 
-    def __init__(self, worker_id: str, memory: BlockMemory) -> None:
+    def __init__(self, worker_id: str, memory: BlockMemory, backend: Backend) -> None:
         self._worker_id = worker_id
         self._memory = memory
+        self._backend = backend
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="nixl")
         self._users_by_agent: Counter[str] = Counter()
         self._nixl: Any = None
@@ -50,6 +59,10 @@ class NixlTransport:
         return await self._call(self._open)
 
     async def connect(self, region: NixlRegion) -> RemoteMemory:
+        if (theirs := region.backend or DEFAULT_BACKEND) != self._backend:
+            raise TransferError(
+                f"transfer.backend is {self._backend} on this worker and {theirs} on the other"
+            )
         return await self._call(lambda: self._connect(region))
 
     async def disconnect(self, remote: RemoteMemory) -> None:
@@ -78,6 +91,8 @@ class NixlTransport:
     async def _call(self, function: Callable[[], T]) -> T:
         try:
             return await asyncio.get_running_loop().run_in_executor(self._thread, function)
+        except TransferError:
+            raise
         except Exception as error:  # NIXL's exceptions share no base class
             raise TransferError(f"NIXL: {type(error).__name__}: {error}") from error
 
@@ -96,14 +111,24 @@ class NixlTransport:
         config.useProgThread = True
         config.pthrDelay = _PROGRESS_DELAY_US
         self._nixl, self._agent = nixl, nixl.nixlAgent(self._worker_id, config)
-        self._agent.createBackend("UCX", {})
+        self._create_backend()
         whole = (memory.address, memory.total_blocks * memory.block_bytes, memory.gpu_index or 0)
         self._agent.registerMem(nixl.nixlRegDList(self._segment(memory.gpu_index), [(*whole, "")]))
         return NixlRegion(
             agent_metadata=self._agent.getLocalMD(),
             address=memory.address,
             gpu_index=memory.gpu_index,
+            backend=self._backend,
         )
+
+    def _create_backend(self) -> None:
+        try:
+            self._agent.createBackend(self._backend, {})
+        except Exception as error:  # NIXL gives only a status code, such as NIXL_ERR_NOT_FOUND
+            raise TransferError(
+                f"NIXL could not start its {self._backend} backend ({error}). "
+                f"{_BACKEND_NEEDS[self._backend]}"
+            ) from error
 
     def _connect(self, region: NixlRegion) -> RemoteMemory:
         name = self._agent.loadRemoteMD(region.agent_metadata)

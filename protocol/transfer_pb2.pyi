@@ -44,14 +44,16 @@ class PairReply(_message.Message):
     def __init__(self, nixl: _Optional[_Union[NixlRegion, _Mapping]] = ...) -> None: ...
 
 class NixlRegion(_message.Message):
-    __slots__ = ("agent_metadata", "address", "gpu_index")
+    __slots__ = ("agent_metadata", "address", "gpu_index", "backend")
     AGENT_METADATA_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     GPU_INDEX_FIELD_NUMBER: _ClassVar[int]
+    BACKEND_FIELD_NUMBER: _ClassVar[int]
     agent_metadata: bytes
     address: int
     gpu_index: int
-    def __init__(self, agent_metadata: _Optional[bytes] = ..., address: _Optional[int] = ..., gpu_index: _Optional[int] = ...) -> None: ...
+    backend: str
+    def __init__(self, agent_metadata: _Optional[bytes] = ..., address: _Optional[int] = ..., gpu_index: _Optional[int] = ..., backend: _Optional[str] = ...) -> None: ...
 
 class LendRequest(_message.Message):
     __slots__ = ("lease", "keys", "skip_blocks", "wait")

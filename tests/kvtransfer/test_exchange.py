@@ -3,6 +3,7 @@
 import asyncio
 import random
 import sys
+from ctypes.util import find_library
 from functools import partial
 
 import numpy as np
@@ -257,6 +258,34 @@ async def test_without_nixl_blocks_move_over_grpc_unless_nixl_is_required(
     assert (await reader.pull(holder.offer([1]), [2])).transport == "grpc"
     with pytest.raises(SetupError, match="transport is nixl"):
         await open_side("nixl")
+
+
+@pytest.mark.skipif(find_library("fabric") is not None, reason="libfabric is installed")
+async def test_a_missing_backend_stops_the_worker_and_says_what_it_needs(open_side):
+    with pytest.raises(SetupError, match=r"transfer\.backend is LIBFABRIC.* libfabric and hwloc"):
+        await open_side(backend="LIBFABRIC")
+
+
+async def test_workers_of_different_backends_do_not_use_nixl_together(open_side, caplog):
+    holder, reader, strict_reader = await open_side(), await open_side(), await open_side("nixl")
+    holder.exchange.service.nixl_region.backend = "LIBFABRIC"
+    cause = "transfer.backend is UCX on this worker and LIBFABRIC on the other"
+    with pytest.raises(TransferError, match=cause):
+        await strict_reader.pull(holder.offer([1]), [2])
+    holder.exchange.leases.release(1)
+    assert (await reader.pull(holder.offer([1]), [2])).transport == "grpc"
+    assert cause in caplog.text
+
+
+async def test_a_holder_that_names_no_backend_is_read_over_ucx(open_side):
+    holder, reader = await open_side(), await open_side()
+    holder.exchange.service.nixl_region.ClearField("backend")
+    assert (await reader.pull(holder.offer([1]), [2])).transport == "nixl"
+
+
+def test_a_backend_is_refused_where_nixl_is_turned_off():
+    with pytest.raises(ValueError, match="transport grpc does not use NIXL"):
+        TransferSettings(transport="grpc", backend="LIBFABRIC")
 
 
 def test_neighbouring_blocks_merge_into_one_piece():

@@ -1,11 +1,12 @@
 """One loaded `LLM`. Only `generate` may be called on the event loop: everything else blocks."""
 
 import hashlib
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from kvtransfer.settings import TransferSettings
+from kvtransfer.settings import DEFAULT_BACKEND, TransferSettings
 from protocol.errors import SetupError
 from protocol.logs import log
 from protocol.model import ModelLimits
@@ -19,6 +20,8 @@ from worker.engines.trtllm.llm_args import llm_args
 from worker.engines.trtllm.preflight import check_pool
 from worker.engines.trtllm.sampling import Leg, sampling_params
 from worker.settings import EngineSpec
+
+_NIXL_BACKEND_VARIABLE = "TRTLLM_NIXL_KVCACHE_BACKEND"
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,7 @@ class Runtime:
         """Loads the model. Raises SetupError for what an operator can mend."""
         if transfer.transport == "grpc":
             raise SetupError("transfer.transport is grpc, but engine trtllm moves KV over NIXL")
+        backend = _choose_nixl_backend(transfer)
         self.library = library = Library.load()
         llm_class = library.llm_class(built=bool(spec.pool.engine_dir))
         checkpoint = Checkpoint.read(spec.model.folder())
@@ -45,6 +49,8 @@ class Runtime:
         self.layout = kv_layout(spec, checkpoint)
         # The hand-off state is a private format, which changes between releases.
         self.layout.details["tensorrt_llm"] = library.version
+        if backend != DEFAULT_BACKEND:
+            self.layout.details["transfer.backend"] = backend
         self.adapters = load_adapters(spec)
         try:
             args = llm_args(spec, folder, transfer, self.adapters, library)
@@ -110,6 +116,13 @@ class Runtime:
         # On 1.2 a dead rank shows only here, until the next request finds it.
         errors = getattr(executor, "_error_queue", None)
         return errors is None or bool(errors.empty())
+
+
+def _choose_nixl_backend(transfer: TransferSettings) -> str:
+    """Must come before the library is imported, so that its ranks inherit the variable."""
+    if transfer.backend != DEFAULT_BACKEND:
+        os.environ[_NIXL_BACKEND_VARIABLE] = transfer.backend
+    return os.environ.get(_NIXL_BACKEND_VARIABLE, DEFAULT_BACKEND)
 
 
 def _drain(read: Callable[..., list[dict[str, Any]]]) -> list[dict[str, Any]]:

@@ -1,11 +1,13 @@
 """The pool's keys, as the library receives them."""
 
 import os
+from unittest import mock
 
 import pytest
 
 from protocol import worker_pb2 as pb
 from protocol.errors import SetupError
+from protocol.layout import layout_mismatch
 from tests.support.word_model import save_weightless_model
 from tests.support.workers import hand_off, make_order, random_prompt, start_worker, worker_spec
 from tests.worker.engines.trtllm.helpers import (
@@ -35,6 +37,15 @@ async def test_usage_reports_are_off(start, monkeypatch):
     monkeypatch.delenv("TRTLLM_NO_USAGE_STATS", raising=False)
     await start("decode")
     assert os.environ["TRTLLM_NO_USAGE_STATS"] == "1"
+
+
+async def test_the_nixl_backend_reaches_the_library_and_keeps_unlike_workers_apart(start):
+    with mock.patch.dict(os.environ):
+        default = await start("prefill")
+        efa = await start("decode", transfer={"backend": "LIBFABRIC"})
+        assert os.environ["TRTLLM_NIXL_KVCACHE_BACKEND"] == "LIBFABRIC"
+    layouts = [each.server.worker.info.layout for each in (default, efa)]
+    assert layout_mismatch(*layouts).startswith("transfer.backend differs")
 
 
 async def test_pools_with_unequal_parallelism_hand_off(connect, line, tmp_path):
