@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PROTOC := $(BIN)/python -m grpc_tools.protoc -I. protocol/*.proto
 
-.PHONY: serve test test-slow test-clients test-fleet test-faults soak test-oldest lint format stubs
+.PHONY: serve test test-resolve test-slow test-clients test-fleet test-faults soak test-oldest lint format stubs
 
 # make serve ARGS="--engine sim --decode 2"
 serve: .venv/.serve
@@ -11,6 +11,10 @@ serve: .venv/.serve
 # Two processes of one thread each. A file's tests stay together, as they may share a cluster.
 test: .venv/.dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+# Whether every constraints file and extra can be installed from the package index alone.
+test-resolve: .venv/.dev
+	$(BIN)/pytest -m resolve tests/test_dependencies.py $(ARGS)
 
 test-slow: .venv/.dev
 	$(BIN)/pytest -m slow $(ARGS)
