@@ -13,6 +13,7 @@ from cluster.config import Config
 from cluster.console import say
 from cluster.serve_config import APP_NAME, serve_config
 from protocol.errors import SetupError
+from router.deployment import current_message
 from router.pools import ROUTERS
 from router.serve_messages import last_line, problem_in
 
@@ -83,7 +84,8 @@ def _pending() -> Pending:
             is_draining = True
         elif deployment.status not in ("HEALTHY", "UPSCALING", "DOWNSCALING"):
             states = [f"{n} {state.lower()}" for state, n in deployment.replica_states.items()]
-            pending[name] = problem_in(deployment.message) or ", ".join(states) or "starting"
+            problem = problem_in(current_message(APP_NAME, name, deployment.message))
+            pending[name] = problem or ", ".join(states) or "starting"
     if application.status == "DEPLOY_FAILED":
         raise SetupError(last_line(application.message))
     return pending if pending or is_draining else {UNBUILT: "applying the configuration"}

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ray import serve
+from ray._private.state import actors
 from ray.util import get_node_ip_address
 from starlette.applications import Starlette
 from starlette.routing import Router
@@ -13,6 +14,7 @@ from protocol.board import Board
 from protocol.logs import log_to_stderr
 from protocol.rpc import Access
 from router.liaison import Briefing, Liaison
+from router.serve_messages import is_about_scheduling, lacks_node
 from router.server import RouterServer
 from router.settings import RouterSpec
 
@@ -29,6 +31,18 @@ def _keep_app(routes: Router) -> None:
 
 def _built_app() -> Any:
     return _apps[-1]
+
+
+def current_message(app_name: str, deployment: str, message: str) -> str:
+    """Serve's message about a deployment, or nothing if it wrongly says that replicas lack a node.
+
+    Serve says so of any replica whose process takes 30 s to import its code, as on a busy
+    machine, and does not take it back when the replica goes on to load its model.
+    """
+    if not is_about_scheduling(message):
+        return message
+    pending_actors = actors(actor_state_name="PENDING_CREATION").values()
+    return message if lacks_node(app_name, deployment, pending_actors) else ""
 
 
 @serve.deployment
@@ -81,6 +95,6 @@ class RouterDeployment:
             client = serve.context._get_global_client()
             assert client is not None
             statuses = client.get_serve_status(self._app_name).deployment_statuses
+            return {e.name: current_message(self._app_name, e.name, e.message) for e in statuses}
         except Exception as error:  # the controller is restarting
             raise ConnectionError(f"Serve gave no status: {error!r}") from None
-        return {each.name: each.message for each in statuses}

@@ -28,6 +28,22 @@ class PoolStatus:
         return "degraded" if self.ready_replicas else "down"
 
 
+class StartUp:
+    """Tells a pool that is still loading its first replicas from one that has lost some."""
+
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self._have_started: set[str] = set()
+
+    def is_starting(self, pool: PoolStatus) -> bool:
+        """Once a pool has been seen whole, or with a worker in trouble, it never is again."""
+        gone = [each.hello for each, _ in self._fleet.departures.recent()]
+        unfit = [each.hello for each in self._fleet.workers.values() if each.state != "ready"]
+        if pool.state == "ready" or any(hello.pool == pool.name for hello in gone + unfit):
+            self._have_started.add(pool.name)
+        return pool.name not in self._have_started and not (pool.target and pool.target.problem)
+
+
 def pool_statuses(roles: Mapping[str, str], fleet: Fleet, scaling: Scaling) -> list[PoolStatus]:
     ready = dict.fromkeys(roles, 0)
     for group in fleet.groups.values():

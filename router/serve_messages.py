@@ -2,6 +2,8 @@
 
 import json
 import re
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 _UNSCHEDULED = re.compile(
     r"has (\d+) replicas that have taken more than \S+ to be scheduled.*"
@@ -17,13 +19,26 @@ def problem_in(message: str, labels: dict[str, str] | None = None) -> str:
         count, resources, constraints = found.groups()
         if labels and not constraints:
             constraints = f"Required node labels: {json.dumps(labels)}."
+        if resources == "{}" and not constraints:
+            # Any node has room for a replica that needs nothing, so it is only slow to start.
+            return ""
         needs = "" if resources == "{}" else f" needing {resources}"
         return f"no node has room for {count} replica(s){needs}. {constraints}".strip()
-    if "to be scheduled" in message:
+    if is_about_scheduling(message):
         return "no node has room for its replicas"
     if "failed to start" in message:
         return f"a replica failed to start: {last_line(message)}"
     return ""
+
+
+def is_about_scheduling(message: str) -> bool:
+    return "to be scheduled" in message
+
+
+def lacks_node(app_name: str, deployment: str, pending_actors: Iterable[Mapping[str, Any]]) -> bool:
+    """Whether a replica has no process yet, going by Ray's table of actors being created."""
+    prefix = f"SERVE_REPLICA::{app_name}#{deployment}#"
+    return any(each["Name"].startswith(prefix) and not each["Pid"] for each in pending_actors)
 
 
 def last_line(text: str) -> str:

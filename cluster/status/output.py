@@ -10,7 +10,7 @@ from rich.live import Live
 
 from cluster.console import say
 from cluster.status.source import Json, Source
-from cluster.status.view import draw, plain
+from cluster.status.view import draw, draw_failure
 from protocol.errors import SetupError
 
 _REFRESH_S = 2
@@ -42,17 +42,19 @@ def show_until_stopped(source: Source, *, as_json: bool) -> None:
 
 def _statuses(source: Source) -> Iterator[Json]:
     """A wrong URL or key ends it at once. A cluster that has answered is waited for."""
-    yield source.read()
+    status = source.read()
+    heard_unix_s = time.time()
     while True:
+        yield status
         time.sleep(_REFRESH_S)
         try:
-            yield source.read()
+            status, heard_unix_s = source.read(), time.time()
         except SetupError as error:
-            yield {"error": str(error)}
+            status = {"error": str(error), "last_heard_unix_s": round(heard_unix_s, 3)}
 
 
 def _draw_or_explain(status: Json) -> RenderableType:
-    return plain(status["error"], "red") if "error" in status else draw(status)
+    return draw_failure(status) if "error" in status else draw(status)
 
 
 def _console() -> Console:

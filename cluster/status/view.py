@@ -10,18 +10,28 @@ from rich.text import Text
 from cluster.status.source import Json
 
 _DECISIONS_SHOWN = 5
-_COLOURS = {"ready": "green", "degraded": "yellow", "draining": "yellow", "leaving": "yellow"}
+_DEPARTURES_SHOWN = 10
+_COLOURS = {
+    "ready": "green",
+    "starting": "cyan",
+    "degraded": "yellow",
+    "draining": "yellow",
+    "leaving": "yellow",
+    "stopped": "dim",
+}
 
 
 def draw(status: Json) -> RenderableType:
     pools = [*status["pools"], status["router_pool"]]
+    # A router of an earlier release does not list them.
+    departed = status.get("departed_workers", [])[:_DEPARTURES_SHOWN]
     parts: list[RenderableType] = [plain(status["model"], "bold"), *_figures(status["activity"])]
     parts += [plain(each, "bold yellow") for each in _problems(status, pools)]
     for headings, rows in (
         ("Pool,Role,State,Ready,Wanted,Bounds,Why", [*map(_pool_row, pools)]),
         (
             "Worker,Node,State,Requests,Queued,KV used,Leases",
-            [*map(_worker_row, status["workers"])],
+            [*map(_worker_row, status["workers"]), *map(_departed_row, departed)],
         ),
         ("Router,Node,Metrics", sorted(map(_router_row, status["routers"]))),
         (
@@ -32,6 +42,11 @@ def draw(status: Json) -> RenderableType:
         if rows:
             parts += ["", _table(headings.split(","), rows)]
     return Group(*parts)
+
+
+def draw_failure(failure: Json) -> RenderableType:
+    heard = f"The cluster last answered at {_when(failure['last_heard_unix_s'])}. Still trying."
+    return Group(plain(failure["error"], "red"), plain(heard))
 
 
 def plain(value: object, style: str = "") -> Text:
@@ -51,7 +66,7 @@ def _figures(activity: Json) -> Iterator[Text]:
 
     yield plain(
         f"Last minute: {minute['requests_per_s'] or 0:,.1f} requests/s, "
-        f"{minute['tokens_per_s'] or 0:,.0f} tokens/s, "
+        f"{minute['tokens_per_s'] or 0:,.0f} output tokens/s, "
         f"{minute['refusals']} refused, {minute['failures']} failed"
     )
     yield plain(
@@ -88,18 +103,27 @@ def _worker_row(worker: Json) -> Sequence[object]:
     return worker["id"], worker["node"], _state(worker), *load
 
 
+def _departed_row(worker: Json) -> Sequence[object]:
+    state = _state(worker).append(f" at {_when(worker['unix_time_s'])}")
+    return worker["id"], worker["node"], state, None, None, None, None
+
+
 def _router_row(router: Json) -> tuple[str, str, str]:
     return router["id"], router["node"], router.get("metrics_address", "-")
 
 
 def _decision_row(decision: Json) -> Sequence[object]:
-    when = time.strftime("%b %d %H:%M:%S", time.localtime(decision["unix_time_s"]))
     change = f"{decision['from_replicas']} -> {decision['to_replicas']}"
-    return when, decision["pool"], change, decision["reason"]
+    return _when(decision["unix_time_s"]), decision["pool"], change, decision["reason"]
+
+
+def _when(unix_time_s: float) -> str:
+    return time.strftime("%b %d %H:%M:%S", time.localtime(unix_time_s))
 
 
 def _state(member: Json) -> Text:
-    return plain(member["state"], _COLOURS.get(member["state"], "red"))
+    state = "starting" if member.get("starting") else member["state"]
+    return plain(state, _COLOURS.get(state, "red"))
 
 
 def _table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:

@@ -131,5 +131,6 @@ def post_routing(
 
 async def _not_found(scope: Scope, receive: Receive, send: Send) -> None:
     if scope["type"] == "http":
-        error = RequestError("there is no such route; /openapi.json lists them", status=404)
+        message = "there is no such route; /openapi.json lists them, and /status is the status page"
+        error = RequestError(message, status=404)
         await error_response(error)(scope, receive, send)

@@ -57,6 +57,14 @@ class MonitoringRoutes:
                 access="anyone",
                 media_types=("text/html",),
             ),
+            Operation(
+                "GET",
+                "/",
+                "Redirects to the status page",
+                _redirect_to_page,
+                access="anyone",
+                media_types=("text/html",),
+            ),
         ]
 
     def own_port_operations(self) -> list[Operation]:
@@ -100,6 +108,12 @@ def _for_admins(path: str, summary: str, handler: Handler) -> Operation:
 async def _page(_call: Call) -> Response:
     html, policy = status_page()
     return Response(html, headers={"content-security-policy": policy}, media_type="text/html")
+
+
+async def _redirect_to_page(_call: Call) -> Response:
+    # The location is relative, for the sake of a proxy that adds a prefix. The body is for curl.
+    body = "This is Baton. The status page is at /status, and /openapi.json lists the routes.\n"
+    return Response(body, 307, {"location": "status"}, media_type="text/plain")
 
 
 def _seconds(call: Call) -> int:

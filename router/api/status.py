@@ -1,5 +1,6 @@
 """The routes that tell how the cluster is."""
 
+import time
 from dataclasses import asdict
 
 from starlette.requests import Request
@@ -10,8 +11,9 @@ from router.api.formats import Json
 from router.api.responses import json_response
 from router.control_plane import ControlPlane
 from router.dispatcher import Dispatcher
+from router.fleet.departures import Departure
 from router.fleet.worker_view import WorkerView
-from router.pools import ROUTERS, PoolStatus, pool_statuses
+from router.pools import ROUTERS, PoolStatus, StartUp, pool_statuses
 from router.settings import RouterSpec
 
 _UNKNOWN_TARGET = {
@@ -30,6 +32,7 @@ class StatusRoutes:
         self._spec = spec
         self._dispatcher = dispatcher
         self._control_plane = control_plane
+        self._start_up = StartUp(dispatcher.fleet)
 
     async def cluster(self, _request: Request) -> Response:
         routers = await self._control_plane.routers()
@@ -42,9 +45,13 @@ class StatusRoutes:
                 "workers": [
                     _describe(each) for _, each in sorted(self._dispatcher.workers.items())
                 ],
+                "departed_workers": [
+                    _describe_departure(*each)
+                    for each in self._dispatcher.fleet.departures.recent()
+                ],
                 "routers": routers,
-                "pools": [_describe_pool(pool, "ready_workers") for pool in pools],
-                "router_pool": _describe_pool(router_pool, "ready_routers"),
+                "pools": [self._describe_pool(pool, "ready_workers") for pool in pools],
+                "router_pool": self._describe_pool(router_pool, "ready_routers"),
                 "decisions": scaling.decisions,
             }
         )
@@ -58,11 +65,28 @@ class StatusRoutes:
             raise RequestError("no worker is ready", status=503, code="not_ready")
         return json_response({"status": "ready", "workers": len(self._dispatcher.workers)})
 
+    def _describe_pool(self, pool: PoolStatus, ready_key: str) -> Json:
+        return {
+            "name": pool.name,
+            "role": pool.role,
+            "state": pool.state,
+            "starting": self._start_up.is_starting(pool),
+            ready_key: pool.ready_replicas,
+            **(asdict(pool.target) if pool.target else _UNKNOWN_TARGET),
+        }
 
-def _describe_pool(pool: PoolStatus, ready_key: str) -> Json:
-    target = asdict(pool.target) if pool.target else _UNKNOWN_TARGET
-    known = {"name": pool.name, "role": pool.role, "state": pool.state}
-    return known | {ready_key: pool.ready_replicas} | target
+
+def _describe_departure(departure: Departure, age_s: float) -> Json:
+    hello = departure.hello
+    return {
+        "id": hello.worker_id,
+        "pool": hello.pool,
+        "role": hello.role,
+        "state": departure.state,
+        "node": hello.node,
+        "pid": hello.pid,
+        "unix_time_s": round(time.time() - age_s, 3),
+    }
 
 
 def _describe(worker: WorkerView) -> Json:

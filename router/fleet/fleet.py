@@ -6,6 +6,7 @@ from protocol import worker_pb2 as pb
 from protocol.layout import layout_mismatch
 from protocol.logs import log
 from protocol.stream import HEARTBEAT_S
+from router.fleet.departures import Departures
 from router.fleet.group import Group, group_key
 from router.fleet.links import Links
 from router.fleet.worker_view import REPORTED_STATES, State, WorkerView
@@ -18,6 +19,7 @@ class Fleet:
         self.workers: dict[str, WorkerView] = {}
         self.groups: dict[bytes, Group] = {}
         self.links = Links(clock)
+        self.departures = Departures(clock, self.workers)
         # Those whose streams should go elsewhere, each with the time since when.
         self.to_vacate: dict[WorkerView, float] = {}
         # Of each pool's latest worker, so that it is known while the pool restarts.
@@ -45,6 +47,7 @@ class Fleet:
         return worker
 
     def remove(self, worker: WorkerView) -> None:
+        self.departures.add(worker)
         worker.state = "lost"
         del self.workers[worker.id]
         self.to_vacate.pop(worker, None)

@@ -1,11 +1,12 @@
 """Puts the histories of all routers together: `/v1/cluster/activity`."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from router.metrics.counts import LATEST_PATHS
+from router.job import Trace
+from router.metrics.counts import LATEST_PATHS, was_handed_off
 from router.metrics.histogram import quantile_s
 from router.metrics.history import SLOT_S, Recent, Slot
 
@@ -19,7 +20,6 @@ def describe_activity(histories: Sequence[Recent], now_unix_s: float) -> dict[st
             by_end[slot.end_unix_s].append(slot)
     ends = sorted(by_end)
     last_minute = [end for end in ends if end > now_unix_s - SUMMARY_S]
-    paths = sorted((path for each in histories for path in each.paths), key=lambda path: -path[0])
     return {
         "waiting_requests": sum(each.waiting_requests for each in histories),
         "waiting_tokens": sum(each.waiting_tokens for each in histories),
@@ -27,8 +27,19 @@ def describe_activity(histories: Sequence[Recent], now_unix_s: float) -> dict[st
             [slot for end in last_minute for slot in by_end[end]], SLOT_S * len(last_minute)
         ),
         "points": [{"unix_time_s": end} | _figures(by_end[end], SLOT_S) for end in ends],
-        "paths": [{"unix_time_s": at_s} | asdict(trace) for at_s, trace in paths[:LATEST_PATHS]],
+        "paths": _latest(path for each in histories for path in each.paths),
+        "hand_offs": _latest(path for each in histories for path in _hand_offs(each)),
     }
+
+
+def _hand_offs(history: Recent) -> list[tuple[float, Trace]]:
+    """During an upgrade, an old router's hand-offs are only to be found among its paths."""
+    return history.hand_offs or [path for path in history.paths if was_handed_off(path[1])]
+
+
+def _latest(paths: Iterable[tuple[float, Trace]]) -> list[dict[str, Any]]:
+    newest_first = sorted(paths, key=lambda path: -path[0])[:LATEST_PATHS]
+    return [{"unix_time_s": at_s} | asdict(trace) for at_s, trace in newest_first]
 
 
 def _figures(slots: Sequence[Slot], seconds: int) -> dict[str, Any]:

@@ -25,6 +25,8 @@ class Counts:
         # By route, tenant and outcome.
         self.requests: Counter[tuple[str, str, str]] = Counter()
         self.refusals = dict.fromkeys(_REFUSALS.values(), 0)
+        # Server errors other than refusals, so that the status counts a request only once.
+        self.failures = 0
         self.split_sequences = 0
         self.local_sequences = 0
         self.migrations = 0
@@ -36,11 +38,16 @@ class Counts:
         self.transfer: defaultdict[str, Histogram] = defaultdict(Histogram)
         # Of sequences that have ended, each with the Unix time at which it did.
         self.latest_paths: deque[tuple[float, Trace]] = deque(maxlen=LATEST_PATHS)
+        # Kept apart, so that a run of local requests does not push the hand-offs out.
+        self.latest_hand_offs: deque[tuple[float, Trace]] = deque(maxlen=LATEST_PATHS)
 
     def count_request(self, route: str, tenant: str, error: RequestError | None) -> None:
-        self.requests[route, tenant, outcome_of(error)] += 1
+        outcome = outcome_of(error)
+        self.requests[route, tenant, outcome] += 1
         if error is not None and (reason := _REFUSALS.get(error.code or "")):
             self.refusals[reason] += 1
+        elif outcome == "failed":
+            self.failures += 1
 
     def count_first_token(self, trace: Trace, first_token_s: float, queue_s: float) -> None:
         self.first_token.observe(first_token_s)
@@ -55,7 +62,15 @@ class Counts:
         if trace.transport:
             self.transfer[trace.transport].observe(trace.transfer_ms / 1e3)
         if trace.prefill_worker or trace.decode_worker:
-            self.latest_paths.append((time.time(), trace))
+            ended = time.time(), trace
+            self.latest_paths.append(ended)
+            if was_handed_off(trace):
+                self.latest_hand_offs.append(ended)
+
+
+def was_handed_off(trace: Trace) -> bool:
+    """Whether one worker computed the prompt and another went on from there."""
+    return bool(trace.prefill_worker) and trace.decode_worker not in (None, trace.prefill_worker)
 
 
 def outcome_of(error: RequestError | None) -> str:

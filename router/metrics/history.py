@@ -32,6 +32,8 @@ class Recent(msgspec.Struct):
     paths: list[tuple[float, Trace]]
     waiting_requests: int
     waiting_tokens: int
+    # A router of an earlier release does not send it.
+    hand_offs: list[tuple[float, Trace]] = []
 
 
 class History:
@@ -52,6 +54,7 @@ class History:
             list(self._counts.latest_paths),
             self._dispatcher.waiting_requests,
             self._dispatcher.waiting_tokens,
+            list(self._counts.latest_hand_offs),
         )
 
     def close_slot(self, end_unix_s: int) -> None:
@@ -80,7 +83,7 @@ class History:
             "local": counts.local_sequences,
             "migrations": counts.migrations,
             "refusals": sum(counts.refusals.values()),
-            "failures": sum(n for (_, _, how), n in counts.requests.items() if how == "failed"),
+            "failures": counts.failures,
         }
         for name in ("prompt_tokens", "cached_tokens", "completion_tokens"):
             totals[name] = sum(getattr(tenant.usage, name) for tenant in self._tenants)

@@ -48,6 +48,12 @@ class ObservedStack(ApiStack):
             for s in family.samples
         }
 
+    async def kill(self, id_or_role):
+        """Closes a worker with no warning, and waits until the router has noticed."""
+        self.workers.remove(worker := self.worker(id_or_role))
+        await worker.close()
+        await eventually(lambda: worker.worker_id not in self.router.dispatcher.workers)
+
     def close_slot(self):
         """Saves waiting for the router's own timer."""
         self.router.history.close_slot(SLOT_S * round(time.time() / SLOT_S))

@@ -4,11 +4,14 @@ import asyncio
 import json
 import os
 import signal
+import time
 
 import pytest
+from rich.console import Console
 
 from cluster.status.output import show_once
 from cluster.status.source import Source
+from cluster.status.view import draw_failure
 from protocol.errors import SetupError
 from router.control_plane import Decision, PoolTarget, Scaling
 from tests.support.api_stack import key_of
@@ -42,6 +45,18 @@ async def test_it_names_what_is_missing_beside_what_serves(word_model, capsys):
     assert status["activity"]["last_minute"]["split_rate"] == 1
 
 
+async def test_it_tells_a_pool_that_is_starting_from_one_that_lost_a_worker(word_model, capsys):
+    async with ObservedStack(word_model) as stack:
+        stack.control_plane.state = Scaling({"prefill": PoolTarget(2, 2, 2)})
+        decode = stack.worker("decode").worker_id
+        await stack.kill("decode")
+        await asyncio.to_thread(show_once, Source(stack.url, ""), as_json=False)
+    text = " ".join(capsys.readouterr().out.split())
+    assert "prefill prefill starting 1 2" in text
+    assert "decode decode down 0" in text
+    assert f"{decode} 127.0.0.1 lost at " in text
+
+
 async def test_each_way_to_fail_is_one_line_that_says_what_to_do(word_model):
     async with ObservedStack(word_model, tenants=TENANTS) as stack:
         for url, key, cause in [
@@ -57,7 +72,8 @@ async def test_each_way_to_fail_is_one_line_that_says_what_to_do(word_model):
                 await asyncio.to_thread(lambda url=url, key=key: Source(url, key).read())
 
 
-async def test_watching_outlasts_the_cluster_and_ends_quietly(word_model):
+async def test_watching_outlasts_the_cluster_and_ends_quietly(word_model, capsys):
+    began_unix_s = time.time()
     async with ObservedStack(word_model) as stack:
         watcher = await asyncio.create_subprocess_exec(
             *[*BATON, "status", "--url", stack.url, "--watch", "--json"],
@@ -71,6 +87,9 @@ async def test_watching_outlasts_the_cluster_and_ends_quietly(word_model):
         while "error" not in status:
             status = json.loads(await watcher.stdout.readline())
         assert status["error"].startswith(f"cannot get {stack.url}/v1/cluster")
+        assert began_unix_s < status["last_heard_unix_s"] < time.time()
+        Console().print(draw_failure(status))
+        assert "The cluster last answered at" in capsys.readouterr().out
     finally:
         watcher.send_signal(signal.SIGINT)
     assert ((await watcher.communicate())[1], watcher.returncode) == (b"", 0)

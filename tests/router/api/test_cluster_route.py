@@ -36,6 +36,7 @@ async def test_it_shows_what_is_wanted_why_and_what_is_missing(word_model):
         "name": "decode",
         "role": "decode",
         "state": "degraded",
+        "starting": False,
         "ready_workers": 1,
         "min_replicas": 1,
         "max_replicas": 4,
