@@ -30,6 +30,7 @@ def tiny(tmp_path_factory: pytest.TempPathFactory) -> Callable[[str], Path]:
 def _working_interpreter(monkeypatch: pytest.MonkeyPatch) -> None:
     patch_tensor = interpreter._patch_lang_tensor
     convert_others = interpreter._convert_float
+    splat = interpreter.InterpreterBuilder.create_splat
     interpreted = cache(interpreter.InterpretedFunction)
 
     def patch_with_index(tensor, scope):
@@ -45,6 +46,13 @@ def _working_interpreter(monkeypatch: pytest.MonkeyPatch) -> None:
         converted = torch.tensor(values).view(_TORCH_TYPES[source.name])
         return converted.to(_TORCH_TYPES[target.name]).view(torch.uint8).numpy()
 
+    def splat_keeping_type(self, shape, scalar):
+        if scalar.data.dtype == bool:
+            scalar = interpreter.TensorHandle(scalar.data, tl.int1)
+        return splat(self, shape, scalar)
+
+    # It broadcasts a comparison of two integers as an integer, which Triton 3.9 refuses as a mask.
+    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_splat", splat_keeping_type)
     # Its own rounding to FP8 is not to the nearest even, as the hardware's is.
     monkeypatch.setattr(interpreter, "_convert_float", convert_float)
     # Triton 3.6 takes a loop bound as int() of a 1-D array, which numpy 2.4 refuses.
