@@ -2,5 +2,5 @@
 
 import os
 
-# The kernels were tuned with fused multiply-add, which Triton 3.10 turns off unless it is asked for.
+# The kernels were tuned with fused multiply-add, which Triton 3.10 turns off by default.
 os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
