@@ -74,6 +74,7 @@ def draw_blueprint(config: Config, gpu_count: int) -> Blueprint:
         settings=config.router,
         slo=config.slo,
         pools={name: pool.role for name, pool in pools.items()},
+        pool_context_tokens={spec.pool_name: spec.engine.max_context_tokens for spec in specs},
         telemetry=config.telemetry,
         api=config.api,
         tenants=tuple(config.tenants),

@@ -4,6 +4,7 @@ import json
 import logging
 import re
 import sys
+import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import UTC, datetime
@@ -19,6 +20,13 @@ def log_event(level: int, event: str, fields: Mapping[str, str | float | None]) 
     known = {key: value for key, value in fields.items() if value not in (None, "")}
     pairs = (f"{key}={_quote(str(value))}" for key, value in known.items())
     log.log(level, "%s %s", event, " ".join(pairs), extra={"event": {"message": event} | known})
+
+
+def log_internal_error(error: Exception, **fields: str) -> None:
+    """Logs where one request went wrong, but not the error's message, which may quote a prompt."""
+    frames = "".join(traceback.format_tb(error.__traceback__))
+    described = fields | {"type": type(error).__name__, "traceback": frames}
+    log_event(logging.ERROR, "internal error", described)
 
 
 def _quote(text: str) -> str:

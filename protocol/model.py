@@ -1,5 +1,6 @@
 """The model that routers and workers agree on, and how each of them finds its files."""
 
+import hashlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,9 @@ from protocol.errors import SetupError
 # Small enough for every process to fetch: configuration, tokeniser and chat template.
 DESCRIPTION_FILES = ["*config.json", "tokenizer.json", "special_tokens_map.json", "*.jinja"]
 WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
+# Shows how a tokeniser normalises and splits text. Routers and workers of every release must
+# agree on digests, so neither this text nor the digest's method may change.
+_DIGEST_SAMPLE = "The  CAT's 1234567 caf\u00e9 cafe\u0301 \ufb01n, \u4f60\u597d!\n\n\tx_y = the(z) "
 
 
 @dataclass(frozen=True)
@@ -89,3 +93,22 @@ def load_tokenizer(folder: Path) -> Tokenizer:
     tokenizer.no_truncation()
     tokenizer.no_padding()
     return tokenizer
+
+
+def tokenizer_digest(tokenizer: Tokenizer) -> str:
+    """Equal for tokenisers with the same tokens, ids and merges, which split a sample alike.
+
+    A digest of the file would change whenever another version of the library saved it.
+    """
+    merges = json.loads(tokenizer.to_str())["model"].get("merges", [])
+    content = (
+        sorted(tokenizer.get_vocab(with_added_tokens=True).items()),
+        [each if isinstance(each, str) else " ".join(each) for each in merges],
+        tokenizer.encode(_DIGEST_SAMPLE, add_special_tokens=False).ids,
+    )
+    return hashlib.sha256(json.dumps(content).encode()).hexdigest()
+
+
+def read_tokenizer_digest(model: ModelSource) -> str:
+    """Blocks while missing files download."""
+    return tokenizer_digest(load_tokenizer(model.folder()))

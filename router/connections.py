@@ -4,10 +4,15 @@ import asyncio
 from collections.abc import Callable, Iterable
 
 from protocol.logs import log
+from protocol.model import ModelSource, read_tokenizer_digest
 from protocol.stream import Stream
-from protocol.worker_pb2 import Frame
+from protocol.worker_pb2 import Frame, Load
 from router.dispatcher import TICK_S, Dispatcher
 from router.fleet.worker_view import WorkerView
+
+# How often the log repeats that a listed worker cannot be reached.
+_WARN_AGAIN_S = 60
+_READ_TOKENIZER_S = 60
 
 
 class Connections:
@@ -17,6 +22,9 @@ class Connections:
         self._dispatcher = dispatcher
         self._open_stream = open_stream
         self._streams: dict[str, asyncio.Task[None]] = {}
+        self._quiet_until_s: dict[str, float] = {}
+        # Each model's tokeniser is read once, however many workers run it.
+        self._digests: dict[ModelSource, asyncio.Task[str | None]] = {}
         self._next_tick = asyncio.get_running_loop().call_later(TICK_S, self._tick)
 
     def connect(self, addresses: Iterable[str]) -> None:
@@ -36,21 +44,74 @@ class Connections:
         self._dispatcher.tick()
 
     async def _run(self, address: str) -> None:
-        stream = self._open_stream(address)
+        try:
+            try:
+                await self._follow(address)
+            except _UnreadTokenizer as unread:
+                await self._read_tokenizer(unread.model)
+                await self._follow(address)
+        finally:
+            del self._streams[address]
+
+    async def _follow(self, address: str) -> None:
+        stream, tokenizers = self._open_stream(address), self._dispatcher.fleet.tokenizers
         worker: WorkerView | None = None
 
         def on_frame(frame: Frame) -> None:
             nonlocal worker
-            worker = worker or self._dispatcher.add_worker(frame, stream.send)
+            if worker is None:
+                if tokenizers and (model := tokenizers.model_to_read(frame.hello)):
+                    raise _UnreadTokenizer(model)
+                worker = self._dispatcher.add_worker(frame, stream.send)
+                self._quiet_until_s.pop(address, None)
             self._dispatcher.on_frame(worker, frame)
 
         try:
             await stream.run(on_frame)
+        except _UnreadTokenizer:
+            raise
         except ConnectionError as error:
-            log.warning("no stream to worker %s: %s", worker.id if worker else address, error)
+            self._log_loss(address, worker, error)
         except Exception:
             log.exception("the stream to worker %s failed", address)
         finally:
-            del self._streams[address]
             if worker is not None:
                 self._dispatcher.remove_worker(worker)
+
+    async def _read_tokenizer(self, model: ModelSource) -> None:
+        tokenizers = self._dispatcher.fleet.tokenizers
+        assert tokenizers is not None
+        if model not in self._digests:
+            self._digests[model] = asyncio.create_task(_read_digest(model))
+        tokenizers.learn(model, await self._digests[model])
+
+    def _log_loss(self, address: str, worker: WorkerView | None, error: ConnectionError) -> None:
+        """A dead worker stays listed for some seconds, and is tried again twice a second."""
+        now_s = asyncio.get_running_loop().time()
+        if now_s < self._quiet_until_s.get(address, now_s):
+            log.debug("still no stream to worker %s: %s", address, error)
+            return
+        self._quiet_until_s = {each: s for each, s in self._quiet_until_s.items() if s > now_s}
+        self._quiet_until_s[address] = now_s + _WARN_AGAIN_S
+        if worker and _has_drained(worker.report):
+            log.info("worker %s has left", worker.id)
+        else:
+            log.warning("no stream to worker %s: %s", worker.id if worker else address, error)
+
+
+class _UnreadTokenizer(Exception):
+    def __init__(self, model: ModelSource) -> None:
+        self.model = model
+
+
+async def _read_digest(model: ModelSource) -> str | None:
+    try:
+        async with asyncio.timeout(_READ_TOKENIZER_S):
+            return await asyncio.to_thread(read_tokenizer_digest, model)
+    except Exception as error:  # the hub's client passes on those of its HTTP library
+        log.warning("cannot read the tokeniser of %s, a worker's model: %r", model.name, error)
+        return None
+
+
+def _has_drained(load: Load) -> bool:
+    return load.state in (Load.DRAINING, Load.LEAVING) and not load.active_requests

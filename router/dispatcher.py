@@ -7,20 +7,24 @@ A leg that is refused or lost is followed by another, from the tokens so far.
 """
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from protocol import worker_pb2 as pb
 from protocol.errors import RequestError
+from protocol.logs import log_internal_error
 from router.dispatch.legs import Legs
 from router.dispatch.starter import Starter
+from router.fleet.absent_pools import AbsentPools
 from router.fleet.fleet import Fleet
+from router.fleet.tokenizers import Tokenizers
 from router.fleet.worker_view import WorkerView
 from router.job import FinishReason, HeldKv, Job, Leg
 from router.placement.baselines import POLICIES
 from router.placement.need import Need
 from router.placement.placement import Placement
 from router.placement.route import Route
-from router.refusals import overloaded, worker_failed
+from router.refusals import internal_error, overloaded, worker_failed
 from router.settings import RouterSpec
 
 # How often `tick` is to be called.
@@ -36,14 +40,16 @@ class Dispatcher:
         clock: Callable[[], float],
         rng: random.Random,
         policy: type[Placement] | None = None,
+        tokenizers: Tokenizers | None = None,
     ) -> None:
-        self.fleet = fleet = Fleet(clock)
+        absent = AbsentPools(spec.pools, spec.settings.resume_wait_s, clock)
+        self.fleet = fleet = Fleet(clock, tokenizers, absent)
         self.workers = fleet.workers
         policy = policy or POLICIES[spec.settings.policy]
         self.placement = policy(fleet, spec.settings.split, spec.slo, spec.block_tokens, rng)
         self._clock = clock
         self._legs = Legs(fleet.links, spec.slo, rng)
-        self._starter = Starter(spec, fleet, self.placement, self._legs, clock)
+        self._starter = Starter(spec, fleet, self.placement, self._legs, clock, self._isolating)
 
     @property
     def waiting_requests(self) -> int:
@@ -67,6 +73,8 @@ class Dispatcher:
             self._starter.admit(job)
         except RequestError as error:
             self._fail(job, error)
+        except Exception as error:
+            self._abort(job, error)
 
     def cancel(self, job: Job) -> None:
         """Stop the job's work wherever it is. Harmless on a job that has ended."""
@@ -107,7 +115,8 @@ class Dispatcher:
                 job.trace.accepted_draft_tokens += 1
         for start in frame.starts:
             if (job := jobs.get(start.order_id)) is not None:
-                self._on_start(job, start)
+                with self._isolating(job):
+                    self._on_start(job, start)
         # Lists, which are quicker to go through than protobuf's own containers.
         tokens = frame.token_ids[:]
         logprobs: list[pb.TokenLogprobs | None] = [None] * len(tokens)
@@ -116,10 +125,15 @@ class Dispatcher:
         for order_id, token, scores in zip(frame.order_ids[:], tokens, logprobs, strict=True):
             if (job := jobs.get(order_id)) is not None:
                 job.generated.append(token)
-                job.listener.on_token(token, scores)
+                # Not `_isolating`, which would add several calls to each token.
+                try:
+                    job.listener.on_token(token, scores)
+                except Exception as error:
+                    self._abort(job, error)
         for ending in frame.endings:
             if (job := jobs.get(ending.order_id)) is not None:
-                self._on_ending(job, ending)
+                with self._isolating(job):
+                    self._on_ending(job, ending)
         if self._starter.waiting and (
             frame.endings or worker.report.active_requests < had_requests or frame.HasField("hello")
         ):
@@ -161,6 +175,8 @@ class Dispatcher:
             case pb.Ending.STOP | pb.Ending.LENGTH:
                 if reason := job.finish_reason():
                     self._finish(job, reason)
+                elif _would_lose_grammar(job, leg.worker):
+                    self._finish(job, "length")
                 else:
                     # It has outgrown this worker's context.
                     self._move(job)
@@ -194,13 +210,14 @@ class Dispatcher:
             if leg is job.next_leg:
                 if worker.is_unresponsive:
                     self._legs.cancel(job, leg)
-            elif leg is not job.leg:
-                continue
-            elif at_any_cost or self._is_better_off_elsewhere(job, leg):
-                if worker.is_unresponsive:
-                    self._recover(job, leg, "its worker was lost")
-                else:
-                    self._move(job)
+            elif leg is job.leg:
+                with self._isolating(job):
+                    if not (at_any_cost or self._is_better_off_elsewhere(job, leg)):
+                        continue
+                    if worker.is_unresponsive:
+                        self._recover(job, leg, "its worker was lost")
+                    else:
+                        self._move(job)
 
     def _is_better_off_elsewhere(self, job: Job, leg: Leg) -> bool:
         if _would_lose_grammar(job, leg.worker):
@@ -220,6 +237,7 @@ class Dispatcher:
             self._fail(job, worker_failed(cause))
 
     def _move(self, job: Job) -> None:
+        self._starter.shorten(job)
         if reason := job.finish_reason():
             self._finish(job, reason)
         else:
@@ -240,7 +258,22 @@ class Dispatcher:
 
     def _fail(self, job: Job, error: RequestError) -> None:
         self.cancel(job)
-        job.listener.on_error(error)
+        try:
+            job.listener.on_error(error)
+        except Exception as unexpected:
+            log_internal_error(unexpected)
+
+    def _abort(self, job: Job, error: Exception) -> None:
+        log_internal_error(error)
+        self._fail(job, internal_error())
+
+    @contextmanager
+    def _isolating(self, job: Job) -> Iterator[None]:
+        """An exception ends this job, and not the frame or the tick that others share with it."""
+        try:
+            yield
+        except Exception as error:
+            self._abort(job, error)
 
 
 def _would_lose_grammar(job: Job, worker: WorkerView) -> bool:

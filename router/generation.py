@@ -273,13 +273,13 @@ class Generation:
 
     def _finish(self, text: str, reason: FinishReason) -> None:
         piece, parser = self._piece(), self._choice.parser
-        piece.finish_reason = reason
         if parser is None:
             piece.text += text
         else:
             parser.push(text, piece.parts, last=True)
-            if parser.calls and reason == "stop":
-                piece.finish_reason = "tool_calls"
+        # Only now, or a client would be told that a reply whose parser raised had finished.
+        has_calls = parser is not None and parser.calls
+        piece.finish_reason = "tool_calls" if has_calls and reason == "stop" else reason
         self._reply.finish_choice()
 
     def _piece(self) -> Piece:

@@ -11,7 +11,10 @@ FinishReason = Literal["stop", "length"]
 
 
 class Listener(Protocol):
-    """Gets tokens, then one call of `on_finish` or `on_error`, unless it cancels the job first."""
+    """Gets tokens, then one call of `on_finish` or `on_error`, unless it cancels the job first.
+
+    If `on_token` or `on_finish` raises an exception, the job ends with a call of `on_error`.
+    """
 
     def on_token(self, token: int, logprobs: pb.TokenLogprobs | None) -> None: ...
 

@@ -1,10 +1,8 @@
 """Why a request cannot be served, in words for its client."""
 
-from collections.abc import Sequence
-
 from protocol.errors import RequestError
 from protocol.features import required_features
-from protocol.worker_pb2 import Hello
+from router.fleet.fleet import Fleet
 from router.job import Job
 
 _LONGEST_RETRY_S = 60
@@ -23,6 +21,10 @@ def worker_failed(cause: str) -> RequestError:
     return RequestError(f"the request failed: {cause}", status=503, code="worker_failed")
 
 
+def internal_error() -> RequestError:
+    return RequestError("internal error", status=500)
+
+
 def barred() -> RequestError:
     message = "workers went down each time that this request ran, so it is not tried again for now"
     return RequestError(message, status=422, code="request_barred")
@@ -38,8 +40,8 @@ def too_long(prompt_tokens: int | str, max_tokens: int, context_tokens: int) -> 
     )
 
 
-def explain_unplaceable(job: Job, workers: Sequence[Hello], context_tokens: int) -> RequestError:
-    order = job.template
+def explain_unplaceable(job: Job, fleet: Fleet, context_tokens: int) -> RequestError:
+    order, workers = job.template, [group.hello for group in fleet.groups.values()]
     if workers:
         for feature, parameter in required_features(order).items():
             if not any(feature in worker.features for worker in workers):
@@ -48,4 +50,5 @@ def explain_unplaceable(job: Job, workers: Sequence[Hello], context_tokens: int)
         if order.prompt_tokens + order.sampling.max_tokens > context_tokens:
             max_tokens = 0 if job.is_open_ended else order.sampling.max_tokens
             return too_long(order.prompt_tokens, max_tokens, context_tokens)
-    return RequestError("no worker is ready for this request", status=503, code="not_ready")
+    message = "no worker is ready for this request" if workers else fleet.explain_unready()
+    return RequestError(message, status=503, code="not_ready")

@@ -7,6 +7,7 @@ import time
 from typing import TYPE_CHECKING
 
 from protocol.logs import log
+from protocol.model import tokenizer_digest
 from protocol.rpc import Access
 from protocol.stream import RouterEnd
 from router.api.app import Api, post_routing, routing
@@ -17,6 +18,7 @@ from router.api.status import StatusRoutes
 from router.connections import Connections
 from router.control_plane import ControlPlane
 from router.dispatcher import Dispatcher
+from router.fleet.tokenizers import Tokenizers
 from router.metrics.counts import Counts
 from router.metrics.exposition import Exposition
 from router.metrics.history import History
@@ -35,7 +37,10 @@ class RouterServer:
         directory = Directory(spec.tenants, os.environ, time.monotonic)
         if warning := exposure_warning(spec.settings.host, spec.tenants):
             log.warning(warning)
-        self.dispatcher = dispatcher = Dispatcher(spec, time.monotonic, random.Random())
+        codec = Codec(spec.model.folder())
+        tokenizers = Tokenizers(spec.model, tokenizer_digest(codec.tokenizer))
+        dispatcher = Dispatcher(spec, time.monotonic, random.Random(), tokenizers=tokenizers)
+        self.dispatcher = dispatcher
         self.connections = Connections(dispatcher, lambda address: RouterEnd(address, access))
         self.counts = counts = Counts()
         self.history = History(counts, directory.tenants, dispatcher)
@@ -50,7 +55,7 @@ class RouterServer:
             metrics_need_admin=spec.api.metrics_need_admin,
         )
         status = StatusRoutes(spec, dispatcher, control_plane)
-        api = Api(spec, Codec(spec.model.folder()), dispatcher, counts, status, monitoring)
+        api = Api(spec, codec, dispatcher, counts, status, monitoring)
         self.app = routing(api.operations, directory, records)
         self.shortcut = Shortcut(post_routing(api.operations, directory, records))
         self._own_port = OwnPort(routing(monitoring.own_port_operations(), directory, records))

@@ -58,3 +58,5 @@ class RouterSpec:
     telemetry: TelemetrySettings = field(default_factory=TelemetrySettings)
     # Each pool's role, by its name.
     pools: dict[str, str] = field(default_factory=dict)
+    # The context that each pool is configured for, by its name.
+    pool_context_tokens: dict[str, int] = field(default_factory=dict)

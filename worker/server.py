@@ -1,15 +1,19 @@
 """A whole worker behind one gRPC port. It knows nothing of Ray."""
 
+import asyncio
 import os
 import random
 import secrets
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
 from kvtransfer.exchange import Exchange
 from kvtransfer.peer import GrpcPeer
 from kvtransfer.settings import TransferSettings
+from protocol.errors import SetupError
 from protocol.logs import log
+from protocol.model import read_tokenizer_digest
 from protocol.rpc import Access
 from protocol.stream import WorkerEnd
 from protocol.telemetry import TelemetrySettings
@@ -46,6 +50,7 @@ class WorkerServer:
 
     def __init__(self, spec: WorkerSpec, role: Role, host: str, access: Access) -> None:
         self.worker_id = f"{spec.pool_name}-{secrets.token_hex(4)}"
+        self._model = spec.engine.model
         self._server, self.address = access.create_server(host)
         self._identity = spec.identity(self.worker_id, host, self.address)
         open_peer = partial(GrpcPeer, access, spec.transfer)
@@ -59,6 +64,10 @@ class WorkerServer:
 
     async def start(self) -> None:
         """Returns once the engine is loaded and warm; no caller is answered before."""
+        # An engine can be profiled with no tokeniser, though no router could start on that model.
+        with suppress(SetupError):
+            digest = await asyncio.to_thread(read_tokenizer_digest, self._model)
+            self._identity.tokenizer_digest = digest
         await self.worker.start(self._identity)
         await self._server.start()
         info = self.worker.info

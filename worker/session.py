@@ -32,9 +32,15 @@ class RouterSession:
         match command.WhichOneof("kind"):
             case "start":
                 self._orders_received += 1
-                self._worker.submit(command.start, self)
+                try:
+                    self._worker.submit(command.start, self)
+                except Exception as error:
+                    self._worker.fail(command.start.order_id, self, error)
             case "hand_over":
-                self._worker.hand_over(command.hand_over)
+                try:
+                    self._worker.hand_over(command.hand_over)
+                except Exception as error:
+                    self._worker.fail(command.hand_over.order_id, self, error)
             case "cancel":
                 self._worker.cancel(command.cancel)
             case "release":

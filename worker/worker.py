@@ -3,6 +3,7 @@
 from kvtransfer.leases import LeaseTable
 from protocol import worker_pb2 as pb
 from protocol.block_keys import blocks_for
+from protocol.logs import log_internal_error
 from protocol.pace import LONG_PROMPT_TOKENS, pause_share
 from protocol.stream import Notify
 from protocol.tokens import order_length, pack_tokens
@@ -124,6 +125,12 @@ class Worker:
                 self._on_report(Report())
         # The command may have crossed the order's hand-off on the wire.
         self.release(order_id)
+
+    def fail(self, order_id: int, session: RouterSession, error: Exception) -> None:
+        """End an order whose command raised, so that the router's other orders go on."""
+        log_internal_error(error, worker=self.hello.worker_id)
+        self.cancel(order_id)
+        session.end(order_id, pb.Ending.FAILED, "the worker could not start it")
 
     def release(self, order_id: int) -> None:
         self._leases.release(order_id)

@@ -84,6 +84,8 @@ def _problems(status: Json, pools: Iterable[Json]) -> Iterator[str]:
         if pool["problem"]:
             yield f"! {pool['name']}: {pool['problem']}"
     for worker in status["workers"]:
+        if worker.get("problem"):
+            yield f"! {worker['id']} gets no requests, because {worker['problem']}"
         for transport in worker["slow_transports"]:
             yield f"! {worker['id']}: KV transfers over {transport} are slow"
     for router in status["activity"]["silent_routers"]:

@@ -43,4 +43,5 @@ class Catalog:
 
     def _hellos(self) -> list[Hello]:
         # Copied in one step, as the event loop may be changing it.
-        return [worker.hello for worker in self._dispatcher.workers.copy().values()]
+        workers = self._dispatcher.workers.copy().values()
+        return [worker.hello for worker in workers if not worker.mismatch]

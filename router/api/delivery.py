@@ -8,6 +8,7 @@ from typing import TypeVar
 from starlette.types import Message
 
 from protocol.errors import RequestError
+from protocol.logs import log_internal_error
 from router.api.call import Call
 from router.api.endpoint import internal_error
 from router.api.formats import ReplyFormat
@@ -44,7 +45,12 @@ class Outbox:
         # All the news first: each system call leaves the processor's caches cold.
         for wire, data in [(wire, take_news()) for wire, take_news in due]:
             if data:
-                wire.write_chunk(data)
+                try:
+                    wire.write_chunk(data)
+                except Exception as error:
+                    # Its client cannot be told in any other way, and the others await their news.
+                    log_internal_error(error)
+                    wire.abort()
 
 
 class Delivery:

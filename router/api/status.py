@@ -61,9 +61,10 @@ class StatusRoutes:
 
     async def ready(self, _request: Request) -> Response:
         """One worker of either role can serve a request."""
-        if not self._dispatcher.fleet.ready_workers:
-            raise RequestError("no worker is ready", status=503, code="not_ready")
-        return json_response({"status": "ready", "workers": len(self._dispatcher.workers)})
+        fleet = self._dispatcher.fleet
+        if not fleet.ready_workers:
+            raise RequestError(fleet.explain_unready(), status=503, code="not_ready")
+        return json_response({"status": "ready", "workers": fleet.compatible_workers})
 
     def _describe_pool(self, pool: PoolStatus, ready_key: str) -> Json:
         return {
@@ -98,6 +99,7 @@ def _describe(worker: WorkerView) -> Json:
         "engine": hello.layout.engine,
         "revision": hello.layout.revision or None,
         "state": worker.state,
+        "problem": worker.mismatch,
         "node": hello.node,
         "pid": hello.pid,
         "active_requests": worker.requests,

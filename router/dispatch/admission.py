@@ -78,6 +78,6 @@ def line_wait_s(
     for group in decoders:
         hello = group.hello
         slots += len(group.ready) * hello.max_sequences
-        room_tokens += len(group.ready) * hello.total_blocks * hello.layout.block_tokens
+        room_tokens += group.ready_blocks * hello.layout.block_tokens
     turnovers = max(jobs / slots, (tokens + jobs * mean_reply_tokens / 2) / room_tokens)
     return turnovers * turnover_s(route.decode.worker, mean_reply_tokens)

@@ -1,12 +1,14 @@
 """Gets a job onto workers: now, after a wait, or never."""
 
 from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager
 
 from protocol.block_keys import block_keys, root_key
 from protocol.features import required_features
 from protocol.tokens import order_tokens
 from router.dispatch.admission import MAX_WAITING_TOKENS, Admission, line_wait_s
 from router.dispatch.legs import Legs
+from router.dispatch.open_replies import OpenReplies
 from router.dispatch.shares import Shares
 from router.dispatch.suspects import Suspects, recent_failures
 from router.dispatch.turnstile import Turnstile
@@ -19,8 +21,6 @@ from router.placement.route import Route
 from router.refusals import barred, explain_unplaceable, overloaded
 from router.settings import RouterSpec
 
-# A reply with no limit may start on a worker with only this much room, and move if it outgrows it.
-_OPEN_REPLY_TOKENS = 1024
 # A worker gets this many times the forecast for a first token, and never less than the second.
 _PATIENCE = 3
 _LEAST_PATIENCE_S = 30
@@ -34,7 +34,9 @@ class Starter:
         placement: Placement,
         legs: Legs,
         clock: Callable[[], float],
+        isolating: Callable[[Job], AbstractContextManager[None]],
     ) -> None:
+        """`isolating` ends a job if the work on it raises an exception."""
         self.suspects = Suspects(clock)
         # Told of each new request and its best route, whether it is then refused or not.
         self.on_arrival: Callable[[Need, Route | None], None] = lambda need, route: None
@@ -44,10 +46,12 @@ class Starter:
         self._legs = legs
         self._clock = clock
         self._admission = Admission(spec.settings, spec.slo, clock)
+        self._isolating = isolating
+        self._open_replies = OpenReplies(fleet, placement)
         self._shares = Shares()
         self.waiting = WaitingRoom(self._shares)
         self._turnstile = Turnstile(
-            self.waiting, fleet, clock, lambda: self.waiting.let_in(self._try_start)
+            self.waiting, fleet, clock, lambda: self.waiting.let_in(self._try_start_waiting)
         )
         # For jobs that are on workers and await their first token. A low priority might never.
         self._token_due_s: dict[Job, float] = {}
@@ -59,8 +63,9 @@ class Starter:
             raise barred()
         job.is_open_ended = not order.sampling.max_tokens
         if job.is_open_ended:
-            context_tokens = max(self._fleet.context_tokens_of.values(), default=0)
-            order.sampling.max_tokens = max(1, context_tokens - order.prompt_tokens)
+            order.sampling.max_tokens = self._open_replies.longest_tokens(job) or max(
+                1, self._possible_context_tokens() - order.prompt_tokens
+            )
         need = self._need(job)
         route = self._placement.route(need)
         self.on_arrival(need, route)
@@ -84,6 +89,13 @@ class Starter:
         if not self._try_start(job):
             kind = self._kind(job, self._need(job))
             self.waiting.add(job, kind, self._clock(), self._spec.settings.resume_wait_s)
+
+    def shorten(self, job: Job) -> None:
+        """Lower an open reply's limit, if the pool that it was set by has gone."""
+        if job.is_open_ended:
+            sampling, longest_tokens = job.template.sampling, self._open_replies.longest_tokens(job)
+            if longest_tokens >= max(1, len(job.generated)):
+                sampling.max_tokens = min(sampling.max_tokens, longest_tokens)
 
     def route_now(self, job: Job, *, may_split: bool = True) -> Route | None:
         """Where the job would go if it were resumed, room or no room."""
@@ -109,12 +121,13 @@ class Starter:
         now_s = self._clock()
         overdue = [job for job, due_s in self._token_due_s.items() if due_s <= now_s]
         for job in self.waiting.overdue(now_s):
-            route = None if self._leaves_reserve(job) else self.route_now(job, may_split=False)
-            if route is None:
-                overdue.append(job)
-            else:
-                self.waiting.discard(job)
-                self._start(job, route)
+            with self._isolating(job):
+                route = None if self._leaves_reserve(job) else self.route_now(job, may_split=False)
+                if route is None:
+                    overdue.append(job)
+                else:
+                    self.waiting.discard(job)
+                    self._start(job, route)
         return overdue
 
     def forget(self, job: Job) -> None:
@@ -143,21 +156,29 @@ class Starter:
 
     def _admit_unplaceable(self, job: Job, need: Need) -> None:
         groups = self._fleet.groups.values()
-        # A request is not called too long for a pool that may only be starting.
-        known = self._fleet.context_tokens_of
-        unknown = [
-            name for name, role in self._spec.pools.items() if role == "decode"
-        ] - known.keys()
-        context_tokens = (
-            self._spec.max_context_tokens if unknown else max(known.values(), default=0)
-        )
-        error = explain_unplaceable(job, [group.hello for group in groups], context_tokens)
+        error = explain_unplaceable(job, self._fleet, self._possible_context_tokens())
         # A worker that is silent may only be held up, and speak again in a moment.
         may_recover = any(each.state == "silent" for group in groups for each in group.members)
         if error.status != 503 or not may_recover or self.waiting.tokens > MAX_WAITING_TOKENS:
             raise error
         wait_s = self._admission.max_wait_s(None)
         self.waiting.add(job, self._kind(job, need), self._clock(), wait_s)
+
+    def _possible_context_tokens(self) -> int:
+        """A request is not called too long for a pool that may only be starting."""
+        spec, hellos = self._spec, [group.hello for group in self._fleet.known()]
+        unknown = spec.pools.keys() - {hello.pool for hello in hellos}
+        contexts = [hello.max_context_tokens for hello in hellos]
+        contexts += [
+            spec.pool_context_tokens.get(name, spec.max_context_tokens) for name in unknown
+        ]
+        return max(contexts, default=0)
+
+    def _try_start_waiting(self, job: Job) -> bool:
+        """True if it waits no more."""
+        with self._isolating(job):
+            return self._try_start(job)
+        return True
 
     def _try_start(self, job: Job) -> bool:
         route = self.route_now(job)
@@ -205,9 +226,8 @@ class Starter:
             job.keys = job.keys + block_keys(unhashed, block_tokens, parent)
         left_tokens = sampling.max_tokens - len(job.generated)
         room_tokens, reply_tokens = left_tokens, float(left_tokens)
-        # A grammar may not survive a move.
-        if job.is_open_ended and not order.HasField("grammar"):
-            room_tokens = min(left_tokens, _OPEN_REPLY_TOKENS)
+        if job.is_open_ended:
+            room_tokens = self._open_replies.room_tokens(job, left_tokens)
         if sampling.stop_token_ids:
             reply_tokens = min(left_tokens, max(2, self._placement.replies.mean_tokens))
         is_scored = sampling.prompt_logprobs and not job.generated

@@ -1,29 +1,40 @@
 """Every worker that this router has a stream to, and whether each is fit for work."""
 
+from collections import Counter
 from collections.abc import Callable
 
 from protocol import worker_pb2 as pb
 from protocol.layout import layout_mismatch
 from protocol.logs import log
 from protocol.stream import HEARTBEAT_S
+from router.fleet.absent_pools import AbsentPools
 from router.fleet.departures import Departures
 from router.fleet.group import Group, group_key
 from router.fleet.links import Links
+from router.fleet.tokenizers import Tokenizers
 from router.fleet.worker_view import REPORTED_STATES, State, WorkerView
 
 SILENT_AFTER_S = 5 * HEARTBEAT_S
 
 
 class Fleet:
-    def __init__(self, clock: Callable[[], float]) -> None:
+    def __init__(
+        self,
+        clock: Callable[[], float],
+        tokenizers: Tokenizers | None = None,
+        absent: AbsentPools | None = None,
+    ) -> None:
+        """A simulated router has no tokeniser, and so no `tokenizers` to check workers against."""
+        self.tokenizers = tokenizers
         self.workers: dict[str, WorkerView] = {}
+        # Placement sees workers only through these. An incompatible worker is in none.
         self.groups: dict[bytes, Group] = {}
         self.links = Links(clock)
         self.departures = Departures(clock, self.workers)
         # Those whose streams should go elsewhere, each with the time since when.
         self.to_vacate: dict[WorkerView, float] = {}
-        # Of each pool's latest worker, so that it is known while the pool restarts.
-        self.context_tokens_of: dict[str, int] = {}
+        self._absent = absent or AbsentPools((), 0, clock)
+        self._is_known_unready = False
         self._clock = clock
         self._group_of: dict[WorkerView, Group] = {}
 
@@ -31,15 +42,33 @@ class Fleet:
     def ready_workers(self) -> int:
         return sum(len(group.ready) for group in self.groups.values())
 
+    @property
+    def compatible_workers(self) -> int:
+        return len(self._group_of)
+
+    def known(self) -> list[Group]:
+        """The groups that have workers, and those of pools that may only be restarting."""
+        return [*self.groups.values(), *self._absent.groups()]
+
+    def explain_unready(self) -> str:
+        """Why no worker takes requests. It is fit for any client, so it names no model."""
+        if self.workers and not self.compatible_workers:
+            return "no worker is ready: none of the running workers has this router's tokeniser"
+        return "no worker is ready"
+
     def add(self, first: pb.Frame, send: Callable[[pb.Command], None]) -> WorkerView:
         # A copy, or the snapshot in the same frame would stay in memory with it.
         hello = pb.Hello()
         hello.CopyFrom(first.hello)
         worker = self.workers[hello.worker_id] = WorkerView(hello, send)
-        group = self._group_of[worker] = self.groups.setdefault(group_key(hello), Group(hello))
-        self.context_tokens_of[hello.pool] = hello.max_context_tokens
-        worker.pace = group.pace
         worker.report.CopyFrom(first.load)
+        if self.tokenizers and (mismatch := self.tokenizers.mismatch(hello)):
+            worker.state, worker.mismatch = "incompatible", mismatch
+            log.warning("worker %s gets no requests, because %s", worker.id, mismatch)
+            return worker
+        group = self._group_of[worker] = self.groups.setdefault(group_key(hello), Group(hello))
+        self._absent.discard(hello.pool)
+        worker.pace = group.pace
         group.add(worker)
         if len(group.members) == 1:
             group.update_pace()
@@ -51,10 +80,13 @@ class Fleet:
         worker.state = "lost"
         del self.workers[worker.id]
         self.to_vacate.pop(worker, None)
-        group = self._group_of.pop(worker)
+        if (group := self._group_of.pop(worker, None)) is None:
+            return
         group.remove(worker)
         if not group.members:
             del self.groups[group_key(worker.hello)]
+            if all(other.hello.pool != group.hello.pool for other in self.groups.values()):
+                self._absent.add(group)
         self.links.forget_stale()
 
     def update(self, worker: WorkerView, frame: pb.Frame) -> None:
@@ -62,17 +94,31 @@ class Fleet:
         worker.heard_at_s = self._clock()
         # A state from a later release is no reason to send it work.
         state = REPORTED_STATES.get(worker.report.state, "draining")
-        if state != worker.state:
+        if state != worker.state and not worker.mismatch:
             self._set_state(worker, state)
 
     def tick(self, elapsed_s: float) -> None:
         """Silence is counted in ticks, so that a router that was itself held up blames no one."""
-        for worker in self.workers.values():
+        for worker in self._group_of:
             worker.silent_s += elapsed_s
             if worker.silent_s > SILENT_AFTER_S and worker.state != "silent":
                 self._set_state(worker, "silent")
         for group in self.groups.values():
             group.update_pace()
+        self._log_readiness()
+
+    def _log_readiness(self) -> None:
+        """With no worker at all, the cluster may only be starting, or scaled to zero."""
+        if self.ready_workers:
+            if self._is_known_unready:
+                log.info("a worker can take requests again")
+            self._is_known_unready = False
+        elif self.workers and not self._is_known_unready:
+            self._is_known_unready = True
+            states = Counter(worker.state for worker in self.workers.values())
+            counts = ", ".join(f"{count} {state}" for state, count in sorted(states.items()))
+            is_routine = states.keys() <= {"draining", "leaving"}
+            (log.info if is_routine else log.warning)("no worker can take requests: %s", counts)
 
     def _warn_of_mismatch(self, hello: pb.Hello) -> None:
         """Placement keeps them apart, which from outside looks like a pool with no work."""

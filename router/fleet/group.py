@@ -16,24 +16,33 @@ _ASKED_WORKERS = 16
 
 
 def group_key(hello: pb.Hello) -> bytes:
-    alike = pb.Hello(
+    return _shared_part(hello).SerializeToString(deterministic=True)
+
+
+def _shared_part(hello: pb.Hello) -> pb.Hello:
+    """Not `total_blocks`, which differs a little between equal GPUs."""
+    return pb.Hello(
         pool=hello.pool,
+        role=hello.role,
         layout=hello.layout,
         max_context_tokens=hello.max_context_tokens,
         features=hello.features,
         adapters=hello.adapters,
+        step_tokens=hello.step_tokens,
+        max_sequences=hello.max_sequences,
     )
-    return alike.SerializeToString(deterministic=True)
 
 
 class Group:
     def __init__(self, hello: pb.Hello) -> None:
-        # Of its first member, and true of the others in all that `group_key` covers.
-        self.hello = hello
+        # Only the fields that all its members have in common.
+        self.hello = _shared_part(hello)
         self.features = frozenset(hello.features)
         self.pace = assumed_pace()
         self.members: list[WorkerView] = []
         self.ready: list[WorkerView] = []
+        # The KV capacity of the ready members together.
+        self.ready_blocks = 0
         self._responsive: list[WorkerView] = []
         self._landmarks = Landmarks()
 
@@ -55,6 +64,7 @@ class Group:
     def review(self) -> None:
         """Call it when a member changes its state."""
         self.ready = [each for each in self.members if each.state == "ready"]
+        self.ready_blocks = sum(each.hello.total_blocks for each in self.ready)
         self._responsive = [each for each in self.members if not each.is_unresponsive]
 
     def update_pace(self) -> None:

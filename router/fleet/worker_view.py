@@ -9,7 +9,7 @@ from protocol import worker_pb2 as pb
 from protocol.pace import assumed_pace
 from router.fleet.prefix_index import PrefixIndex
 
-State = Literal["ready", "draining", "leaving", "stuck", "silent", "lost"]
+State = Literal["ready", "draining", "leaving", "stuck", "silent", "lost", "incompatible"]
 
 REPORTED_STATES: dict[int, State] = {
     pb.Load.READY: "ready",
@@ -38,6 +38,8 @@ class WorkerView:
         self.send = send
         self.index = PrefixIndex()
         self.report = pb.Load()
+        # Why it cannot read this router's token ids. If set, its state is `incompatible`.
+        self.mismatch = ""
         # The fleet keeps these four. The pace is that of all workers like this one.
         self.state: State = "ready"
         self.silent_s = 0.0

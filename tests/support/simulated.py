@@ -203,7 +203,9 @@ class Call:
 
 
 class Cluster:
-    def __init__(self, *, seed=0, link_gb_per_s=50, transfer=None, slo=None, tenants=(), **router):
+    def __init__(
+        self, *, seed=0, link_gb_per_s=50, transfer=None, slo=None, tenants=(), pools=None, **router
+    ):
         self.rng = random.Random(seed)
         self.network = FaultyNetwork(link_gb_per_s, self.rng)
         self.workers, self.routers = {}, []
@@ -219,6 +221,7 @@ class Cluster:
             RouterSettings(**router),
             SloSettings(**slo or {}),
             tenants=tuple(TenantSettings(name, "unused") for name in tenants),
+            pools=pools or {},
         )
         self._numbers = itertools.count()
         self._tasks = set()

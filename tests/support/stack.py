@@ -49,6 +49,7 @@ class Stack:
             block_tokens=engine.block_tokens,
             settings=self._settings,
             pools={each.pool_name: each.engine.pool.role for each in self._specs},
+            pool_context_tokens={s.pool_name: s.engine.max_context_tokens for s in self._specs},
             **self._sections,
         )
         self.router = RouterServer(spec, ACCESS, self.control_plane)

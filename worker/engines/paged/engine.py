@@ -47,6 +47,8 @@ class PagedEngine:
         self._has_work = asyncio.Event()
         self._tasks: set[asyncio.Task[None]] = set()
         self._preparing: dict[int, asyncio.Task[None]] = {}
+        # By order id, until its first token.
+        self._transfer_faults: dict[int, str] = {}
         self._restored_tokens = 0
         self._failure: Exception | None = None
 
@@ -104,6 +106,7 @@ class PagedEngine:
             preparing.cancel()
         self._scheduler.cancel(order_id)
         self._adapters.release(order_id)
+        self._transfer_faults.pop(order_id, None)
         self._changed()
 
     def load(self) -> Load:
@@ -161,8 +164,12 @@ class PagedEngine:
         self._publish(Report(endings=[_failed(each) for each in order_ids]))
 
     def _publish(self, report: Report) -> None:
+        for start in report.starts:
+            if fault := self._transfer_faults.pop(start.order_id, None):
+                log.warning("KV transfer failed, so the prompt was computed again: %s", fault)
         for ending in report.endings:
             self._adapters.release(ending.order_id)
+            self._transfer_faults.pop(ending.order_id, None)
         report.host_changes = self._scheduler.host.pool.take_changes()
         self._lending.note(report.block_changes)
         self._report(report)
@@ -235,8 +242,8 @@ class PagedEngine:
         ticket = None
         try:
             ticket = await self._exchange.borrow(borrow.lender, borrow.keys, borrow.skip_blocks)
-        except TransferError as error:
-            log.warning("worker %s lends no KV: %s", borrow.lender.worker_id, error)
+        except Exception as error:  # whatever went wrong, the order can still be computed here
+            self._note_fault(borrow, f"worker {borrow.lender.worker_id} lent no KV: {error}")
         used = self._scheduler.inbound.lent(borrow, ticket)
         self._changed()
         if ticket is not None and ticket.blocks and not used:
@@ -249,11 +256,17 @@ class PagedEngine:
                 fetch.ticket, fetch.skip_blocks, fetch.into, on_settled
             )
         except Exception as error:  # whatever went wrong, the order can still be computed here
-            log.warning("KV transfer failed, so the prompt is computed again: %s", error)
+            self._note_fault(fetch, str(error) or repr(error))
             self._scheduler.fetch_failed(fetch)
         else:
             self._scheduler.inbound.fetched(fetch, pulled.transport, pulled.copy_s, self._clock())
         self._changed()
+
+    def _note_fault(self, errand: Borrow | Fetch, fault: str) -> None:
+        """It is logged only if the order goes on to give a token. When a client leaves, the router
+        ends the lease too, and a transfer can fail for that before the order is cancelled here."""
+        if self._scheduler.inbound.is_awaited(errand):
+            self._transfer_faults[errand.sequence.order_id] = fault
 
     def _offer(self, lease_id: int, tokens: int, blocks: list[int]) -> bytes:
         on_end = partial(self._release_blocks, blocks)
