@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from protocol.worker_pb2 import Hello
-from router.fleet.worker_view import WorkerView
+from router.fleet.worker_view import REPORTED_STATES, WorkerView
 
 # As long as the status page's charts go back.
 KEPT_S = 600
@@ -30,7 +30,8 @@ class Departures:
 
     def add(self, worker: WorkerView) -> None:
         """Call it while the worker still has the state in which it was last seen."""
-        was_draining = worker.state in ("draining", "leaving")
+        last_state = REPORTED_STATES.get(worker.report.state) if worker.mismatch else worker.state
+        was_draining = last_state in ("draining", "leaving")
         state: Literal["lost", "stopped"] = "stopped" if was_draining else "lost"
         self._latest.append(Departure(worker.hello, state, self._clock()))
 
