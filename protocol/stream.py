@@ -1,9 +1,12 @@
 """Both ends of the stream between a router and a worker.
 
-Each end writes from one task, and whatever gathers during a write leaves as one message.
+Each end writes from one task, and whatever gathers during a write leaves as one message, or
+as several if a router's commands come to more than a MiB.
 """
 
 import asyncio
+import itertools
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -18,12 +21,15 @@ COALESCE_S = 0.05
 # A worker with nothing to say sends a frame this often, so that its silence means something.
 HEARTBEAT_S = 0.5
 _HELLO_TIMEOUT_S = 10
+# Each end copies a message whole, and its event loop does nothing else meanwhile.
+MESSAGE_BYTES = 1 << 20
 
 
 class Stream(Protocol):
     """A router's way to one worker."""
 
-    def send(self, command: pb.Command) -> None: ...
+    def send(self, command: pb.Command) -> None:
+        """The command must not be changed afterwards."""
 
     async def run(self, on_frame: Callable[[pb.Frame], None]) -> None:
         """Deliver frames for as long as the stream lasts, then raise ConnectionError."""
@@ -33,11 +39,20 @@ class RouterEnd:
     def __init__(self, address: str, access: Access) -> None:
         self._address = address
         self._access = access
-        self._pending = pb.Commands()
+        # An order is under its id, and any other command under a negative number.
+        self._pending: OrderedDict[int, pb.Command] = OrderedDict()
+        self._numbers = itertools.count(-1, -1)
         self._has_pending = asyncio.Event()
 
     def send(self, command: pb.Command) -> None:
-        self._pending.commands.append(command)
+        if command.HasField("start"):
+            self._pending[command.start.order_id] = command
+        else:
+            if (order_id := command.cancel) in self._pending:
+                # What waits here then belongs to requests under way, whose bytes are bounded. Both
+                # ends count orders, so an empty one goes in its place, which the worker rejects.
+                self._pending[order_id] = pb.Command(start=pb.WorkOrder(order_id=order_id))
+            self._pending[next(self._numbers)] = command
         self._has_pending.set()
 
     async def run(self, on_frame: Callable[[pb.Frame], None]) -> None:
@@ -71,9 +86,18 @@ class RouterEnd:
     async def _write(self, call: Any) -> None:
         while True:
             await self._has_pending.wait()
+            await call.write(self._take_message())
+
+    def _take_message(self) -> pb.Commands:
+        message, size_bytes = pb.Commands(), 0
+        while self._pending and size_bytes < MESSAGE_BYTES:
+            _, command = self._pending.popitem(last=False)
+            message.commands.append(command)
+            if self._pending:
+                size_bytes += command.ByteSize()
+        if not self._pending:
             self._has_pending.clear()
-            commands, self._pending = self._pending, pb.Commands()
-            await call.write(commands)
+        return message
 
 
 class Session(Protocol):

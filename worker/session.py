@@ -32,10 +32,13 @@ class RouterSession:
         match command.WhichOneof("kind"):
             case "start":
                 self._orders_received += 1
+                # A copy, or the order would keep its whole message in memory while it runs.
+                order = pb.WorkOrder()
+                order.CopyFrom(command.start)
                 try:
-                    self._worker.submit(command.start, self)
+                    self._worker.submit(order, self)
                 except Exception as error:
-                    self._worker.fail(command.start.order_id, self, error)
+                    self._worker.fail(order.order_id, self, error)
             case "hand_over":
                 try:
                     self._worker.hand_over(command.hand_over)

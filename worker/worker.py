@@ -4,6 +4,7 @@ from kvtransfer.leases import LeaseTable
 from protocol import worker_pb2 as pb
 from protocol.block_keys import blocks_for
 from protocol.logs import log_internal_error
+from protocol.order_size import order_memory_bytes
 from protocol.pace import LONG_PROMPT_TOKENS, pause_share
 from protocol.stream import Notify
 from protocol.tokens import order_length, pack_tokens
@@ -11,6 +12,9 @@ from worker.engines.interface import Engine, EngineInfo, Report
 from worker.order_check import order_fault
 from worker.role import Role
 from worker.session import RouterSession
+
+# For the orders of all routers together. The largest request that the API allows fits.
+MAX_ORDER_BYTES = 512 << 20
 
 
 class Worker:
@@ -27,6 +31,8 @@ class Worker:
         self._sessions: dict[RouterSession, None] = {}
         self._session_of: dict[int, RouterSession] = {}
         self._pause_shares: dict[int, float] = {}
+        self._order_bytes: dict[int, int] = {}
+        self._held_bytes = 0
         # Orders whose prompt another worker is computing.
         self._awaited: dict[int, pb.WorkOrder] = {}
         # Those that the engine has no use for yet, with the tokens and new blocks of their load.
@@ -86,7 +92,7 @@ class Worker:
             self.release(order_id)
 
     def submit(self, order: pb.WorkOrder, session: RouterSession) -> None:
-        order_id = order.order_id
+        order_id, size_bytes = order.order_id, order_memory_bytes(order)
         if order_id in self._session_of:
             session.end(order_id, pb.Ending.FAILED, "the order's id is in use")
         elif fault := order_fault(order, self.info):
@@ -95,8 +101,12 @@ class Worker:
             session.end(order_id, pb.Ending.BUSY, "the worker is draining")
         elif not self._role.has_room(self.load(), self.info):
             session.end(order_id, pb.Ending.BUSY, "the queue is full")
+        elif self._held_bytes + size_bytes > MAX_ORDER_BYTES:
+            session.end(order_id, pb.Ending.BUSY, "the worker's memory for orders is full")
         else:
             self._session_of[order_id] = session
+            self._order_bytes[order_id] = size_bytes
+            self._held_bytes += size_bytes
             self._pause_shares[order_id] = pause_share(order)
             self._accept(order)
             if order.prompt_tokens >= LONG_PROMPT_TOKENS:
@@ -157,6 +167,7 @@ class Worker:
     def _forget(self, order_id: int) -> RouterSession:
         self._awaited.pop(order_id, None)
         del self._pause_shares[order_id]
+        self._held_bytes -= self._order_bytes.pop(order_id)
         return self._session_of.pop(order_id)
 
     # ---- From the engine ----

@@ -4,7 +4,7 @@ import pytest
 from grpc.aio._call import StreamStreamCall
 
 from protocol import worker_pb2 as pb
-from protocol.stream import RouterEnd
+from protocol.stream import MESSAGE_BYTES, RouterEnd
 from protocol.worker_pb2_grpc import add_WorkerServicer_to_server
 from tests.support.waiting import eventually
 from tests.support.workers import ACCESS
@@ -67,3 +67,31 @@ async def test_commands_wait_for_the_greeting_so_that_none_crosses_a_refusal():
     await server.stop(None)
     assert worker.heard_before_greeting is False
     assert [command.release for command in worker.heard.commands] == [7]
+
+
+class Recording:
+    def __init__(self):
+        self.messages = []
+
+    async def Connect(self, _requests, context):
+        await context.write(FRAME)
+        while not (self.messages and self.messages[-1].commands[-1].release):
+            self.messages.append(await context.read())
+
+
+async def test_large_orders_go_in_small_messages_and_a_cancelled_one_goes_empty():
+    worker = Recording()
+    server, address = ACCESS.create_server("127.0.0.1")
+    add_WorkerServicer_to_server(worker, server)
+    await server.start()
+    stream, grammar = RouterEnd(address, ACCESS), pb.Grammar(regex="a" * 400_000)
+    commands = [pb.Command(start=pb.WorkOrder(order_id=n, grammar=grammar)) for n in range(1, 11)]
+    commands += [pb.Command(cancel=4), pb.Command(release=7)]
+    for command in commands:
+        stream.send(command)
+    with pytest.raises(ConnectionError, match="closed the stream"):
+        await stream.run(lambda _: None)
+    await server.stop(None)
+    commands[3] = pb.Command(start=pb.WorkOrder(order_id=4))
+    assert [command for message in worker.messages for command in message.commands] == commands
+    assert max(message.ByteSize() for message in worker.messages) < 2 * MESSAGE_BYTES

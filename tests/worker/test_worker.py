@@ -6,6 +6,7 @@ import pytest
 from decode.role import MAX_QUEUED_POOLFULS
 from prefill import role as prefill_role
 from protocol import worker_pb2 as pb
+from protocol.order_size import order_memory_bytes
 from tests.support.waiting import eventually
 from tests.support.workers import WorkerClient, make_order, random_prompt, worker_spec
 from worker.engines.sim.runner import SimRunner
@@ -116,3 +117,15 @@ async def test_a_failed_step_ends_its_orders_and_the_workers_health(worker, monk
         assert (await worker.run(make_order([1]))).ending.reason == pb.Ending.FAILED
     with pytest.raises(RuntimeError, match="step failed"):
         worker.server.engine.check_health()
+
+
+async def test_orders_are_bounded_in_bytes_until_they_end(worker, hold_steps, monkeypatch):
+    first, refused, later = (make_order(random_prompt(100, seed)) for seed in range(3))
+    monkeypatch.setattr("worker.worker.MAX_ORDER_BYTES", order_memory_bytes(first) * 3 // 2)
+    go = hold_steps()
+    running = worker.start(first)
+    ending = (await worker.run(refused)).ending
+    assert (ending.reason, "memory for orders" in ending.detail) == (pb.Ending.BUSY, True)
+    go.set()
+    await eventually(lambda: running.ending)
+    assert len((await worker.run(later)).tokens) == 12
