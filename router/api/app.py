@@ -9,6 +9,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from protocol.errors import RequestError
 from router.api.bodies import ChatBody, CompletionBody
+from router.api.budget import Claim
 from router.api.call import Call
 from router.api.catalog import Catalog
 from router.api.choice_formats import ChatFormat, CompletionFormat
@@ -43,7 +44,7 @@ class Api:
     ) -> None:
         self._catalog = Catalog(spec, dispatcher)
         self._planner = Planner(spec, codec, self._catalog, dispatcher, counts)
-        self._serving = Serving(spec.api)
+        self._serving = Serving(spec.api, is_shared=len(spec.tenants) > 1)
         tokenizing = Tokenizing(codec, self._catalog, self._planner, spec.max_context_tokens)
         # Tried in order, so the busiest go first.
         self.operations = [
@@ -85,15 +86,15 @@ class Api:
             get("/openapi.json", "This document", self._openapi),
         ]
 
-    def _chat(self, body: ChatBody, call: Call) -> ChatFormat:
-        return ChatFormat(self._planner.chat(body, call.tenant), body)
+    def _chat(self, body: ChatBody, call: Call, claim: Claim) -> ChatFormat:
+        return ChatFormat(self._planner.chat(body, call.tenant, claim), body)
 
-    def _complete(self, body: CompletionBody, call: Call) -> CompletionFormat:
-        return CompletionFormat(self._planner.completion(body, call.tenant), body)
+    def _complete(self, body: CompletionBody, call: Call, claim: Claim) -> CompletionFormat:
+        return CompletionFormat(self._planner.completion(body, call.tenant, claim), body)
 
-    def _respond(self, body: ResponsesBody, call: Call) -> ResponsesFormat:
+    def _respond(self, body: ResponsesBody, call: Call, claim: Claim) -> ResponsesFormat:
         try:
-            return ResponsesFormat(self._planner.chat(body.as_chat(), call.tenant), body)
+            return ResponsesFormat(self._planner.chat(body.as_chat(), call.tenant, claim), body)
         except RequestError as error:
             rename_for_responses(error)
             raise

@@ -13,6 +13,10 @@ from router.tenants.usage import Usage
 _MAX_ID_CHARS = 128
 
 
+def client_gone() -> RequestError:
+    return RequestError("the client has gone", status=499)
+
+
 class Call(Request):
     # Set before the handler runs, on every route that needs a key.
     tenant: Tenant
@@ -35,6 +39,11 @@ class Call(Request):
             if key == name:
                 return str(value, "latin-1")
         return None
+
+    async def wait_for_disconnect(self) -> None:
+        """Only once the body has been read."""
+        while (await self.receive())["type"] != "http.disconnect":
+            pass
 
     @property
     def request_id(self) -> str:

@@ -168,12 +168,7 @@ class CompletionFormat(ChoicesFormat):
     def __init__(self, plan: Plan, body: CompletionBody) -> None:
         super().__init__(plan, body, scored=body.logprobs is not None)
         self._n = body.n or 1
-        skip = body.skip_special_tokens is not False
-        # Decoded here, which for a long prompt is off the event loop.
-        self._echoes = [
-            each if isinstance(each, str) else plan.vocabulary.decode(each, skip_special=skip)
-            for each in (plan.prompts if body.echo else [])
-        ]
+        self._echoes = plan.echoes
 
     def _text_delta(self, text: object) -> Json:
         return {"text": text}

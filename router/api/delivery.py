@@ -9,10 +9,10 @@ from starlette.types import Message
 
 from protocol.errors import RequestError
 from protocol.logs import log_internal_error
-from router.api.call import Call
-from router.api.endpoint import internal_error
+from router.api.call import Call, client_gone
+from router.api.endpoint import forget_frames, internal_error
 from router.api.formats import ReplyFormat
-from router.api.responses import json_response
+from router.api.responses import json_response, not_reading, send_whole
 from router.api.wire import WIRE_KEY, Wire
 from router.generation import Piece
 
@@ -83,14 +83,12 @@ class Delivery:
                 await self._stream(pieces)
             else:
                 whole = await self._write(lambda p: json_response(self._format.whole(p)), pieces)
-                self._call.responding = True
-                await whole(self._call.scope, self._call.receive, self._call.send)
+                await send_whole(self._call, whole, self._timeout_s)
         except RequestError as error:
             self._format.rename(error)
             raise
         except TimeoutError:
-            message = f"the client read nothing for {self._timeout_s:g} s"
-            raise RequestError(message, status=408, code="slow_client") from None
+            raise not_reading(self._timeout_s) from None
         finally:
             stop_watching()
             reply.on_piece = None
@@ -105,12 +103,11 @@ class Delivery:
         return partial(setattr, wire, "on_lost", None)
 
     async def _abandon_on_disconnect(self) -> None:
-        while (await self._call.receive())["type"] != "http.disconnect":
-            pass
+        await self._call.wait_for_disconnect()
         self._abandon()
 
     def _abandon(self) -> None:
-        self._reply.abandon(RequestError("the client has gone", status=499))
+        self._reply.abandon(client_gone())
 
     async def _stream(self, pieces: list[Piece]) -> None:
         reply, events = self._reply, self._events
@@ -135,7 +132,7 @@ class Delivery:
             reply.stop()
             if not isinstance(error, RequestError):
                 error = internal_error(error, self._call)
-            self._call.error = error
+            self._call.error = forget_frames(error)
             data = self._format.failure(error)
         await self._send({"type": "http.response.body", "body": data})
 

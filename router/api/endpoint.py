@@ -15,10 +15,10 @@ from starlette.types import Receive, Scope, Send
 
 from protocol.errors import RequestError
 from protocol.logs import log_event
-from router.api.call import Call
+from router.api.call import Call, client_gone
 from router.api.formats import error_body
 from router.api.records import Records
-from router.api.responses import ErrorFormat, error_response
+from router.api.responses import ErrorFormat, error_response, send_response
 from router.tenants.directory import Directory
 
 # Returns None if it has sent the response itself.
@@ -54,10 +54,10 @@ class Endpoint:
         call = Call(scope, receive, send)
         try:
             if (response := await self._respond(call)) is not None:
-                await response(scope, receive, send)
+                await send_response(call, response)
         except asyncio.CancelledError:
             # This is how Serve tells of a disconnect.
-            call.error = call.error or RequestError("the client has gone", status=499)
+            call.error = call.error or client_gone()
             raise
         finally:
             # Probes, scrapes and an open status page would drown the rest.
@@ -79,7 +79,7 @@ class Endpoint:
                     raise RequestError("this needs an admin's key", status=403, code="not_admin")
             return await operation.handler(call)
         except RequestError as error:
-            call.error = error
+            call.error = forget_frames(error)
         except Exception as error:
             call.error = internal_error(error, call)
         if call.responding:
@@ -90,9 +90,16 @@ class Endpoint:
         return response
 
 
+def forget_frames(error: RequestError) -> RequestError:
+    """Its traceback is part of a cycle, which would keep the body until a full collection."""
+    error.__traceback__ = error.__context__ = error.__cause__ = None
+    return error
+
+
 def internal_error(error: Exception, call: Call) -> RequestError:
     """Logs where it happened, but not its message, which may quote a prompt."""
     frames = "".join(traceback.format_tb(error.__traceback__))
     fields = {"request_id": call.request_id, "type": type(error).__name__, "traceback": frames}
     log_event(logging.ERROR, "internal error", fields)
+    error.__traceback__ = None
     return RequestError("internal error", status=500)

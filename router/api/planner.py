@@ -7,8 +7,10 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from protocol.errors import RequestError
+from protocol.order_size import TOKEN_MEMORY_BYTES, order_memory_bytes
 from protocol.worker_pb2 import WorkOrder
 from router.api.bodies import ChatBody, CompletionBody
+from router.api.budget import Claim
 from router.api.catalog import Catalog
 from router.api.chat_prompts import ChatPrompts
 from router.api.grammars import read_constraint
@@ -21,7 +23,8 @@ from router.metrics.counts import Counts
 from router.refusals import too_long
 from router.settings import RouterSpec
 from router.tenants.tenant import Tenant
-from router.text.codec import Codec, TooManyTokens
+from router.text.allowance import spend_on_copies
+from router.text.codec import Codec, TooManyTokens, TooMuchText
 from router.text.detokenizer import Detokenizer
 from router.text.prompt_cache import Prompt
 from router.text.reply_parser import ReplyParser
@@ -36,14 +39,16 @@ MAX_TOKENIZED_TOKENS = 1 << 18
 _DEFAULT_COMPLETION_TOKENS = 16
 # Enough of a prompt to tell whether its continuation starts with a space.
 _CONTEXT_TOKENS = 8
+# A choice's echo is held as its text, and again in the encoded reply.
+_ECHO_COPIES = 2
 
 
 class Plan(Struct, frozen=True):
     reply: Reply
     model: str
     vocabulary: Vocabulary
-    # Each prompt as the client sent it.
-    prompts: list[str | list[int]]
+    # With `echo`, the text of each prompt.
+    echoes: list[str]
     grammar_param: str | None
 
 
@@ -65,7 +70,7 @@ class Planner:
         self._dispatcher = dispatcher
         self._counts = counts
 
-    def chat(self, body: ChatBody, tenant: Tenant) -> Plan:
+    def chat(self, body: ChatBody, tenant: Tenant, claim: Claim) -> Plan:
         top_logprobs = (body.top_logprobs or 0) if body.logprobs else None
         shared = self.orders.shared(body, tenant, top_logprobs)
         max_tokens = body.max_completion_tokens or body.max_tokens or 0
@@ -75,10 +80,13 @@ class Planner:
             )
         except TooManyTokens as error:
             raise self._too_long(error, max_tokens) from None
+        except TooMuchText as error:
+            raise self._too_much_text(error, "messages") from None
         if prompt.grammar is not None:
             shared.grammar.CopyFrom(prompt.grammar)
         tokens, keys = self._truncated(prompt.encoded, body, max_tokens)
         _check_size(len(tokens), body)
+        _claim_choices(claim, body, order_memory_bytes(shared) + TOKEN_MEMORY_BYTES * len(tokens))
         shape = prompt.shape
         hidden = self.chat_prompts.hidden_from_parser if shape else self._codec.vocabulary.hidden
         context = tokens[-_CONTEXT_TOKENS:] if body.continue_final_message else []
@@ -88,24 +96,31 @@ class Planner:
             choice.parser = ReplyParser(shape) if shape else None
         return self._plan(body, tenant, choices, [], prompt.grammar_param)
 
-    def completion(self, body: CompletionBody, tenant: Tenant) -> Plan:
+    def completion(self, body: CompletionBody, tenant: Tenant, claim: Claim) -> Plan:
         shared = self.orders.shared(body, tenant, body.logprobs)
         shared.sampling.prompt_logprobs = bool(body.echo) and body.logprobs is not None
         if (constraint := read_constraint(body)) is not None:
             shared.grammar.CopyFrom(constraint.grammar())
         choices: list[Choice] = []
         prompts, total_tokens = body.prompts(), 0
-        for at, prompt in enumerate(prompts):
+        # For all prompts at once, so that a request with no room is refused before any work.
+        _claim_choices(claim, body, len(prompts) * order_memory_bytes(shared))
+        echoes: list[str] = []
+        for prompt in prompts:
             whole = self._encode(prompt, body, shared)
             tokens, keys = self._truncated(whole, body, body.max_tokens or 0)
-            prompts[at] = prompt if len(tokens) == len(whole.tokens) else tokens.tolist()
             _check_size(total_tokens := total_tokens + len(tokens), body)
+            echo = ""
+            if body.echo:
+                is_as_sent = isinstance(prompt, str) and len(tokens) == len(whole.tokens)
+                echoes.append(echo := str(prompt) if is_as_sent else self._decode(tokens, body))
+            _claim_choices(claim, body, TOKEN_MEMORY_BYTES * len(tokens) + _ECHO_COPIES * len(echo))
             max_tokens = self._completion_tokens(body, len(tokens))
             for order in self.orders.for_prompt(shared, body, tokens, max_tokens):
                 hidden, context = self._codec.vocabulary.hidden, tokens[-_CONTEXT_TOKENS:]
                 choices.append(choice := self._choice(order, keys, body, hidden, context))
                 choice.silent = body.max_tokens == 0
-        return self._plan(body, tenant, choices, prompts, constraint.param if constraint else None)
+        return self._plan(body, tenant, choices, echoes, constraint.param if constraint else None)
 
     def _encode(self, prompt: str | list[int], body: CompletionBody, shared: WorkOrder) -> Prompt:
         if not isinstance(prompt, str):
@@ -118,6 +133,12 @@ class Planner:
             )
         except TooManyTokens as error:
             raise self._too_long(error, body.max_tokens or 0) from None
+        except TooMuchText as error:
+            raise self._too_much_text(error, "prompt") from None
+
+    def _decode(self, tokens: "array[int]", body: CompletionBody) -> str:
+        skip_special = body.skip_special_tokens is not False
+        return self._codec.vocabulary.decode(tokens.tolist(), skip_special=skip_special)
 
     def _completion_tokens(self, body: CompletionBody, prompt_tokens: int) -> int:
         if body.max_tokens is not None:
@@ -142,6 +163,15 @@ class Planner:
     def _too_long(self, error: TooManyTokens, max_tokens: int) -> RequestError:
         return too_long(f"at least {error.least_tokens}", max_tokens, self._spec.max_context_tokens)
 
+    def _too_much_text(self, error: TooMuchText, param: str) -> RequestError:
+        return RequestError(
+            # It begins as `too_long` does, since the remedy is the same: a shorter prompt.
+            f"This model's maximum context length is {self._spec.max_context_tokens} tokens, "
+            f"and {error}",
+            param=param,
+            code="context_length_exceeded",
+        )
+
     def _choice(
         self,
         order: WorkOrder,
@@ -163,7 +193,7 @@ class Planner:
         body: Options,
         tenant: Tenant,
         choices: list[Choice],
-        prompts: list[str | list[int]],
+        echoes: list[str],
         grammar_param: str | None,
     ) -> Plan:
         reply = Reply(
@@ -175,7 +205,13 @@ class Planner:
             max_unread_tokens=self._spec.api.max_unread_tokens if body.stream else None,
         )
         model = body.model or self._spec.served_name
-        return Plan(reply, model, self._codec.vocabulary, prompts, grammar_param)
+        return Plan(reply, model, self._codec.vocabulary, echoes, grammar_param)
+
+
+def _claim_choices(claim: Claim, body: Options, each_bytes: int) -> None:
+    """Before the choices are built: each has its own copy of the prompt, grammar and biases."""
+    spend_on_copies(size_bytes := each_bytes * (body.n or 1))
+    claim.grow(size_bytes)
 
 
 def _check_size(prompt_tokens: int, body: Options) -> None:

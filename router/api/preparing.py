@@ -1,15 +1,17 @@
 """Where a body is parsed, rendered and tokenised, so that it holds up nobody else."""
 
 import asyncio
-from collections import Counter, defaultdict
-from collections.abc import Callable
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from router.api.reading import Body
-from router.refusals import overloaded
-from router.text.allowance import OverAllowance, within_allowance
+from router.api.budget import Budget, Claim
+from router.api.call import client_gone
+from router.api.reading import MAX_BODY_BYTES, Body
+from router.text.allowance import OverAllowance, until_withdrawn, within_allowance
 
 # About 2 ms of tokenising; more would show as a gap in other streams.
 _MAX_INLINE_BYTES = 2048
@@ -17,43 +19,48 @@ _MAX_INLINE_BYTES = 2048
 # is tried on the loop first: the way to a thread and back would cost more than the work.
 _MAX_TRIED_BYTES = 64 << 10
 _MAX_TRIED_OBJECTS = 512
-# Larger bodies take turns in a thread of their own. That bounds the memory of tokenising them, and
-# an ordinary prompt never waits behind one.
-_MAX_ORDINARY_BYTES = 256 << 10
-# For each tenant: minutes of work.
+# The threads for bodies of up to each size. Few threads for large bodies bound the memory of
+# tokenising them, and a prompt never waits behind one of a larger class.
+_THREADS = {256 << 10: 4, 1 << 20: 1, MAX_BODY_BYTES: 1}
+# Minutes of work.
 MAX_WAITING_BYTES = 256 << 20
 
 T = TypeVar("T")
+# Returns once the client has disconnected.
+Departure = Callable[[], Coroutine[Any, Any, None]]
 
 
 class Preparer:
-    def __init__(self) -> None:
-        self._ordinary = _Lane(threads=4)
-        self._large = _Lane(threads=1)
-        self._waiting_bytes: Counter[str] = Counter()
+    def __init__(self, *, is_shared: bool = False) -> None:
+        self.budget = Budget(
+            "bodies waiting to be tokenised", MAX_WAITING_BYTES, is_shared=is_shared
+        )
+        self._lanes = {most_bytes: _Lane(threads) for most_bytes, threads in _THREADS.items()}
 
-    async def try_inline(self, work: Callable[[], T], body: Body, tenant: str) -> T:
-        """`work` may be begun twice."""
+    async def prepare(
+        self, work: Callable[[], T], body: Body, tenant: str, departure: Departure
+    ) -> T:
+        """`work` may be begun twice. It is dropped if the client leaves."""
         body_bytes = len(body.data)
-        if (
-            _MAX_INLINE_BYTES < body_bytes <= _MAX_TRIED_BYTES
-            and body.objects <= _MAX_TRIED_OBJECTS
-        ):
-            with suppress(OverAllowance):
-                return within_allowance(work, _MAX_INLINE_BYTES)
-        return await self.run(work, body_bytes, tenant)
-
-    async def run(self, work: Callable[[], T], body_bytes: int, tenant: str) -> T:
         if body_bytes <= _MAX_INLINE_BYTES:
             return work()
-        if self._waiting_bytes[tenant] + body_bytes > MAX_WAITING_BYTES:
-            raise overloaded()
-        lane = self._ordinary if body_bytes <= _MAX_ORDINARY_BYTES else self._large
-        self._waiting_bytes[tenant] += body_bytes
-        try:
-            return await lane.run(work, tenant)
-        finally:
-            self._waiting_bytes[tenant] -= body_bytes
+        if body_bytes <= _MAX_TRIED_BYTES and body.objects <= _MAX_TRIED_OBJECTS:
+            with suppress(OverAllowance):
+                return within_allowance(work, _MAX_INLINE_BYTES)
+        lane = next(lane for most_bytes, lane in self._lanes.items() if body_bytes <= most_bytes)
+        with Claim(self.budget, tenant) as claim:
+            claim.resize(body_bytes)
+            running = asyncio.create_task(lane.run(work, tenant))
+            watching = asyncio.create_task(departure())
+            watching.add_done_callback(lambda _: running.cancel())
+            try:
+                return await running
+            except asyncio.CancelledError:
+                if watching.done():
+                    raise client_gone() from None
+                raise
+            finally:
+                watching.cancel()
 
 
 class _Lane:
@@ -64,5 +71,13 @@ class _Lane:
         self._turns = defaultdict[str, asyncio.Semaphore](lambda: asyncio.Semaphore(threads))
 
     async def run(self, work: Callable[[], T], tenant: str) -> T:
+        loop, withdrawn = asyncio.get_running_loop(), threading.Event()
         async with self._turns[tenant]:
-            return await asyncio.get_running_loop().run_in_executor(self._threads, work)
+            running = loop.run_in_executor(self._threads, until_withdrawn, work, withdrawn)
+            try:
+                return await asyncio.shield(running)
+            except asyncio.CancelledError:
+                withdrawn.set()
+                # The body stays in memory, and so in the budget, until the thread lets go of it.
+                await asyncio.gather(running, return_exceptions=True)
+                raise

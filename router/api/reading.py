@@ -10,16 +10,21 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 
 from protocol.errors import RequestError
-from router.api.call import Call
+from router.api.budget import Budget, Claim
+from router.api.call import Call, client_gone
 from router.api.wire import ARRIVED_KEY
 
 # A million tokens of escaped text fit.
 MAX_BODY_BYTES = 16 << 20
+# For all the bodies that are still arriving: a dozen of the largest, and many smaller ones.
+MAX_ARRIVING_BYTES = 256 << 20
 MAX_DEPTH = 128
 # The parser holds the GIL, and each of these is an object to it. 16 MiB of `[]` would take seconds.
 MAX_STRINGS_AND_CONTAINERS = 250_000
 MAX_VALUES = 2_000_000
 
+# What a parsed string, array or object takes beside its text.
+_OBJECT_BYTES = 100
 _CHUNK_BYTES = 1 << 16
 _DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _ALL_BUT_BRACKETS = bytes(set(range(256)).difference(b"[{]}"))
@@ -32,6 +37,11 @@ class Body(NamedTuple):
     data: bytes
     # Strings, arrays and objects. Its numbers cost little more than their bytes.
     objects: int
+
+    @property
+    def parsed_bytes(self) -> int:
+        """An estimate of its memory once it has been parsed."""
+        return len(self.data) + _OBJECT_BYTES * self.objects
 
 
 class JsonGauge:
@@ -71,30 +81,48 @@ class JsonGauge:
         self._depth += 2 * opened - len(steps)
 
 
-async def read_body(call: Call, timeout_s: float) -> Body:
+async def read_body(call: Call, budget: Budget, timeout_s: float) -> Body:
     stated = call.header(b"content-length") or ""
-    if stated.isdecimal() and int(stated) > MAX_BODY_BYTES:
+    stated_bytes = int(stated) if stated.isdecimal() else 0
+    if stated_bytes > MAX_BODY_BYTES:
         raise _too_large(f"{MAX_BODY_BYTES >> 20} MiB")
     if call.scope.get(ARRIVED_KEY):
-        return await _receive_body(call)
+        return await _receive_body(call, budget, stated_bytes)
     try:
         async with asyncio.timeout(timeout_s):
-            return await _receive_body(call)
+            return await _receive_body(call, budget, stated_bytes)
     except TimeoutError:
         late = f"the body did not arrive within {timeout_s:g} s"
         raise RequestError(late, status=408, code="slow_client") from None
 
 
-async def _receive_body(call: Call) -> Body:
-    chunks, body_bytes, gauge = [], 0, JsonGauge()
-    while (message := await call.receive())["type"] == "http.request":
-        chunks.append(chunk := message.get("body", b""))
-        if (body_bytes := body_bytes + len(chunk)) > MAX_BODY_BYTES:
-            raise _too_large(f"{MAX_BODY_BYTES >> 20} MiB")
-        gauge.feed(chunk)
-        if not message.get("more_body"):
-            return Body(b"".join(chunks), gauge.objects)
-    raise RequestError("the client has gone", status=499)
+async def _receive_body(call: Call, budget: Budget, stated_bytes: int) -> Body:
+    gauge = JsonGauge()
+    chunk, has_more = await _receive_chunk(call, gauge, 0)
+    if not has_more:
+        # Nothing is held while the client is waited for, so stalled uploads cannot keep this out.
+        return Body(chunk, gauge.objects)
+    with Claim(budget, call.tenant_name) as claim:
+        # Only bytes that have come are counted, or a few headers could take the whole budget.
+        budget.check(claim, stated_bytes)
+        data = bytearray(chunk)
+        while has_more:
+            claim.resize(len(data))
+            chunk, has_more = await _receive_chunk(call, gauge, len(data))
+            data += chunk
+        return Body(bytes(data), gauge.objects)
+
+
+async def _receive_chunk(call: Call, gauge: JsonGauge, received_bytes: int) -> tuple[bytes, bool]:
+    """The next part of the body, and whether more will follow."""
+    message = await call.receive()
+    if message["type"] != "http.request":
+        raise client_gone()
+    chunk = message.get("body", b"")
+    if received_bytes + len(chunk) > MAX_BODY_BYTES:
+        raise _too_large(f"{MAX_BODY_BYTES >> 20} MiB")
+    gauge.feed(chunk)
+    return chunk, message.get("more_body", False)
 
 
 def parse_body(data: bytes, kind: type[T]) -> T:

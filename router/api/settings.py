@@ -19,5 +19,7 @@ class ApiSettings(Settings, frozen=True):
     max_unread_tokens: PositiveInt = 65536
     # For the tokens of prompts' beginnings, on each router. Tenants get equal shares.
     prompt_cache_mib: Annotated[float, Meta(ge=0, le=1 << 20)] = 128
+    # For the prompts, grammars and other options of the requests under way, on each router.
+    request_memory_mib: Annotated[float, Meta(ge=1, le=1 << 20)] = 512
     access_log: bool = False
     metrics_need_admin: bool = False

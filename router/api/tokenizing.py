@@ -10,7 +10,7 @@ from router.api.catalog import Catalog
 from router.api.messages import Message
 from router.api.options import Json, TokenCount
 from router.api.planner import Planner
-from router.text.codec import Codec, TooManyTokens
+from router.text.codec import Codec, TooManyTokens, TooMuchText
 
 
 class TokenizeBody(Struct):
@@ -42,10 +42,13 @@ class Tokenizing:
 
     def tokenize(self, body: TokenizeBody) -> Json:
         self._catalog.adapter(body.model)
+        param = "prompt" if body.messages is None else "messages"
         try:
             tokens = self._tokens(body)
         except TooManyTokens:
-            raise self._too_many("prompt" if body.messages is None else "messages") from None
+            raise self._too_many(param) from None
+        except TooMuchText as error:
+            raise RequestError(str(error), param=param) from None
         names = map(self._codec.tokenizer.id_to_token, tokens)
         return {
             "count": len(tokens),

@@ -5,6 +5,7 @@ from functools import partial
 from starlette.responses import Response
 
 from protocol.errors import RequestError
+from router.api.budget import Claim
 from router.api.call import Call
 from router.api.catalog import Catalog
 from router.api.endpoint import Operation
@@ -56,9 +57,9 @@ class TritonRoutes:
             get("/v2", "Describe the server", self._describe_server),
         ]
 
-    def _generate(self, body: Json, call: Call, *, stream: bool) -> TritonFormat:
+    def _generate(self, body: Json, call: Call, claim: Claim, *, stream: bool) -> TritonFormat:
         completion, lead_text = as_completion(body, self._model(call), stream=stream)
-        return TritonFormat(self._planner.completion(completion, call.tenant), lead_text)
+        return TritonFormat(self._planner.completion(completion, call.tenant, claim), lead_text)
 
     async def _ready(self, call: Call) -> Response:
         try:

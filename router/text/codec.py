@@ -1,12 +1,13 @@
 """The model's tokeniser and chat template. Calls block, and any thread may make them."""
 
 from array import array
+from collections.abc import Iterator
 from pathlib import Path
 
 from tokenizers import Tokenizer
 
 from protocol.model import ModelLimits, load_tokenizer
-from router.text.allowance import spend_on
+from router.text.allowance import spend_on, stop_if_withdrawn
 from router.text.chat_template import ChatTemplate, Conversation
 from router.text.control_tokens import ControlTokens, TooManySpellings
 from router.text.prompt_cache import CacheScope, Prompt
@@ -21,8 +22,13 @@ _SLICE_CHARS = 1 << 17
 _TOKENS_PER_CUT = 16
 # The cache keeps parts of about this size. Each costs a look-up, and one is tokenised again.
 _PART_CHARS = 512
-# Tokenised in one call, which bounds its memory.
-_PARTS_AT_ONCE = 64
+# Parts are tokenised about this much at a time, which bounds a call's memory.
+_CHARS_AT_ONCE = 1 << 15
+# Counting tokens is not enough: megabytes of spaces are few tokens, and cannot be cut into parts.
+# So a text may have this many bytes for each token allowed, four times what prose has.
+_MAX_BYTES_PER_TOKEN = 16
+_LEAST_MAX_TEXT_BYTES = 4 << 20
+_MAX_CHAR_BYTES = 4
 
 
 class TooManyTokens(Exception):
@@ -30,6 +36,15 @@ class TooManyTokens(Exception):
 
     def __init__(self, least_tokens: int) -> None:
         self.least_tokens = least_tokens
+
+
+class TooMuchText(Exception):
+    """A text has so many bytes that none of it was tokenised."""
+
+    def __init__(self, text_bytes: int, limit_bytes: int) -> None:
+        super().__init__(
+            f"the prompt has {text_bytes:,} bytes of text, above the limit of {limit_bytes:,}"
+        )
 
 
 class Codec:
@@ -81,8 +96,9 @@ class Codec:
         self, tokenizer: Tokenizer, text: str, scope: CacheScope | None, add_special_tokens: bool
     ) -> Prompt:
         ends = self._special_ends if add_special_tokens else ([], [])
-        parts = self.seams.split(text, self._part_chars) if scope else [text]
-        if scope is None or ends is None or len(parts) == 1:
+        is_cut = scope is not None or len(text) > _SLICE_CHARS
+        parts = self.seams.split(text, self._part_chars) if is_cut else [text]
+        if ends is None or len(parts) == 1:
             spend_on([text])
             return Prompt(array("I", _encode(tokenizer, [text], add_special_tokens)[0]), [])
 
@@ -90,18 +106,23 @@ class Codec:
             texts = [ANCHOR + parts[at] if at else parts[0] for at in range(first, len(parts))]
             spend_on(texts)
             encoded: list[array[int]] = []
-            for start in range(0, len(texts), _PARTS_AT_ONCE):
-                for ids in _encode(tokenizer, texts[start : start + _PARTS_AT_ONCE]):
+            for batch in _batches(texts):
+                for ids in _encode(tokenizer, batch):
                     is_anchored = first or encoded
                     own = ids[self._anchor_tokens :] if is_anchored else ends[0] + ids
                     encoded.append(array("I", own))
             encoded[-1].extend(ends[1])
             return encoded
 
+        if scope is None:
+            return Prompt(array("I", b"".join(encode_from(0))), [])
         way = (tokenizer is self.tokenizer, *ends[0])
         return scope.assemble(parts, way, encode_from)
 
     def _refuse_huge(self, tokenizer: Tokenizer, text: str, limit_tokens: int) -> None:
+        limit_bytes = max(_LEAST_MAX_TEXT_BYTES, limit_tokens * _MAX_BYTES_PER_TOKEN)
+        if len(text) * _MAX_CHAR_BYTES > limit_bytes and (size := len(text.encode())) > limit_bytes:
+            raise TooMuchText(size, limit_bytes)
         if len(text) <= max(_SLICE_CHARS, limit_tokens * _LIKELY_CHARS_PER_TOKEN):
             return
         least_tokens = 0
@@ -115,9 +136,19 @@ class Codec:
                 raise TooManyTokens(least_tokens)
 
 
+def _batches(texts: list[str]) -> Iterator[list[str]]:
+    start = chars = 0
+    for end, text in enumerate(texts, 1):
+        chars += len(text)
+        if chars >= _CHARS_AT_ONCE or end == len(texts):
+            yield texts[start:end]
+            start, chars = end, 0
+
+
 def _encode(
     tokenizer: Tokenizer, texts: list[str], add_special_tokens: bool = False
 ) -> list[list[int]]:
+    stop_if_withdrawn()
     # Unlike `encode`, the batch call releases the GIL.
     batch = tokenizer.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
     return [each.ids for each in batch]

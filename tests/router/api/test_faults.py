@@ -15,7 +15,8 @@ from protocol.errors import RequestError
 from protocol.logs import log
 from protocol.worker_pb2 import WorkOrder
 from router.api.choice_formats import ChatFormat
-from router.api.preparing import MAX_WAITING_BYTES, Preparer
+from router.api.preparing import Preparer
+from router.api.reading import MAX_BODY_BYTES, Body
 from router.job import Job
 from router.text.codec import Codec
 from tests.support.api_stack import HELLO, ApiStack, sse_data
@@ -124,22 +125,24 @@ async def test_other_requests_are_served_while_huge_prompts_are_tokenised(word_m
 
 
 async def test_a_tenants_backlog_of_bodies_is_bounded_and_holds_up_no_other_tenant():
-    preparer, may_go_on, order = Preparer(), threading.Event(), []
+    preparer, may_go_on, order = Preparer(is_shared=True), threading.Event(), []
+    body = Body(bytes(MAX_BODY_BYTES), objects=1)
 
     def prepare(tenant):
         def work():
             may_go_on.wait(DEADLINE_S)
             order.append(tenant)
 
-        return asyncio.create_task(preparer.run(work, MAX_WAITING_BYTES // 4, tenant))
+        return asyncio.create_task(preparer.prepare(work, body, tenant, asyncio.Event().wait))
 
-    *served, refused, other = map(prepare, "aaaaab")
+    # Seven of these are more than half of the 192 MiB that large bodies may have.
+    *served, refused, other = map(prepare, "aaaaaaaab")
     with pytest.raises(RequestError, match="overloaded"):
         await refused
     may_go_on.set()
     await asyncio.gather(*served, other)
     await prepare("a")
-    assert "".join(order) == "abaaaa"
+    assert "".join(order) == "abaaaaaaa"
 
 
 async def test_a_request_frees_its_prompt_without_the_cycle_collector(word_model):

@@ -1,10 +1,11 @@
+import asyncio
 import threading
 
 import pytest
 
 from router.api.preparing import Preparer
 from router.api.reading import Body
-from router.text.allowance import spend_on, spend_on_ids
+from router.text.allowance import spend_on, spend_on_copies, spend_on_ids
 
 BODY = Body(bytes(20_000), objects=10)
 
@@ -16,6 +17,8 @@ BODY = Body(bytes(20_000), objects=10)
         (BODY, lambda: spend_on(["a new turn"]), True),
         (BODY, lambda: spend_on_ids(10_000), False),
         (BODY, lambda: spend_on(["word " * 1000]), False),
+        (BODY, lambda: spend_on_copies(1 << 20), True),
+        (BODY, lambda: spend_on_copies(30 << 20), False),
         (BODY._replace(objects=5000), lambda: None, False),
     ],
 )
@@ -24,5 +27,5 @@ async def test_only_quick_work_stays_on_the_loop(body, spend, stays):
         spend()
         return threading.current_thread()
 
-    thread = await Preparer().try_inline(work, body, "tenant")
+    thread = await Preparer().prepare(work, body, "tenant", asyncio.Event().wait)
     assert (thread is threading.current_thread()) == stays

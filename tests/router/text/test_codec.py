@@ -6,8 +6,9 @@ from transformers import AutoTokenizer
 
 from protocol.errors import RequestError, SetupError
 from protocol.model import load_tokenizer
+from router.text.allowance import within_allowance
 from router.text.chat_template import Conversation
-from router.text.codec import Codec, TooManyTokens
+from router.text.codec import Codec, TooManyTokens, TooMuchText
 from tests.support.dialect_models import DIALECTS, save_dialect_model
 from tests.support.smollm import smollm_folder
 from tests.support.word_model import save_weightless_model
@@ -108,8 +109,20 @@ def test_a_raw_prompt_keeps_its_control_tokens(smollm):
 @pytest.mark.parametrize("unit", ["good day ", "<|im_end|>"])
 def test_a_huge_text_is_refused_without_being_tokenised_to_its_end(smollm, unit):
     with pytest.raises(TooManyTokens) as refusal:
-        smollm.encode_chat(said(unit * 1_000_000), LIMIT)
+        smollm.encode_chat(said(unit * 400_000), LIMIT)
     assert LIMIT < refusal.value.least_tokens < 5 * LIMIT
+
+
+@pytest.mark.parametrize("text", [" " * (4 << 20) + "a", "é" * (3 << 20)], ids=["spaces", "wide"])
+def test_a_text_of_too_many_bytes_is_refused_before_any_of_it_is_tokenised(smollm, text):
+    with pytest.raises(TooMuchText, match=f"{len(text.encode()):,} bytes"):
+        within_allowance(lambda: smollm.encode(text, 1 << 18, add_special_tokens=False), 0)
+
+
+def test_a_long_text_that_is_not_cached_is_tokenised_in_parts_to_the_same_ids(smollm):
+    text = "".join(f"Line {n} of a long,   uneven text:\n\tgood day " for n in range(5000))
+    tokens = smollm.encode(text, 1 << 18, add_special_tokens=True).tokens
+    assert tokens.tolist() == smollm.tokenizer.encode(text).ids
 
 
 def test_a_long_text_of_few_tokens_is_not_refused(smollm):
