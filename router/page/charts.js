@@ -21,7 +21,7 @@ const CHARTS = [
   {
     title: "Throughput",
     format: number,
-    lines: [{ name: "tokens/s", colour: "decode", read: (point) => point.tokens_per_s }],
+    lines: [{ name: "output tokens/s", colour: "decode", read: (point) => point.tokens_per_s }],
   },
 ];
 

@@ -9,20 +9,15 @@ function element(tag, className, ...children) {
   return made;
 }
 
-function table(headings, rows) {
-  const row = (tag, cells) => element("tr", "", ...cells.map((each) => element(tag, "", each)));
-  const body = rows.map((cells) => row("td", cells));
-  return element("div", "scrolls", element("table", "", row("th", headings), ...body));
-}
+const tableRow = (cells, tag = "td") =>
+  element("tr", "", ...cells.map((each) => element(tag, "", each)));
 
-// Keeps what the reader has scrolled to, and what they are selecting.
-function refill(parent, ...children) {
-  const selection = getSelection();
-  if (!selection.isCollapsed && parent.contains(selection.anchorNode)) return;
-  const scrolling = () => [...parent.querySelectorAll(".scrolls")];
-  const places = scrolling().map((each) => [each.scrollLeft, each.scrollTop]);
-  parent.replaceChildren(...children);
-  scrolling().forEach((each, index) => places[index] && each.scrollTo(...places[index]));
+function table(headings, rows) {
+  // A narrow screen has no room for columns, so there each cell shows its own heading.
+  for (const cell of rows.flatMap((row) => [...row.cells])) {
+    if (cell.cellIndex && cell.colSpan === 1) cell.dataset.heading = headings[cell.cellIndex];
+  }
+  return element("div", "scrolls", element("table", "", tableRow(headings, "th"), ...rows));
 }
 
 const heading = (...children) => element("div", "heading", ...children);
@@ -32,4 +27,12 @@ const number = orDash((value) =>
   value.toLocaleString("en", { maximumFractionDigits: value < 10 ? 1 : 0 }));
 const percent = orDash((fraction) => `${Math.round(100 * fraction)}%`);
 const duration = orDash((ms) => (ms < 1000 ? `${number(ms)} ms` : `${number(ms / 1000)} s`));
+const count = (value, noun) => `${number(value)} ${noun}${value === 1 ? "" : "s"}`;
 const clock = (unixS) => new Date(1000 * unixS).toLocaleTimeString("en-GB");
+
+// The time of day, after the date unless that is today.
+function moment(unixS) {
+  const date = new Date(1000 * unixS);
+  if (date.toDateString() === new Date().toDateString()) return clock(unixS);
+  return `${date.toLocaleDateString("en-GB", { day: "numeric", month: "short" })} ${clock(unixS)}`;
+}

@@ -1,29 +1,13 @@
 // Asks the cluster how it is, again and again.
 
 const REFRESH_MS = 2000;
-const TIMEOUT_MS = 10000;
 const [LATEST_S, KEPT_S] = [60, 600];
 
-// In memory alone, so it goes with the tab.
-let apiKey = "";
 const pointAt = new Map();
+// When the cluster that is shown last answered, or 0 if none is shown.
 let heardMs = 0;
 let latestRefresh = 0;
 let refreshTimer;
-
-// Paths are relative, for the sake of a proxy that adds a prefix.
-async function request(path, options) {
-  const headers = { ...options.headers, ...(apiKey && { Authorization: `Bearer ${apiKey}` }) };
-  const response = await fetch(path, { ...options, headers, cache: "no-store" });
-  if (response.ok) return response;
-  const body = await response.json().catch(() => null);
-  const error = new Error(body?.error?.message ?? `HTTP ${response.status}`);
-  throw Object.assign(error, { status: response.status });
-}
-
-async function getJson(path) {
-  return (await request(path, { signal: AbortSignal.timeout(TIMEOUT_MS) })).json();
-}
 
 function remember(points, isWhole) {
   if (isWhole) pointAt.clear();
@@ -33,18 +17,45 @@ function remember(points, isWhole) {
   }
   const ends = [...pointAt.keys()].sort((a, b) => a - b);
   while (ends[0] < ends.at(-1) - KEPT_S) pointAt.delete(ends.shift());
-  heardMs = Date.now();
   return ends.map((end) => pointAt.get(end));
 }
 
-function showFailure(error) {
-  if (error.status !== 401 && error.status !== 403) {
-    showHealth("unreachable", [`The router does not answer: ${error.message}`]);
-    return;
-  }
+function forgetCluster() {
+  pointAt.clear();
+  heardMs = 0;
+  byId("heard").textContent = "";
+  clearCluster();
+}
+
+function showAnswer(cluster, activity, isWhole) {
+  heardMs = Date.now();
+  byId("heard").textContent = `Updated at ${clock(heardMs / 1000)}`;
+  showCluster(cluster, activity, remember(activity.points, isWhole));
+}
+
+function showLocked(error) {
+  forgetCluster();
   byId("sign-in").hidden = false;
   const hint = "Enter an admin's key to see the cluster, or any tenant's to try a prompt.";
-  showHealth("locked", [apiKey && error.status === 401 ? `This key is not valid. ${hint}` : hint]);
+  const notAdmin =
+    "This key is valid, but it is not an admin's, so the cluster is not shown. " +
+    "You can try a prompt with it below.";
+  const cause = error.status === 401 ? "This key is not valid." : error.message;
+  showHealth("locked", [error.code === "not_admin" ? notAdmin : apiKey ? `${cause} ${hint}` : hint]);
+}
+
+function showUnreachable(error) {
+  const retry = "The page keeps trying.";
+  if (!heardMs) {
+    showHealth("unreachable", [`The cluster does not answer. ${error.message} ${retry}`]);
+    return;
+  }
+  const agoS = Math.round((Date.now() - heardMs) / 1000);
+  const ago = agoS < 120 ? `${agoS} s` : `${number(Math.round(agoS / 60))} min`;
+  byId("heard").textContent = `Last heard from ${ago} ago`;
+  const heard = `The cluster was last heard from at ${moment(heardMs / 1000)}, and is shown as it was then.`;
+  showHealth("unreachable", [`${heard} ${error.message} ${retry}`]);
+  markClusterAsPast();
 }
 
 async function refresh() {
@@ -54,20 +65,26 @@ async function refresh() {
   const paths = ["v1/cluster", `v1/cluster/activity?seconds=${isWhole ? KEPT_S : LATEST_S}`];
   const answer = await Promise.all(paths.map(getJson)).catch((error) => error);
   if (mine !== latestRefresh) return;
-  const hasFailed = !Array.isArray(answer);
+  const isLocked = [401, 403].includes(answer.status);
   // Asking again with a key that was refused would only fill the log.
-  if (!document.hidden && ![401, 403].includes(answer.status)) {
-    refreshTimer = setTimeout(refresh, REFRESH_MS);
-  }
-  document.querySelector("main").classList.toggle("stale", hasFailed);
-  if (hasFailed) showFailure(answer);
-  else showCluster(...answer, remember(answer[1].points, isWhole));
+  if (!document.hidden && !isLocked) refreshTimer = setTimeout(refresh, REFRESH_MS);
+  if (Array.isArray(answer)) showAnswer(...answer, isWhole);
+  else if (isLocked) showLocked(answer);
+  else showUnreachable(answer);
 }
 
 byId("sign-in").addEventListener("submit", (event) => {
   event.preventDefault();
   // No key has anything else, and a header could not hold it.
-  apiKey = byId("key").value.trim().replace(/[^!-~]/g, "?");
+  const key = byId("key").value.trim().replace(/[^!-~]/g, "?");
+  if (key !== apiKey) {
+    // What one key was shown is not for the next, even if the router cannot be asked just now.
+    forgetCluster();
+    clearReply();
+    if (!key) byId("try").reset();
+    showHealth("connecting", []);
+    apiKey = key;
+  }
   refresh();
 });
 document.addEventListener("visibilitychange", () => document.hidden || refresh());

@@ -5,7 +5,16 @@ import hashlib
 from functools import cache
 from importlib.resources import files
 
-_SCRIPTS = ("elements.js", "charts.js", "cluster.js", "prompt.js", "main.js")
+_SCRIPTS = (
+    "elements.js",
+    "refill.js",
+    "requests.js",
+    "charts.js",
+    "pools.js",
+    "cluster.js",
+    "prompt.js",
+    "main.js",
+)
 
 
 @cache

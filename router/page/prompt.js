@@ -2,10 +2,14 @@
 
 const REPLY_TOKENS = 64;
 
+let sending = new AbortController();
+
 async function* serverEvents(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let unread = "";
-  for (let read = await reader.read(); !read.done; read = await reader.read()) {
+  // Each browser has its own words for a connection that broke.
+  const next = () => reader.read().catch(() => ({ done: true }));
+  for (let read = await next(); !read.done; read = await next()) {
     const events = (unread + read.value).split("\n\n");
     unread = events.pop();
     for (const data of events.map((each) => each.slice("data: ".length))) {
@@ -13,15 +17,16 @@ async function* serverEvents(response) {
       yield JSON.parse(data);
     }
   }
-  throw new Error("the reply was cut off");
+  throw new Error("The reply was cut off.");
 }
 
-async function sendPrompt(kind, content) {
+async function sendPrompt(kind, content, signal) {
   const input = kind === "completions" ? { prompt: content } : { messages: [{ role: "user", content }] };
   const options = { max_tokens: REPLY_TOKENS, stream: true, stream_options: { include_usage: true } };
   const sentMs = performance.now();
   const response = await request(`v1/${kind}`, {
     method: "POST",
+    signal,
     headers: { "Content-Type": "application/json", "X-Baton-Trace": "1" },
     body: JSON.stringify({ ...input, ...options }),
   });
@@ -29,6 +34,7 @@ async function sendPrompt(kind, content) {
   const firstMs = performance.now();
   let path, usage;
   for await (const event of serverEvents(response)) {
+    signal.throwIfAborted();
     if (event.error) throw new Error(event.error.message);
     const { text, delta } = event.choices[0] ?? {};
     byId("reply").append(text || delta?.reasoning_content || "", delta?.content ?? "");
@@ -40,37 +46,46 @@ async function sendPrompt(kind, content) {
 
 function showPath(path, usage, firstTokenMs, restMs) {
   const cached = usage.prompt_tokens_details.cached_tokens;
-  const moves = path.migrations ? `, moved ${path.migrations} times` : "";
+  const moves = path.migrations ? `, moved ${count(path.migrations, "time")}` : "";
   const steps = [
     ["faint", "Router", `first token after ${duration(firstTokenMs)}, ${duration(path.queue_ms)} queued`],
     [
       "prefill",
       path.prefill_worker ? `Prefill on ${path.prefill_worker}` : "Prefill on the decode worker",
-      `${usage.prompt_tokens} tokens, ${cached} of them cached, in ${duration(path.prefill_ms)}`,
+      `${count(usage.prompt_tokens, "token")} (${number(cached)} cached) in ${duration(path.prefill_ms)}`,
     ],
     path.transport && [
       "transfer",
       `KV over ${path.transport}`,
-      `${path.transferred_tokens} tokens in ${duration(path.transfer_ms)}`,
+      `${count(path.transferred_tokens, "token")} in ${duration(path.transfer_ms)}`,
     ],
     path.decode_worker && [
       "decode",
       `Decode on ${path.decode_worker}`,
-      `${usage.completion_tokens} tokens in ${duration(restMs)}${moves}`,
+      `${count(usage.completion_tokens, "token")} in ${duration(restMs)}${moves}`,
     ],
   ];
   const item = ([colour, title, detail]) => element("li", colour, title, element("small", "", detail));
   byId("path").replaceChildren(...steps.filter(Boolean).map(item));
 }
 
+// It also ends a reply that is still arriving.
+function clearReply() {
+  sending.abort();
+  for (const id of ["reply", "reply-error", "path"]) byId(id).replaceChildren();
+}
+
 byId("try").addEventListener("submit", async (event) => {
   event.preventDefault();
-  for (const id of ["reply", "reply-error", "path"]) byId(id).replaceChildren();
+  clearReply();
+  const { signal } = (sending = new AbortController());
   byId("send").disabled = true;
   try {
-    await sendPrompt(byId("kind").value, byId("prompt").value);
+    await sendPrompt(byId("kind").value, byId("prompt").value, signal);
   } catch (error) {
-    byId("reply-error").textContent = error.message;
+    if (signal.aborted) return;
+    const lacksKey = error.status === 401;
+    byId("reply-error").textContent = lacksKey ? "Enter a valid API key above first." : error.message;
   } finally {
     byId("send").disabled = false;
   }

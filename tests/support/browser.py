@@ -74,10 +74,17 @@ class Tab:
             await asyncio.sleep(0.05)
         return text
 
+    async def wait_until(self, expression):
+        deadline_s = time.monotonic() + DEADLINE_S
+        while not await self.evaluate(expression):
+            assert time.monotonic() < deadline_s, (expression, await self.text("body"), self.faults)
+            await asyncio.sleep(0.05)
+
     async def submit(self, selector, text):
         """Types into a field, in place of what it held, and presses its form's button."""
         field = f"document.querySelector({selector!r})"
         await self.evaluate(f"{field}.focus(); {field}.select()")
+        await self.evaluate("document.execCommand('delete')")
         await self.call("Input.insertText", text=text)
         await self.evaluate(f"{field}.form.querySelector('button').click()")
 

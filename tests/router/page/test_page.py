@@ -39,8 +39,9 @@ async def test_an_admin_sees_both_routers_traffic_and_a_tenant_only_its_own_path
         pools = await tab.wait_for("#pools", f"{prefill} 123 tokens over nixl")
         assert "router-1 on 127.0.0.1" in pools
         await tab.wait_for("#figures", "Handed off 100%")
-        lengths = "[...document.querySelectorAll('#charts path')].map(p => p.getTotalLength())"
-        assert [each > 0 for each in await tab.evaluate(lengths)] == [True] * 7
+        # A request's later tokens may fall in the next slot of the history.
+        lines = "[...document.querySelectorAll('#charts path')]"
+        await tab.wait_until(f"{lines}.filter(line => line.getTotalLength() > 0).length == 7")
 
         # It keeps itself up to date.
         asking = asyncio.create_task(second.ask(2048, max_tokens=2000))
