@@ -126,7 +126,11 @@ def timing_notes(layouts: Sequence[Layout], prices: Prices) -> list[str]:
             timing = f"{profile.model} on {profile.gpu} ({profile.engine}), {source}"
         notes.append(f"Timing: {timing}; priced at ${prices.of(engine):.2f} a GPU-hour")
     links = dict.fromkeys(f"{layout.link_gb_per_s:g}" for layout in layouts)
-    return [*dict.fromkeys(notes), f"Links: {', '.join(links)} GB/s for each worker"]
+    link_note = (
+        f"Links: {', '.join(links)} GB/s for each worker. Without RDMA or CUDA IPC, KV goes over "
+        "TCP, for which others have published 0.5 GB/s (--link 0.5)"
+    )
+    return [*dict.fromkeys(notes), link_note]
 
 
 def scaling_notes(layout: Layout, run: Run) -> list[str]:

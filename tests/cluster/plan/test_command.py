@@ -136,6 +136,11 @@ def test_a_rate_is_judged_once_the_cluster_has_filled_up(baton):
     assert (found["recommended"], found["runs"][0]["offered_rps"]) == (None, 0.9)
 
 
+def test_the_report_says_what_tcp_gives_beside_the_link_that_it_assumes(baton):
+    report = " ".join(baton("plan", {}, "--workload", "100/5", "--concurrency", 1).split())
+    assert re.search(r"Links: 50 GB/s .* TCP, for which others have published 0\.5 GB/s", report)
+
+
 def test_planning_imports_neither_ray_nor_torch():
     code = (
         "import sys, cluster.plan.planner; sys.exit('ray' in sys.modules or 'torch' in sys.modules)"
