@@ -23,7 +23,8 @@ test-slow: .venv/.dev
 test-clients: .venv/.dev .venv-clients/.installed
 	$(BIN)/pytest -m clients $(ARGS)
 
-# `ray up` on test hosts, Prometheus and a browser. It needs root, and the programs that it names.
+# `ray up` on test hosts, Kubernetes' API server, Prometheus and a browser. It needs root, and the
+# programs that it names. docs/deploying.md says what the Kubernetes and AWS tests need.
 test-fleet: .venv/.dev
 	$(BIN)/pytest -m fleet $(ARGS)
 

@@ -41,3 +41,5 @@ def render(
             f"Note: whoever can reach port {config.router.port} of a node can use the model: "
             "add `tenants` to ask for API keys"
         )
+    for message in rendered.warnings:
+        note(f"Warning: {message}")

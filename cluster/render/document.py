@@ -13,6 +13,8 @@ class Rendered:
     heading: list[str]
     documents: list[Document]
     notes: list[str] = field(default_factory=list)
+    # What will be slow, or will not work, if the file is used as it is.
+    warnings: list[str] = field(default_factory=list)
 
     def text(self) -> str:
         lines = "\n".join(self.heading).splitlines()

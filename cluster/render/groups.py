@@ -1,4 +1,4 @@
-"""Gives each pool a group of nodes of its own, and counts the nodes that it may need."""
+"""Gives each pool a group of nodes, and counts the nodes that the group may need."""
 
 import math
 import re
@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from cluster.autoscaling.budget import worker_gpus
 from cluster.config import Config
 from cluster.pool_checks import check_pool_settings
+from cluster.render.packing import nodes_to_hold
 from cluster.render.settings import NodeSettings
 from protocol.errors import SetupError
 from worker.settings import PoolSettings
@@ -23,17 +24,24 @@ _RESERVED = "headgroup"
 
 @dataclass(frozen=True)
 class NodeGroup:
+    # The pool whose entry in `deploy.pools` describes the nodes.
     pool_name: str
-    pool: PoolSettings
     node: NodeSettings
+    # That pool, and those that share its nodes.
+    pools: dict[str, PoolSettings]
+
+    @property
+    def pool(self) -> PoolSettings:
+        return self.pools[self.pool_name]
 
     @property
     def name(self) -> str:
         return self.pool.labels[POOL_LABEL]
 
     @property
-    def worker_gpus(self) -> float:
-        return self.pool.gpus_per_worker or 0
+    def least_gpus(self) -> int:
+        """What a node needs to hold one worker of each pool."""
+        return math.ceil(round(sum(pool.gpus_per_worker or 0 for pool in self.pools.values()), 6))
 
     def resources(self, gpus: int) -> dict[str, int]:
         """What Ray's autoscaler must know of a node before it has seen one."""
@@ -42,33 +50,42 @@ class NodeGroup:
             {f"accelerator_type:{accelerator}": 1} if accelerator else {}
         )
 
-    def nodes_for(self, workers: int, gpus: int, kind: str) -> int:
+    def nodes_at_most_replicas(self, gpus: int, kind: str) -> int:
         """How many nodes with that many GPUs it takes. `kind` names them in an error."""
-        share = self.worker_gpus
-        if not share:
-            # Such workers ask Ray for nothing, so a second node would never be called for.
-            return min(1, workers)
-        on_each = gpus * math.floor(1 / share + 1e-9) if share < 1 else gpus // math.ceil(share)
-        if not on_each:
-            raise SetupError(
-                f"pools.{self.pool_name}: a worker needs {share:g} GPU(s) on one node, "
-                f"and {kind} has {gpus}"
-            )
-        return math.ceil(workers / on_each)
+        return self._nodes_for(
+            {n: pool.most_replicas for n, pool in self.pools.items()}, gpus, kind
+        )
 
     def node_bounds(self, gpus: int, kind: str) -> tuple[int, int]:
-        fewest = self.nodes_for(self.pool.min_replicas, gpus, kind)
-        most = self.nodes_for(self.pool.most_replicas, gpus, kind)
+        fewest = self._nodes_for(
+            {n: pool.min_replicas for n, pool in self.pools.items()}, gpus, kind
+        )
+        most = self.nodes_at_most_replicas(gpus, kind)
         if self.node.max_nodes is None:
             # The spare is called for only by a new revision's worker, which starts beside the old.
-            return fewest, most + bool(self.worker_gpus)
+            return fewest, most + bool(self.least_gpus)
         if self.node.max_nodes < most:
             raise SetupError(
-                f"pools.{self.pool_name} may have {self.pool.most_replicas} workers, which take "
-                f"{most} nodes, and deploy.pools.{self.pool_name}.max_nodes is "
-                f"{self.node.max_nodes}"
+                f"{self.describe_most_workers()}, which take {most} nodes, and "
+                f"deploy.pools.{self.pool_name}.max_nodes is {self.node.max_nodes}"
             )
         return fewest, self.node.max_nodes
+
+    def describe_most_workers(self) -> str:
+        names = " and ".join(f"pools.{name}" for name in self.pools)
+        return f"{names} may have {sum(p.most_replicas for p in self.pools.values())} workers"
+
+    def _nodes_for(self, workers: dict[str, int], gpus: int, kind: str) -> int:
+        shares = {name: pool.gpus_per_worker or 0 for name, pool in self.pools.items()}
+        for name, share in shares.items():
+            if share > gpus:
+                raise SetupError(
+                    f"pools.{name}: a worker needs {share:g} GPU(s) on one node, "
+                    f"and {kind} has {gpus}"
+                )
+        nodes = nodes_to_hold([(shares[name], count) for name, count in workers.items()], gpus)
+        # Workers with no GPU ask Ray for nothing, so a second node would never be called for.
+        return max(nodes, min(1, sum(workers.values())))
 
 
 def pin_pools(config: Config) -> Config:
@@ -81,15 +98,16 @@ def pin_pools(config: Config) -> Config:
     pools: dict[str, PoolSettings] = {}
     taken = {_RESERVED: "the head"}
     for name, pool in config.deployed_pools().items():
+        owner = _node_owner(config, name)
         # Valid as a label's value, a GCP node type and a KubeRay group.
-        group = name.lower().replace("_", "-").rstrip("-")
-        if group in taken:
-            raise SetupError(f"rename pools.{name}: its nodes would be named as {taken[group]}'s")
-        taken[group] = f"pools.{name}"
+        group = owner.lower().replace("_", "-").rstrip("-")
+        if taken.setdefault(group, f"pools.{owner}") != f"pools.{owner}":
+            raise SetupError(f"rename pools.{owner}: its nodes would be named as {taken[group]}'s")
         _check_selectors(name, pool)
+        node = config.deploy.pools.get(owner, NodeSettings())
         pools[name] = replace(
             pool,
-            gpus_per_worker=_worker_gpus(config, name, pool),
+            gpus_per_worker=_worker_gpus(config, name, pool, node),
             labels=pool.labels | {POOL_LABEL: group},
         )
     return replace(config, pools=pools)
@@ -103,15 +121,42 @@ def keep_routers_off_pools(pinned: Config) -> Config:
 
 
 def node_groups(pinned: Config) -> list[NodeGroup]:
+    owners = {name: _node_owner(pinned, name) for name in pinned.pools}
     return [
-        NodeGroup(name, pool, pinned.deploy.pools.get(name, NodeSettings()))
-        for name, pool in pinned.pools.items()
+        NodeGroup(
+            owner,
+            pinned.deploy.pools.get(owner, NodeSettings()),
+            {name: pool for name, pool in pinned.pools.items() if owners[name] == owner},
+        )
+        for owner in dict.fromkeys(owners.values())
     ]
 
 
-def _worker_gpus(config: Config, name: str, pool: PoolSettings) -> float:
+def _node_owner(config: Config, name: str) -> str:
+    """The pool on whose nodes this pool's workers run, which is usually the pool itself."""
+    owner = config.deploy.pools.get(name, NodeSettings()).share_nodes_with
+    if owner is None:
+        return name
+    key, pools = f"deploy.pools.{name}.share_nodes_with", config.deployed_pools()
+    if owner not in pools:
+        raise SetupError(f"{key} is {owner!r}, which is not one of the pools that have workers")
+    if config.deploy.pools.get(owner, NodeSettings()).share_nodes_with:
+        raise SetupError(f"{key} must name a pool that has nodes of its own, and {owner} has none")
+    pool, host = pools[name], pools[owner]
+    if (
+        pool.accelerator not in (None, host.accelerator)
+        or pool.labels.items() - host.labels.items()
+    ):
+        raise SetupError(
+            f"pools.{name} runs on the nodes of pools.{owner}, so pools.{owner} must have the "
+            f"accelerator and the labels that pools.{name} asks for"
+        )
+    return owner
+
+
+def _worker_gpus(config: Config, name: str, pool: PoolSettings, node: NodeSettings) -> float:
     """On nodes that are said to have none, a pool that can do without takes none."""
-    has_none = config.deploy.pools.get(name, NodeSettings()).gpus == 0
+    has_none = node.gpus == 0
     needs_some = (pool.engine or config.engine) == "trtllm" or pool.trtllm_only_keys()
     if needs_some and pool.gpus_per_worker == 0:
         raise SetupError(f"pools.{name}: engine trtllm needs a GPU, and gpus_per_worker is 0")

@@ -1,11 +1,10 @@
 """The clouds' GPU instance types, and which of them suits a pool."""
 
-import math
 from dataclasses import dataclass
 
+from cluster.render.groups import NodeGroup
 from cluster.render.settings import NodeSettings
 from protocol.errors import SetupError
-from worker.settings import PoolSettings
 
 
 @dataclass(frozen=True)
@@ -65,11 +64,11 @@ def head_instance(cloud: str, node: NodeSettings) -> Instance:
     return Instance(node.instance_type, cpus=node.cpus or 1)
 
 
-def pool_instance(cloud: str, name: str, pool: PoolSettings, node: NodeSettings) -> Instance:
-    """The type that was asked for, or else the smallest that holds one of the pool's workers."""
-    needed = math.ceil(pool.gpus_per_worker or 0)
+def pool_instance(cloud: str, group: NodeGroup) -> Instance:
+    """The type that was asked for, or else the smallest that holds a worker of each pool."""
+    name, pool, node, needed = group.pool_name, group.pool, group.node, group.least_gpus
     if node.instance_type:
-        return _named(cloud, name, pool, node, node.instance_type)
+        return _named(cloud, group, node.instance_type)
     if not needed and not node.gpus:
         return _WITHOUT_GPUS[cloud]
     accelerator = pool.accelerator or _DEFAULT_ACCELERATORS[cloud][pool.role]
@@ -90,10 +89,11 @@ def pool_instance(cloud: str, name: str, pool: PoolSettings, node: NodeSettings)
     return min(large_enough, key=lambda each: each.gpus)
 
 
-def _named(cloud: str, name: str, pool: PoolSettings, node: NodeSettings, kind: str) -> Instance:
+def _named(cloud: str, group: NodeGroup, kind: str) -> Instance:
+    name, pool, node = group.pool_name, group.pool, group.node
     known = next((each for each in _INSTANCES[cloud] if each.name == kind), None)
     if known is None:
-        if node.gpus is None and pool.gpus_per_worker:
+        if node.gpus is None and group.least_gpus:
             raise SetupError(f"set deploy.pools.{name}.gpus: how many {kind} has is not known")
         return Instance(kind, node.gpus or 0, node.cpus or 1, pool.accelerator)
     if pool.accelerator and not known.has(pool.accelerator):

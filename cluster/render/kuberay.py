@@ -1,7 +1,6 @@
 """A RayService, and the NetworkPolicy that gives it a private network."""
 
 import json
-import math
 
 from msgspec.structs import replace
 
@@ -9,6 +8,7 @@ from cluster.config import Config
 from cluster.render.document import Document, Rendered, to_yaml
 from cluster.render.environment import OBJECT_STORE_BYTES, key_variables, on_every_interface
 from cluster.render.groups import NodeGroup, keep_routers_off_pools, node_groups, pin_pools
+from cluster.render.kv_path import WorkerNodes, kv_path_warnings
 from cluster.render.origin import Origin
 from cluster.render.paths import is_within, move_paths
 from cluster.render.pods import (
@@ -31,6 +31,12 @@ _HEADING = [
     "Change Baton's configuration, and not this file.",
 ]
 _START_PARAMETERS = {"object-store-memory": str(OBJECT_STORE_BYTES)}
+_EFA_RESOURCE = "vpc.amazonaws.com/efa"
+_RDMA_REMEDY = (
+    "To use RDMA, set deploy.kubernetes.rdma_resource to the resource that your nodes offer, "
+    f"such as rdma/ib or {_EFA_RESOURCE}. If overrides already give the pods their devices, set "
+    "deploy.rdma: true instead."
+)
 
 
 def render_kuberay(config: Config, origin: Origin) -> Rendered:
@@ -44,6 +50,7 @@ def render_kuberay(config: Config, origin: Origin) -> Rendered:
     groups, size_bytes = node_groups(config), origin.weight_bytes(config)
     for group in groups:
         check_weights_fit(config, group, group.pool.accelerator, size_bytes)
+    worker_groups = [_worker_group(config, group) for group in groups]
     cluster = {
         "rayVersion": deploy.ray_version or origin.ray_version,
         # KubeRay makes the token, and keeps it in a Secret.
@@ -56,18 +63,21 @@ def render_kuberay(config: Config, origin: Origin) -> Rendered:
             "rayStartParams": _START_PARAMETERS | {"num-gpus": "0"},
             "template": head_pod(config),
         },
-        "workerGroupSpecs": [_worker_group(config, group) for group in groups],
+        "workerGroupSpecs": worker_groups,
     }
     service = {
         "apiVersion": "ray.io/v1",
         "kind": "RayService",
         "metadata": _metadata(deploy),
         "spec": {
+            # KubeRay would delete the old cluster, and cut its streams, 60 s after an upgrade.
+            "rayClusterDeletionDelaySeconds": deploy.kubernetes.upgrade_grace_s,
             "serveConfigV2": to_yaml(serve_config(config, host=config.router.host)),
             "rayClusterConfig": cluster,
         },
     }
-    return Rendered(_HEADING, [service, _network_policy(config)], _notes(config))
+    warnings = _warnings(config, groups, sum(each["maxReplicas"] for each in worker_groups))
+    return Rendered(_HEADING, [service, _network_policy(config)], _notes(config), warnings)
 
 
 def _with_pod_paths(config: Config) -> Config:
@@ -96,8 +106,12 @@ def _fault_tolerance(deploy: DeploySettings) -> Document:
     return {"gcsFaultToleranceOptions": {"redisAddress": address, "redisPassword": password}}
 
 
+def _pod_gpus(group: NodeGroup) -> int:
+    return group.least_gpus if group.node.gpus is None else group.node.gpus
+
+
 def _worker_group(config: Config, group: NodeGroup) -> Document:
-    gpus = math.ceil(group.worker_gpus) if group.node.gpus is None else group.node.gpus
+    gpus = _pod_gpus(group)
     fewest, most = group.node_bounds(gpus, "each of its pods")
     parameters = _START_PARAMETERS | {"num-gpus": str(gpus)}
     if custom := group.resources(gpus=0):
@@ -163,6 +177,18 @@ def _namespace(name: str | None) -> Document:
 def _metadata(deploy: DeploySettings) -> Document:
     namespace = deploy.kubernetes.namespace
     return {"name": deploy.name} | ({"namespace": namespace} if namespace else {})
+
+
+def _warnings(config: Config, groups: list[NodeGroup], most_pods: int) -> list[str]:
+    nodes = WorkerNodes(
+        most=most_pods,
+        gpus_on_largest=max(map(_pod_gpus, groups)),
+        are_pods=True,
+        has_rdma=config.deploy.has_rdma,
+        has_efa=config.deploy.kubernetes.rdma_resource == _EFA_RESOURCE,
+        rdma_remedy=_RDMA_REMEDY,
+    )
+    return kv_path_warnings(config, groups, nodes)
 
 
 def _notes(config: Config) -> list[str]:

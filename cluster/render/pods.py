@@ -21,6 +21,9 @@ RAY_METRICS_PORT = 8080
 TLS_FOLDER = "/etc/baton/tls"
 _AGENT_PORT = 52365
 _GPU = "nvidia.com/gpu"
+_KUBERAY_OPEN_FILES = 65536
+# Ray stops draining this long before Kubernetes would kill the pod, to end its processes itself.
+_EXIT_S = 10
 _HEAD_CPUS, _HEAD_MEMORY_GIB = 4, 16
 # For each GPU. Weights pass through host memory as they load.
 _WORKER_CPUS, _WORKER_MEMORY_GIB = 6, 48
@@ -56,34 +59,68 @@ def secret_variable(deploy: DeploySettings, name: str, *, optional: bool) -> Doc
 def head_pod(config: Config) -> Document:
     node = config.deploy.head
     size = (node.cpus or _HEAD_CPUS, node.memory_gib or _HEAD_MEMORY_GIB)
-    container = _container(config, "ray-head", *size, gpus=0)
-    # KubeRay runs this before `ray start`. Without the file, Ray asks three metadata addresses
-    # which cloud it is on.
-    container["args"] = ["echo {} > ~/ray_bootstrap_config.yaml"]
+    container = _container(config, "ray-head", *size, gpus=0, env={})
+    # Without the file, Ray asks three metadata addresses which cloud it is on.
+    container |= _before_ray_starts(config.deploy, "echo {} > ~/ray_bootstrap_config.yaml")
     container["ports"] += [
         {"name": "gcs-server", "containerPort": GCS_PORT},
         {"name": "dashboard", "containerPort": DASHBOARD_PORT},
     ]
     # Not Serve's health: KubeRay deploys the application only once the head is ready.
     container["readinessProbe"] = _probe("/api/healthz", _AGENT_PORT, failures=10)
+    # It keeps Kubernetes' short grace period: a head never goes idle, so it would wait out a long
+    # one, and its replacement could not start meanwhile.
     return _pod(config, node, container, {})
 
 
 def worker_pod(config: Config, group: NodeGroup, gpus: int) -> Document:
     node, shares = group.node, max(1, gpus)
-    offloaded_gib = math.ceil((group.pool.host_kv_cache_gib or 0) * gpus)
+    settings = config.deploy.kubernetes
+    offloaded_gib = math.ceil(max(p.host_kv_cache_gib or 0 for p in group.pools.values()) * gpus)
     memory_gib = node.memory_gib or _WORKER_MEMORY_GIB * shares + offloaded_gib
-    container = _container(
-        config, "ray-worker", node.cpus or _WORKER_CPUS * shares, memory_gib, gpus
-    )
+    # On SIGTERM Ray drains the node for this long, which is otherwise 30 s.
+    drain_s = max(0, settings.termination_grace_s - _EXIT_S)
+    env = {"RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": str(drain_s)}
+    cpus = node.cpus or _WORKER_CPUS * shares
+    container = _container(config, "ray-worker", cpus, memory_gib, gpus, env)
+    container = merged(container, _rdma(config.deploy, group)) | _before_ray_starts(config.deploy)
     # The Service sends clients to ready pods, and Serve runs its proxy only beside a replica.
     container["readinessProbe"] = _probe("/-/healthz", config.router.port, failures=2)
-    placement: Document = {}
+    spec: Document = {"terminationGracePeriodSeconds": settings.termination_grace_s}
     if gpus:
-        placement["tolerations"] = [{"key": _GPU, "operator": "Exists", "effect": "NoSchedule"}]
+        spec["tolerations"] = [{"key": _GPU, "operator": "Exists", "effect": "NoSchedule"}]
         if not node.node_selector:
-            placement["affinity"] = {"nodeAffinity": _node_affinity(group)}
-    return _pod(config, node, container, placement)
+            spec["affinity"] = {"nodeAffinity": _node_affinity(group)}
+    return _pod(config, node, container, spec)
+
+
+def _before_ray_starts(deploy: DeploySettings, *commands: str) -> Document:
+    """KubeRay runs a container's `args`, then `ulimit` and `ray start`, all in one bash."""
+    if (limit := deploy.open_files_limit) != _KUBERAY_OPEN_FILES:
+        # Before 1.7, KubeRay ignores RAY_START_ULIMIT_OPEN_FILES and passes its own number to
+        # `ulimit`. A function of that name takes the call, whatever the version.
+        refusal = f"echo 'This node does not allow a deploy.open_files_limit of {limit}.' >&2"
+        commands += (f"ulimit() {{ builtin ulimit -n {limit} || {{ {refusal}; exit 1; }}; }}",)
+    return {"args": [" && ".join(commands)]} if commands else {}
+
+
+def _rdma(deploy: DeploySettings, group: NodeGroup) -> Document:
+    """What a worker's container needs for RDMA: devices, and the right to lock its KV pool."""
+    resource, key = deploy.kubernetes.rdma_resource, f"deploy.pools.{group.pool_name}"
+    if resource is None and group.node.rdma_devices:
+        raise SetupError(f"{key}.rdma_devices needs deploy.kubernetes.rdma_resource")
+    if not deploy.has_rdma:
+        return {}
+    container: Document = {"securityContext": {"capabilities": {"add": ["IPC_LOCK"]}}}
+    if resource:
+        devices = {resource: group.node.rdma_devices or 1}
+        container["resources"] = {"requests": devices, "limits": devices}
+    elif not group.node.overrides:
+        raise SetupError(
+            f"deploy.rdma is set, but the pods of pools.{group.pool_name} would have no RDMA "
+            f"device: set deploy.kubernetes.rdma_resource, or give them one in {key}.overrides"
+        )
+    return container
 
 
 def _node_affinity(group: NodeGroup) -> Document:
@@ -107,9 +144,12 @@ def _node_affinity(group: NodeGroup) -> Document:
     return {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term(wanted)]}}
 
 
-def _container(config: Config, name: str, cpus: int, memory_gib: int, gpus: int) -> Document:
+def _container(
+    config: Config, name: str, cpus: int, memory_gib: int, gpus: int, env: dict[str, str]
+) -> Document:
     deploy = config.deploy
-    plain = node_environment(config) | {"RAY_START_ULIMIT_OPEN_FILES": str(deploy.open_files_limit)}
+    open_files = {"RAY_START_ULIMIT_OPEN_FILES": str(deploy.open_files_limit)}
+    plain = env | node_environment(config) | open_files
     if not gpus:
         # NVIDIA's images otherwise see every GPU of the node.
         plain["NVIDIA_VISIBLE_DEVICES"] = "void"
@@ -147,7 +187,7 @@ def _probe(path: str, port: int, *, failures: int) -> Document:
     }
 
 
-def _pod(config: Config, node: NodeSettings, container: Document, placement: Document) -> Document:
+def _pod(config: Config, node: NodeSettings, container: Document, extra: Document) -> Document:
     deploy = config.deploy
     # A container's own 64 MiB would hold neither Ray's object store nor UCX's and NCCL's buffers.
     volumes: dict[str, Document] = {
@@ -159,7 +199,13 @@ def _pod(config: Config, node: NodeSettings, container: Document, placement: Doc
     for number, (folder, claim) in enumerate(deploy.kubernetes.volume_claims.items()):
         volumes[folder] = {"name": f"claim-{number}", "persistentVolumeClaim": {"claimName": claim}}
     mounts = [{"name": volume["name"], "mountPath": folder} for folder, volume in volumes.items()]
-    spec = {"containers": [container | {"volumeMounts": mounts}], "volumes": [*volumes.values()]}
+    spec: Document = {
+        "containers": [container | {"volumeMounts": mounts}],
+        "volumes": [*volumes.values()],
+    }
+    if secrets := deploy.kubernetes.image_pull_secrets:
+        spec["imagePullSecrets"] = [{"name": name} for name in secrets]
+    annotations = {"annotations": node.annotations} if node.annotations else {}
     selector = {"nodeSelector": node.node_selector} if node.node_selector else {}
     overrides = dict(node.overrides)
     # An entry of a list is replaced whole, and nobody wants to write Ray's container out again.
@@ -168,6 +214,6 @@ def _pod(config: Config, node: NodeSettings, container: Document, placement: Doc
         raise SetupError("overrides.container must be a mapping of a container's fields")
     spec["containers"] = [merged(spec["containers"][0], changes)]
     return {
-        "metadata": {"labels": cluster_labels(deploy)},
-        "spec": merged(spec | selector | placement, overrides),
+        "metadata": {"labels": cluster_labels(deploy)} | annotations,
+        "spec": merged(spec | selector | extra, overrides),
     }

@@ -1,5 +1,6 @@
 """The parts of a launcher file that say which machines there are."""
 
+import ipaddress
 import re
 from collections.abc import Callable
 
@@ -7,6 +8,7 @@ from cluster.config import Config
 from cluster.render.document import Document, merged
 from cluster.render.groups import NodeGroup
 from cluster.render.instances import Instance, head_instance, pool_instance
+from cluster.render.security_group import Rule, group_name
 from cluster.render.settings import DeploySettings, NodeSettings
 from protocol.errors import SetupError
 
@@ -35,15 +37,17 @@ def host_list(config: Config, groups: list[NodeGroup]) -> Document:
             raise SetupError(f"no host can hold pools.{group.pool_name}: set {key}")
         for host in node.hosts:
             if host in owners:
-                raise SetupError(f"{host} is in {owners[host]} and again in {key}")
+                raise SetupError(
+                    f"{host} is in {owners[host]} and again in {key}; "
+                    "for two pools on the same hosts, give one of them share_nodes_with"
+                )
             owners[host] = key
         # Without `gpus`, only Ray will know, once it runs there.
         if node.gpus is not None:
-            workers = group.pool.most_replicas
-            needed = group.nodes_for(workers, node.gpus, "each of its hosts")
+            needed = group.nodes_at_most_replicas(node.gpus, "each of its hosts")
             if needed > len(node.hosts):
                 raise SetupError(
-                    f"pools.{group.pool_name} may have {workers} workers, which take {needed} "
+                    f"{group.describe_most_workers()}, which take {needed} "
                     f"hosts, and {key} has {len(node.hosts)}"
                 )
     others = [host for host in owners if host != head]
@@ -55,7 +59,7 @@ def host_list(config: Config, groups: list[NodeGroup]) -> Document:
 
 def aws(config: Config, groups: list[NodeGroup]) -> Document:
     deploy = config.deploy
-    region = _region(deploy, r"([a-z]+(?:-[a-z]+)+-\d+)(?:-[a-z]+-\d+)?[a-z]", "us-west-2a")
+    region = _aws_region(deploy)
     if not deploy.machine_image:
         # Ray's own default is Ubuntu 18.04, whose drivers and Python are too old.
         raise SetupError(
@@ -70,13 +74,10 @@ def aws(config: Config, groups: list[NodeGroup]) -> Document:
         "cache_stopped_nodes": False,
     }
     if deploy.api_cidrs:
-        port = config.router.port
-        ranges = [{"CidrIp": cidr} for cidr in deploy.api_cidrs]
+        rules = [Rule(config.router.port, cidr) for cidr in _api_cidrs(deploy)]
         provider["security_group"] = {
-            "GroupName": f"ray-autoscaler-{deploy.name}",
-            "IpPermissions": [
-                {"IpProtocol": "tcp", "FromPort": port, "ToPort": port, "IpRanges": ranges}
-            ],
+            "GroupName": group_name(deploy.name),
+            "IpPermissions": [rule.permission() for rule in rules],
         }
 
     def node_config(instance: Instance, node: NodeSettings) -> Document:
@@ -93,6 +94,22 @@ def aws(config: Config, groups: list[NodeGroup]) -> Document:
         } | ({"InstanceMarketOptions": {"MarketType": "spot"}} if node.spot else {})
 
     return {"provider": provider} | _node_types("aws", deploy, groups, node_config)
+
+
+def security_group_command(config: Config) -> str:
+    """What the head of an AWS cluster runs to apply today's `api_cidrs` and port."""
+    deploy = config.deploy
+    words = [_aws_region(deploy), deploy.name, str(config.router.port), *_api_cidrs(deploy)]
+    return f"python3 -m cluster.render.security_group {' '.join(words)}"
+
+
+def _api_cidrs(deploy: DeploySettings) -> list[str]:
+    """Each range once, spelt as EC2 gives it back."""
+    return [*dict.fromkeys(str(ipaddress.IPv4Network(cidr)) for cidr in deploy.api_cidrs)]
+
+
+def _aws_region(deploy: DeploySettings) -> str:
+    return _region(deploy, r"([a-z]+(?:-[a-z]+)+-\d+)(?:-[a-z]+-\d+)?[a-z]", "us-west-2a")
 
 
 def gcp(config: Config, groups: list[NodeGroup]) -> Document:
@@ -160,7 +177,7 @@ def _node_types(
         }
     }
     for group in groups:
-        instance = pool_instance(cloud, group.pool_name, group.pool, group.node)
+        instance = pool_instance(cloud, group)
         fewest, most = group.node_bounds(instance.gpus, instance.name)
         types[group.name] = {
             "min_workers": fewest,

@@ -7,11 +7,13 @@ from msgspec.structs import replace
 from cluster.autoscaling.budget import check_gpu_budget
 from cluster.config import Config
 from cluster.render import providers
+from cluster.render.cloud_checks import check_rdma_interfaces, cloud_warnings
 from cluster.render.document import Document, Rendered
 from cluster.render.environment import key_variables, on_every_interface
 from cluster.render.groups import NodeGroup, keep_routers_off_pools, node_groups, pin_pools
 from cluster.render.instances import pool_instance
-from cluster.render.node_commands import DEPLOY_COMMAND, node_commands
+from cluster.render.kv_path import WorkerNodes, kv_path_warnings
+from cluster.render.node_commands import DEPLOY_COMMAND, RDMA_DEVICES, node_commands
 from cluster.render.origin import Origin
 from cluster.render.settings import DeploySettings
 from cluster.render.shipment import local_file, pack, portable
@@ -27,7 +29,11 @@ _HEADING = [
 ]
 # UCX copies through shared memory within a node, and pins memory for RDMA between nodes.
 _RUN_OPTIONS = ["--ipc=host", "--ulimit=memlock=-1", "--cap-add=IPC_LOCK"]
-_WITH_GPUS = ["--gpus=all"]
+_RDMA_REMEDIES = {
+    "hosts": "If the hosts have InfiniBand or RoCE, set deploy.rdma: true.",
+    "aws": "To use EFA, give the pools EFA interfaces and set deploy.rdma: true.",
+    "gcp": "To use RDMA, give the pools RDMA interfaces and set deploy.rdma: true.",
+}
 
 
 def render_ray_up(config: Config, origin: Origin) -> Rendered:
@@ -43,6 +49,8 @@ def render_ray_up(config: Config, origin: Origin) -> Rendered:
     _check_engines(config)
     groups = node_groups(config)
     machines = _PROVIDERS[provider](config, groups)
+    if deploy.rdma and provider != "hosts":
+        check_rdma_interfaces(provider, groups)
     size_bytes = origin.weight_bytes(config)
     for group in groups:
         check_weights_fit(config, group, _accelerator(provider, group), size_bytes)
@@ -55,7 +63,31 @@ def render_ray_up(config: Config, origin: Origin) -> Rendered:
         "rsync_exclude": ["__pycache__", ".git"],
         **node_commands(config, groups, shipment, deploy.ray_version or origin.ray_version),
     }
-    return Rendered(_HEADING, [launcher], shipment.notes)
+    warnings = _warnings(provider, config, groups, machines)
+    return Rendered(_HEADING, [launcher], shipment.notes, warnings)
+
+
+def _warnings(
+    provider: str, config: Config, groups: list[NodeGroup], machines: Document
+) -> list[str]:
+    deploy = config.deploy
+    if provider == "hosts":
+        most_nodes = sum(len(group.node.hosts) for group in groups)
+        gpus, others = max(group.node.gpus or group.least_gpus for group in groups), []
+    else:
+        most_nodes = machines["max_workers"]
+        gpus = max(pool_instance(provider, group).gpus for group in groups)
+        others = cloud_warnings(provider, config, groups)
+    has_rdma = deploy.rdma or any(RDMA_DEVICES in option for option in deploy.docker_options)
+    nodes = WorkerNodes(
+        most=most_nodes,
+        gpus_on_largest=gpus,
+        are_pods=False,
+        has_rdma=has_rdma,
+        has_efa=has_rdma and provider == "aws",
+        rdma_remedy=_RDMA_REMEDIES[provider],
+    )
+    return [*others, *kv_path_warnings(config, groups, nodes)]
 
 
 def _check_engines(config: Config) -> None:
@@ -72,7 +104,7 @@ def _check_engines(config: Config) -> None:
 def _accelerator(provider: str, group: NodeGroup) -> str | None:
     if provider == "hosts":
         return group.pool.accelerator
-    return pool_instance(provider, group.pool_name, group.pool, group.node).accelerator
+    return pool_instance(provider, group).accelerator
 
 
 def _auth(deploy: DeploySettings) -> Document:
@@ -86,7 +118,7 @@ def _auth(deploy: DeploySettings) -> Document:
 
 def _add_docker(launcher: Document, deploy: DeploySettings, groups: list[NodeGroup]) -> None:
     files = deploy.open_files_limit
-    launcher["docker"] = docker = {
+    docker: Document = {
         "image": deploy.image,
         "container_name": deploy.name,
         "disable_shm_size_detection": True,
@@ -99,11 +131,16 @@ def _add_docker(launcher: Document, deploy: DeploySettings, groups: list[NodeGro
             *map(shlex.quote, deploy.docker_options),
         ],
     }
-    for group in (each for each in groups if each.worker_gpus):
+    launcher["docker"] = docker
+    for group in groups:
+        options = ["--gpus=all"] if group.least_gpus else []
+        if deploy.rdma:
+            options.append(f"--device={RDMA_DEVICES}")
+        if not options:
+            continue
         if deploy.provider != "hosts":
-            node_type = launcher["available_node_types"][group.name]
-            node_type["docker"] = {"worker_run_options": _WITH_GPUS}
+            launcher["available_node_types"][group.name]["docker"] = {"worker_run_options": options}
             continue
         for host in group.node.hosts:
-            kind = "head" if host in deploy.head.hosts else "worker"
-            docker[f"{kind}_run_options"] = _WITH_GPUS
+            key = "head_run_options" if host in deploy.head.hosts else "worker_run_options"
+            docker[key] = [*dict.fromkeys([*docker.get(key, []), *options])]

@@ -20,6 +20,9 @@ _IMAGE = re.compile(r"[A-Za-z0-9][A-Za-z0-9._:/@-]*")
 _FOLDER = re.compile(r"(/[\w.+@-]+)+/?")
 _VERSION = re.compile(r"\d+\.\d+\.\d+\w*")
 _KUBERNETES_NAME = re.compile(r"[a-z0-9]([a-z0-9.-]*[a-z0-9])?")
+_DEVICE_RESOURCE = re.compile(rf"{_KUBERNETES_NAME.pattern}/[A-Za-z0-9]([\w.-]*[A-Za-z0-9])?", re.A)
+# Routers drain for at most a day, so a longer wait would save no stream.
+_GraceSeconds = Annotated[int, msgspec.Meta(ge=0, le=24 * 3600)]
 
 
 def _require(pattern: re.Pattern[str], values: Iterable[str | None], rule: str) -> None:
@@ -39,6 +42,8 @@ def _require_parsed(parse: Callable[[str], object], values: Iterable[str], rule:
 class NodeSettings(Settings, frozen=True):
     """One kind of node: the head's, or a pool's."""
 
+    # Another pool, on whose nodes this pool's workers run. They then have no nodes of their own.
+    share_nodes_with: str | None = None
     hosts: list[str] = msgspec.field(default_factory=list)
     instance_type: str | None = None
     # Of one node, or one pod.
@@ -49,6 +54,9 @@ class NodeSettings(Settings, frozen=True):
     spot: bool = False
     max_nodes: PositiveInt | None = None
     node_selector: dict[str, str] = msgspec.field(default_factory=dict)
+    annotations: dict[str, str] = msgspec.field(default_factory=dict)
+    # How many of `kubernetes.rdma_resource` a pod asks for. By default, one.
+    rdma_devices: PositiveInt | None = None
     # Merged into the provider's `node_config`, or into the pod's `spec`.
     overrides: dict[str, Any] = msgspec.field(default_factory=dict)
 
@@ -69,13 +77,26 @@ class KubernetesSettings(Settings, frozen=True):
     operator_namespace: str | None = None
     # Turns on GCS fault tolerance.
     redis_address: str | None = None
+    image_pull_secrets: list[str] = msgspec.field(default_factory=list)
+    # The name under which a device plugin offers RDMA devices, such as rdma/ib.
+    rdma_resource: str | None = None
+    # How long the old cluster's streams may go on after an upgrade has moved new requests away.
+    upgrade_grace_s: _GraceSeconds = 600
+    # How long a worker's pod may drain once it is deleted. A worker drains for up to 600 s.
+    termination_grace_s: _GraceSeconds = 630
 
     def __post_init__(self) -> None:
         namespaces = (self.namespace, self.monitoring_namespace, self.operator_namespace)
         claims = self.volume_claims.values()
-        names = (*namespaces, *self.client_namespaces, self.secret, self.tls_secret, *claims)
+        secrets = (self.secret, self.tls_secret, *self.image_pull_secrets)
+        names = (*namespaces, *self.client_namespaces, *secrets, *claims)
         _require(_KUBERNETES_NAME, names, "Kubernetes' names take a-z, 0-9, dots and -")
         _require(_FOLDER, self.volume_claims, "the keys of volume_claims are absolute paths")
+        _require(
+            _DEVICE_RESOURCE, [self.rdma_resource], "rdma_resource takes a name such as rdma/ib"
+        )
+        if self.rdma_resource == "nvidia.com/gpu":
+            raise ValueError("rdma_resource takes the resource of RDMA devices, not that of GPUs")
         if "@" in (self.redis_address or ""):
             raise ValueError("redis_address must hold no password: that goes in the Secret")
 
@@ -89,6 +110,8 @@ class DeploySettings(Settings, frozen=True):
     ray_version: str | None = None
     env: dict[str, str] = msgspec.field(default_factory=dict)
     idle_minutes: Count = 5
+    # The pools' nodes have RDMA devices, which the workers are to be given.
+    rdma: bool = False
     kubernetes: KubernetesSettings = KubernetesSettings()
 
     # The rest is for `ray up` alone.
@@ -103,6 +126,8 @@ class DeploySettings(Settings, frozen=True):
     package: str | None = None
     python: str = "python3"
     docker_options: list[str] = msgspec.field(default_factory=list)
+    # Run on the host before the image is pulled, whereas setup_commands run in the container.
+    initialization_commands: list[str] = msgspec.field(default_factory=list)
     setup_commands: list[str] = msgspec.field(default_factory=list)
     secrets_file: str | None = None
     # Folders that every node has already, so that nothing in them is copied.
@@ -121,3 +146,15 @@ class DeploySettings(Settings, frozen=True):
             raise ValueError("give either image or package, not both")
         if len(self.head.hosts) > 1:
             raise ValueError("head.hosts takes one host")
+        if self.head.share_nodes_with or self.head.rdma_devices:
+            raise ValueError("share_nodes_with and rdma_devices are for pools, not for the head")
+        for name, node in self.pools.items():
+            if node.share_nodes_with and node != NodeSettings(node.share_nodes_with):
+                raise ValueError(
+                    f"pools.{name} has share_nodes_with, and so has no nodes of its own: "
+                    f"move its other keys to pools.{node.share_nodes_with}"
+                )
+
+    @property
+    def has_rdma(self) -> bool:
+        return self.rdma or self.kubernetes.rdma_resource is not None

@@ -50,13 +50,12 @@ def weight_bytes(config: Config) -> int | None:
 def check_weights_fit(
     config: Config, group: NodeGroup, accelerator: str | None, size_bytes: int | None
 ) -> None:
-    is_simulated = (group.pool.engine or config.engine) == "sim"
     gpu_gib = _GPU_GIB.get(accelerator or "", math.inf)
-    if not size_bytes or is_simulated or not group.worker_gpus:
-        return
-    if size_bytes >= group.worker_gpus * gpu_gib * _GIB:
-        raise SetupError(
-            f"pools.{group.pool_name}: the weights take {size_bytes / _GIB:.0f} GiB, which "
-            f"{group.worker_gpus:g} {accelerator} cannot hold: choose a larger accelerator, "
-            "or raise tensor_parallel"
-        )
+    for name, pool in group.pools.items():
+        gpus, is_simulated = pool.gpus_per_worker, (pool.engine or config.engine) == "sim"
+        if size_bytes and gpus and not is_simulated and size_bytes >= gpus * gpu_gib * _GIB:
+            raise SetupError(
+                f"pools.{name}: the weights take {size_bytes / _GIB:.0f} GiB, which "
+                f"{gpus:g} {accelerator} cannot hold: choose a larger accelerator, "
+                "or raise tensor_parallel"
+            )

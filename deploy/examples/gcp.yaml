@@ -1,5 +1,6 @@
 # The builtin engine on GCP, installed from a checkout. Prefill runs on spot L4s, as a lost
-# prefill worker costs only time, and decode on A100s.
+# prefill worker costs only time, and decode on A100s. These nodes have no RDMA, so KV goes over
+# TCP, and rendering warns of it.
 model: Qwen/Qwen3-4B
 engine: builtin
 max_context_tokens: 16384

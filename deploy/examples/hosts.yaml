@@ -1,5 +1,5 @@
 # Machines of your own, which all mount the weights: two with four L40S each for prefill, and one
-# with eight H200 for decode.
+# with eight H200 for decode. KV moves over InfiniBand, and UCX chooses among each host's cards.
 model: /mnt/models/Llama-3.1-8B-Instruct
 served_name: llama
 engine: builtin
@@ -10,7 +10,7 @@ deploy:
   ssh_key: ~/.ssh/id_ed25519
   package: ~/baton_serve-0.1.0-py3-none-any.whl
   shared_paths: [/mnt/models]
-  env: {UCX_NET_DEVICES: "mlx5_0:1"}
+  rdma: true
   head: {hosts: [10.0.0.10]}
   pools:
     prefill: {hosts: [10.0.0.11, 10.0.0.12], gpus: 4}

@@ -1,5 +1,5 @@
 # A 70B FP8 model on Kubernetes, with H100 prefill and H200 decode. It serves on while the head
-# pod is replaced, as Ray keeps its state in Redis.
+# pod is replaced, as Ray keeps its state in Redis. KV moves between pods over RDMA.
 model: nvidia/Llama-3.3-70B-Instruct-FP8
 engine: trtllm
 max_context_tokens: 32768
@@ -16,6 +16,8 @@ deploy:
   env: {HF_HOME: /hub}
   kubernetes:
     namespace: baton
+    image_pull_secrets: [registry-login]
+    rdma_resource: rdma/ib   # the name that your RDMA device plugin offers
     volume_claims: {/hub: hub-cache}
     client_namespaces: [apps]
     monitoring_namespace: monitoring

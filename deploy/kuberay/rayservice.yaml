@@ -7,6 +7,7 @@ metadata:
   name: baton
   namespace: baton
 spec:
+  rayClusterDeletionDelaySeconds: 600
   serveConfigV2: |
     http_options:
       host: '0.0.0.0'
@@ -211,6 +212,8 @@ spec:
           - name: claim-0
             persistentVolumeClaim:
               claimName: hub-cache
+          imagePullSecrets:
+          - name: registry-login
     workerGroupSpecs:
     - groupName: prefill
       replicas: 1
@@ -231,6 +234,8 @@ spec:
           - name: ray-worker
             image: registry.example.com/baton:0.1.0
             env:
+            - name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S
+              value: '620'
             - name: RAY_SERVE_THROUGHPUT_OPTIMIZED
               value: '1'
             - name: RAY_SERVE_ENABLE_HA_PROXY
@@ -295,10 +300,12 @@ spec:
                 cpu: 24
                 memory: '192Gi'
                 nvidia.com/gpu: 4
+                rdma/ib: 1
               limits:
                 cpu: 24
                 memory: '192Gi'
                 nvidia.com/gpu: 4
+                rdma/ib: 1
             startupProbe:
               httpGet:
                 path: /api/healthz
@@ -313,6 +320,10 @@ spec:
               periodSeconds: 5
               timeoutSeconds: 5
               failureThreshold: 120
+            securityContext:
+              capabilities:
+                add:
+                - IPC_LOCK
             readinessProbe:
               httpGet:
                 path: /-/healthz
@@ -332,6 +343,9 @@ spec:
           - name: claim-0
             persistentVolumeClaim:
               claimName: hub-cache
+          imagePullSecrets:
+          - name: registry-login
+          terminationGracePeriodSeconds: 630
           tolerations:
           - key: nvidia.com/gpu
             operator: Exists
@@ -366,6 +380,8 @@ spec:
           - name: ray-worker
             image: registry.example.com/baton:0.1.0
             env:
+            - name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S
+              value: '620'
             - name: RAY_SERVE_THROUGHPUT_OPTIMIZED
               value: '1'
             - name: RAY_SERVE_ENABLE_HA_PROXY
@@ -430,10 +446,12 @@ spec:
                 cpu: 6
                 memory: '128Gi'
                 nvidia.com/gpu: 1
+                rdma/ib: 1
               limits:
                 cpu: 6
                 memory: '128Gi'
                 nvidia.com/gpu: 1
+                rdma/ib: 1
             startupProbe:
               httpGet:
                 path: /api/healthz
@@ -448,6 +466,10 @@ spec:
               periodSeconds: 5
               timeoutSeconds: 5
               failureThreshold: 120
+            securityContext:
+              capabilities:
+                add:
+                - IPC_LOCK
             readinessProbe:
               httpGet:
                 path: /-/healthz
@@ -467,6 +489,9 @@ spec:
           - name: claim-0
             persistentVolumeClaim:
               claimName: hub-cache
+          imagePullSecrets:
+          - name: registry-login
+          terminationGracePeriodSeconds: 630
           tolerations:
           - key: nvidia.com/gpu
             operator: Exists

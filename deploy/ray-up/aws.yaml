@@ -17,6 +17,7 @@ provider:
       ToPort: 8000
       IpRanges:
       - CidrIp: '10.0.0.0/8'
+        Description: 'Baton: deploy.api_cidrs'
 max_workers: 12
 upscaling_speed: 1000
 idle_timeout_minutes: 5
@@ -35,6 +36,8 @@ available_node_types:
           VolumeSize: 500
           VolumeType: gp3
           Encrypted: true
+      IamInstanceProfile:
+        Name: baton-head
   prefill:
     min_workers: 1
     max_workers: 7
@@ -52,6 +55,8 @@ available_node_types:
           VolumeSize: 500
           VolumeType: gp3
           Encrypted: true
+      IamInstanceProfile:
+        Name: baton-worker
     docker:
       worker_run_options:
       - --gpus=all
@@ -72,13 +77,15 @@ available_node_types:
           VolumeSize: 500
           VolumeType: gp3
           Encrypted: true
+      IamInstanceProfile:
+        Name: baton-worker
     docker:
       worker_run_options:
       - --gpus=all
 auth:
   ssh_user: ubuntu
 docker:
-  image: registry.example.com/baton:0.1.0
+  image: '123456789012.dkr.ecr.us-west-2.amazonaws.com/baton:0.1.0'
   container_name: baton
   disable_shm_size_detection: true
   run_options:
@@ -94,6 +101,7 @@ rsync_exclude:
 - .git
 initialization_commands:
 - command -v docker || (sudo apt-get update && sudo DEBIAN_FRONTEND=noninteractive apt-get -o DPkg::Lock::Timeout=600 install -y docker.io && sudo usermod -aG docker $USER && sudo nvidia-ctk runtime configure --runtime=docker && sudo systemctl restart docker)
+- aws ecr get-login-password --region us-west-2 | docker login --username AWS --password-stdin 123456789012.dkr.ecr.us-west-2.amazonaws.com
 setup_commands:
 - mkdir -p ~/baton-node && chmod 700 ~/baton-node
 - |
@@ -157,6 +165,7 @@ head_setup_commands:
   END
 - |
   cat > ~/baton-node/deploy.sh <<'END'
+  cd ~/baton-node && . ./env.sh && python3 -m cluster.render.security_group us-west-2 baton 8000 10.0.0.0/8 || echo 'Warning: the security group could not be updated, so a change of deploy.api_cidrs or router.port has NOT taken effect. Change the inbound rules of the group by hand.' >&2
   cd ~/baton-node && . ./env.sh && exports=$(python3 -m cluster.render.secrets_file secrets.env) && eval "$exports" && baton serve -c baton.yaml --address auto --wait 900
   END
 worker_setup_commands: []

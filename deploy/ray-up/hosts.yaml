@@ -38,7 +38,6 @@ setup_commands:
   export HF_HUB_DISABLE_TELEMETRY=1
   export RAY_enable_worker_prestart=0
   export UCX_CUDA_IPC_ENABLE_GET_ZCOPY=on
-  export UCX_NET_DEVICES=mlx5_0:1
   export RAY_enable_autoscaler_v2=0
   export RAY_SERVE_HAPROXY_BINARY_PATH=~/baton-node/bin/haproxy
   export PATH=~/baton-node/bin:~/baton-node/venv/bin:"$PATH"
@@ -90,9 +89,10 @@ head_start_ray_commands:
 - cd ~/baton-node && . ./env.sh && ulimit -n 65536 && ray start --object-store-memory=268435456 --head --port=6379 --disable-usage-stats --autoscaling-config=~/ray_bootstrap_config.yaml --node-ip-address=10.0.0.10
 - bash ~/baton-node/deploy.sh
 worker_start_ray_commands:
+- test -d /dev/infiniband || { echo 'deploy.rdma is set, but there is no /dev/infiniband here. Load the RDMA drivers. If the container was started without that key, stop it so that Ray starts a new one.' >&2; exit 1; }; ulimit -l unlimited || { echo 'deploy.rdma is set, but this user may not lock enough memory for RDMA. Set memlock to unlimited in /etc/security/limits.conf.' >&2; exit 1; }
 - cd ~/baton-node && . ./env.sh && ray stop
 - |-
-  cd ~/baton-node && . ./env.sh && ulimit -n 65536 && case " $(hostname -I) " in
+  cd ~/baton-node && . ./env.sh && ulimit -n 65536 && ulimit -l unlimited && case " $(hostname -I) " in
     *" 10.0.0.11 "*) ray start --object-store-memory=268435456 --address=10.0.0.10:6379 --node-ip-address=10.0.0.11 --labels=baton/pool=prefill --num-gpus=4 ;;
     *" 10.0.0.12 "*) ray start --object-store-memory=268435456 --address=10.0.0.10:6379 --node-ip-address=10.0.0.12 --labels=baton/pool=prefill --num-gpus=4 ;;
     *" 10.0.0.21 "*) ray start --object-store-memory=268435456 --address=10.0.0.10:6379 --node-ip-address=10.0.0.21 --labels=baton/pool=decode --num-gpus=8 ;;

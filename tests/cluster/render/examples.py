@@ -17,6 +17,7 @@ EXAMPLES = {
     "ray-up/gcp.yaml": (render_ray_up, "gcp.yaml"),
     "ray-up/hosts.yaml": (render_ray_up, "hosts.yaml"),
     "kuberay/rayservice.yaml": (render_kuberay, "kubernetes.yaml"),
+    "kuberay/one-pod.yaml": (render_kuberay, "kubernetes-one-pod.yaml"),
 }
 
 

@@ -27,6 +27,12 @@ def kubernetes_objects(config):
     return list(yaml.safe_load_all(render_kuberay(parse_config(config), ORIGIN).text()))
 
 
+def warnings_for(deploy, **config):
+    """Those of `ray up` if `deploy` names a cloud or hosts, and otherwise those of KubeRay."""
+    render = render_ray_up if deploy.keys() & {"provider", "ssh_key"} else render_kuberay
+    return render(parse_config(config | {"deploy": deploy}), ORIGIN).warnings
+
+
 def run_on_node(command, home, **env):
     run = subprocess.run(
         ["bash", "-c", f"true && ({command})"],

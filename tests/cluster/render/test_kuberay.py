@@ -9,7 +9,8 @@ from ray.serve.schema import ServeDeploySchema
 
 from cluster.config_file import parse_config
 from protocol.errors import SetupError
-from tests.cluster.render.launching import kubernetes_objects
+from tests.cluster.render.launching import kubernetes_objects, run_on_node
+from worker.draining import DRAIN_TIMEOUT_S
 
 POOLS = {
     "prefill": {"accelerator": "H100", "tensor_parallel": 4, "max_replicas": 3},
@@ -160,3 +161,41 @@ def test_routers_stay_on_the_head_unless_they_are_to_outlast_it():
 def test_a_pool_that_could_never_start_is_refused_before_nodes_are_paid_for(pool, cause):
     with pytest.raises(SetupError, match=cause):
         kubernetes_objects({"pools": {"decode": pool}})
+
+
+def test_streams_get_time_to_end_at_an_upgrade_and_when_a_pod_is_deleted():
+    def grace(settings):
+        service, _ = kubernetes_objects({"deploy": {"kubernetes": settings}})
+        head, worker, _ = (pod["spec"] for pod in pods_of(service))
+        assert "terminationGracePeriodSeconds" not in head
+        env = {each["name"]: each.get("value") for each in worker["containers"][0]["env"]}
+        drain_s = int(env["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"])
+        upgrade_s = service["spec"]["rayClusterDeletionDelaySeconds"]
+        return upgrade_s, drain_s, worker["terminationGracePeriodSeconds"]
+
+    upgrade_s, drain_s, termination_s = grace({})
+    assert upgrade_s == 600
+    assert DRAIN_TIMEOUT_S < drain_s < termination_s
+    assert grace({"upgrade_grace_s": 3600, "termination_grace_s": 0}) == (3600, 0, 0)
+
+
+def test_every_pod_can_log_in_to_the_registry():
+    service, _ = kubernetes_objects({"deploy": {"kubernetes": {"image_pull_secrets": ["login"]}}})
+    secrets = [pod["spec"]["imagePullSecrets"] for pod in pods_of(service)]
+    assert secrets == [[{"name": "login"}]] * 3
+
+
+def test_the_open_files_limit_holds_under_a_kuberay_that_sets_its_own(tmp_path):
+    def limits_in_pods(limit):
+        service, _ = kubernetes_objects({"deploy": {"open_files_limit": limit}})
+        # KubeRay's own command, with a program that prints its limit in place of `ray start`.
+        scripts = [
+            f"{pod['spec']['containers'][0]['args'][0]} && ulimit -n 65536; sh -c 'ulimit -n'"
+            for pod in pods_of(service)
+        ]
+        return [int(run_on_node(script, tmp_path)) for script in scripts]
+
+    assert limits_in_pods(1500) == [1500] * 3
+    assert (tmp_path / "ray_bootstrap_config.yaml").read_text() == "{}\n"
+    with pytest.raises(AssertionError, match=r"does not allow a deploy\.open_files_limit"):
+        limits_in_pods(2**40)
