@@ -10,7 +10,7 @@ from ray import serve
 from ray.serve.schema import ServeDeploySchema
 
 from cluster.config import Config
-from cluster.console import say
+from cluster.console import note, say
 from cluster.serve_config import APP_NAME, serve_config
 from protocol.errors import SetupError
 from router.deployment import current_message
@@ -26,29 +26,56 @@ Pending = dict[str, str]
 UNBUILT = "Serve"
 
 
-def deploy(config: Config) -> None:
+def serve_document(config: Config) -> dict[str, Any]:
     try:
         host = socket.getaddrinfo(config.router.host, None, type=socket.SOCK_STREAM)[0][4][0]
     except (OSError, UnicodeError) as error:
         raise SetupError(f"cannot listen on {config.router.host}: {error}") from None
-    document = serve_config(config, host=str(host))
+    return serve_config(config, host=str(host))
+
+
+def running_application(document: dict[str, Any]) -> dict[str, Any] | None:
+    """The Serve config that `document` would replace. It is empty if Serve was given none.
+
+    This starts nothing, and raises SetupError if Serve could not take `document`.
+    """
+    client = serve.context._get_global_client(raise_if_no_controller_running=False)
+    if client is None:
+        return None
+    applications = _applications(client, document)
+    kept_s = client.http_config.keep_alive_timeout_s
+    if kept_s != document["http_options"]["keep_alive_timeout_s"]:
+        note(f"Warning: router.keep_alive_timeout_s stays at {kept_s} until Serve is restarted.")
+    if APP_NAME not in applications:
+        return None
+    return applications[APP_NAME].get("deployed_app_config") or {}
+
+
+def deploy(config: Config) -> None:
+    document = serve_document(config)
     logging.getLogger("ray.serve").addFilter(lambda record: record.levelno > logging.WARNING)
     serve.start(http_options=document["http_options"])
     # The public way to submit a declarative config is the dashboard, which may be off.
     client = serve.context._get_global_client()
     assert client is not None
-    details = client.get_serve_details()
-    _check_listener(details["http_options"], document["http_options"])
-    for name, application in details["applications"].items():
-        if name != APP_NAME and application.get("route_prefix") == "/":
-            raise SetupError(f"Serve's application {name!r} has the route /, which Baton needs")
     # Serve would delete the applications of earlier configs that this one does not list.
     document["applications"] += [
         application["deployed_app_config"]
-        for name, application in details["applications"].items()
+        for name, application in _applications(client, document).items()
         if name != APP_NAME and application.get("deployed_app_config")
     ]
     client.deploy_apps(ServeDeploySchema.model_validate(document))
+
+
+def _applications(client: Any, document: dict[str, Any]) -> dict[str, Any]:
+    """Those that Serve runs, by name. Raises SetupError if `document` cannot run beside them."""
+    details = client.get_serve_details()
+    _check_listener(details["http_options"], document["http_options"])
+    applications: dict[str, Any] = details["applications"]
+    for name, application in applications.items():
+        if name != APP_NAME and application.get("route_prefix") == "/":
+            raise SetupError(f"Serve's application {name!r} has the route /, which Baton needs")
+    return applications
 
 
 def watch(is_enough: Callable[[Pending, float], bool] = lambda pending, waited_s: False) -> Pending:
@@ -92,7 +119,7 @@ def _pending() -> Pending:
 
 
 def _check_listener(running: dict[str, Any], wanted: dict[str, Any]) -> None:
-    if any(running.get(key, value) != value for key, value in wanted.items()):
+    if any(running.get(key, wanted[key]) != wanted[key] for key in ("host", "port")):
         raise SetupError(
             f"Serve already listens on {running.get('host')}, port {running.get('port')}, and "
             "cannot move: give those as --host and --port, or run `serve shutdown` first"

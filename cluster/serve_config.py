@@ -40,7 +40,11 @@ def serve_config(config: Config, *, host: str) -> dict[str, Any]:
         },
     }
     return {
-        "http_options": {"host": host, "port": config.router.port},
+        "http_options": {
+            "host": host,
+            "port": config.router.port,
+            "keep_alive_timeout_s": config.router.keep_alive_timeout_s,
+        },
         "applications": [application],
     }
 

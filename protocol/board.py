@@ -11,7 +11,7 @@ POST_INTERVAL_S = 1
 
 # Lists with an entry for each live replica.
 Roster = Literal["workers", "routers"]
-Notice = Literal["rules", "scaling"]
+Notice = Literal["rules", "scaling", "shutdown"]
 
 
 class Board(Protocol):

@@ -68,6 +68,7 @@ class RouterDeployment:
             f"router-{context.replica_id.unique_id}", get_node_ip_address()
         )
         await liaison.start(identity, server.dispatcher, server.connections)
+        liaison.on_shutdown(server.shutdown.drain)
         self._liaison, self._server = liaison, server
         _keep_app(server.app)
         # Serve starts its HTTP server when this returns.

@@ -22,6 +22,8 @@ from router.settings import Split
 # How soon a new worker is used. A lost one is noticed at once, by its stream.
 _DISCOVERY_INTERVAL_S = 0.5
 _STATUS_INTERVAL_S = 5
+# How soon `/ready` fails once the cluster is told to stop.
+_SHUTDOWN_INTERVAL_S = 0.25
 # A worker that has not answered a new router by then is frozen or gone.
 _CONNECT_S = 3
 
@@ -81,6 +83,17 @@ class Liaison:
             _repeat(self._look_for_problems, _STATUS_INTERVAL_S),
         )
         self._tasks = [asyncio.create_task(each) for each in loops]
+
+    def on_shutdown(self, drain: Callable[[float], Awaitable[None]]) -> None:
+        """After `start`. `drain` is given its time, and when it returns we leave the board."""
+
+        async def obey() -> None:
+            if timeout_s := await asyncio.to_thread(self._board.notice, "shutdown"):
+                await drain(float(timeout_s))
+                for task in self._tasks:
+                    task.cancel()
+
+        self._tasks.append(asyncio.create_task(_repeat(obey, _SHUTDOWN_INTERVAL_S)))
 
     async def close(self) -> None:
         for task in self._tasks:

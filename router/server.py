@@ -22,9 +22,11 @@ from router.fleet.tokenizers import Tokenizers
 from router.metrics.counts import Counts
 from router.metrics.exposition import Exposition
 from router.metrics.history import History
+from router.open_files import open_files_warning, raise_open_files_limit
 from router.own_port import OwnPort
 from router.settings import RouterSpec
 from router.shortcut import Shortcut
+from router.shutdown import Shutdown
 from router.tenants.directory import Directory, exposure_warning
 from router.text.codec import Codec
 
@@ -36,6 +38,8 @@ class RouterServer:
     def __init__(self, spec: RouterSpec, access: Access, control_plane: ControlPlane) -> None:
         directory = Directory(spec.tenants, os.environ, time.monotonic)
         if warning := exposure_warning(spec.settings.host, spec.tenants):
+            log.warning(warning)
+        if warning := open_files_warning(raise_open_files_limit()):
             log.warning(warning)
         codec = Codec(spec.model.folder())
         tokenizers = Tokenizers(spec.model, tokenizer_digest(codec.tokenizer))
@@ -54,10 +58,12 @@ class RouterServer:
             control_plane,
             metrics_need_admin=spec.api.metrics_need_admin,
         )
-        status = StatusRoutes(spec, dispatcher, control_plane)
+        self.shutdown = Shutdown()
+        status = StatusRoutes(spec, dispatcher, control_plane, self.shutdown)
         api = Api(spec, codec, dispatcher, counts, status, monitoring)
-        self.app = routing(api.operations, directory, records)
-        self.shortcut = Shortcut(post_routing(api.operations, directory, records))
+        operations = self.shutdown.guard(api.operations)
+        self.app = routing(operations, directory, records)
+        self.shortcut = Shortcut(post_routing(operations, directory, records))
         self._own_port = OwnPort(routing(monitoring.own_port_operations(), directory, records))
         self._first_port = spec.telemetry.metrics_port
 

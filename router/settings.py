@@ -20,6 +20,8 @@ class RouterSettings(Settings, frozen=True):
     max_replicas: PositiveInt | None = None
     host: Annotated[str, msgspec.Meta(min_length=1)] = "127.0.0.1"
     port: Annotated[int, msgspec.Meta(ge=1, le=65535)] = 8000
+    # How long a connection may be idle between requests. Serve takes it only when it starts.
+    keep_alive_timeout_s: Annotated[int, msgspec.Meta(ge=1, le=24 * 3600)] = 50
     # Routers run only on Ray nodes that this label selector matches.
     labels: dict[str, str] = msgspec.field(default_factory=dict)
     policy: Policy = "kv"
@@ -28,6 +30,8 @@ class RouterSettings(Settings, frozen=True):
     max_wait_s: PositiveFloat | None = None
     # How long a broken stream waits for a worker that can carry it on.
     resume_wait_s: PositiveFloat = 120
+    # How long open requests may go on after `baton serve` is told to stop. Kubernetes waits 30 s.
+    shutdown_timeout_s: Annotated[float, msgspec.Meta(ge=0, le=24 * 3600)] = 25
 
 
 class SloSettings(Settings, frozen=True):

@@ -4,12 +4,11 @@ import resource
 import shutil
 
 from cluster.doctor.finding import Finding
+from router.open_files import LEAST_OPEN_FILES, RAISE_HARD_LIMIT
 
 _GIB = 1 << 30
 # Docker's default is 64 MiB, in which NCCL cannot connect one worker's GPUs.
 _LEAST_SHM_BYTES = _GIB
-# A stream takes a socket at the proxy's front, one at its back and one in the router.
-_LEAST_OPEN_FILES = 8192
 
 
 def check_shared_memory(*, multi_gpu: bool) -> Finding:
@@ -27,10 +26,10 @@ def check_shared_memory(*, multi_gpu: bool) -> Finding:
 
 def check_open_files() -> Finding:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if soft == resource.RLIM_INFINITY or soft >= _LEAST_OPEN_FILES:
+    if soft == resource.RLIM_INFINITY or soft >= LEAST_OPEN_FILES:
         return Finding("ok", "open files", f"the limit is {soft}")
-    remedy = "run the container with --ulimit nofile=65536, or raise LimitNOFILE"
-    if hard == resource.RLIM_INFINITY or hard >= _LEAST_OPEN_FILES:
+    remedy = RAISE_HARD_LIMIT
+    if hard == resource.RLIM_INFINITY or hard >= LEAST_OPEN_FILES:
         remedy = f"run `ulimit -n {hard if 0 < hard < 65536 else 65536}` first"
     return Finding("warn", "open files", f"a limit of {soft} allows few streams", remedy)
 

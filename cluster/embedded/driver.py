@@ -7,6 +7,7 @@ import os
 import re
 import shlex
 import shutil
+import signal
 import sys
 import threading
 import time
@@ -16,6 +17,7 @@ from typing import NoReturn, TextIO
 
 import ray
 
+from cluster.board import RayBoard
 from cluster.config import Config
 from cluster.config_file import read_config
 from cluster.console import say
@@ -23,6 +25,8 @@ from cluster.deploying import deploy, watch
 from cluster.embedded.environment import REAL_HOME
 from cluster.embedded.launcher import FAILURE_FILE
 from cluster.embedded.processes import adopt_orphans, kill_descendants
+from cluster.embedded.stopping import DEPLOYED_FILE, drain_routers
+from cluster.serve_config import APP_NAME
 from protocol.errors import SetupError
 from router.serve_messages import last_line
 
@@ -41,7 +45,10 @@ def main() -> NoReturn:
     try:
         config = read_config(Path("config.json"))
         _start_ray(config, gpu_count=int(sys.argv[1]))
+        # Ray's handler would take seconds to shut down what the launcher ends at once.
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
         deploy(config)
+        Path(DEPLOYED_FILE).touch()
         say("Starting the router, and loading the model on each worker")
         watch()
         _wait_for_workers(config)
@@ -76,10 +83,17 @@ class _WithoutServeChatter(io.TextIOBase):
 
 
 def _end_with_launcher() -> NoReturn:
-    os.read(sys.stdin.fileno(), 1)
+    while os.read(sys.stdin.fileno(), 1):
+        threading.Thread(target=_drain, daemon=True).start()
     kill_descendants()
     shutil.rmtree(Path.cwd(), ignore_errors=True)
     os._exit(1)
+
+
+def _drain() -> NoReturn:
+    config = read_config(Path("config.json"))
+    drain_routers(RayBoard(APP_NAME), config.router.shutdown_timeout_s)
+    os._exit(0)
 
 
 def _start_ray(config: Config, gpu_count: int) -> None:

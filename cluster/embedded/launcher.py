@@ -6,57 +6,54 @@ can block them in native code. This process stays free to answer Ctrl-C at any m
 
 import os
 import shutil
-import signal
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from types import FrameType
 
 import msgspec
 
 from cluster.autoscaling.budget import check_gpu_budget
 from cluster.blueprint import Blueprint, draw_blueprint
 from cluster.config import Config
-from cluster.console import say
+from cluster.console import note, say
 from cluster.embedded.environment import WORKER_THREADS, prepare_environment
 from cluster.embedded.processes import adopt_orphans, kill_descendants
+from cluster.embedded.stopping import (
+    drain_cluster,
+    ignore_signals,
+    interrupt_on_signals,
+    say_if_heard,
+)
 from cluster.hardware import Gpu, available_host_bytes, local_gpus, usable_cores
 from cluster.model_files import fetch_weights
 from cluster.pinning import pin
 from cluster.preflight import check_blueprint, check_gpus, check_memory, check_port, check_socat
 from protocol.errors import SetupError
+from router.open_files import open_files_warning, raise_open_files_limit
 from worker.engines.trtllm.preflight import require_library
 
 # The driver writes here why it gave up.
 FAILURE_FILE = "failure.txt"
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 # Ray and HAProxy put sockets deep in the folder, and a socket's path has 107 bytes at most.
 _MAX_TEMP_PATH_CHARS = 8
 
 
-def serve(config: Config) -> None:
+def serve(config: Config, *, dry_run: bool = False) -> None:
     """Run a cluster until a signal stops it. Raises SetupError if it cannot start or go on."""
-    for number in _STOP_SIGNALS:
-        # Under nohup the hang-up is ignored, and must stay so.
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, _interrupt)
+    interrupt_on_signals()
     try:
         gpus = local_gpus()
-        _run(config, _prepare(config, gpus), gpus)
+        blueprint = _prepare(config, gpus)
+        if dry_run:
+            say("This was a dry run: nothing was started.")
+            return
+        if config.weights == "checkpoint" and any(s.engine.name != "sim" for s in blueprint.pools):
+            say("Fetching the weights")
+            fetch_weights(blueprint.router.model)
+        _run(config, blueprint, gpus)
     except KeyboardInterrupt:
-        say("Stopped.")
-
-
-def _interrupt(_number: int, _frame: FrameType | None) -> None:
-    _ignore_signals()
-    raise KeyboardInterrupt
-
-
-def _ignore_signals() -> None:
-    """A second Ctrl-C must not cut the tidying short."""
-    for number in _STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
+        say_if_heard("Stopped.")
 
 
 def _prepare(config: Config, gpus: list[Gpu]) -> Blueprint:
@@ -72,15 +69,14 @@ def _prepare(config: Config, gpus: list[Gpu]) -> Blueprint:
     check_gpus(blueprint, gpus)
     check_memory(blueprint, gpus, available_host_bytes())
     check_socat()
+    if warning := open_files_warning(raise_open_files_limit()):
+        note(f"Warning: {warning}")
     for spec in blueprint.pools:
         engine = spec.engine
         device = f"{engine.gpus:g} GPU each" if engine.gpus else "the CPU"
         least, most = engine.pool.min_replicas, engine.pool.most_replicas
         count = f"{least} to {most}" if most > least else least
         say(f"Pool {spec.pool_name}: {count} x {engine.name} engine on {device}")
-    if config.weights == "checkpoint" and any(s.engine.name != "sim" for s in blueprint.pools):
-        say("Fetching the weights")
-        fetch_weights(blueprint.router.model)
     return blueprint
 
 
@@ -105,22 +101,28 @@ def _run(config: Config, blueprint: Blueprint, gpus: list[Gpu]) -> None:
     try:
         (folder / "config.json").write_bytes(msgspec.json.encode(pinned))
         # In its own folder, where no `router.py` of the user's can shadow our packages; in its own
-        # session, so that Ctrl-C comes to us alone. Its standard input tells it if we are killed.
+        # session, so that Ctrl-C comes to us alone. A byte on its standard input asks it to drain,
+        # and the end of that input tells it that we were killed.
         driver = subprocess.Popen(
             [sys.executable, "-m", "cluster.embedded.driver", str(len(gpus))],
             cwd=folder,
             env=prepare_environment(folder)
             | {"PYTHONPATH": _python_path(), WORKER_THREADS: str(threads)},
             stdin=subprocess.PIPE,
+            bufsize=0,
             start_new_session=True,
         )
-        status = driver.wait()
+        try:
+            status = driver.wait()
+        except KeyboardInterrupt:
+            drain_cluster(driver, folder, config.router.shutdown_timeout_s)
+            raise
         keep_logs = True
         failure = folder / FAILURE_FILE
         cause = failure.read_text() if failure.exists() else f"Ray exited with status {status}"
         raise SetupError(f"{cause} (logs: {folder}/session_latest/logs)")
     finally:
-        _ignore_signals()
+        ignore_signals()
         kill_descendants()
         if not keep_logs:
             shutil.rmtree(folder, ignore_errors=True)

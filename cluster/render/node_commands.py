@@ -17,7 +17,8 @@ DEPLOY_COMMAND = f"bash {NODE_FOLDER}/deploy.sh"
 RDMA_DEVICES = "/dev/infiniband"
 _ENTER = f"cd {NODE_FOLDER} && . ./env.sh"
 # Time for new nodes to boot and load the model. Then it names what is missing, and succeeds.
-_SERVE = "baton serve -c baton.yaml --address auto --wait 900"
+# `ray exec` gives a terminal even to a script, which would wait at a question for ever.
+_SERVE = "baton serve -c baton.yaml --address auto --wait 900 < /dev/null"
 _APT_INSTALL = (
     "sudo apt-get update && sudo DEBIAN_FRONTEND=noninteractive "
     "apt-get -o DPkg::Lock::Timeout=600 install -y"

@@ -11,6 +11,7 @@ spec:
     http_options:
       host: '0.0.0.0'
       port: 8000
+      keep_alive_timeout_s: 50
     applications:
     - name: baton
       route_prefix: /
@@ -89,6 +90,8 @@ spec:
               value: '1'
             - name: RAY_SERVE_ENABLE_HA_PROXY
               value: '1'
+            - name: RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH
+              value: cluster.serve_controller.prepare
             - name: RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S
               value: '60'
             - name: RAY_SERVE_HAPROXY_MAXCONN
@@ -205,6 +208,8 @@ spec:
               value: '1'
             - name: RAY_SERVE_ENABLE_HA_PROXY
               value: '1'
+            - name: RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH
+              value: cluster.serve_controller.prepare
             - name: RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S
               value: '60'
             - name: RAY_SERVE_HAPROXY_MAXCONN

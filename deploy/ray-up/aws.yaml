@@ -108,6 +108,7 @@ setup_commands:
   cat > ~/baton-node/env.sh <<'END'
   export RAY_SERVE_THROUGHPUT_OPTIMIZED=1
   export RAY_SERVE_ENABLE_HA_PROXY=1
+  export RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH=cluster.serve_controller.prepare
   export RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S=60
   export RAY_SERVE_HAPROXY_MAXCONN=21778
   export RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S=86400
@@ -166,7 +167,7 @@ head_setup_commands:
 - |
   cat > ~/baton-node/deploy.sh <<'END'
   cd ~/baton-node && . ./env.sh && python3 -m cluster.render.security_group us-west-2 baton 8000 10.0.0.0/8 || echo 'Warning: the security group could not be updated, so a change of deploy.api_cidrs or router.port has NOT taken effect. Change the inbound rules of the group by hand.' >&2
-  cd ~/baton-node && . ./env.sh && exports=$(python3 -m cluster.render.secrets_file secrets.env) && eval "$exports" && baton serve -c baton.yaml --address auto --wait 900
+  cd ~/baton-node && . ./env.sh && exports=$(python3 -m cluster.render.secrets_file secrets.env) && eval "$exports" && baton serve -c baton.yaml --address auto --wait 900 < /dev/null
   END
 worker_setup_commands: []
 head_start_ray_commands:

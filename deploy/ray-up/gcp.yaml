@@ -95,6 +95,7 @@ setup_commands:
   cat > ~/baton-node/env.sh <<'END'
   export RAY_SERVE_THROUGHPUT_OPTIMIZED=1
   export RAY_SERVE_ENABLE_HA_PROXY=1
+  export RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH=cluster.serve_controller.prepare
   export RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S=60
   export RAY_SERVE_HAPROXY_MAXCONN=21778
   export RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S=86400
@@ -150,7 +151,7 @@ head_setup_commands:
   END
 - |
   cat > ~/baton-node/deploy.sh <<'END'
-  cd ~/baton-node && . ./env.sh && baton serve -c baton.yaml --address auto --wait 900
+  cd ~/baton-node && . ./env.sh && baton serve -c baton.yaml --address auto --wait 900 < /dev/null
   END
 worker_setup_commands: []
 head_start_ray_commands:

@@ -10,6 +10,8 @@ from router.metrics.counts import Counts, outcome_of
 
 # Given a call and its route, it returns the id of the trace that it wrote, if it wrote one.
 Tracer = Callable[[Call, str], str | None]
+# While no worker is ready, or the router stops, every request fails: a line each would be a flood.
+_ROUTINE_CODES = ("not_ready", "shutting_down")
 
 
 class Records:
@@ -27,8 +29,9 @@ class Records:
             if error is None:
                 counts.duration.observe(took_s)
         trace_id = self._tracer(call, route) if self._tracer else None
-        # While no worker is ready every request fails, and a line for each would be a flood.
-        is_our_fault = error is not None and error.status >= 500 and error.code != "not_ready"
+        is_our_fault = (
+            error is not None and error.status >= 500 and error.code not in _ROUTINE_CODES
+        )
         if is_our_fault or self._access_log:
             fields = _describe(call, route) | {"ms": round(1e3 * took_s), "trace_id": trace_id}
             log_event(logging.WARNING if is_our_fault else logging.INFO, "request", fields)

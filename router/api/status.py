@@ -15,6 +15,7 @@ from router.fleet.departures import Departure
 from router.fleet.worker_view import WorkerView
 from router.pools import ROUTERS, PoolStatus, StartUp, pool_statuses
 from router.settings import RouterSpec
+from router.shutdown import Shutdown
 
 _UNKNOWN_TARGET = {
     "min_replicas": None,
@@ -27,8 +28,13 @@ _UNKNOWN_TARGET = {
 
 class StatusRoutes:
     def __init__(
-        self, spec: RouterSpec, dispatcher: Dispatcher, control_plane: ControlPlane
+        self,
+        spec: RouterSpec,
+        dispatcher: Dispatcher,
+        control_plane: ControlPlane,
+        shutdown: Shutdown,
     ) -> None:
+        self._shutdown = shutdown
         self._spec = spec
         self._dispatcher = dispatcher
         self._control_plane = control_plane
@@ -61,6 +67,7 @@ class StatusRoutes:
 
     async def ready(self, _request: Request) -> Response:
         """One worker of either role can serve a request."""
+        self._shutdown.refuse_if_begun()
         fleet = self._dispatcher.fleet
         if not fleet.ready_workers:
             raise RequestError(fleet.explain_unready(), status=503, code="not_ready")

@@ -1,0 +1,80 @@
+"""How an embedded cluster drains. The launcher asks the driver, and the driver asks the routers."""
+
+import signal
+import subprocess
+import time
+from contextlib import suppress
+from pathlib import Path
+from types import FrameType
+
+from cluster.console import say
+from protocol.board import Board
+
+# The driver makes this file once there may be routers to drain.
+DEPLOYED_FILE = "deployed"
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+# A wrapper such as `timeout` signals its child and then its group, which is one request to stop.
+_REPEAT_S = 0.05
+# Beyond the routers' time: for them to hear of it, and to write their errors.
+_MARGIN_S = 3
+_POLL_S = 0.1
+# For HAProxy to pass on the routers' last bytes.
+_FLUSH_S = 0.3
+
+
+def interrupt_on_signals(*, hang_up: bool = True) -> None:
+    """The next signal raises KeyboardInterrupt. Later ones cannot cut the tidying short."""
+    signal.signal(signal.SIGINT, _interrupt)
+    signal.signal(signal.SIGTERM, _interrupt)
+    # Under nohup the hang-up is ignored, and must stay so.
+    if hang_up and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, _interrupt)
+
+
+def ignore_signals() -> None:
+    for number in _STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+
+
+def _interrupt(_number: int, _frame: FrameType | None) -> None:
+    ignore_signals()
+    raise KeyboardInterrupt
+
+
+def say_if_heard(message: str) -> None:
+    """The signal may have come from a terminal that closed, or have ended the pipe's reader too."""
+    with suppress(OSError):
+        say(message)
+
+
+def drain_cluster(driver: subprocess.Popen[bytes], folder: Path, timeout_s: float) -> None:
+    """In the launcher. Returns when the driver has left, or is late; a second signal raises."""
+    if not (folder / DEPLOYED_FILE).exists():
+        return
+    time.sleep(_REPEAT_S)
+    # A terminal that closes can hang up twice, and neither means that anybody is in a hurry.
+    interrupt_on_signals(hang_up=False)
+    say_if_heard(
+        f"Stopping. Open requests have up to {timeout_s:g} s to finish; "
+        "Ctrl-C or SIGTERM now stops at once."
+    )
+    assert driver.stdin is not None
+    with suppress(BrokenPipeError):
+        driver.stdin.write(b"\n")
+    with suppress(subprocess.TimeoutExpired):
+        if driver.wait(timeout_s + _MARGIN_S) == -signal.SIGTERM:
+            say_if_heard(
+                "Ray's processes got SIGTERM too, so open requests could not finish. "
+                "Signal `baton serve` alone: under systemd, set KillMode=mixed."
+            )
+
+
+def drain_routers(board: Board, timeout_s: float) -> None:
+    """In the driver. A router leaves the board when it has drained, and a dead one lapses."""
+    while True:
+        with suppress(ConnectionError):
+            board.pin("shutdown", str(timeout_s).encode())
+            if not board.entries("routers"):
+                break
+        time.sleep(_POLL_S)
+    time.sleep(_FLUSH_S)
