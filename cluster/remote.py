@@ -2,13 +2,24 @@
 
 import logging
 import socket
+import sys
 
 import ray
+import typer
 
 from cluster.autoscaling.budget import check_gpu_budget
+from cluster.changes import compare
 from cluster.config import Config
-from cluster.console import say
-from cluster.deploying import UNBUILT, Pending, deploy, describe, watch
+from cluster.console import note, say
+from cluster.deploying import (
+    UNBUILT,
+    Pending,
+    deploy,
+    describe,
+    running_application,
+    serve_document,
+    watch,
+)
 from cluster.model_files import resolve_model
 from cluster.pinning import pin
 from protocol.errors import SetupError
@@ -19,7 +30,9 @@ _CONNECT_TIMEOUT_S = 5
 _ROUTERS_TIMEOUT_S = 600
 
 
-def serve(config: Config, address: str, wait_s: float) -> None:
+def serve(
+    config: Config, address: str, wait_s: float, *, dry_run: bool = False, yes: bool = False
+) -> None:
     """Waits for the routers, and up to `wait_s` in all for workers, whose nodes may be far off."""
     check_gpu_budget(config)
     _check_address(address)
@@ -35,12 +48,45 @@ def serve(config: Config, address: str, wait_s: float) -> None:
         return False
 
     _check_host(config.router.host)
+    has_warnings = _show_changes(config)
+    if dry_run:
+        say("This was a dry run: nothing was deployed.")
+        return
+    if has_warnings and not yes:
+        _ask()
     say("Deploying")
     deploy(config)
     pending = watch(is_enough)
     say(f"Baton is deployed, on port {config.router.port} of {config.router.host}.")
     if pending:
         say(f"Still pending: {describe(pending)}. `baton status` shows them as they come.")
+
+
+def _show_changes(config: Config) -> bool:
+    """Returns whether any of them deserves a question."""
+    document = serve_document(config)
+    if (running := running_application(document)) is None:
+        say(f"Baton is not running on this cluster yet. It will serve {config.served_name}.")
+        return False
+    changes = compare(running, document["applications"][0])
+    if changes.lines:
+        say("\n  ".join(["Changes to the running deployment:", *changes.lines]))
+    if changes.replaces_replicas:
+        say("Every router and worker will be replaced.")
+    elif changes.lines:
+        say("No router or worker will be restarted.")
+    else:
+        say("The running deployment already has this configuration.")
+    for warning in changes.warnings:
+        note(f"Warning: {warning}")
+    return bool(changes.warnings)
+
+
+def _ask() -> None:
+    if sys.stdin is None or not sys.stdin.isatty():
+        note("Going ahead, as there is no terminal to ask at. --dry-run only shows the changes.")
+    elif not typer.confirm("Deploy anyway?", err=True):
+        raise SetupError("nothing was deployed; --yes deploys without asking")
 
 
 def _check_address(address: str) -> None:

@@ -24,6 +24,17 @@ def serve(
     wait: Annotated[
         int, typer.Option(min=0, help="With --address: seconds to wait for workers.")
     ] = 30,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Print what would start or change, and stop there.")
+    ] = False,
+    yes: Annotated[
+        bool,
+        typer.Option(
+            "--yes",
+            "-y",
+            help="With --address: replace the model or remove authentication without asking.",
+        ),
+    ] = False,
 ) -> None:
     """Start a cluster on this machine, or deploy to a running one. Flags win over the file."""
     from cluster.config_file import override, read_config
@@ -37,8 +48,8 @@ def serve(
     if address is None:
         from cluster.embedded import launcher
 
-        launcher.serve(config)
+        launcher.serve(config, dry_run=dry_run)
     else:
         from cluster import remote
 
-        remote.serve(config, address, wait)
+        remote.serve(config, address, wait, dry_run=dry_run, yes=yes)

@@ -123,3 +123,18 @@ def test_a_signal_while_ray_starts_leaves_no_process(tmp_path, word_model, numbe
 )
 def test_an_address_with_no_cluster(refusal, address, cause):
     assert cause in refusal({}, "--address", address.format(port=free_port()))
+
+
+@pytest.mark.parametrize(("limit", "is_warned_of"), [("-Sn 1024", False), ("-n 1024", True)])
+def test_a_dry_run_warns_of_a_file_limit_that_cannot_be_raised(word_model, limit, is_warned_of):
+    flags = [str(word_model), "--engine", "sim", "--port", str(free_port()), "--dry-run"]
+    result = subprocess.run(
+        ["sh", "-c", f'ulimit {limit} && exec "$@"', "sh", *BATON, "serve", *flags],
+        capture_output=True,
+        text=True,
+        timeout=120,
+        check=True,
+    )
+    assert "Pool decode: 1 x sim" in result.stdout
+    assert "Starting Ray" not in result.stdout
+    assert ("the hard limit on open files is 1024" in result.stderr) == is_warned_of

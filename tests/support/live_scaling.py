@@ -25,6 +25,7 @@ for name in ray.util.list_named_actors():
 def run_redeployable(folder, config):
     """The cluster gets a `redeploy`, which runs `baton serve --address` against it.
 
+    Its `serve_again` does the same with more flags, and returns the process however it ended.
     Its `stop_unrecorded` stops a deployment's replicas as a controller does that then dies.
     """
     env = {
@@ -39,16 +40,20 @@ def run_redeployable(folder, config):
         address = flag.partition("=")[2]
         flags = ["--port", str(cluster.port), "--address", address]
 
-        def redeploy(config, wait_s=200):
+        def serve_again(config, *more_flags, stdin=subprocess.DEVNULL, wait_s=200):
             (folder / "again.yaml").write_text(yaml.safe_dump(config))
-            result = subprocess.run(
-                [*BATON, "serve", "-c", "again.yaml", *flags, "--wait", str(wait_s)],
+            return subprocess.run(
+                [*BATON, "serve", "-c", "again.yaml", *flags, "--wait", str(wait_s), *more_flags],
                 cwd=folder,
                 env=os.environ | env,
+                stdin=stdin,
                 capture_output=True,
                 text=True,
                 timeout=wait_s + 200,
             )
+
+        def redeploy(config, wait_s=200):
+            result = serve_again(config, wait_s=wait_s)
             assert result.returncode == 0, result.stdout + result.stderr
             return result.stdout
 
@@ -57,6 +62,7 @@ def run_redeployable(folder, config):
             subprocess.run(command, env=os.environ | env, check=True, timeout=200)
 
         cluster.redeploy, cluster.stop_unrecorded = redeploy, stop_unrecorded
+        cluster.serve_again = serve_again
         yield cluster
 
 
