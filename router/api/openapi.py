@@ -18,6 +18,8 @@ def baton_version() -> str:
 
 
 def openapi_document(operations: Sequence[Operation]) -> Json:
+    # The root only redirects a browser, so it is no part of the API.
+    operations = [each for each in operations if each.path != "/"]
     bodies = list(dict.fromkeys(each.body for each in operations if each.body))
     references, schemas = msgspec.json.schema_components(
         bodies, ref_template="#/components/schemas/{name}"
