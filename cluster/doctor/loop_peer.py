@@ -1,4 +1,4 @@
-"""One end of the NIXL loop test: `python -m cluster.doctor.loop_peer hold|read`.
+"""One end of the NIXL loop: `python -m cluster.doctor.loop_peer hold|read host|gpu BACKEND`.
 
 Each reads the secret from standard input. The holder answers with tickets and serves until its
 input ends; the reader is given those tickets, and answers with its speed in GB/s.
@@ -8,14 +8,16 @@ import asyncio
 import os
 import random
 import sys
+from collections.abc import Sequence
 from functools import partial
+from typing import Any, cast
 
 import numpy as np
 
 from kvtransfer.errors import TransferError
 from kvtransfer.exchange import Exchange, parse_ticket
 from kvtransfer.peer import GrpcPeer
-from kvtransfer.settings import TransferSettings
+from kvtransfer.settings import Backend, TransferSettings
 from protocol.errors import SetupError
 from protocol.rpc import Access
 from protocol.transfer_pb2_grpc import add_TransferServicer_to_server
@@ -26,55 +28,76 @@ ANSWER_PREFIX = "answer: "
 _ROUNDS = 4
 
 
-class _HostMemory:
+class _Memory:
     # The size of an 8B model's block of 32 tokens.
     block_bytes = 4 << 20
-    total_blocks = 16
-    gpu_index = None
 
-    def __init__(self) -> None:
-        self.blocks = np.zeros((self.total_blocks, self.block_bytes), dtype=np.uint8)
-        self.address: int = self.blocks.ctypes.data
+    def __init__(self, *, on_gpu: bool) -> None:
+        # A GPU would copy the smaller amount faster than it can be timed.
+        self.total_blocks = 64 if on_gpu else 16
+        self.gpu_index = 0 if on_gpu else None
+        self.size_bytes = self.total_blocks * self.block_bytes
+        raw = _allocate_on_gpu(self.size_bytes) if on_gpu else np.zeros(self.size_bytes, np.uint8)
+        self.address: int = raw.data_ptr() if on_gpu else raw.ctypes.data
+        self._blocks = raw.reshape(self.total_blocks, self.block_bytes)
+
+    def fill(self, values: Sequence[int]) -> None:
+        for block, value in enumerate(values):
+            self._blocks[block] = value
+        # Reading the blocks back waits for a GPU to finish writing them.
+        assert self.holds(values)
+
+    def holds(self, values: Sequence[int]) -> bool:
+        return all((self._blocks[block] == value).all() for block, value in enumerate(values))
 
     def read(self, block: int) -> bytes:
-        return bytes(self.blocks[block])
+        raise TransferError("the copy did not use NIXL")
 
     def write(self, block: int, data: bytes) -> None:
-        self.blocks[block] = np.frombuffer(data, dtype=np.uint8)
+        raise TransferError("the copy did not use NIXL")
 
 
-_BLOCKS = range(_HostMemory.total_blocks)
-_PATTERN = np.arange(1, len(_BLOCKS) + 1, dtype=np.uint8)[:, None]
+def _allocate_on_gpu(size_bytes: int) -> Any:
+    import torch
+
+    from worker.engines.builtin.cuda.allocation import allocate_shareable
+
+    if not torch.cuda.is_available():
+        raise SetupError(f"torch {torch.__version__} finds no GPU")
+    return allocate_shareable(size_bytes)
 
 
-async def _hold(exchange: Exchange, memory: _HostMemory) -> None:
-    memory.blocks[:] = _PATTERN
-    tickets = [exchange.offer(each, 1, lambda: None, blocks=_BLOCKS) for each in range(_ROUNDS)]
+async def _hold(exchange: Exchange, memory: _Memory) -> None:
+    blocks = range(memory.total_blocks)
+    memory.fill([block + 1 for block in blocks])
+    tickets = [exchange.offer(each, 1, lambda: None, blocks=blocks) for each in range(_ROUNDS)]
     print(ANSWER_PREFIX + " ".join(ticket.hex() for ticket in tickets), flush=True)
     await asyncio.to_thread(sys.stdin.read)
 
 
-async def _read(exchange: Exchange, memory: _HostMemory, tickets: list[str]) -> None:
+async def _read(exchange: Exchange, memory: _Memory, tickets: list[str]) -> None:
+    blocks = range(memory.total_blocks)
     copies_s = []
     for ticket in tickets:
-        memory.blocks[:] = 0
-        pulled = await exchange.pull(parse_ticket(bytes.fromhex(ticket)), 0, _BLOCKS, lambda: None)
-        if not (memory.blocks == _PATTERN).all():
+        memory.fill([0] * len(blocks))
+        pulled = await exchange.pull(parse_ticket(bytes.fromhex(ticket)), 0, blocks, lambda: None)
+        if not memory.holds([block + 1 for block in blocks]):
             raise TransferError("the bytes that arrived are not those that were sent")
         copies_s.append(pulled.copy_s)
     # The first copy pays for connecting.
-    print(f"{ANSWER_PREFIX}{memory.blocks.nbytes / min(copies_s) / 1e9}", flush=True)
+    print(f"{ANSWER_PREFIX}{memory.size_bytes / min(copies_s) / 1e9}", flush=True)
 
 
-async def _main(side: str, secret: str, tickets: list[str]) -> None:
+async def _main(side: str, place: str, backend: Backend) -> None:
+    secret, *tickets = sys.stdin.readline().split()
+    memory = _Memory(on_gpu=place == "gpu")
     access = Access(secret)
     server, address = access.create_server("127.0.0.1")
-    settings = TransferSettings(transport="nixl", timeout_s=15)
+    settings = TransferSettings(transport="nixl", backend=backend, timeout_s=15)
     open_peer = partial(GrpcPeer, access, settings)
     name = f"doctor-{side}-{os.getpid()}"
     exchange = Exchange(name, address, settings, open_peer, random.Random())
     add_TransferServicer_to_server(exchange.service, server)
-    memory = _HostMemory()
     try:
         await exchange.open(KvLayout(block_bytes=memory.block_bytes), memory)
         await server.start()
@@ -85,8 +108,7 @@ async def _main(side: str, secret: str, tickets: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    secret, *tickets = sys.stdin.readline().split()
     try:
-        asyncio.run(_main(sys.argv[1], secret, tickets))
+        asyncio.run(_main(sys.argv[1], sys.argv[2], cast(Backend, sys.argv[3])))
     except (SetupError, TransferError) as error:
         sys.exit(str(error).rpartition("unusable: ")[2])

@@ -8,7 +8,7 @@ from cluster.console import say
 from cluster.doctor import host, libraries
 from cluster.doctor.finding import Finding
 from cluster.doctor.gpus import check_nvlink, check_precision, describe_gpus
-from cluster.doctor.nixl_loop import check_nixl_loop
+from cluster.doctor.nixl_loop import check_nixl_loops
 from cluster.doctor.trtllm_fit import check_trtllm_fit
 from cluster.hardware import Gpu, available_host_bytes, local_gpus
 from cluster.preflight import check_blueprint, check_gpus, check_memory
@@ -50,8 +50,7 @@ def examine(config: Config, gpus: Sequence[Gpu]) -> Iterator[Finding]:
         yield from _check_capacity(blueprint, gpus)
         yield from _check_trtllm_pools(blueprint, gpus)
     if config.transfer.transport != "grpc":
-        used = engines != {"trtllm"}
-        yield check_nixl_loop(required=used and config.transfer.transport == "nixl", used=used)
+        yield from check_nixl_loops(config.transfer, gpus, used=engines != {"trtllm"})
 
 
 def _check_capacity(blueprint: Blueprint, gpus: Sequence[Gpu]) -> Iterator[Finding]:

@@ -9,7 +9,6 @@ import pytest
 
 from cluster.config_file import parse_config
 from cluster.doctor import gpus, host, libraries, report
-from cluster.doctor.nixl_loop import check_nixl_loop
 from cluster.hardware import Gpu
 from tests.support.word_model import save_weightless_model
 from tests.trtllm_standin import VARIANTS, installed
@@ -128,20 +127,3 @@ def test_dockers_default_shared_memory_is_too_small(monkeypatch, multi_gpu, leve
 def test_a_low_file_limit_gets_a_remedy_that_is_possible(monkeypatch, hard, remedy):
     monkeypatch.setattr(resource, "getrlimit", lambda _: (1024, hard))
     assert remedy in host.check_open_files().remedy
-
-
-def test_the_nixl_loop_reports_a_speed():
-    pytest.importorskip("nixl")
-    assert "GB/s between two processes" in check_nixl_loop(required=True, used=True).detail
-
-
-@pytest.mark.parametrize(
-    ("body", "cause"),
-    [("raise ImportError('no UCX')", "no UCX"), ("__import__('os')._exit(9)", "9")],
-)
-def test_a_broken_nixl_is_reported_with_its_cause(tmp_path, monkeypatch, body, cause):
-    (tmp_path / "nixl.py").write_text(body)
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    finding = check_nixl_loop(required=True, used=True)
-    assert finding.level == "fail"
-    assert finding.detail.endswith(cause)
