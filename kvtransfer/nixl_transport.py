@@ -12,9 +12,11 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from kvtransfer.cuda_ipc import configure_ucx, ipc_scope
 from kvtransfer.errors import TransferError
 from kvtransfer.memory import BlockMemory, merge_runs
 from kvtransfer.settings import DEFAULT_BACKEND, Backend
+from protocol.logs import log
 from protocol.transfer_pb2 import NixlRegion
 
 T = TypeVar("T")
@@ -49,8 +51,11 @@ class NixlTransport:
         self._worker_id = worker_id
         self._memory = memory
         self._backend = backend
+        self._ipc_scope = ipc_scope() if memory.gpu_index is not None and backend == "UCX" else ""
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="nixl")
         self._users_by_agent: Counter[str] = Counter()
+        # None where NIXL could make no view.
+        self._views_by_agent: dict[str, int | None] = {}
         self._nixl: Any = None
         self._agent: Any = None
 
@@ -85,7 +90,7 @@ class NixlTransport:
             self._thread.submit(self._finish, request)
 
     async def close(self) -> None:
-        await self._call(lambda: setattr(self, "_agent", None))
+        await self._call(self._close)
         self._thread.shutdown(wait=False)
 
     async def _call(self, function: Callable[[], T]) -> T:
@@ -119,7 +124,13 @@ class NixlTransport:
             address=memory.address,
             gpu_index=memory.gpu_index,
             backend=self._backend,
+            cuda_ipc_scope=self._ipc_scope,
         )
+
+    def _close(self) -> None:
+        for agent_name in list(self._views_by_agent):
+            self._release_mapping(agent_name)
+        self._agent = None
 
     def _create_backend(self) -> None:
         try:
@@ -140,7 +151,36 @@ class NixlTransport:
         self._users_by_agent[agent_name] -= 1
         if not self._users_by_agent[agent_name]:
             del self._users_by_agent[agent_name]
+            self._release_mapping(agent_name)
             self._agent.invalidateRemoteMD(agent_name)
+
+    def _hold_mapping(self, remote: RemoteMemory) -> None:
+        """Keep the peer's pool mapped between reads, by holding a NIXL memory view of it.
+
+        Otherwise UCX unmaps the pool after every read, and unmapping waits for all of this GPU's
+        running work. Call this only after a read has succeeded: NIXL waits without a deadline for
+        a peer that it is not yet connected to.
+        """
+        name, region = remote.agent_name, remote.region
+        is_near = self._ipc_scope and region.cuda_ipc_scope == self._ipc_scope
+        if not is_near or name in self._views_by_agent:
+            return
+        # A view of any part maps the whole allocation.
+        first_block = (region.address, self._memory.block_bytes, region.gpu_index, name)
+        try:
+            blocks = self._nixl.nixlRemoteDList(self._nixl.VRAM_SEG, [first_block])
+            self._views_by_agent[name] = self._agent.prepMemView(blocks)
+        except Exception as error:  # NIXL's exceptions share no base class
+            self._views_by_agent[name] = None
+            log.warning(
+                "Worker %s is on this node, but NIXL cannot keep its KV pool mapped (%s), so "
+                "transfers from it may be slow. Run baton doctor to check the link between GPUs.",
+                *(name, error),
+            )
+
+    def _release_mapping(self, agent_name: str) -> None:
+        if (view := self._views_by_agent.pop(agent_name, None)) is not None:
+            self._agent.releaseMemView(view)
 
     def _post(self, request: "_Request") -> None:
         request.started_s = time.perf_counter()
@@ -170,6 +210,8 @@ class NixlTransport:
         try:
             if request.handle is not None:
                 self._agent.releaseXferReq(request.handle)
+            if request.seconds is not None:
+                self._hold_mapping(request.remote)
         finally:
             self._drop_user(request.remote.agent_name)
 
@@ -202,8 +244,7 @@ class _Request:
 def _prepare_for_gpu(gpu_index: int) -> None:
     import torch
 
-    # Otherwise UCX turns CUDA IPC reads off wherever it sees no NVLink: 0.5 GB/s, not 1,000.
-    os.environ.setdefault("UCX_CUDA_IPC_ENABLE_GET_ZCOPY", "on")
+    configure_ucx()
     # UCX uses the calling thread's CUDA context, and a new thread has none.
     torch.cuda.synchronize(gpu_index)
     torch.cuda.set_device(gpu_index)

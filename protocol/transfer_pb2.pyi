@@ -44,16 +44,18 @@ class PairReply(_message.Message):
     def __init__(self, nixl: _Optional[_Union[NixlRegion, _Mapping]] = ...) -> None: ...
 
 class NixlRegion(_message.Message):
-    __slots__ = ("agent_metadata", "address", "gpu_index", "backend")
+    __slots__ = ("agent_metadata", "address", "gpu_index", "backend", "cuda_ipc_scope")
     AGENT_METADATA_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     GPU_INDEX_FIELD_NUMBER: _ClassVar[int]
     BACKEND_FIELD_NUMBER: _ClassVar[int]
+    CUDA_IPC_SCOPE_FIELD_NUMBER: _ClassVar[int]
     agent_metadata: bytes
     address: int
     gpu_index: int
     backend: str
-    def __init__(self, agent_metadata: _Optional[bytes] = ..., address: _Optional[int] = ..., gpu_index: _Optional[int] = ..., backend: _Optional[str] = ...) -> None: ...
+    cuda_ipc_scope: str
+    def __init__(self, agent_metadata: _Optional[bytes] = ..., address: _Optional[int] = ..., gpu_index: _Optional[int] = ..., backend: _Optional[str] = ..., cuda_ipc_scope: _Optional[str] = ...) -> None: ...
 
 class LendRequest(_message.Message):
     __slots__ = ("lease", "keys", "skip_blocks", "wait")

@@ -17,6 +17,7 @@ GROUPS = (
     "throughput",
     "hand_off",
     "split_cluster",
+    "replacement",
     "interference",
     "speculation",
     "host_tier",

@@ -14,6 +14,7 @@ from worker.engines.builtin.adapter_shapes import AdapterSet
 from worker.engines.builtin.architecture import Architecture
 from worker.engines.builtin.cpu import CpuBackend, TorchOps
 from worker.engines.builtin.forward import Backend, Network, sampled_rows
+from worker.engines.builtin.free_memory import wait_for_share
 from worker.engines.builtin.host_pool import HostPool
 from worker.engines.builtin.kv_pool import KvPool
 from worker.engines.builtin.lora import AdapterBank
@@ -50,7 +51,7 @@ class BuiltinRunner:
         kv_dtype = FP8 if precision.kv_dtype == "fp8" else dtype
         # A checkpoint in FP8 may have kept some of its products out of it.
         to_fp8 = spec.quantization == "fp8" or (precision.fp8_products and spec.weights == "random")
-        blocks = blocks or Footprint.of(spec, model).pool_blocks(_usable_bytes(spec))
+        blocks = blocks or _pool_blocks(spec, Footprint.of(spec, model))
         try:
             self.weights = load_weights(model, source, dtype, self._device, to_fp8=to_fp8)
             self.adapters = _adapter_bank(spec, model, self.weights)
@@ -198,10 +199,11 @@ def _device(spec: EngineSpec, precision: Precision) -> torch.device:
     return torch.device("cuda", 0)
 
 
-def _usable_bytes(spec: EngineSpec) -> int:
+def _pool_blocks(spec: EngineSpec, footprint: Footprint) -> int:
     if not spec.gpus:
-        return psutil.virtual_memory().total
+        return footprint.pool_blocks(psutil.virtual_memory().total)
     torch.cuda.empty_cache()
-    free_bytes, total_bytes = torch.cuda.mem_get_info()
     # The share is of the whole card, so workers that start together need not agree on an order.
-    return min(free_bytes, int(spec.gpus * total_bytes))
+    share_bytes = int(spec.gpus * torch.cuda.mem_get_info()[1])
+    usable_bytes = wait_for_share(footprint, share_bytes, lambda: torch.cuda.mem_get_info()[0])
+    return footprint.pool_blocks(usable_bytes)

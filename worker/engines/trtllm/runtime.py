@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from kvtransfer.cuda_ipc import configure_ucx
 from kvtransfer.settings import DEFAULT_BACKEND, TransferSettings
 from protocol.errors import SetupError
 from protocol.logs import log
@@ -39,7 +40,10 @@ class Runtime:
         """Loads the model. Raises SetupError for what an operator can mend."""
         if transfer.transport == "grpc":
             raise SetupError("transfer.transport is grpc, but engine trtllm moves KV over NIXL")
+        # Before the library is imported, so that its ranks inherit these variables.
         backend = _choose_nixl_backend(transfer)
+        if spec.gpus:
+            configure_ucx()
         self.library = library = Library.load()
         llm_class = library.llm_class(built=bool(spec.pool.engine_dir))
         checkpoint = Checkpoint.read(spec.model.folder())
@@ -119,7 +123,6 @@ class Runtime:
 
 
 def _choose_nixl_backend(transfer: TransferSettings) -> str:
-    """Must come before the library is imported, so that its ranks inherit the variable."""
     if transfer.backend != DEFAULT_BACKEND:
         os.environ[_NIXL_BACKEND_VARIABLE] = transfer.backend
     return os.environ.get(_NIXL_BACKEND_VARIABLE, DEFAULT_BACKEND)

@@ -48,6 +48,13 @@ async def test_the_nixl_backend_reaches_the_library_and_keeps_unlike_workers_apa
     assert layout_mismatch(*layouts).startswith("transfer.backend differs")
 
 
+async def test_ranks_on_gpus_are_told_not_to_cache_their_peers_memory(start):
+    with mock.patch.dict(os.environ):
+        os.environ.pop("UCX_CUDA_IPC_CACHE", None)
+        await start("decode", gpus=1)
+        assert os.environ["UCX_CUDA_IPC_CACHE"] == "n"
+
+
 async def test_pools_with_unequal_parallelism_hand_off(connect, line, tmp_path):
     model = save_weightless_model(tmp_path, num_local_experts=8)
     wide = {"tensor_parallel": 4, "pipeline_parallel": 2, "expert_parallel": 2}
