@@ -24,6 +24,7 @@ from cluster.console import say
 from cluster.deploying import deploy, watch
 from cluster.embedded.environment import REAL_HOME
 from cluster.embedded.launcher import FAILURE_FILE
+from cluster.embedded.loopback import confine
 from cluster.embedded.processes import adopt_orphans, kill_descendants
 from cluster.embedded.stopping import DEPLOYED_FILE, drain_routers
 from cluster.serve_config import APP_NAME
@@ -97,6 +98,8 @@ def _drain() -> NoReturn:
 
 
 def _start_ray(config: Config, gpu_count: int) -> None:
+    # Ray's workers do this too, but there a refusal would not reach the operator.
+    confine()
     say("Starting Ray")
     ray.init(
         address="local",
