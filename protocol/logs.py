@@ -2,6 +2,7 @@
 
 import json
 import logging
+import logging.handlers
 import re
 import sys
 import traceback
@@ -58,6 +59,17 @@ def log_to_stderr(settings: TelemetrySettings) -> None:
         log.addHandler(handler)
         log.setLevel(settings.log_level.upper())
         log.propagate = False
+
+
+def keep_log_buffers_open(logger: logging.Logger) -> None:
+    """Guards the logger's buffers against libraries that configure logging, as NIXL does on import.
+
+    `logging.config` closes every handler in the process. A file handler opens its file again, but
+    a buffer forgets its file for good.
+    """
+    for handler in logger.handlers:
+        if isinstance(handler, logging.handlers.MemoryHandler):
+            handler.close = handler.flush  # type: ignore[method-assign]
 
 
 @contextmanager

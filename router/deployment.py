@@ -13,6 +13,7 @@ from starlette.routing import Router
 from protocol.board import Board
 from protocol.logs import log_to_stderr
 from protocol.rpc import Access
+from protocol.watchdog import Watchdog
 from router.liaison import Briefing, Liaison
 from router.serve_messages import is_about_scheduling, lacks_node
 from router.server import RouterServer
@@ -60,6 +61,7 @@ class RouterDeployment:
     ) -> None:
         """The pools are arguments only so that Serve deploys them."""
         log_to_stderr(spec.telemetry)
+        watchdog = Watchdog("a router", spec.telemetry)
         context = serve.get_replica_context()
         self._app_name = context.app_name
         liaison = Liaison(open_board(context.app_name), briefing, self._serve_messages)
@@ -70,6 +72,7 @@ class RouterDeployment:
         await liaison.start(identity, server.dispatcher, server.connections)
         liaison.on_shutdown(server.shutdown.drain)
         self._liaison, self._server = liaison, server
+        watchdog.start_heartbeats()
         _keep_app(server.app)
         # Serve starts its HTTP server when this returns.
         server.shortcut.install()

@@ -1,13 +1,17 @@
 """The methods that Ray Serve calls on a worker of either role."""
 
 import asyncio
+import logging
 
 from protocol.board import Board, keep_posted
-from protocol.logs import log_to_stderr
+from protocol.logs import keep_log_buffers_open, log, log_to_stderr
 from protocol.rpc import Access
+from protocol.watchdog import Watchdog
 from worker.draining import drain
 from worker.role import Role
 from worker.server import WorkerServer, WorkerSpec
+
+_HEALTH_POLL_S = 1
 
 
 class WorkerReplica:
@@ -18,12 +22,16 @@ class WorkerReplica:
         self, spec: WorkerSpec, role: Role, host: str, access: Access, board: Board
     ) -> None:
         log_to_stderr(spec.telemetry)
+        # A restarted controller asks each replica for its log file, and stops one that has none.
+        keep_log_buffers_open(logging.getLogger("ray.serve"))
+        watchdog = Watchdog(f"a worker of the pool {spec.pool_name}", spec.telemetry)
         self._server = WorkerServer(spec, role, host, access)
         try:
             await self._server.start()
         except BaseException:
             await self._server.close()
             raise
+        watchdog.start_heartbeats()
         # Only now do routers learn of it.
         entry = self._server.address.encode
         self._posting = asyncio.create_task(
@@ -41,7 +49,20 @@ class WorkerReplica:
         """Serve awaits this before it removes a replica."""
         if self._serving:
             self._serving = False
-            await drain(self._server.worker)
+            await self._drain_while_healthy()
             self._posting.cancel()
             await asyncio.wait([self._posting])
             await self._server.close()
+
+    async def _drain_while_healthy(self) -> None:
+        """A failed or hung engine finishes nothing, and its replacement needs its GPU."""
+        draining = asyncio.create_task(drain(self._server.worker))
+        while not draining.done():
+            try:
+                self._server.engine.check_health()
+            except Exception as error:
+                log.warning("worker %s leaves without draining: %s", self._server.worker_id, error)
+                draining.cancel()
+                return
+            await asyncio.wait([draining], timeout=_HEALTH_POLL_S)
+        await draining

@@ -23,7 +23,6 @@ def config(word_model):
         "served_name": "tiny",
         "engine": "sim",
         "sim": {"step_ms": 20, "prefill_tokens_per_s": 2000},
-        "transfer": {"transport": "grpc"},
         # Long enough for a worker to start on a busy machine.
         "router": {"max_wait_s": 100},
         "autoscaling": {"downscale_delay_s": 5},
@@ -141,4 +140,5 @@ def test_a_new_worker_is_found_while_another_is_frozen(cluster):
         os.kill(killed["pid"], signal.SIGKILL)
         wait_until(lambda: ids(cluster, "workers") - known, 120)
     finally:
-        os.kill(frozen["pid"], signal.SIGCONT)
+        with suppress(ProcessLookupError):  # its watchdog has killed it
+            os.kill(frozen["pid"], signal.SIGCONT)
