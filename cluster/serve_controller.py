@@ -1,23 +1,31 @@
-"""What Serve has no setting for. Serve calls `prepare` in its controller, before anything else."""
+"""What Serve's controller runs as it starts, however the cluster was launched.
 
-from functools import partial
+`serve_environment` names `prepare` in RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH. Changes to
+HAProxy's configuration belong in `cluster.haproxy_manager`, which runs in another process.
+"""
+
 from typing import Any
 
-from ray.serve._private import haproxy
+import ray
 
-# From a connection's opening, or a later request's first byte, to the end of the headers.
-HEADER_TIMEOUT_S = 30
+from cluster.haproxy_manager import PURPOSE, SERVES_MANAGER, HAProxyManager
+from cluster.ray_internals import require
+from protocol.watchdog import Watchdog
 
 
 def prepare() -> None:
-    _limit_time_for_headers()
+    _use_our_haproxy_manager()
+    # Ray restarts a controller that dies, but nothing else watches for one that freezes.
+    Watchdog("Serve's controller").start_heartbeats()
 
 
-def _limit_time_for_headers() -> None:
-    """Otherwise a client that sends nothing, or a byte now and then, keeps its connection.
+def _use_our_haproxy_manager() -> None:
+    proxies = require("ray.serve._private.proxy_state:ProxyStateManager", PURPOSE)
+    initialise = proxies.__init__
 
-    Ray sends an actor's class by value, with the globals that its methods use. So this reaches
-    the actor that runs HAProxy on each node, and no other job's process imports Baton.
-    """
-    module: Any = haproxy
-    module.HAProxyConfig = partial(module.HAProxyConfig, timeout_http_request_s=HEADER_TIMEOUT_S)
+    def initialise_with_ours(self: Any, *, proxy_actor_class: Any, **keywords: Any) -> None:
+        if proxy_actor_class is SERVES_MANAGER:
+            proxy_actor_class = ray.remote(num_cpus=0)(HAProxyManager)
+        initialise(self, proxy_actor_class=proxy_actor_class, **keywords)
+
+    proxies.__init__ = initialise_with_ours

@@ -14,6 +14,8 @@ def serve_environment(open_files_limit: int) -> dict[str, str]:
         "RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH": "cluster.serve_controller.prepare",
         # Serve gives up on a proxy that misses three of these, as one may on a busy machine.
         "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",
+        # Serve replaces a dead HAProxy manager after three checks, by default 10 s apart.
+        "RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S": "0.5",
         "RAY_SERVE_HAPROXY_MAXCONN": str(connections),
         # HAProxy is reloaded when routers change, and the old process cut off after this long.
         "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S": str(_DAY_S),

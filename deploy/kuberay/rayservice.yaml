@@ -114,6 +114,8 @@ spec:
               value: cluster.serve_controller.prepare
             - name: RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S
               value: '60'
+            - name: RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S
+              value: '0.5'
             - name: RAY_SERVE_HAPROXY_MAXCONN
               value: '21778'
             - name: RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S
@@ -247,6 +249,8 @@ spec:
               value: cluster.serve_controller.prepare
             - name: RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S
               value: '60'
+            - name: RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S
+              value: '0.5'
             - name: RAY_SERVE_HAPROXY_MAXCONN
               value: '21778'
             - name: RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S
@@ -395,6 +399,8 @@ spec:
               value: cluster.serve_controller.prepare
             - name: RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S
               value: '60'
+            - name: RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S
+              value: '0.5'
             - name: RAY_SERVE_HAPROXY_MAXCONN
               value: '21778'
             - name: RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S

@@ -1,0 +1,128 @@
+"""Serve's manager of a node's HAProxy, extended to bring a failed HAProxy back quickly.
+
+Serve's own answer to a dead HAProxy is to replace the manager too. That takes seconds, needs the
+controller, and starts an HAProxy that answers 404 until it has been told the routes.
+"""
+
+import asyncio
+import json
+import re
+from collections import Counter
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import psutil
+
+from cluster.ray_internals import require, unsupported_ray
+from protocol.logs import log, log_to_stderr
+from protocol.telemetry import TelemetrySettings
+from protocol.watchdog import Watchdog
+
+PURPOSE = "supervise HAProxy"
+_MODULE = "ray.serve._private.haproxy"
+SERVES_MANAGER = require(f"{_MODULE}:HAProxyManager", PURPOSE)
+_Base: Any = SERVES_MANAGER.__ray_actor_class__
+
+# From a connection's opening, or a later request's first byte, to the end of the headers. Without
+# it, a client that sends nothing, or a byte now and then, keeps its connection.
+HEADER_TIMEOUT_S = 30
+_CHECK_INTERVAL_S = 0.25
+# HAProxy aborts by itself if one of its threads is stuck, which leaves only a stopped process.
+_STOPPED_LIMIT_S = 5
+_NO_ROUTES = {
+    "error": {
+        "message": "the proxy is starting, and does not know the routers yet",
+        "type": "server_error",
+        "param": None,
+        "code": "not_ready",
+    }
+}
+
+
+def with_503_until_routed(template: str) -> str:
+    """Clients' SDKs retry a 503, but take a 404 as final. `template` is HAProxy's configuration."""
+    unavailable = (
+        "http-request return status 503 hdr retry-after 1 content-type application/json "
+        f"string '{json.dumps(_NO_ROUTES)}'"
+    )
+    template, count = re.subn(
+        r"http-request return status 404 .*",
+        lambda rule: f"{{% if backends %}}{rule[0]}{{% else %}}{unavailable}{{% endif %}}",
+        template,
+    )
+    if not count:
+        raise unsupported_ray("HAProxy's configuration has no rule for unknown paths", PURPOSE)
+    return template
+
+
+# On import, so that a release of Ray that differs stops the controller and not each manager.
+_TEMPLATE = with_503_until_routed(require(f"{_MODULE}:HAPROXY_CONFIG_TEMPLATE", PURPOSE))
+_Config = require(f"{_MODULE}:HAProxyConfig", PURPOSE)
+
+
+class HAProxyManager(_Base):  # type: ignore[misc]
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        log_to_stderr(TelemetrySettings())
+        module = require(_MODULE, PURPOSE)
+        module.HAPROXY_CONFIG_TEMPLATE = _TEMPLATE
+        module.HAProxyConfig = partial(_Config, timeout_http_request_s=HEADER_TIMEOUT_S)
+        super().__init__(*arguments, **keywords)
+        _kill_orphans(self._haproxy.config_file_path)
+        self._is_shutting_down = False
+        self._supervising = self.event_loop.create_task(self._supervise())
+        self.event_loop.call_soon_threadsafe(Watchdog("HAProxy's manager").start_heartbeats)
+
+    async def check_health(self) -> bool:
+        # Otherwise Serve could count three failures while HAProxy is restarting.
+        await self._restart_if_dead()
+        return bool(await super().check_health())
+
+    async def shutdown(self) -> None:
+        self._is_shutting_down = True
+        await super().shutdown()
+
+    async def _supervise(self) -> None:
+        stopped_checks: Counter[Any] = Counter()
+        while not self._is_shutting_down:
+            # Those from before a reload are still finishing their streams.
+            processes = filter(_is_stopped, [self._haproxy._proc, *self._haproxy._old_procs])
+            stopped_checks = Counter({each: stopped_checks[each] + 1 for each in processes})
+            for process, checks in stopped_checks.items():
+                if checks * _CHECK_INTERVAL_S >= _STOPPED_LIMIT_S:
+                    log.error("killing HAProxy (pid %d), because it is frozen", process.pid)
+                    process.kill()
+            # Serve has logged the cause, and replaces this manager if HAProxy stays down.
+            with suppress(OSError, RuntimeError):
+                await self._restart_if_dead()
+            await asyncio.sleep(_CHECK_INTERVAL_S)
+
+    async def _restart_if_dead(self) -> None:
+        if not self._has_died():
+            return
+        async with self._reload_lock:
+            if self._has_died():
+                status = self._haproxy._proc.returncode
+                log.error("HAProxy exited with status %d, and is being restarted", status)
+                await self._haproxy.start()
+
+    def _has_died(self) -> bool:
+        process = self._haproxy._proc
+        return process is not None and process.returncode is not None and not self._is_shutting_down
+
+
+def _is_stopped(process: asyncio.subprocess.Process | None) -> bool:
+    if process is not None and process.returncode is None:
+        with suppress(psutil.NoSuchProcess):
+            return psutil.Process(process.pid).status() == psutil.STATUS_STOPPED
+    return False
+
+
+def _kill_orphans(config_path: str) -> None:
+    """Older releases of Ray leave a killed manager's HAProxy on the port, with stale routes."""
+    for process in psutil.process_iter(["name", "cmdline"]):
+        if process.info["name"] == "haproxy" and config_path in (process.info["cmdline"] or ()):
+            with suppress(psutil.Error):
+                parent = process.parent()
+                if parent is None or not parent.name().startswith("ray::"):
+                    process.kill()
