@@ -7,6 +7,8 @@ function showCluster(cluster, activity, points) {
   refill(byId("model"), new Text(cluster.model));
   showHealth(clusterState(pools, cluster.workers), [
     ...pools.filter((pool) => pool.state !== "ready" && !pool.starting).map(poolProblem),
+    ...cluster.workers.filter((worker) => worker.problem).map((worker) =>
+      `${worker.id} gets no requests, because ${worker.problem}`),
     ...cluster.workers.flatMap((worker) =>
       worker.slow_transports.map((each) => `${worker.id}: KV transfers over ${each} are slow`)),
     ...activity.silent_routers.map((id) => `${id} does not answer; the figures leave it out`),

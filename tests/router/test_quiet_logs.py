@@ -32,14 +32,15 @@ async def test_a_client_that_leaves_during_its_hand_off_is_no_failed_transfer(ca
 
 @in_virtual_time
 async def test_a_cancellation_that_reaches_the_decode_worker_late_is_no_failed_transfer(caplog):
-    cluster = await split_cluster()
+    cluster = await split_cluster(link_gb_per_s=1e-5)
     call = cluster.call(random_prompt(500))
     await until(lambda: call.times_s)
-    await asyncio.sleep(0.0005)
+    await asyncio.sleep(0.005)
     assert call.job.held is not None
     mend = cluster.cut(cluster.routers[0].id, "decode-1")
     call.leave()
-    await asyncio.sleep(0.02)
+    # The lease has ended, so the decode worker sets out to compute the prompt itself.
+    await until(lambda: cluster.load("decode-1").queued_tokens > 400)
     mend()
     await asyncio.sleep(5)
     assert warnings(caplog) == []

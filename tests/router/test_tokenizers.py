@@ -6,7 +6,9 @@ import logging
 
 import openai
 import pytest
+from rich.console import Console
 
+from cluster.status.view import draw
 from protocol.model import ModelSource
 from tests.support.stack import Stack
 from tests.support.waiting import eventually
@@ -92,6 +94,10 @@ async def test_a_worker_with_another_tokeniser_gets_no_request(tmp_path, in_plac
         (worker,), (pool,) = cluster["workers"], cluster["pools"]
         assert (worker["state"], "tokeniser" in worker["problem"]) == ("incompatible", True)
         assert (pool["state"], pool["ready_workers"]) == ("down", 0)
+        _, activity = await get(stack, "/v1/cluster/activity")
+        with (console := Console(width=500)).capture() as status:
+            console.print(draw(cluster | {"activity": activity}))
+        assert f"! {other.worker_id} gets no requests" in status.get()
         await eventually(lambda: "no worker can take requests" in caplog.text)
     warnings = [each.message for each in caplog.records if each.levelno == logging.WARNING]
     assert len([each for each in warnings if other.worker_id in each]) == 1
