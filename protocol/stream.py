@@ -50,7 +50,7 @@ class RouterEnd:
         else:
             if (order_id := command.cancel) in self._pending:
                 # What waits here then belongs to requests under way, whose bytes are bounded. Both
-                # ends count orders, so an empty one goes in its place, which the worker rejects.
+                # ends count orders, so an empty one goes in its place, which the worker drops.
                 self._pending[order_id] = pb.Command(start=pb.WorkOrder(order_id=order_id))
             self._pending[next(self._numbers)] = command
         self._has_pending.set()

@@ -93,7 +93,10 @@ class Worker:
 
     def submit(self, order: pb.WorkOrder, session: RouterSession) -> None:
         order_id, size_bytes = order.order_id, order_memory_bytes(order)
-        if order_id in self._session_of:
+        if not order.packed_tokens and not order.HasField("sampling"):
+            # It was cancelled before it left the router, and a cancelled order gets no ending.
+            session.flush()
+        elif order_id in self._session_of:
             session.end(order_id, pb.Ending.FAILED, "the order's id is in use")
         elif fault := order_fault(order, self.info):
             session.end(order_id, pb.Ending.REJECTED, fault)
