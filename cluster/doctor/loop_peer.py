@@ -37,7 +37,10 @@ class _Memory:
         self.total_blocks = 64 if on_gpu else 16
         self.gpu_index = 0 if on_gpu else None
         self.size_bytes = self.total_blocks * self.block_bytes
-        raw = _allocate_on_gpu(self.size_bytes) if on_gpu else np.zeros(self.size_bytes, np.uint8)
+        # A torch tensor or a numpy array, which agree on all that follows.
+        raw: Any = (
+            _allocate_on_gpu(self.size_bytes) if on_gpu else np.zeros(self.size_bytes, np.uint8)
+        )
         self.address: int = raw.data_ptr() if on_gpu else raw.ctypes.data
         self._blocks = raw.reshape(self.total_blocks, self.block_bytes)
 
