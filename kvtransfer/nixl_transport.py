@@ -33,7 +33,8 @@ _BACKEND_NEEDS = {
     "UCX": "Check the UCX_TLS and UCX_NET_DEVICES variables, or reinstall nixl",
     "LIBFABRIC": (
         "It needs an EFA device, NVIDIA's driver, and the libfabric and hwloc libraries on the "
-        "library path (AWS's EFA installer provides libfabric)"
+        "library path (AWS's EFA installer provides libfabric). With NIXL_LOG_LEVEL=INFO, NIXL "
+        "names the library that is missing or too old"
     ),
 }
 
