@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -51,6 +52,11 @@ def _working_interpreter(monkeypatch: pytest.MonkeyPatch) -> None:
             scalar = interpreter.TensorHandle(scalar.data, tl.int1)
         return splat(self, shape, scalar)
 
+    def argmax_of_any_row(values, **options):
+        return np.argmax(np.where(np.isnan(values), -np.inf, values), **options)
+
+    # Triton 3.9's raises an error for a row of nothing but NaN, where a GPU gives some index.
+    monkeypatch.setattr(np, "nanargmax", argmax_of_any_row)
     # It broadcasts a comparison of two integers as an integer, which Triton 3.9 refuses as a mask.
     monkeypatch.setattr(interpreter.InterpreterBuilder, "create_splat", splat_keeping_type)
     # Its own rounding to FP8 is not to the nearest even, as the hardware's is.
