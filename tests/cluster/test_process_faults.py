@@ -10,7 +10,6 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from http.client import HTTPConnection, HTTPException
-from pathlib import Path
 
 import psutil
 import pytest
@@ -43,7 +42,8 @@ def running(tmp_path_factory, word_model):
 
 @pytest.fixture
 def cluster(running):
-    wait_until(lambda: is_whole(running), 120)
+    # HAProxy takes idle routers in turn, and each must have met the last test's replacements.
+    wait_until(lambda: all(is_whole(running) for _ in range(4)), 120)
     return running
 
 
@@ -148,24 +148,31 @@ def test_haproxy_is_soon_back_and_never_answers_404(cluster, name, number):
     assert replicas(cluster) == before
 
 
-def recoveries(cluster):
-    """How many controllers have taken stock of the replicas that they found."""
-    logs = Path(process(cluster, "raylet").cwd(), "session_latest/logs/serve")
-    text = "".join(each.read_text() for each in logs.glob("controller_*.log"))
-    return text.count("Finished recovering deployments")
+def assert_the_controller_works_and_kept(cluster, before):
+    """Only a controller that has taken stock of its replicas replaces a router."""
+    victim, _ = cluster.get("/v1/cluster")["routers"]
+    psutil.Process(victim["pid"]).kill()
+    began_s = time.monotonic()
+    wait_until(lambda: not is_alive(victim["pid"]))
+    print(
+        f"router SIGKILL: replaced after {seconds_until(lambda: is_whole(cluster), began_s):.1f} s"
+    )
+    assert before - replicas(cluster) == {victim["id"]}
+    assert {each["state"] for each in cluster.workers()} == {"ready"}
 
 
 def test_a_crash_of_the_controller_restarts_no_replica(cluster):
-    before, earlier = replicas(cluster), recoveries(cluster)
+    before, controller = replicas(cluster), process(cluster, "ServeContr")
     with streams(cluster, 2) as broken_at_s, traffic(cluster):
-        process(cluster, "ServeContr").kill()
-        back_s = seconds_until(lambda: recoveries(cluster) > earlier, time.monotonic())
-        # A worker that the controller had stopped would say so within this time.
-        time.sleep(3)
-    print(f"controller SIGKILL: recovered after {back_s:.1f} s")
+        controller.kill()
+        back_s = seconds_until(
+            lambda: process(cluster, "ServeContr") != controller, time.monotonic()
+        )
+        # Requests go on while the new controller calls each replica.
+        time.sleep(5)
+    print(f"controller SIGKILL: running again after {back_s:.1f} s")
     assert broken_at_s == []
-    assert replicas(cluster) == before
-    assert {each["state"] for each in cluster.workers()} == {"ready"}
+    assert_the_controller_works_and_kept(cluster, before)
 
 
 def test_a_frozen_router_is_killed_and_its_streams_are_closed(cluster):
@@ -208,7 +215,7 @@ def test_a_frozen_worker_is_killed_and_its_streams_go_on(cluster):
 
 
 def test_a_frozen_controller_and_a_frozen_haproxy_manager_are_replaced(cluster):
-    before, earlier = replicas(cluster), recoveries(cluster)
+    before = replicas(cluster)
     frozen = [process(cluster, "ServeContr"), process(cluster, "HAProxyMan")]
     haproxy = process(cluster, "haproxy")
     for each in frozen:
@@ -219,5 +226,4 @@ def test_a_frozen_controller_and_a_frozen_haproxy_manager_are_replaced(cluster):
     assert answers_until_served(cluster) <= {None, 503, 200}
     back_s = time.monotonic() - began_s
     print(f"controller and manager SIGSTOP: killed after {killed_s:.1f} s, back {back_s:.1f} s")
-    wait_until(lambda: recoveries(cluster) > earlier)
-    assert replicas(cluster) == before
+    assert_the_controller_works_and_kept(cluster, before)
