@@ -1,83 +1,245 @@
-"""Whether a new request is taken on. It is judged by its forecast, so a refusal is immediate."""
+"""Gets a job onto workers: now, after a wait, or never."""
 
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager
 
-from router.fleet.group import Group
-from router.fleet.worker_view import WorkerView
-from router.placement.forecast import turnover_s
+from protocol.block_keys import block_keys, root_key
+from protocol.features import required_features
+from protocol.tokens import order_tokens
+from router.dispatch.admission import MAX_WAITING_TOKENS, Admission, line_wait_s
+from router.dispatch.legs import Legs
+from router.dispatch.open_replies import OpenReplies
+from router.dispatch.shares import Shares
+from router.dispatch.suspects import Suspects, recent_failures
+from router.dispatch.turnstile import Turnstile
+from router.dispatch.waiting_room import WaitingRoom
+from router.fleet.fleet import Fleet
+from router.job import Job
+from router.placement.need import Need
+from router.placement.placement import Placement
 from router.placement.route import Route
-from router.settings import RouterSettings, SloSettings
+from router.refusals import barred, explain_unplaceable, overloaded
+from router.settings import RouterSpec
 
-# About 270 MB of waiting orders and their keys.
-MAX_WAITING_TOKENS = 1 << 25
-_LEAST_MAX_WAIT_S = 10
-_MAX_WAIT_STEPS = 1000
-# A burst makes some requests late. It is overload once all have been, this many and for this long.
-_OVERLOAD_REQUESTS = 16
-_OVERLOAD_S = 0.5
-# Refusing lets the queue shrink, so a request on time does not show that the overload is over.
-_RECOVERY_S = 1.0
+# A worker gets this many times the forecast for a first token, and never less than the second.
+_PATIENCE = 3
+_LEAST_PATIENCE_S = 30
 
 
-class Admission:
+class Starter:
     def __init__(
-        self, settings: RouterSettings, slo: SloSettings, clock: Callable[[], float]
+        self,
+        spec: RouterSpec,
+        fleet: Fleet,
+        placement: Placement,
+        legs: Legs,
+        clock: Callable[[], float],
+        isolating: Callable[[Job], AbstractContextManager[None]],
     ) -> None:
-        self._settings = settings
-        self._slo = slo
+        """`isolating` ends a job if the work on it raises an exception."""
+        self.suspects = Suspects(clock)
+        # Told of each new request and its best route, whether it is then refused or not.
+        self.on_arrival: Callable[[Need, Route | None], None] = lambda need, route: None
+        self._spec = spec
+        self._fleet = fleet
+        self._placement = placement
+        self._legs = legs
         self._clock = clock
-        # One pool can be overloaded while another is not.
-        self._lateness: dict[Hashable, _Lateness] = {}
-
-    def max_wait_s(self, worker: WorkerView | None) -> float:
-        """By default it follows the model's speed: on a CPU, 10 s is no queue at all."""
-        step_s = worker.pace.step_s if worker else 0
-        default_s = max(_LEAST_MAX_WAIT_S, _MAX_WAIT_STEPS * step_s, (self._slo.ttft_ms or 0) / 1e3)
-        return self._settings.max_wait_s or default_s
-
-    def refuses(self, route: Route, hold_s: float, pools: Hashable) -> bool:
-        """`pools` stands for those that could serve the request."""
-        if route.least_wait_s + hold_s > self.max_wait_s(route.decode.worker):
-            return True
-        objective_s = self._slo.first_token_s(route.own_s)
-        held_too_long = (
-            hold_s > 0
-            and objective_s is not None
-            and hold_s + route.wait_s + route.own_s > objective_s
+        self._admission = Admission(spec.settings, spec.slo, clock)
+        self._isolating = isolating
+        self._open_replies = OpenReplies(fleet, placement)
+        self._shares = Shares()
+        self.waiting = WaitingRoom(self._shares)
+        self._turnstile = Turnstile(
+            self.waiting, fleet, clock, lambda: self.waiting.let_in(self._try_start_waiting)
         )
-        lateness = self._lateness.setdefault(pools, _Lateness())
-        return lateness.is_overload(route.is_late or held_too_long, self._clock())
+        # For jobs that are on workers and await their first token. A low priority might never.
+        self._token_due_s: dict[Job, float] = {}
 
+    def admit(self, job: Job) -> None:
+        """Take on a new job. Raises RequestError if it is refused."""
+        order = job.template
+        if self.suspects.is_barred(order):
+            raise barred()
+        job.is_open_ended = not order.sampling.max_tokens
+        if job.is_open_ended:
+            order.sampling.max_tokens = self._open_replies.longest_tokens(job) or max(
+                1, self._possible_context_tokens() - order.prompt_tokens
+            )
+        need = self._need(job)
+        route = self._placement.route(need)
+        self.on_arrival(need, route)
+        if route is None:
+            self._admit_unplaceable(job, need)
+            return
+        kind = self._kind(job, need)
+        # The queue is no reason to refuse or hold back one that every worker will take first.
+        hold_s = 0 if self._shares.goes_first(job) else self._judge(job, route, need, kind)
+        if hold_s:
+            wait_s = self._admission.max_wait_s(route.decode.worker)
+            wait_s *= _PATIENCE if need.leaves_reserve else 1
+            self.waiting.add(job, kind, self._clock(), wait_s)
+            self.let_in()
+        else:
+            self._start(job, route)
 
-@dataclass(slots=True)
-class _Lateness:
-    # In a row.
-    requests: int = 0
-    since_s: float = 0
-    overloaded_until_s: float = -1
+    def resume(self, job: Job) -> None:
+        """Carry on a job that has no order on any worker."""
+        self._token_due_s.pop(job, None)
+        if not self._try_start(job):
+            kind = self._kind(job, self._need(job))
+            self.waiting.add(job, kind, self._clock(), self._spec.settings.resume_wait_s)
 
-    def is_overload(self, is_late: bool, now_s: float) -> bool:
-        if not is_late:
-            self.requests = 0
+    def shorten(self, job: Job) -> None:
+        """Lower an open reply's limit, if the pool that it was set by has gone."""
+        if job.is_open_ended:
+            sampling, longest_tokens = job.template.sampling, self._open_replies.longest_tokens(job)
+            if longest_tokens >= max(1, len(job.generated)):
+                sampling.max_tokens = min(sampling.max_tokens, longest_tokens)
+
+    def route_now(self, job: Job, *, may_split: bool = True) -> Route | None:
+        """Where the job would go if it were resumed, room or no room."""
+        if job in self.suspects and self._fleet.ready_workers < 2:
+            return None
+        need = self._need(job, may_split)
+        if job.held is not None:
+            holder = job.held.leg.worker
+            if not holder.is_unresponsive and (route := self._placement.reader(need, holder)):
+                return route
+            self._legs.release_kv(job)
+        return self._placement.route(need)
+
+    def let_in(self) -> None:
+        self._turnstile.open_in_turn()
+
+    def note_token(self, job: Job) -> None:
+        self._token_due_s.pop(job, None)
+
+    def take_overdue(self) -> list[Job]:
+        """Those that have waited in vain. One that has only waited for room goes to a worker,
+        where its turn comes whatever other routers send."""
+        now_s = self._clock()
+        overdue = [job for job, due_s in self._token_due_s.items() if due_s <= now_s]
+        for job in self.waiting.overdue(now_s):
+            with self._isolating(job):
+                route = None if self._leaves_reserve(job) else self.route_now(job, may_split=False)
+                if route is None:
+                    overdue.append(job)
+                else:
+                    self.waiting.discard(job)
+                    self._start(job, route)
+        return overdue
+
+    def forget(self, job: Job) -> None:
+        self.waiting.discard(job)
+        self.suspects.discard(job)
+        self._shares.discard(job)
+        self._token_due_s.pop(job, None)
+
+    def _judge(self, job: Job, route: Route, need: Need, kind: Hashable) -> float:
+        """How long a new job will have to wait here. Raises RequestError if that is too long."""
+        hold_s = route.hold_s
+        jobs, tokens = self.waiting.waiting_for(kind)
+        if jobs:
+            decoders, replies = self._placement.decoders(need), self._placement.replies
+            computing = route.prefill or route.decode
+            hold_s += max(
+                line_wait_s(route, decoders, jobs, tokens, replies.mean_tokens),
+                tokens
+                * computing.worker.pace.prefill_token_s
+                / self._placement.prefill_workers(need),
+            )
+        is_full = hold_s > 0 and self.waiting.tokens > MAX_WAITING_TOKENS
+        if is_full or (job.may_be_refused and self._admission.refuses(route, hold_s, kind)):
+            raise overloaded(route.wait_s + hold_s)
+        return hold_s
+
+    def _admit_unplaceable(self, job: Job, need: Need) -> None:
+        groups = self._fleet.groups.values()
+        error = explain_unplaceable(job, self._fleet, self._possible_context_tokens())
+        # A worker that is silent may only be held up, and speak again in a moment.
+        may_recover = any(each.state == "silent" for group in groups for each in group.members)
+        if error.status != 503 or not may_recover or self.waiting.tokens > MAX_WAITING_TOKENS:
+            raise error
+        wait_s = self._admission.max_wait_s(None)
+        self.waiting.add(job, self._kind(job, need), self._clock(), wait_s)
+
+    def _possible_context_tokens(self) -> int:
+        """A request is not called too long for a pool that may only be starting."""
+        spec, hellos = self._spec, [group.hello for group in self._fleet.known()]
+        unknown = spec.pools.keys() - {hello.pool for hello in hellos}
+        contexts = [hello.max_context_tokens for hello in hellos]
+        contexts += [
+            spec.pool_context_tokens.get(name, spec.max_context_tokens) for name in unknown
+        ]
+        return max(contexts, default=0)
+
+    def _try_start_waiting(self, job: Job) -> bool:
+        """True if it waits no more."""
+        with self._isolating(job):
+            return self._try_start(job)
+        return True
+
+    def _try_start(self, job: Job) -> bool:
+        route = self.route_now(job)
+        # A stream waits for room on the worker, which lets it in before any new prompt.
+        if route is None or (route.hold_s and not job.generated):
+            # Whoever refused it gets another chance at the next try.
+            job.avoid.clear()
             return False
-        if not self.requests:
-            self.since_s = now_s
-        self.requests += 1
-        has_lasted = self.requests >= _OVERLOAD_REQUESTS and now_s - self.since_s >= _OVERLOAD_S
-        if has_lasted or now_s < self.overloaded_until_s:
-            self.overloaded_until_s = now_s + _RECOVERY_S
-        return now_s < self.overloaded_until_s
+        self._start(job, route)
+        return True
 
+    def _start(self, job: Job, route: Route) -> None:
+        self._legs.start(job, route)
+        self._shares.add(job)
+        job.was_started = True
+        if not job.generated:
+            wait_s = self._admission.max_wait_s(route.decode.worker) + route.wait_s
+            patience_s = max(_PATIENCE * (wait_s + route.own_s), _LEAST_PATIENCE_S)
+            self._token_due_s[job] = self._clock() + patience_s
 
-def line_wait_s(
-    route: Route, decoders: Sequence[Group], jobs: int, tokens: int, mean_reply_tokens: float
-) -> float:
-    """How long full workers take to make room for that many jobs."""
-    slots = room_tokens = 0
-    for group in decoders:
-        hello = group.hello
-        slots += len(group.ready) * hello.max_sequences
-        room_tokens += group.ready_blocks * hello.layout.block_tokens
-    turnovers = max(jobs / slots, (tokens + jobs * mean_reply_tokens / 2) / room_tokens)
-    return turnovers * turnover_s(route.decode.worker, mean_reply_tokens)
+    def _leaves_reserve(self, job: Job) -> bool:
+        has_rivals = len(self._spec.tenants) > 1
+        return has_rivals and not job.generated and self._shares.is_heavy(job.template.tenant)
+
+    def _kind(self, job: Job, need: Need) -> Hashable:
+        if recent_failures(job):
+            # It may have to pass over workers that would do for any other.
+            return job
+        groups = self._fleet.groups.values()
+        return frozenset(
+            (group.hello.pool, group.hello.layout.revision)
+            for group in groups
+            if need.is_met_by(group) and need.context_tokens <= group.hello.max_context_tokens
+        )
+
+    def _need(self, job: Job, may_split: bool = True) -> Need:
+        order, block_tokens = job.template, self._spec.block_tokens
+        sampling = order.sampling
+        tokens = order.prompt_tokens + len(job.generated)
+        if tokens // block_tokens > len(job.keys):
+            whole = order_tokens(order)
+            whole.extend(job.generated)
+            parent = job.keys[-1] if job.keys else root_key(order.cache_salt, order.adapter)
+            unhashed = whole[len(job.keys) * block_tokens :]
+            job.keys = job.keys + block_keys(unhashed, block_tokens, parent)
+        left_tokens = sampling.max_tokens - len(job.generated)
+        room_tokens, reply_tokens = left_tokens, float(left_tokens)
+        if job.is_open_ended:
+            room_tokens = self._open_replies.room_tokens(job, left_tokens)
+        if sampling.stop_token_ids:
+            reply_tokens = min(left_tokens, max(2, self._placement.replies.mean_tokens))
+        is_scored = sampling.prompt_logprobs and not job.generated
+        return Need(
+            tokens=tokens,
+            context_tokens=tokens + room_tokens,
+            keys=[] if is_scored else job.keys[: (tokens - 1) // block_tokens],
+            reply_tokens=reply_tokens,
+            features=required_features(order),
+            adapter=order.adapter,
+            model=job.model,
+            avoid=job.avoid | self.suspects.workers_to_avoid(job, self._fleet.workers.values()),
+            may_split=may_split and job not in self.suspects,
+            leaves_reserve=self._leaves_reserve(job),
+        )

@@ -1,0 +1,83 @@
+"""Whether a new request is taken on. It is judged by its forecast, so a refusal is immediate."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+
+from router.fleet.group import Group
+from router.fleet.worker_view import WorkerView
+from router.placement.forecast import turnover_s
+from router.placement.route import Route
+from router.settings import RouterSettings, SloSettings
+
+# About 270 MB of waiting orders and their keys.
+MAX_WAITING_TOKENS = 1 << 25
+_LEAST_MAX_WAIT_S = 10
+_MAX_WAIT_STEPS = 1000
+# A burst makes some requests late. It is overload once all have been, this many and for this long.
+_OVERLOAD_REQUESTS = 16
+_OVERLOAD_S = 0.5
+# Refusing lets the queue shrink, so a request on time does not show that the overload is over.
+_RECOVERY_S = 1.0
+
+
+class Admission:
+    def __init__(
+        self, settings: RouterSettings, slo: SloSettings, clock: Callable[[], float]
+    ) -> None:
+        self._settings = settings
+        self._slo = slo
+        self._clock = clock
+        # One pool can be overloaded while another is not.
+        self._lateness: dict[Hashable, _Lateness] = {}
+
+    def max_wait_s(self, worker: WorkerView | None) -> float:
+        """By default it follows the model's speed: on a CPU, 10 s is no queue at all."""
+        step_s = worker.pace.step_s if worker else 0
+        default_s = max(_LEAST_MAX_WAIT_S, _MAX_WAIT_STEPS * step_s, (self._slo.ttft_ms or 0) / 1e3)
+        return self._settings.max_wait_s or default_s
+
+    def refuses(self, route: Route, hold_s: float, pools: Hashable) -> bool:
+        """`pools` stands for those that could serve the request."""
+        if route.least_wait_s + hold_s > self.max_wait_s(route.decode.worker):
+            return True
+        objective_s = self._slo.first_token_s(route.own_s)
+        held_too_long = (
+            hold_s > 0
+            and objective_s is not None
+            and hold_s + route.wait_s + route.own_s > objective_s
+        )
+        lateness = self._lateness.setdefault(pools, _Lateness())
+        return lateness.is_overload(route.is_late or held_too_long, self._clock())
+
+
+@dataclass(slots=True)
+class _Lateness:
+    # In a row.
+    requests: int = 0
+    since_s: float = 0
+    overloaded_until_s: float = -1
+
+    def is_overload(self, is_late: bool, now_s: float) -> bool:
+        if not is_late:
+            self.requests = 0
+            return False
+        if not self.requests:
+            self.since_s = now_s
+        self.requests += 1
+        has_lasted = self.requests >= _OVERLOAD_REQUESTS and now_s - self.since_s >= _OVERLOAD_S
+        if has_lasted or now_s < self.overloaded_until_s:
+            self.overloaded_until_s = now_s + _RECOVERY_S
+        return now_s < self.overloaded_until_s
+
+
+def line_wait_s(
+    route: Route, decoders: Sequence[Group], jobs: int, tokens: int, mean_reply_tokens: float
+) -> float:
+    """How long full workers take to make room for that many jobs."""
+    slots = room_tokens = 0
+    for group in decoders:
+        hello = group.hello
+        slots += len(group.ready) * hello.max_sequences
+        room_tokens += group.ready_blocks * hello.layout.block_tokens
+    turnovers = max(jobs / slots, (tokens + jobs * mean_reply_tokens / 2) / room_tokens)
+    return turnovers * turnover_s(route.decode.worker, mean_reply_tokens)
