@@ -13,13 +13,13 @@ from ray.serve.config import AutoscalingConfig, AutoscalingContext
 
 from benchmarks.figures import argument_parser, save
 from cluster.autoscaling.scaler import Scaler, Verdict
-from cluster.config_file import parse_config
-from cluster.plan.fleet import Elasticity
-from cluster.plan.layout import Layout
-from cluster.plan.replay import replay
-from cluster.traffic.summary import summarise
-from cluster.traffic.workloads import WORKLOADS
-from protocol.pace import attention_of
+from cluster.config.file import parse_config
+from cluster.tools.plan.fleet import Elasticity
+from cluster.tools.plan.layout import Layout
+from cluster.tools.plan.replay import replay
+from cluster.tools.traffic.summary import summarise
+from cluster.tools.traffic.workloads import WORKLOADS
+from protocol.step_costs import attention_of
 from worker.engines.paged.runner import StepWork
 
 LOW_RPS, HIGH_RPS, PERIOD_S, COLD_START_S = 20, 100, 1800, 90

@@ -16,11 +16,11 @@ from typing import Any
 import uvicorn
 import uvloop
 
-from cluster.blueprint import ROLES
+from cluster.config.blueprint import ROLES
 from kvtransfer.settings import TransferSettings
 from protocol.model import ModelLimits, ModelSource
 from protocol.rpc import Access
-from router.control_plane import Scaling
+from router.control.interface import Scaling
 from router.server import RouterServer
 from router.settings import RouterSettings, RouterSpec
 from worker.engines.paged.runner import StepWork

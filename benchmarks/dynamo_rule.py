@@ -2,7 +2,7 @@
 
 from router.fleet.worker_view import WorkerView
 from router.placement.baselines import Baseline
-from router.placement.need import Need
+from router.placement.request import Need
 
 
 def dynamo_rule(weight: float) -> type[Baseline]:

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
-from cluster.blueprint import ROLES
+from cluster.config.blueprint import ROLES
 from kvtransfer.settings import TransferSettings
 from protocol.worker_pb2 import Ending, OrderStart
 from tests.support.workers import ACCESS, make_order

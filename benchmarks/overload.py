@@ -9,11 +9,11 @@ import uvloop
 
 from benchmarks.figures import argument_parser, save
 from benchmarks.sim_cluster import pools, sim_cluster
-from cluster.bench.client import Client, Endpoint
-from cluster.traffic.drive import drive
-from cluster.traffic.request import Outcome
-from cluster.traffic.summary import summarise
-from cluster.traffic.workloads import Workload
+from cluster.tools.bench.client import Client, Endpoint
+from cluster.tools.traffic.drive import drive
+from cluster.tools.traffic.request import Outcome
+from cluster.tools.traffic.summary import summarise
+from cluster.tools.traffic.workloads import Workload
 
 WORKLOAD = Workload(4096, 32)
 SLO = {"ttft_ms": 1500, "tpot_ms": 50}

@@ -12,13 +12,13 @@ import yaml
 
 from benchmarks.figures import argument_parser, save
 from benchmarks.llama_8b import write_model
-from cluster.bench.sweep import Target, bench
-from cluster.config_file import parse_config
-from cluster.plan.planner import Question, plan
-from cluster.profiles import read_profile
-from cluster.traffic.summary import Summary
-from cluster.traffic.traffic import Load, Traffic
-from cluster.traffic.workloads import Workload
+from cluster.config.file import parse_config
+from cluster.config.profiles import read_profile
+from cluster.tools.bench.sweep import Target, bench
+from cluster.tools.plan.planner import Question, plan
+from cluster.tools.traffic.summary import Summary
+from cluster.tools.traffic.traffic import Load, Traffic
+from cluster.tools.traffic.workloads import Workload
 from router.settings import SloSettings
 from tests.support.cluster import BATON, run_cluster
 

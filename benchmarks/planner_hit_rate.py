@@ -4,10 +4,10 @@ from pathlib import Path
 
 from benchmarks.figures import argument_parser, save
 from benchmarks.sim_cluster import pools, sim_cluster
-from cluster.bench.sweep import Target, bench
-from cluster.config_file import parse_config
-from cluster.plan.planner import Question, plan
-from cluster.traffic.traffic import Load, Traffic
+from cluster.config.file import parse_config
+from cluster.tools.bench.sweep import Target, bench
+from cluster.tools.plan.planner import Question, plan
+from cluster.tools.traffic.traffic import Load, Traffic
 from router.settings import SloSettings
 
 # Caches small enough that much is evicted before it is wanted again.

@@ -14,12 +14,12 @@ from benchmarks.figures import argument_parser, save
 from protocol import worker_pb2 as pb
 from protocol.block_keys import block_keys, root_key
 from protocol.model import ModelSource
-from protocol.pace import assumed_pace
+from protocol.step_costs import assumed_pace
 from protocol.stream import RouterEnd
 from protocol.tokens import pack_tokens
-from router.connections import Connections
-from router.dispatcher import Dispatcher
-from router.job import Job
+from router.dispatch.dispatcher import Dispatcher
+from router.dispatch.request_state import Job
+from router.fleet.connections import Connections
 from router.settings import RouterSettings, RouterSpec
 from tests.support.waiting import eventually
 from tests.support.word_model import save_weightless_model

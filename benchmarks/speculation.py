@@ -4,7 +4,7 @@ import asyncio
 
 from benchmarks.figures import argument_parser, save
 from benchmarks.local_engine import Run, local_engine
-from cluster.model_files import resolve_model
+from cluster.config.model_files import resolve_model
 from protocol.model import ModelLimits, load_tokenizer
 from tests.support.smollm import SMOLLM
 from tests.support.workers import worker_spec

@@ -4,11 +4,11 @@ import multiprocessing
 from itertools import product
 
 from benchmarks.figures import argument_parser, save
-from cluster.config_file import parse_config
-from cluster.plan.goodput import find_goodput
-from cluster.plan.layout import Layout, UnloadedTimes
-from cluster.traffic.summary import GOODPUT_ATTAINMENT
-from cluster.traffic.workloads import WORKLOADS
+from cluster.config.file import parse_config
+from cluster.tools.plan.goodput import find_goodput
+from cluster.tools.plan.layout import Layout, UnloadedTimes
+from cluster.tools.traffic.summary import GOODPUT_ATTAINMENT
+from cluster.tools.traffic.workloads import WORKLOADS
 
 GPUS = 8
 TPOT_OBJECTIVES_MS = (15, 50)

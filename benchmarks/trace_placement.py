@@ -8,11 +8,11 @@ from pathlib import Path
 
 from benchmarks.dynamo_rule import dynamo_rule
 from benchmarks.figures import argument_parser, save
-from cluster.config_file import parse_config
-from cluster.plan.layout import Layout
-from cluster.plan.replay import replay
-from cluster.traffic.summary import summarise
-from cluster.traffic.traffic import Load, Traffic
+from cluster.config.file import parse_config
+from cluster.tools.plan.layout import Layout
+from cluster.tools.plan.replay import replay
+from cluster.tools.traffic.summary import summarise
+from cluster.tools.traffic.traffic import Load, Traffic
 
 # Dynamo's default is 1.
 WEIGHTS = (1, 8, 64, 512)

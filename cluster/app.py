@@ -10,22 +10,22 @@ import ray
 from ray import serve
 
 from cluster.autoscaling.rules import Rules
-from cluster.blueprint import Blueprint, draw_blueprint
-from cluster.board import RayBoard
-from cluster.config import Config
-from cluster.config_file import parse_config, read_config
+from cluster.config.blueprint import Blueprint, draw_blueprint
+from cluster.config.file import parse_config, read_config
+from cluster.config.preflight import check_blueprint
+from cluster.config.schema import Config
 from cluster.embedded.environment import WORKER_THREADS
 from cluster.hardware import local_gpus, usable_cores
-from cluster.preflight import check_blueprint
-from cluster.secret import cluster_access
+from cluster.ray.registry import RayBoard
+from cluster.ray.secret import cluster_access
 from decode.deployment import DecodeDeployment
 from prefill.deployment import PrefillDeployment
 from protocol.errors import SetupError
 from protocol.rpc import Access
-from router.control_plane import PoolTarget, Scaling
+from router.control.client import Briefing
+from router.control.interface import PoolTarget, Scaling
+from router.control.pools import ROUTERS
 from router.deployment import RouterDeployment
-from router.liaison import Briefing
-from router.pools import ROUTERS
 from worker.draining import DRAIN_TIMEOUT_S
 from worker.server import WorkerSpec
 

@@ -6,7 +6,7 @@ from ray import serve
 from ray.util import get_node_ip_address
 
 from prefill.role import PrefillRole
-from protocol.board import Board
+from protocol.registry import Board
 from protocol.rpc import Access
 from worker.replica import WorkerReplica
 from worker.server import WorkerSpec

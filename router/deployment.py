@@ -10,12 +10,12 @@ from ray.util import get_node_ip_address
 from starlette.applications import Starlette
 from starlette.routing import Router
 
-from protocol.board import Board
 from protocol.logs import log_to_stderr
+from protocol.registry import Board
 from protocol.rpc import Access
 from protocol.watchdog import Watchdog
-from router.liaison import Briefing, Liaison
-from router.serve_messages import is_about_scheduling, lacks_node
+from router.control.client import Briefing, Liaison
+from router.control.serve_messages import is_about_scheduling, lacks_node
 from router.server import RouterServer
 from router.settings import RouterSpec
 

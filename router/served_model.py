@@ -4,8 +4,8 @@ import time
 
 from protocol.errors import RequestError
 from protocol.worker_pb2 import Feature, Hello
-from router.api.options import Json
-from router.dispatcher import Dispatcher
+from router.dispatch.dispatcher import Dispatcher
+from router.generation.options import Json
 from router.settings import RouterSpec
 
 

@@ -10,28 +10,28 @@ from protocol.logs import log
 from protocol.model import tokenizer_digest
 from protocol.rpc import Access
 from protocol.stream import RouterEnd
+from router.api.admin.monitoring import MonitoringRoutes
+from router.api.admin.status import StatusRoutes
 from router.api.app import Api, post_routing, routing
-from router.api.formats import Json
-from router.api.monitoring import MonitoringRoutes
-from router.api.records import Records
-from router.api.status import StatusRoutes
-from router.connections import Connections
-from router.control_plane import ControlPlane
-from router.dispatcher import Dispatcher
+from router.control.interface import ControlPlane
+from router.dispatch.dispatcher import Dispatcher
+from router.fleet.connections import Connections
 from router.fleet.tokenizers import Tokenizers
-from router.metrics.counts import Counts
-from router.metrics.exposition import Exposition
-from router.metrics.history import History
-from router.open_files import open_files_warning, raise_open_files_limit
-from router.own_port import OwnPort
+from router.http.fast_path import Shortcut
+from router.http.open_files import open_files_warning, raise_open_files_limit
+from router.http.reply_format import Json
+from router.http.shutdown import Shutdown
+from router.observability.metrics.counts import Counts
+from router.observability.metrics.exposition import Exposition
+from router.observability.metrics.history import History
+from router.observability.metrics_server import OwnPort
+from router.observability.request_log import Records
 from router.settings import RouterSpec
-from router.shortcut import Shortcut
-from router.shutdown import Shutdown
 from router.tenants.directory import Directory, exposure_warning
 from router.text.codec import Codec
 
 if TYPE_CHECKING:
-    from router.tracing.spans import Tracing
+    from router.observability.tracing.spans import Tracing
 
 
 class RouterServer:
@@ -83,6 +83,6 @@ class RouterServer:
 def _tracing(spec: RouterSpec) -> "Tracing | None":
     if (endpoint := spec.telemetry.otlp_endpoint) is None:
         return None
-    from router.tracing.spans import Tracing
+    from router.observability.tracing.spans import Tracing
 
     return Tracing(endpoint, spec.telemetry.trace_sample_rate, spec.served_name)

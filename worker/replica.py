@@ -3,8 +3,8 @@
 import asyncio
 import logging
 
-from protocol.board import Board, keep_posted
 from protocol.logs import keep_log_buffers_open, log, log_to_stderr
+from protocol.registry import Board, keep_posted
 from protocol.rpc import Access
 from protocol.watchdog import Watchdog
 from worker.draining import drain

@@ -20,7 +20,7 @@ from protocol.telemetry import TelemetrySettings
 from protocol.transfer_pb2_grpc import add_TransferServicer_to_server
 from protocol.worker_pb2 import Hello
 from protocol.worker_pb2_grpc import add_WorkerServicer_to_server
-from worker.engines.factory import create_engine
+from worker.engines.registry import create_engine
 from worker.role import Role
 from worker.settings import EngineSpec
 from worker.worker import Worker

@@ -5,7 +5,7 @@ from protocol import worker_pb2 as pb
 from protocol.block_keys import blocks_for
 from protocol.logs import log_internal_error
 from protocol.order_size import order_memory_bytes
-from protocol.pace import LONG_PROMPT_TOKENS, pause_share
+from protocol.step_costs import LONG_PROMPT_TOKENS, pause_share
 from protocol.stream import Notify
 from protocol.tokens import order_length, pack_tokens
 from worker.engines.interface import Engine, EngineInfo, Report

@@ -11,7 +11,7 @@ from worker.engines.builtin.architecture import Architecture
 from worker.engines.builtin.cuda.attention import attend
 from worker.engines.builtin.cuda.step import Step
 from worker.engines.builtin.cuda.tiling import Tiling
-from worker.engines.builtin.products import FP8
+from worker.engines.builtin.linear import FP8
 from worker.engines.paged.runner import Chunk
 
 # Prefill's numbers have no bearing on decode's, so each row tries one of each.

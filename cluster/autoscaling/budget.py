@@ -1,6 +1,6 @@
 """Whether the pools' bounds make sense under `autoscaling.max_gpus`."""
 
-from cluster.config import Config
+from cluster.config.schema import Config
 from protocol.errors import SetupError
 from worker.settings import PoolSettings
 

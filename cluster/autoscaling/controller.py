@@ -7,10 +7,10 @@ import msgspec
 
 from cluster.autoscaling.rules import Rules, Size
 from cluster.autoscaling.scaler import Scaler
-from protocol.board import Board
 from protocol.logs import log
-from router.control_plane import Decision, PoolTarget, Scaling
-from router.liaison import RouterEntry
+from protocol.registry import Board
+from router.control.client import RouterEntry
+from router.control.interface import Decision, PoolTarget, Scaling
 
 _KEPT_DECISIONS = 50
 

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from cluster.autoscaling.settings import AutoscalingSettings
-from router.demand_meter import PoolKind
+from router.control.demand_meter import PoolKind
 from router.settings import RouterSpec, Split
 from worker.server import WorkerSpec
 from worker.settings import RoleName

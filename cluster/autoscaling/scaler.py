@@ -10,7 +10,7 @@ from cluster.autoscaling.sharing import Claim, share_gpus
 from cluster.autoscaling.tracker import Tracker
 from cluster.autoscaling.usage import UsageModel
 from protocol.demand import Demand, Usage
-from router.pools import ROUTERS
+from router.control.pools import ROUTERS
 
 # How often `decide` is to be called.
 DECISION_INTERVAL_S = 1

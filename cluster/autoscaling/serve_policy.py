@@ -9,7 +9,7 @@ import msgspec
 from cluster.autoscaling.controller import Controller
 from cluster.autoscaling.rules import Size
 from cluster.autoscaling.scaler import DECISION_INTERVAL_S
-from cluster.board import RayBoard
+from cluster.ray.registry import RayBoard
 from protocol.logs import log, log_to_stderr
 from protocol.telemetry import TelemetrySettings
 

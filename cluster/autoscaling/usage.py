@@ -6,7 +6,7 @@ from cluster.autoscaling.rules import Rules, Size
 from decode.role import DecodeRole
 from prefill.role import PrefillRole
 from protocol.demand import Backlog, Capacity, Demand, Flow, Usage
-from router.pools import ROUTERS
+from router.control.pools import ROUTERS
 
 # Beyond this share of a core, tokens begin to queue on a router's event loop.
 _FULL_ROUTER_CPU = 0.75

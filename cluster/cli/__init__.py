@@ -1,1 +1,5 @@
-"""The subcommands of `baton`. Each imports what it needs as it runs, so --help is instant."""
+"""The `baton` command. Each subcommand imports what it needs as it runs, so --help is instant."""
+
+from cluster.cli.app import main
+
+__all__ = ["main"]

@@ -5,14 +5,14 @@ import sys
 
 import typer
 
-from cluster.commands.bench import bench
-from cluster.commands.doctor import doctor
-from cluster.commands.plan import plan
-from cluster.commands.profile import profile
-from cluster.commands.render import render
-from cluster.commands.serve import serve
-from cluster.commands.status import status
-from cluster.commands.verify import verify
+from cluster.cli.bench import bench
+from cluster.cli.doctor import doctor
+from cluster.cli.plan import plan
+from cluster.cli.profile import profile
+from cluster.cli.render import render
+from cluster.cli.serve import serve
+from cluster.cli.status import status
+from cluster.cli.verify import verify
 from cluster.console import complain
 from protocol.errors import SetupError
 
@@ -35,7 +35,3 @@ def main() -> None:
     except SetupError as error:
         complain(error)
         sys.exit(1)
-
-
-if __name__ == "__main__":
-    main()

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from cluster.commands.options import (
+from cluster.cli.options import (
     HtmlOption,
     JsonOption,
     RequestsOption,
@@ -38,8 +38,8 @@ def bench(
     html: HtmlOption = None,
 ) -> None:
     """Measure a running server. It sends OPENAI_API_KEY, if that is set."""
-    from cluster.bench import sweep
-    from cluster.report.output import check_writable, show
+    from cluster.tools.bench import sweep
+    from cluster.tools.report.output import check_writable, show
     from router.settings import SloSettings
 
     check_writable(html)

@@ -2,15 +2,15 @@
 
 import typer
 
-from cluster.commands.options import (
+from cluster.cli.options import (
     ConfigOption,
 )
 
 
 def doctor(config_file: ConfigOption = None) -> None:
     """Check this machine against the configuration, and say how to mend what is wrong."""
-    from cluster.config_file import read_config
-    from cluster.doctor.report import run_doctor
+    from cluster.config.file import read_config
+    from cluster.tools.doctor.report import run_doctor
 
     if not run_doctor(read_config(config_file)):
         raise typer.Exit(1)

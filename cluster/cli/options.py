@@ -10,7 +10,7 @@ import typer
 from protocol.errors import SetupError
 
 if TYPE_CHECKING:
-    from cluster.traffic.traffic import Load, Traffic
+    from cluster.tools.traffic.traffic import Load, Traffic
 
 ConfigOption = Annotated[
     Path | None, typer.Option("--config", "-c", metavar="FILE", help="The configuration file.")
@@ -42,8 +42,8 @@ def positive_numbers(flag: str, values: Sequence[str] | None) -> list[float]:
 
 
 def choose_traffic(trace: Path | None, workload: str | None, requests: int | None) -> "Traffic":
-    from cluster.traffic.traffic import Traffic
-    from cluster.traffic.workloads import parse_workload
+    from cluster.tools.traffic.traffic import Traffic
+    from cluster.tools.traffic.workloads import parse_workload
 
     if trace and workload:
         raise SetupError("give either --trace or --workload, not both")
@@ -60,7 +60,7 @@ def choose_loads(
     concurrencies: Sequence[str] | None,
 ) -> list["Load"]:
     """Empty if a described workload was given no load."""
-    from cluster.traffic.traffic import Load
+    from cluster.tools.traffic.traffic import Load
 
     if sum(map(bool, (rates, rate_scales, concurrencies))) > 1:
         raise SetupError("give only one of --rate, --rate-scale and --concurrency")

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from cluster.commands.options import (
+from cluster.cli.options import (
     ConfigOption,
     HtmlOption,
     JsonOption,
@@ -45,10 +45,10 @@ def plan(
     html: HtmlOption = None,
 ) -> None:
     """Simulate the configured cluster under a workload, or find the best one for it."""
-    from cluster.config_file import read_config
-    from cluster.plan import planner
-    from cluster.plan.advice import Prices
-    from cluster.report.output import check_writable, show
+    from cluster.config.file import read_config
+    from cluster.tools.plan import planner
+    from cluster.tools.plan.advice import Prices
+    from cluster.tools.report.output import check_writable, show
 
     check_writable(html)
     one_each = ([value] if value else None for value in (rate, rate_scale, concurrency))

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from cluster.commands.options import (
+from cluster.cli.options import (
     ConfigOption,
 )
 from cluster.console import note
@@ -21,10 +21,10 @@ def profile(
     ] = None,
 ) -> None:
     """Time the configured engine on this machine, for `baton plan` and the sim engine."""
-    from cluster.config_file import read_config
-    from cluster.profiler import measure_profile
-    from cluster.profiles import format_profile
-    from cluster.report.output import check_writable, write_file
+    from cluster.config.file import read_config
+    from cluster.config.profiles import format_profile
+    from cluster.tools.profiler import measure_profile
+    from cluster.tools.report.output import check_writable, write_file
 
     check_writable(output)
     text = format_profile(measure_profile(read_config(config_file), pool, note))

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from cluster.commands.options import ConfigOption
+from cluster.cli.options import ConfigOption
 from cluster.console import note
 
 
@@ -20,7 +20,7 @@ def render(
     config_file: ConfigOption = None,
 ) -> None:
     """Print the YAML that launches a cluster: for ray up, for KubeRay or for serve deploy."""
-    from cluster.config_file import read_config
+    from cluster.config.file import read_config
     from cluster.render.kuberay import render_kuberay
     from cluster.render.origin import Origin
     from cluster.render.ray_up import render_ray_up

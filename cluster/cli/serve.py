@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from cluster.commands.options import (
+from cluster.cli.options import (
     ConfigOption,
 )
 
@@ -37,7 +37,7 @@ def serve(
     ] = False,
 ) -> None:
     """Start a cluster on this machine, or deploy to a running one. Flags win over the file."""
-    from cluster.config_file import override, read_config
+    from cluster.config.file import override, read_config
 
     config = override(
         read_config(config_file),
@@ -50,6 +50,6 @@ def serve(
 
         launcher.serve(config, dry_run=dry_run)
     else:
-        from cluster import remote
+        from cluster.ray import remote
 
         remote.serve(config, address, wait, dry_run=dry_run, yes=yes)

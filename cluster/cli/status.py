@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from cluster.commands.options import JsonOption
+from cluster.cli.options import JsonOption
 
 
 def status(
@@ -14,8 +14,8 @@ def status(
     watch: Annotated[bool, typer.Option("--watch", help="Keep it up to date.")] = False,
 ) -> None:
     """Show pools, workers and scaling. With tenants, put an admin's key in OPENAI_API_KEY."""
-    from cluster.status.output import show_once, show_until_stopped
-    from cluster.status.source import Source
+    from cluster.tools.status.output import show_once, show_until_stopped
+    from cluster.tools.status.source import Source
 
     source = Source(url, os.environ.get("OPENAI_API_KEY", ""))
     (show_until_stopped if watch else show_once)(source, as_json=as_json)

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from cluster.commands.options import JsonOption
+from cluster.cli.options import JsonOption
 from cluster.console import complain
 from protocol.errors import SetupError
 
@@ -86,11 +86,11 @@ def verify(
     """
     import asyncio
 
-    from cluster.verify.builtin_prompts import builtin_prompts
-    from cluster.verify.output import clear_progress, printable, show
-    from cluster.verify.prompt_file import read_prompts
-    from cluster.verify.replay import ReplaySettings
-    from cluster.verify.verification import ReferenceSettings, Verification
+    from cluster.tools.verify.builtin_prompts import builtin_prompts
+    from cluster.tools.verify.output import clear_progress, printable, show
+    from cluster.tools.verify.prompt_file import read_prompts
+    from cluster.tools.verify.replay import ReplaySettings
+    from cluster.tools.verify.verification import ReferenceSettings, Verification
 
     thresholds = {
         "near_tie": near_tie,

@@ -3,16 +3,16 @@
 import math
 from dataclasses import dataclass
 
-from cluster.config import Config
-from cluster.model_files import resolve_model
-from cluster.pool_checks import check_pool_settings
-from cluster.profiles import pool_profile
+from cluster.config.model_files import resolve_model
+from cluster.config.pool_checks import check_pool_settings
+from cluster.config.profiles import pool_profile
+from cluster.config.schema import Config
 from decode.role import DecodeRole
 from prefill.role import PrefillRole
 from protocol.errors import SetupError
 from protocol.model import ModelLimits
 from router.settings import RouterSpec
-from worker.engines.factory import resolve_engine
+from worker.engines.registry import resolve_engine
 from worker.role import Role
 from worker.server import WorkerSpec
 from worker.settings import Batching, EngineName, EngineSpec, PoolSettings, RoleName

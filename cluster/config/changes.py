@@ -7,10 +7,10 @@ from typing import Any
 
 import msgspec
 
-from cluster.config import Config
-from cluster.config_file import parse_config
+from cluster.config.file import parse_config
+from cluster.config.schema import Config
 from protocol.errors import SetupError
-from router.pools import ROUTERS
+from router.control.pools import ROUTERS
 
 # An application's entry in a Serve config.
 Application = Mapping[str, Any]

@@ -9,7 +9,7 @@ import msgspec
 import yaml
 from msgspec import inspect
 
-from cluster.config import Config
+from cluster.config.schema import Config
 from protocol.errors import SetupError
 from protocol.settings import Settings
 

@@ -2,8 +2,8 @@
 
 from msgspec.structs import replace
 
-from cluster.config import Config
-from cluster.profiles import with_absolute_profiles
+from cluster.config.profiles import with_absolute_profiles
+from cluster.config.schema import Config
 from protocol.model import ModelSource
 
 

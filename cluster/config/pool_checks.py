@@ -1,6 +1,6 @@
 """What is wrong with a configuration's pools on any machine, and with any model."""
 
-from cluster.config import Config
+from cluster.config.schema import Config
 from protocol.errors import SetupError
 from worker.settings import EngineName, PoolSettings, Quantization
 

@@ -10,9 +10,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib import metadata
 
-from cluster.blueprint import Blueprint
+from cluster.config.blueprint import Blueprint
+from cluster.config.pool_checks import engine_fault
 from cluster.hardware import Gpu
-from cluster.pool_checks import engine_fault
 from protocol.errors import SetupError
 from router.tenants.directory import Directory
 from router.text.codec import Codec

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import msgspec
 
-from cluster.config import Config
-from cluster.config_file import convert, read_yaml
+from cluster.config.file import convert, read_yaml
+from cluster.config.schema import Config
 from protocol.errors import SetupError
 from worker.engines.sim.profile import Profile
 from worker.settings import PoolSettings

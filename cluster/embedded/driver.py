@@ -17,19 +17,19 @@ from typing import NoReturn, TextIO
 
 import ray
 
-from cluster.board import RayBoard
-from cluster.config import Config
-from cluster.config_file import read_config
+from cluster.config.file import read_config
+from cluster.config.schema import Config
 from cluster.console import say
-from cluster.deploying import deploy, watch
 from cluster.embedded.environment import REAL_HOME
 from cluster.embedded.launcher import FAILURE_FILE
 from cluster.embedded.loopback import confine
 from cluster.embedded.processes import adopt_orphans, kill_descendants
 from cluster.embedded.stopping import DEPLOYED_FILE, drain_routers
-from cluster.serve_config import APP_NAME
+from cluster.ray.deploying import deploy, watch
+from cluster.ray.registry import RayBoard
+from cluster.ray.serve_config import APP_NAME
 from protocol.errors import SetupError
-from router.serve_messages import last_line
+from router.control.serve_messages import last_line
 
 # Nothing of ours goes through Ray's object store, which would take 30% of memory.
 _OBJECT_STORE_BYTES = 128 << 20

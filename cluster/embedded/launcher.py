@@ -14,8 +14,17 @@ from pathlib import Path
 import msgspec
 
 from cluster.autoscaling.budget import check_gpu_budget
-from cluster.blueprint import Blueprint, draw_blueprint
-from cluster.config import Config
+from cluster.config.blueprint import Blueprint, draw_blueprint
+from cluster.config.model_files import fetch_weights
+from cluster.config.pinning import pin
+from cluster.config.preflight import (
+    check_blueprint,
+    check_gpus,
+    check_memory,
+    check_port,
+    check_socat,
+)
+from cluster.config.schema import Config
 from cluster.console import note, say
 from cluster.embedded.environment import WORKER_THREADS, prepare_environment
 from cluster.embedded.processes import adopt_orphans, kill_descendants
@@ -26,11 +35,8 @@ from cluster.embedded.stopping import (
     say_if_heard,
 )
 from cluster.hardware import Gpu, available_host_bytes, local_gpus, usable_cores
-from cluster.model_files import fetch_weights
-from cluster.pinning import pin
-from cluster.preflight import check_blueprint, check_gpus, check_memory, check_port, check_socat
 from protocol.errors import SetupError
-from router.open_files import open_files_warning, raise_open_files_limit
+from router.http.open_files import open_files_warning, raise_open_files_limit
 from worker.engines.trtllm.preflight import require_library
 
 # The driver writes here why it gave up.

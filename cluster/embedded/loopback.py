@@ -9,7 +9,7 @@ import inspect
 import re
 from typing import Any
 
-from cluster.ray_internals import require, unsupported_ray
+from cluster.ray.compat import require, unsupported_ray
 
 _LOOPBACK = "127.0.0.1"
 _PURPOSE = "keep its ports on loopback"

@@ -8,7 +8,7 @@ from pathlib import Path
 from types import FrameType
 
 from cluster.console import say
-from protocol.board import Board
+from protocol.registry import Board
 
 # The driver makes this file once there may be routers to drain.
 DEPLOYED_FILE = "deployed"

@@ -9,13 +9,13 @@ from typing import Any
 from ray import serve
 from ray.serve.schema import ServeDeploySchema
 
-from cluster.config import Config
+from cluster.config.schema import Config
 from cluster.console import note, say
-from cluster.serve_config import APP_NAME, serve_config
+from cluster.ray.serve_config import APP_NAME, serve_config
 from protocol.errors import SetupError
+from router.control.pools import ROUTERS
+from router.control.serve_messages import last_line, problem_in
 from router.deployment import current_message
-from router.pools import ROUTERS
-from router.serve_messages import last_line, problem_in
 
 _POLL_S = 0.25
 _PROGRESS_INTERVAL_S = 15

@@ -14,7 +14,7 @@ from typing import Any
 
 import psutil
 
-from cluster.ray_internals import require, unsupported_ray
+from cluster.ray.compat import require, unsupported_ray
 from protocol.logs import log, log_to_stderr
 from protocol.telemetry import TelemetrySettings
 from protocol.watchdog import Watchdog

@@ -13,7 +13,7 @@ from typing import Any
 from ray.exceptions import RayError
 from ray.experimental import internal_kv
 
-from protocol.board import POST_INTERVAL_S, Notice, Roster
+from protocol.registry import POST_INTERVAL_S, Notice, Roster
 
 _TIMEOUT_S = 2
 _LAPSE_S = 6 * POST_INTERVAL_S

@@ -8,10 +8,12 @@ import ray
 import typer
 
 from cluster.autoscaling.budget import check_gpu_budget
-from cluster.changes import compare
-from cluster.config import Config
+from cluster.config.changes import compare
+from cluster.config.model_files import resolve_model
+from cluster.config.pinning import pin
+from cluster.config.schema import Config
 from cluster.console import note, say
-from cluster.deploying import (
+from cluster.ray.deploying import (
     UNBUILT,
     Pending,
     deploy,
@@ -20,11 +22,9 @@ from cluster.deploying import (
     serve_document,
     watch,
 )
-from cluster.model_files import resolve_model
-from cluster.pinning import pin
 from protocol.errors import SetupError
-from router.pools import ROUTERS
-from router.serve_messages import last_line
+from router.control.pools import ROUTERS
+from router.control.serve_messages import last_line
 
 _CONNECT_TIMEOUT_S = 5
 _ROUTERS_TIMEOUT_S = 600

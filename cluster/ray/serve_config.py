@@ -9,9 +9,9 @@ from typing import Any
 import msgspec
 
 from cluster.autoscaling.budget import check_gpu_budget
-from cluster.config import Config
-from cluster.pool_checks import check_pool_settings
-from router.pools import ROUTERS
+from cluster.config.pool_checks import check_pool_settings
+from cluster.config.schema import Config
+from router.control.pools import ROUTERS
 from router.settings import RouterSettings
 from worker.settings import PoolSettings
 

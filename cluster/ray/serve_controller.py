@@ -1,15 +1,15 @@
 """What Serve's controller runs as it starts, however the cluster was launched.
 
 `serve_environment` names `prepare` in RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH. Changes to
-HAProxy's configuration belong in `cluster.haproxy_manager`, which runs in another process.
+HAProxy's configuration belong in `cluster.ray.haproxy_manager`, which runs in another process.
 """
 
 from typing import Any
 
 import ray
 
-from cluster.haproxy_manager import PURPOSE, SERVES_MANAGER, HAProxyManager
-from cluster.ray_internals import require
+from cluster.ray.compat import require
+from cluster.ray.haproxy_manager import PURPOSE, SERVES_MANAGER, HAProxyManager
 from protocol.watchdog import Watchdog
 
 

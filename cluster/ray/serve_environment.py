@@ -11,7 +11,7 @@ def serve_environment(open_files_limit: int) -> dict[str, str]:
     return {
         "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
         "RAY_SERVE_ENABLE_HA_PROXY": "1",
-        "RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH": "cluster.serve_controller.prepare",
+        "RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH": "cluster.ray.serve_controller.prepare",
         # Serve gives up on a proxy that misses three of these, as one may on a busy machine.
         "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",
         # Serve replaces a dead HAProxy manager after three checks, by default 10 s apart.

@@ -2,7 +2,7 @@
 
 import re
 
-from cluster.config import Config
+from cluster.config.schema import Config
 from cluster.render.groups import NodeGroup
 from cluster.render.instances import pool_instance
 from cluster.render.settings import DeploySettings, NodeSettings

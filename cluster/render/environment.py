@@ -5,8 +5,8 @@ import time
 from msgspec.structs import replace
 
 from cluster.autoscaling.budget import worker_gpus
-from cluster.config import Config
-from cluster.serve_environment import serve_environment
+from cluster.config.schema import Config
+from cluster.ray.serve_environment import serve_environment
 from protocol.errors import SetupError
 from router.settings import RouterSettings
 from router.tenants.directory import Directory

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 from msgspec.structs import replace
 from packaging.version import Version
 
-from cluster.config import Config
+from cluster.config.schema import Config
 from cluster.render.environment import HUB_TOKEN
 from cluster.render.origin import Origin
 from cluster.render.paths import is_within, move_paths

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from cluster.autoscaling.budget import worker_gpus
-from cluster.config import Config
-from cluster.pool_checks import check_pool_settings
+from cluster.config.pool_checks import check_pool_settings
+from cluster.config.schema import Config
 from cluster.render.packing import nodes_to_hold
 from cluster.render.settings import NodeSettings
 from protocol.errors import SetupError

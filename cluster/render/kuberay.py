@@ -4,7 +4,8 @@ import json
 
 from msgspec.structs import replace
 
-from cluster.config import Config
+from cluster.config.schema import Config
+from cluster.ray.serve_config import serve_config
 from cluster.render.document import Document, Rendered, to_yaml
 from cluster.render.environment import OBJECT_STORE_BYTES, key_variables, on_every_interface
 from cluster.render.groups import NodeGroup, keep_routers_off_pools, node_groups, pin_pools
@@ -22,9 +23,8 @@ from cluster.render.pods import (
 )
 from cluster.render.settings import DeploySettings
 from cluster.render.weights import check_weights_fit
-from cluster.serve_config import serve_config
 from protocol.errors import SetupError
-from router.own_port import PORTS_TRIED
+from router.observability.metrics_server import PORTS_TRIED
 
 _HEADING = [
     "Made by `baton render kuberay`, for `kubectl apply -f FILE` with KubeRay 1.5.1 or later.",

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from cluster.config import Config
+from cluster.config.schema import Config
 from cluster.render.groups import NodeGroup
 
 _COST = "which can make a split request slower than an unsplit one"

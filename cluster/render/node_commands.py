@@ -5,13 +5,13 @@ import shlex
 
 import msgspec
 
-from cluster.config import Config
+from cluster.config.schema import Config
 from cluster.render.document import Document, to_yaml
 from cluster.render.environment import GCS_PORT, OBJECT_STORE_BYTES, node_environment
+from cluster.render.file_mounts import HUB_TOKEN_FILE, NODE_FOLDER, SECRETS_FILE, Shipment
 from cluster.render.groups import NodeGroup
 from cluster.render.providers import security_group_command
 from cluster.render.settings import DeploySettings
-from cluster.render.shipment import HUB_TOKEN_FILE, NODE_FOLDER, SECRETS_FILE, Shipment
 
 DEPLOY_COMMAND = f"bash {NODE_FOLDER}/deploy.sh"
 RDMA_DEVICES = "/dev/infiniband"

@@ -10,7 +10,7 @@ from urllib.request import url2pathname
 
 from huggingface_hub import constants
 
-from cluster.config import Config
+from cluster.config.schema import Config
 from cluster.render import weights
 
 

@@ -6,8 +6,8 @@ from pathlib import PurePosixPath
 
 from msgspec.structs import replace
 
-from cluster.config import Config
-from cluster.profiles import shipped_profiles
+from cluster.config.profiles import shipped_profiles
+from cluster.config.schema import Config
 from worker.settings import PoolSettings
 
 # Given a key and its path on this machine, the path on the nodes.

@@ -2,7 +2,7 @@
 
 import math
 
-from cluster.config import Config
+from cluster.config.schema import Config
 from cluster.render.document import Document, merged
 from cluster.render.environment import (
     CLUSTER_SECRET,

@@ -4,7 +4,7 @@ import ipaddress
 import re
 from collections.abc import Callable
 
-from cluster.config import Config
+from cluster.config.schema import Config
 from cluster.render.document import Document, merged
 from cluster.render.groups import NodeGroup
 from cluster.render.instances import Instance, head_instance, pool_instance

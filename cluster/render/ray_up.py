@@ -5,18 +5,18 @@ import shlex
 from msgspec.structs import replace
 
 from cluster.autoscaling.budget import check_gpu_budget
-from cluster.config import Config
+from cluster.config.schema import Config
 from cluster.render import providers
 from cluster.render.cloud_checks import check_rdma_interfaces, cloud_warnings
 from cluster.render.document import Document, Rendered
 from cluster.render.environment import key_variables, on_every_interface
+from cluster.render.file_mounts import local_file, pack, portable
 from cluster.render.groups import NodeGroup, keep_routers_off_pools, node_groups, pin_pools
 from cluster.render.instances import pool_instance
 from cluster.render.kv_path import WorkerNodes, kv_path_warnings
 from cluster.render.node_commands import DEPLOY_COMMAND, RDMA_DEVICES, node_commands
 from cluster.render.origin import Origin
 from cluster.render.settings import DeploySettings
-from cluster.render.shipment import local_file, pack, portable
 from cluster.render.weights import check_weights_fit
 from protocol.errors import SetupError
 

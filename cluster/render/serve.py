@@ -2,11 +2,11 @@
 
 import shlex
 
-from cluster.config import Config
+from cluster.config.schema import Config
+from cluster.ray.serve_config import serve_config
 from cluster.render.document import Rendered
 from cluster.render.environment import key_variables, node_environment, on_every_interface
 from cluster.render.origin import Origin
-from cluster.serve_config import serve_config
 
 
 def render_serve(config: Config, _origin: Origin) -> Rendered:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from huggingface_hub import model_info
 
-from cluster.config import Config
+from cluster.config.schema import Config
 from cluster.render.groups import NodeGroup
 from protocol.errors import SetupError
 from protocol.model import WEIGHT_FILES, read_model_json

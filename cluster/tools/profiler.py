@@ -11,15 +11,15 @@ from itertools import count, pairwise
 
 import msgspec
 
-from cluster.blueprint import ROLES, draw_blueprint
-from cluster.config import Config
+from cluster.config.blueprint import ROLES, draw_blueprint
+from cluster.config.model_files import fetch_weights
+from cluster.config.preflight import check_blueprint, check_gpus, check_memory
+from cluster.config.schema import Config
 from cluster.hardware import available_host_bytes, local_gpus, usable_cores
-from cluster.model_files import fetch_weights
-from cluster.preflight import check_blueprint, check_gpus, check_memory
 from protocol import worker_pb2 as pb
 from protocol.errors import SetupError
-from protocol.pace import attention_of
 from protocol.rpc import Access
+from protocol.step_costs import attention_of
 from protocol.tokens import pack_tokens
 from worker.engines.interface import Engine, EngineInfo, Report
 from worker.engines.sim.profile import Profile

@@ -91,7 +91,7 @@ spec:
             - name: RAY_SERVE_ENABLE_HA_PROXY
               value: '1'
             - name: RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH
-              value: cluster.serve_controller.prepare
+              value: cluster.ray.serve_controller.prepare
             - name: RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S
               value: '60'
             - name: RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S
@@ -211,7 +211,7 @@ spec:
             - name: RAY_SERVE_ENABLE_HA_PROXY
               value: '1'
             - name: RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH
-              value: cluster.serve_controller.prepare
+              value: cluster.ray.serve_controller.prepare
             - name: RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S
               value: '60'
             - name: RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S

@@ -95,7 +95,7 @@ setup_commands:
   cat > ~/baton-node/env.sh <<'END'
   export RAY_SERVE_THROUGHPUT_OPTIMIZED=1
   export RAY_SERVE_ENABLE_HA_PROXY=1
-  export RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH=cluster.serve_controller.prepare
+  export RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH=cluster.ray.serve_controller.prepare
   export RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S=60
   export RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S=0.5
   export RAY_SERVE_HAPROXY_MAXCONN=21778

@@ -8,25 +8,25 @@ from starlette.routing import Route, Router, compile_path
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from protocol.errors import RequestError
-from router.api.bodies import ChatBody, CompletionBody
-from router.api.budget import Claim
-from router.api.call import Call
-from router.api.catalog import Catalog
-from router.api.choice_formats import ChatFormat, CompletionFormat
-from router.api.endpoint import Endpoint, Operation
-from router.api.monitoring import MonitoringRoutes
+from router.api.admin.monitoring import MonitoringRoutes
+from router.api.admin.status import StatusRoutes
+from router.api.openai.formats import ChatFormat, CompletionFormat
+from router.api.openai.tokenize import DetokenizeBody, TokenizeBody, Tokenizing
 from router.api.openapi import openapi_document
-from router.api.planner import Planner
-from router.api.records import Records
-from router.api.responses import error_response, json_response
-from router.api.responses_api.body import ResponsesBody
-from router.api.responses_api.reply import ResponsesFormat, rename_for_responses
-from router.api.serving import Serving
-from router.api.status import StatusRoutes
-from router.api.tokenizing import DetokenizeBody, TokenizeBody, Tokenizing
-from router.api.triton_routes import TritonRoutes
-from router.dispatcher import Dispatcher
-from router.metrics.counts import Counts
+from router.api.responses.body import ResponsesBody
+from router.api.responses.reply import ResponsesFormat, rename_for_responses
+from router.api.triton.routes import TritonRoutes
+from router.dispatch.dispatcher import Dispatcher
+from router.generation.budget import Claim
+from router.generation.preprocessor import Planner
+from router.generation.request import ChatBody, CompletionBody
+from router.http.context import Call
+from router.http.endpoint import Endpoint, Operation
+from router.http.handlers import Serving
+from router.http.responses import error_response, json_response
+from router.observability.metrics.counts import Counts
+from router.observability.request_log import Records
+from router.served_model import Catalog
 from router.settings import RouterSpec
 from router.tenants.directory import Directory
 from router.text.codec import Codec

@@ -6,8 +6,8 @@ from importlib.metadata import PackageNotFoundError, version
 
 import msgspec
 
-from router.api.endpoint import Operation
-from router.api.options import Json
+from router.generation.options import Json
+from router.http.endpoint import Operation
 
 
 def baton_version() -> str:

@@ -9,14 +9,14 @@ from typing import Any
 
 import msgspec
 
-from protocol.board import POST_INTERVAL_S, Board, keep_posted
 from protocol.demand import Demand
 from protocol.logs import log
-from router.connections import Connections
-from router.control_plane import Scaling
-from router.demand_meter import DemandMeter, PoolKind
-from router.dispatcher import Dispatcher
-from router.serve_messages import problem_in
+from protocol.registry import POST_INTERVAL_S, Board, keep_posted
+from router.control.demand_meter import DemandMeter, PoolKind
+from router.control.interface import Scaling
+from router.control.serve_messages import problem_in
+from router.dispatch.dispatcher import Dispatcher
+from router.fleet.connections import Connections
 from router.settings import Split
 
 # How soon a new worker is used. A lost one is noticed at once, by its stream.

@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from protocol.demand import Backlog, Capacity, Demand, Flow, PoolDemand
-from protocol.pace import attention_of, prefill_s
-from router.dispatcher import Dispatcher
+from protocol.step_costs import attention_of, prefill_s
+from router.dispatch.dispatcher import Dispatcher
 from router.fleet.worker_view import WorkerView
-from router.placement.need import Need
+from router.placement.request import Need
 from router.placement.route import Route, Stop
 from router.settings import Split
 

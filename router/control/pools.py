@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from router.control_plane import PoolTarget, Scaling
+from router.control.interface import PoolTarget, Scaling
 from router.fleet.fleet import Fleet
 
 # The routers' name among the targets. No pool may have it.

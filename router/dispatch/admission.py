@@ -6,19 +6,19 @@ from contextlib import AbstractContextManager
 from protocol.block_keys import block_keys, root_key
 from protocol.features import required_features
 from protocol.tokens import order_tokens
-from router.dispatch.admission import MAX_WAITING_TOKENS, Admission, line_wait_s
-from router.dispatch.legs import Legs
+from router.dispatch.assignments import Legs
 from router.dispatch.open_replies import OpenReplies
+from router.dispatch.overload import MAX_WAITING_TOKENS, Admission, line_wait_s
+from router.dispatch.poison_guard import Suspects, recent_failures
+from router.dispatch.queue import WaitingRoom
+from router.dispatch.queue_backoff import Turnstile
+from router.dispatch.refusals import barred, explain_unplaceable, overloaded
+from router.dispatch.request_state import Job
 from router.dispatch.shares import Shares
-from router.dispatch.suspects import Suspects, recent_failures
-from router.dispatch.turnstile import Turnstile
-from router.dispatch.waiting_room import WaitingRoom
 from router.fleet.fleet import Fleet
-from router.job import Job
-from router.placement.need import Need
 from router.placement.placement import Placement
+from router.placement.request import Need
 from router.placement.route import Route
-from router.refusals import barred, explain_unplaceable, overloaded
 from router.settings import RouterSpec
 
 # A worker gets this many times the forecast for a first token, and never less than the second.

@@ -3,11 +3,11 @@
 import random
 
 from protocol import worker_pb2 as pb
-from protocol.pace import pause_share
+from protocol.step_costs import pause_share
 from protocol.tokens import pack_tokens
+from router.dispatch.request_state import Job, Leg
 from router.fleet.links import Links
 from router.fleet.worker_view import Booking, WorkerView
-from router.job import Job, Leg
 from router.placement.route import Route, Stop
 from router.settings import SloSettings
 

@@ -13,18 +13,18 @@ from contextlib import contextmanager
 from protocol import worker_pb2 as pb
 from protocol.errors import RequestError
 from protocol.logs import log_internal_error
-from router.dispatch.legs import Legs
-from router.dispatch.starter import Starter
+from router.dispatch.admission import Starter
+from router.dispatch.assignments import Legs
+from router.dispatch.refusals import internal_error, overloaded, worker_failed
+from router.dispatch.request_state import FinishReason, HeldKv, Job, Leg
 from router.fleet.absent_pools import AbsentPools
 from router.fleet.fleet import Fleet
 from router.fleet.tokenizers import Tokenizers
 from router.fleet.worker_view import WorkerView
-from router.job import FinishReason, HeldKv, Job, Leg
 from router.placement.baselines import POLICIES
-from router.placement.need import Need
 from router.placement.placement import Placement
+from router.placement.request import Need
 from router.placement.route import Route
-from router.refusals import internal_error, overloaded, worker_failed
 from router.settings import RouterSpec
 
 # How often `tick` is to be called.

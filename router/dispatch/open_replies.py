@@ -2,10 +2,10 @@
 
 from protocol.features import required_features
 from protocol.worker_pb2 import FEATURE_GRAMMAR_RESUME
+from router.dispatch.request_state import Job
 from router.fleet.fleet import Fleet
-from router.job import Job
-from router.placement.need import Need
 from router.placement.placement import Placement
+from router.placement.request import Need
 
 # Such a reply may start on a worker with only this much room, and move if it outgrows it.
 _LEAST_ROOM_TOKENS = 1024

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from router.fleet.group import Group
 from router.fleet.worker_view import WorkerView
-from router.placement.forecast import turnover_s
+from router.placement.cost_model import turnover_s
 from router.placement.route import Route
 from router.settings import RouterSettings, SloSettings
 

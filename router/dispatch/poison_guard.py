@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable
 from xxhash import xxh3_128_digest
 
 from protocol.worker_pb2 import WorkOrder
+from router.dispatch.request_state import Failures, Job, Leg
 from router.fleet.worker_view import WorkerView
-from router.job import Failures, Job, Leg
 
 MAX_FAILURES = 3
 # One lost worker is chance. After two, a job is kept from other suspects, so that a third tells.

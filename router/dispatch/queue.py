@@ -4,8 +4,8 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from router.dispatch.request_state import Job
 from router.dispatch.shares import Shares
-from router.job import Job
 
 
 class _Line(NamedTuple):

@@ -7,8 +7,8 @@ the less the longer its request has waited, and by then has heard of any that we
 import asyncio
 from collections.abc import Callable
 
-from protocol.pace import LONG_PROMPT_TOKENS
-from router.dispatch.waiting_room import WaitingRoom
+from protocol.step_costs import LONG_PROMPT_TOKENS
+from router.dispatch.queue import WaitingRoom
 from router.fleet.fleet import Fleet
 
 # Requests a quarter of a second apart in age then differ by about a round trip to a worker.

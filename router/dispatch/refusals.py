@@ -2,8 +2,8 @@
 
 from protocol.errors import RequestError
 from protocol.features import required_features
+from router.dispatch.request_state import Job
 from router.fleet.fleet import Fleet
-from router.job import Job
 
 _LONGEST_RETRY_S = 60
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any
 
-from router.job import Job
+from router.dispatch.request_state import Job
 
 # A light user has less than one part in this many of what a heavy one has.
 _LIGHT_USE = 2

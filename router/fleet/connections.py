@@ -7,7 +7,7 @@ from protocol.logs import log
 from protocol.model import ModelSource, read_tokenizer_digest
 from protocol.stream import Stream
 from protocol.worker_pb2 import Frame, Load
-from router.dispatcher import TICK_S, Dispatcher
+from router.dispatch.dispatcher import TICK_S, Dispatcher
 from router.fleet.worker_view import WorkerView
 
 # How often the log repeats that a listed worker cannot be reached.

@@ -6,8 +6,8 @@ from itertools import chain
 from statistics import fmean
 
 from protocol import worker_pb2 as pb
-from protocol.pace import assumed_pace
-from router.fleet.landmarks import Landmarks
+from protocol.step_costs import assumed_pace
+from router.fleet.sparse_index import Landmarks
 from router.fleet.worker_view import WorkerView
 
 _VAST_WORKERS = 128

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 from protocol import worker_pb2 as pb
-from protocol.pace import assumed_pace
+from protocol.step_costs import assumed_pace
 from router.fleet.prefix_index import PrefixIndex
 
 State = Literal["ready", "draining", "leaving", "stuck", "silent", "lost", "incompatible"]

@@ -9,10 +9,10 @@ from typing import Literal, NamedTuple
 
 from protocol.errors import RequestError
 from protocol.worker_pb2 import TokenLogprobs, WorkOrder
-from router.dispatcher import Dispatcher
-from router.job import FinishReason, Job
-from router.metrics.counts import Counts
-from router.metrics.histogram import BOUNDS_S
+from router.dispatch.dispatcher import Dispatcher
+from router.dispatch.request_state import FinishReason, Job
+from router.observability.metrics.counts import Counts
+from router.observability.metrics.histogram import BOUNDS_S
 from router.tenants.usage import Usage
 from router.text.detokenizer import Detokenizer
 from router.text.reply_parser import Part, ReplyParser

@@ -8,9 +8,9 @@ from tokenizers import Tokenizer
 
 from protocol.errors import RequestError
 from protocol.worker_pb2 import Grammar
-from router.api.options import Json, Options, StructuredOutputs, unsupported
-from router.api.reading import JsonGauge, parse_embedded
-from router.api.tools import ToolUse, moved_schema
+from router.generation.options import Json, Options, StructuredOutputs, unsupported
+from router.generation.tools import ToolUse, moved_schema
+from router.http.body import JsonGauge, parse_embedded
 from router.text.dialects import ThoughtTags
 
 MAX_GRAMMAR_BYTES = 512 << 10

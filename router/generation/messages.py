@@ -5,8 +5,8 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from protocol.errors import RequestError
-from router.api.options import Json
-from router.api.reading import JsonGauge, parse_embedded
+from router.generation.options import Json
+from router.http.body import JsonGauge, parse_embedded
 
 # Templates know two of OpenAI's roles by other names.
 _TEMPLATE_ROLES = {"developer": "system", "function": "tool"}

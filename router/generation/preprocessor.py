@@ -9,18 +9,18 @@ from msgspec import Struct
 from protocol.errors import RequestError
 from protocol.order_size import TOKEN_MEMORY_BYTES, order_memory_bytes
 from protocol.worker_pb2 import WorkOrder
-from router.api.bodies import ChatBody, CompletionBody
-from router.api.budget import Claim
-from router.api.catalog import Catalog
-from router.api.chat_prompts import ChatPrompts
-from router.api.grammars import read_constraint
-from router.api.options import Options
-from router.api.orders import OrderBuilder
-from router.api.prompt_caches import PromptCaches
-from router.dispatcher import Dispatcher
-from router.generation import Choice, Reply
-from router.metrics.counts import Counts
-from router.refusals import too_long
+from router.dispatch.dispatcher import Dispatcher
+from router.dispatch.refusals import too_long
+from router.generation.budget import Claim
+from router.generation.chat_prompts import ChatPrompts
+from router.generation.generation import Choice, Reply
+from router.generation.grammars import read_constraint
+from router.generation.options import Options
+from router.generation.orders import OrderBuilder
+from router.generation.prompt_caches import PromptCaches
+from router.generation.request import ChatBody, CompletionBody
+from router.observability.metrics.counts import Counts
+from router.served_model import Catalog
 from router.settings import RouterSpec
 from router.tenants.tenant import Tenant
 from router.text.allowance import spend_on_copies

@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal, cast
 from msgspec import Meta
 
 from protocol.errors import RequestError
-from router.api.messages import Message
-from router.api.options import (
+from router.generation.messages import Message
+from router.generation.options import (
     Json,
     Options,
     PositiveTokenCount,

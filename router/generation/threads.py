@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from router.api.budget import Budget, Claim
-from router.api.call import client_gone
-from router.api.reading import MAX_BODY_BYTES, Body
+from router.generation.budget import Budget, Claim
+from router.http.body import MAX_BODY_BYTES, Body
+from router.http.context import client_gone
 from router.text.allowance import OverAllowance, until_withdrawn, within_allowance
 
 # About 2 ms of tokenising; more would show as a gap in other streams.

@@ -7,9 +7,9 @@ import msgspec
 from msgspec import Meta, Struct
 
 from protocol.errors import RequestError
-from router.api.bodies import ChatBody
-from router.api.options import Json
-from router.api.reading import naming_the_field
+from router.generation.options import Json
+from router.generation.request import ChatBody
+from router.http.body import naming_the_field
 
 # With any of these, `properties` may not list all of an object's keys.
 _MORE_KEYS = {"additionalProperties", "patternProperties", "allOf", "anyOf", "oneOf", "$ref"}

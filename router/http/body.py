@@ -10,9 +10,9 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 
 from protocol.errors import RequestError
-from router.api.budget import Budget, Claim
-from router.api.call import Call, client_gone
-from router.api.wire import ARRIVED_KEY
+from router.generation.budget import Budget, Claim
+from router.http.connection import ARRIVED_KEY
+from router.http.context import Call, client_gone
 
 # A million tokens of escaped text fit.
 MAX_BODY_BYTES = 16 << 20

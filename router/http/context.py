@@ -6,7 +6,7 @@ from starlette.requests import Request
 from starlette.types import Receive, Scope, Send
 
 from protocol.errors import RequestError
-from router.generation import Reply
+from router.generation.generation import Reply
 from router.tenants.tenant import Tenant
 from router.tenants.usage import Usage
 

@@ -15,10 +15,10 @@ from starlette.types import Receive, Scope, Send
 
 from protocol.errors import RequestError
 from protocol.logs import log_event
-from router.api.call import Call, client_gone
-from router.api.formats import error_body
-from router.api.records import Records
-from router.api.responses import ErrorFormat, error_response, send_response
+from router.http.context import Call, client_gone
+from router.http.reply_format import error_body
+from router.http.responses import ErrorFormat, error_response, send_response
+from router.observability.request_log import Records
 from router.tenants.directory import Directory
 
 # Returns None if it has sent the response itself.

@@ -13,7 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from uvicorn.config import HTTP_PROTOCOLS
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from router.api.wire import ARRIVED_KEY, WIRE_KEY, Wire
+from router.http.connection import ARRIVED_KEY, WIRE_KEY, Wire
 
 _REQUEST_ID = b"x-request-id"
 _DRAIN_POLL_S = 0.1

@@ -7,15 +7,15 @@ from typing import Any, TypeVar
 from starlette.responses import Response
 
 from protocol.errors import RequestError
-from router.api.budget import Budget, Claim
-from router.api.call import Call
-from router.api.delivery import Delivery, Outbox
-from router.api.endpoint import Handler
-from router.api.formats import ReplyFormat
-from router.api.preparing import Preparer
-from router.api.reading import MAX_ARRIVING_BYTES, parse_body, read_body
-from router.api.responses import json_response, send_whole
 from router.api.settings import ApiSettings
+from router.generation.budget import Budget, Claim
+from router.generation.threads import Preparer
+from router.http.body import MAX_ARRIVING_BYTES, parse_body, read_body
+from router.http.context import Call
+from router.http.endpoint import Handler
+from router.http.reply_format import ReplyFormat
+from router.http.responses import json_response, send_whole
+from router.http.streaming import Delivery, Outbox
 
 B = TypeVar("B")
 T = TypeVar("T")

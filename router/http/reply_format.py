@@ -6,9 +6,9 @@ from typing import Any
 import msgspec
 
 from protocol.errors import RequestError
-from router.api.options import Json
-from router.api.planner import Plan
-from router.generation import Piece
+from router.generation.generation import Piece
+from router.generation.options import Json
+from router.generation.preprocessor import Plan
 
 __all__ = ["Json", "ReplyFormat", "encode_line", "error_body", "error_message", "event"]
 

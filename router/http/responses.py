@@ -10,9 +10,9 @@ import msgspec
 from starlette.responses import Response
 
 from protocol.errors import RequestError
-from router.api.call import Call
-from router.api.formats import Json, error_body
-from router.api.wire import ARRIVED_KEY, WIRE_KEY
+from router.http.connection import ARRIVED_KEY, WIRE_KEY
+from router.http.context import Call
+from router.http.reply_format import Json, error_body
 
 ErrorFormat = Callable[[RequestError], Json]
 _encode = msgspec.json.Encoder().encode

@@ -9,8 +9,8 @@ from starlette.responses import Response
 
 from protocol.errors import RequestError
 from protocol.logs import log
-from router.api.call import Call
-from router.api.endpoint import Handler, Operation
+from router.http.context import Call
+from router.http.endpoint import Handler, Operation
 
 _POLL_S = 0.05
 # For the requests that are ended to write their errors. A client that does not read gets none.

@@ -9,12 +9,12 @@ from starlette.types import Message
 
 from protocol.errors import RequestError
 from protocol.logs import log_internal_error
-from router.api.call import Call, client_gone
-from router.api.endpoint import forget_frames, internal_error
-from router.api.formats import ReplyFormat
-from router.api.responses import json_response, not_reading, send_whole
-from router.api.wire import WIRE_KEY, Wire
-from router.generation import Piece
+from router.generation.generation import Piece
+from router.http.connection import WIRE_KEY, Wire
+from router.http.context import Call, client_gone
+from router.http.endpoint import forget_frames, internal_error
+from router.http.reply_format import ReplyFormat
+from router.http.responses import json_response, not_reading, send_whole
 
 _STREAM_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),

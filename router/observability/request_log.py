@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable
 
 from protocol.logs import log_event
-from router.api.call import Call
-from router.metrics.counts import Counts, outcome_of
+from router.http.context import Call
+from router.observability.metrics.counts import Counts, outcome_of
 
 # Given a call and its route, it returns the id of the trace that it wrote, if it wrote one.
 Tracer = Callable[[Call, str], str | None]

@@ -7,8 +7,8 @@ from itertools import count
 
 from router.fleet.group import Group
 from router.fleet.worker_view import WorkerView
-from router.placement.need import Need
 from router.placement.placement import Holders, Placement, allowed
+from router.placement.request import Need
 from router.settings import Policy
 
 

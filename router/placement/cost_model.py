@@ -7,11 +7,11 @@ import math
 from dataclasses import dataclass
 
 from protocol.block_keys import blocks_for
-from protocol.pace import DUE_SOON_S, attention_of, decode_step_s, prefill_s
+from protocol.step_costs import DUE_SOON_S, attention_of, decode_step_s, prefill_s
 from protocol.worker_pb2 import FEATURE_FETCH
 from router.fleet.links import Links
 from router.fleet.worker_view import WorkerView
-from router.placement.need import Need
+from router.placement.request import Need
 from router.placement.route import Route, Stop
 from router.settings import SloSettings
 

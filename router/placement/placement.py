@@ -7,9 +7,9 @@ from protocol.worker_pb2 import FEATURE_FETCH
 from router.fleet.fleet import Fleet
 from router.fleet.group import Group
 from router.fleet.worker_view import WorkerView
-from router.placement.forecast import Forecast, Prefill, Prefix
-from router.placement.need import Need
+from router.placement.cost_model import Forecast, Prefill, Prefix
 from router.placement.reply_lengths import ReplyLengths
+from router.placement.request import Need
 from router.placement.route import Route
 from router.settings import SloSettings, Split
 

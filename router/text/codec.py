@@ -11,7 +11,7 @@ from router.text.allowance import spend_on, stop_if_withdrawn
 from router.text.chat_template import ChatTemplate, Conversation
 from router.text.control_tokens import ControlTokens, TooManySpellings
 from router.text.prompt_cache import CacheScope, Prompt
-from router.text.seams import ANCHOR, Seams
+from router.text.split_points import ANCHOR, Seams
 from router.text.vocabulary import Vocabulary
 
 # Tokenising takes a hundred times the text's memory. So a text that has more than this for each

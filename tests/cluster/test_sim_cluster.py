@@ -8,9 +8,9 @@ import aiohttp
 import psutil
 import pytest
 
-from cluster.bench.sweep import Target, sweep
-from cluster.traffic.traffic import Load, Traffic
-from cluster.traffic.workloads import Workload
+from cluster.tools.bench.sweep import Target, sweep
+from cluster.tools.traffic.traffic import Load, Traffic
+from cluster.tools.traffic.workloads import Workload
 from router.settings import SloSettings
 from tests.support.cluster import run_cluster
 from tests.support.waiting import wait_until

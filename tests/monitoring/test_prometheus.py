@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 
 from protocol.worker_pb2 import Load
-from router.control_plane import PoolTarget, Scaling
+from router.control.interface import PoolTarget, Scaling
 from tests.monitoring.prometheus import SHIPPED, dashboard_queries, run_prometheus
 from tests.support.api_stack import key_of
 from tests.support.observed import TENANTS, require_program, two_routers

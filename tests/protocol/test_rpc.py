@@ -5,7 +5,7 @@ import subprocess
 import grpc
 import pytest
 
-from cluster.blueprint import ROLES
+from cluster.config.blueprint import ROLES
 from protocol import worker_pb2 as pb
 from protocol.errors import SetupError
 from protocol.rpc import Access, TlsSettings

@@ -10,7 +10,7 @@ import sys
 import traceback
 from collections import Counter
 
-from cluster.simulation.virtual_time import simulate
+from cluster.tools.simulation.virtual_time import simulate
 from protocol.logs import log, silenced
 from tests.support.simulated import POISON, Cluster, now_s
 from tests.support.workers import random_prompt

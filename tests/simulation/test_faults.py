@@ -4,8 +4,8 @@ from collections import Counter
 
 import pytest
 
-from cluster.simulation.network import SimulatedPeer
-from router.dispatch.legs import Legs
+from cluster.tools.simulation.network import SimulatedPeer
+from router.dispatch.assignments import Legs
 from router.fleet.worker_view import WorkerView
 from tests.simulation.scenario import run_seed
 from worker.engines.paged.inbound import Inbound

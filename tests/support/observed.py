@@ -8,7 +8,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from protocol.telemetry import TelemetrySettings
-from router.metrics.history import SLOT_S
+from router.observability.metrics.history import SLOT_S
 from tests.support.api_stack import ApiStack, bearer
 from tests.support.waiting import eventually
 from tests.support.workers import random_prompt

@@ -6,15 +6,15 @@ import functools
 import itertools
 import random
 
-from cluster.simulation.members import SimulatedRouter, SimulatedWorker
-from cluster.simulation.network import Network
-from cluster.simulation.virtual_time import simulate
+from cluster.tools.simulation.members import SimulatedRouter, SimulatedWorker
+from cluster.tools.simulation.network import Network
+from cluster.tools.simulation.virtual_time import simulate
 from kvtransfer.settings import TransferSettings
 from protocol import worker_pb2 as pb
 from protocol.logs import silenced
 from protocol.model import ModelSource
 from protocol.tokens import pack_tokens
-from router.job import Job
+from router.dispatch.request_state import Job
 from router.settings import RouterSettings, RouterSpec, SloSettings
 from router.tenants.settings import TenantSettings
 from tests.support.workers import is_idle

@@ -2,7 +2,7 @@
 
 from functools import cache
 
-from cluster.model_files import resolve_model
+from cluster.config.model_files import resolve_model
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

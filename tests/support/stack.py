@@ -9,7 +9,7 @@ import openai
 import uvicorn
 
 from router.api.settings import ApiSettings
-from router.control_plane import Scaling
+from router.control.interface import Scaling
 from router.server import RouterServer
 from router.settings import RouterSettings, RouterSpec, SloSettings
 from tests.support.waiting import eventually

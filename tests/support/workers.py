@@ -5,7 +5,7 @@ import itertools
 import random
 from dataclasses import dataclass, field
 
-from cluster.blueprint import ROLES
+from cluster.config.blueprint import ROLES
 from kvtransfer.settings import TransferSettings
 from protocol import worker_pb2 as pb
 from protocol.model import ModelLimits, ModelSource

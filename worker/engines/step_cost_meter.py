@@ -2,7 +2,7 @@
 
 import math
 
-from protocol.pace import assumed_pace
+from protocol.step_costs import assumed_pace
 from protocol.worker_pb2 import Pace
 
 # In seconds of the work measured, so that what was learnt outlasts a spell with none.

@@ -8,7 +8,7 @@ from typing import Any
 import aiohttp
 import msgspec
 
-from cluster.traffic.request import Outcome, Request
+from cluster.tools.traffic.request import Outcome, Request
 from worker.engines.sim.words import WORDS
 
 # Past the special tokens at the start of most vocabularies, and within the smallest.

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 import aiohttp
 
-from cluster.bench.client import Client, Endpoint, error_message
-from cluster.endpoint_url import base_url
-from cluster.report.output import Progress
-from cluster.report.report import Report, Run, number
-from cluster.traffic.drive import drive
-from cluster.traffic.summary import GOODPUT_ATTAINMENT
-from cluster.traffic.traffic import Load, Traffic, describe_objectives
+from cluster.tools.bench.client import Client, Endpoint, error_message
+from cluster.tools.endpoint_url import base_url
+from cluster.tools.report.output import Progress
+from cluster.tools.report.report import Report, Run, number
+from cluster.tools.traffic.drive import drive
+from cluster.tools.traffic.summary import GOODPUT_ATTAINMENT
+from cluster.tools.traffic.traffic import Load, Traffic, describe_objectives
 from protocol.errors import SetupError
 from router.settings import SloSettings
 

@@ -5,8 +5,8 @@ import subprocess
 from collections.abc import Iterator, Sequence
 from itertools import combinations
 
-from cluster.doctor.finding import Finding
 from cluster.hardware import Gpu
+from cluster.tools.doctor.finding import Finding
 from worker.engines.trtllm.checkpoint import Checkpoint
 from worker.server import WorkerSpec
 

@@ -3,8 +3,8 @@
 import resource
 import shutil
 
-from cluster.doctor.finding import Finding
-from router.open_files import LEAST_OPEN_FILES, RAISE_HARD_LIMIT
+from cluster.tools.doctor.finding import Finding
+from router.http.open_files import LEAST_OPEN_FILES, RAISE_HARD_LIMIT
 
 _GIB = 1 << 30
 # Docker's default is 64 MiB, in which NCCL cannot connect one worker's GPUs.

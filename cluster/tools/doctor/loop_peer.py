@@ -1,4 +1,4 @@
-"""One end of the NIXL loop: `python -m cluster.doctor.loop_peer hold|read host|gpu BACKEND`.
+"""One end of the NIXL loop: `python -m cluster.tools.doctor.loop_peer hold|read host|gpu BACKEND`.
 
 Each reads the secret from standard input. The holder answers with tickets and serves until its
 input ends; the reader is given those tickets, and answers with its speed in GB/s.

@@ -10,9 +10,9 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Literal
 
-from cluster.doctor.finding import Finding
-from cluster.doctor.loop_peer import ANSWER_PREFIX
 from cluster.hardware import Gpu
+from cluster.tools.doctor.finding import Finding
+from cluster.tools.doctor.loop_peer import ANSWER_PREFIX
 from kvtransfer.errors import TransferError
 from kvtransfer.meter import SLOW_GPU_GB_PER_S, SLOW_HOST_GB_PER_S
 from kvtransfer.settings import Backend, TransferSettings
@@ -94,7 +94,7 @@ def _measure_gb_per_s(place: str, backend: Backend, variables: Sequence[dict[str
 def _peer(arguments: Sequence[str], variables: dict[str, str], line: str) -> Iterator[str]:
     """Its answer. Both ends are processes of their own, as a broken UCX crashes its process."""
     with subprocess.Popen(
-        [sys.executable, "-m", "cluster.doctor.loop_peer", *arguments],
+        [sys.executable, "-m", "cluster.tools.doctor.loop_peer", *arguments],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,

@@ -2,18 +2,18 @@
 
 from collections.abc import Iterator, Sequence
 
-from cluster.blueprint import Blueprint, draw_blueprint
-from cluster.config import Config
+from cluster.config.blueprint import Blueprint, draw_blueprint
+from cluster.config.preflight import check_blueprint, check_gpus, check_memory
+from cluster.config.schema import Config
 from cluster.console import say
-from cluster.doctor import host, libraries
-from cluster.doctor.finding import Finding
-from cluster.doctor.gpus import check_nvlink, check_precision, describe_gpus
-from cluster.doctor.nixl_loop import check_nixl_loops
-from cluster.doctor.trtllm_fit import check_trtllm_fit
 from cluster.hardware import Gpu, available_host_bytes, local_gpus
-from cluster.preflight import check_blueprint, check_gpus, check_memory
+from cluster.tools.doctor import host, libraries
+from cluster.tools.doctor.finding import Finding
+from cluster.tools.doctor.gpus import check_nvlink, check_precision, describe_gpus
+from cluster.tools.doctor.nixl_loop import check_nixl_loops
+from cluster.tools.doctor.trtllm_fit import check_trtllm_fit
 from protocol.errors import SetupError
-from worker.engines.factory import resolve_engine
+from worker.engines.registry import resolve_engine
 from worker.engines.trtllm.checkpoint import Checkpoint
 
 

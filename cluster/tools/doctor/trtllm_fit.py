@@ -5,7 +5,7 @@ from pathlib import Path
 
 from huggingface_hub import HfApi
 
-from cluster.doctor.finding import Finding
+from cluster.tools.doctor.finding import Finding
 from protocol.model import WEIGHT_FILES
 from worker.engines.trtllm.checkpoint import Checkpoint
 from worker.server import WorkerSpec

@@ -7,11 +7,11 @@ from typing import Any
 import msgspec
 import yaml
 
-from cluster.config import Config
-from cluster.plan.layout import Layout
-from cluster.report.report import Report, Run, number
-from cluster.traffic.summary import GOODPUT_ATTAINMENT
-from cluster.traffic.traffic import Traffic
+from cluster.config.schema import Config
+from cluster.tools.plan.layout import Layout
+from cluster.tools.report.report import Report, Run, number
+from cluster.tools.traffic.summary import GOODPUT_ATTAINMENT
+from cluster.tools.traffic.traffic import Traffic
 from protocol.errors import SetupError
 from worker.settings import EngineSpec, PoolSettings
 

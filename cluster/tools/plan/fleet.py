@@ -9,12 +9,12 @@ from typing import Protocol
 
 from cluster.autoscaling.rules import Rules, Size
 from cluster.autoscaling.scaler import DECISION_INTERVAL_S, Scaler, Verdict
-from cluster.plan.coasting import CoastingEngine
-from cluster.plan.layout import Layout
-from cluster.simulation.members import SimulatedRouter, SimulatedWorker
-from cluster.simulation.network import Network
+from cluster.tools.plan.fast_forward import CoastingEngine
+from cluster.tools.plan.layout import Layout
+from cluster.tools.simulation.members import SimulatedRouter, SimulatedWorker
+from cluster.tools.simulation.network import Network
 from protocol.demand import Demand
-from router.demand_meter import DemandMeter
+from router.control.demand_meter import DemandMeter
 from worker.draining import drain
 
 DEFAULT_COLD_START_S = 90.0

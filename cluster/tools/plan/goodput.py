@@ -2,12 +2,12 @@
 
 import math
 
-from cluster.plan.layout import Layout, UnloadedTimes
-from cluster.plan.replay import replay
-from cluster.report.report import Run
-from cluster.traffic.summary import GOODPUT_ATTAINMENT
-from cluster.traffic.workloads import Workload
-from protocol.pace import attention_of
+from cluster.tools.plan.layout import Layout, UnloadedTimes
+from cluster.tools.plan.replay import replay
+from cluster.tools.report.report import Run
+from cluster.tools.traffic.summary import GOODPUT_ATTAINMENT
+from cluster.tools.traffic.workloads import Workload
+from protocol.step_costs import attention_of
 from router.placement.placement import Placement
 from worker.engines.paged.runner import StepWork
 from worker.engines.sim.sizes import pool_blocks

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from functools import lru_cache
 
-from cluster.blueprint import ROLES, pool_batching
-from cluster.config import Config
-from cluster.profiles import pool_profile
+from cluster.config.blueprint import ROLES, pool_batching
+from cluster.config.profiles import pool_profile
+from cluster.config.schema import Config
 from protocol.model import ModelSource
-from protocol.pace import attention_of
+from protocol.step_costs import attention_of
 from router.settings import RouterSpec
 from worker.engines.paged.runner import StepWork
 from worker.engines.sim.sizes import pool_blocks

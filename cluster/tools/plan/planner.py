@@ -8,18 +8,18 @@ from dataclasses import asdict, dataclass
 from msgspec.structs import replace
 
 from cluster.autoscaling.budget import check_gpu_budget
-from cluster.config import Config
+from cluster.config.schema import Config
 from cluster.hardware import available_host_bytes, usable_cores
-from cluster.plan.advice import Prices, conclude, describe, merit, scaling_notes, timing_notes
-from cluster.plan.fleet import DEFAULT_COLD_START_S, Elasticity
-from cluster.plan.goodput import find_goodput, steady_run
-from cluster.plan.layout import Layout, UnloadedTimes
-from cluster.plan.replay import replay
-from cluster.plan.search import Family, counts_between, families
-from cluster.report.output import Progress
-from cluster.report.report import Report, Run
-from cluster.traffic.traffic import Load, Traffic, describe_objectives
-from cluster.traffic.workloads import Workload
+from cluster.tools.plan.advice import Prices, conclude, describe, merit, scaling_notes, timing_notes
+from cluster.tools.plan.fleet import DEFAULT_COLD_START_S, Elasticity
+from cluster.tools.plan.goodput import find_goodput, steady_run
+from cluster.tools.plan.layout import Layout, UnloadedTimes
+from cluster.tools.plan.replay import replay
+from cluster.tools.plan.search import Family, counts_between, families
+from cluster.tools.report.output import Progress
+from cluster.tools.report.report import Report, Run
+from cluster.tools.traffic.traffic import Load, Traffic, describe_objectives
+from cluster.tools.traffic.workloads import Workload
 from protocol.errors import SetupError
 from router.settings import SloSettings
 

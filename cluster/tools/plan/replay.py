@@ -6,19 +6,19 @@ import random
 from collections.abc import Callable, Sequence
 from itertools import cycle
 
-from cluster.plan.fleet import Elasticity, SimulatedFleet
-from cluster.plan.layout import Layout, UnloadedTimes
-from cluster.simulation.members import SimulatedRouter
-from cluster.simulation.network import Network
-from cluster.simulation.virtual_time import simulate
-from cluster.traffic.drive import drive
-from cluster.traffic.request import Outcome, Request
+from cluster.tools.plan.fleet import Elasticity, SimulatedFleet
+from cluster.tools.plan.layout import Layout, UnloadedTimes
+from cluster.tools.simulation.members import SimulatedRouter
+from cluster.tools.simulation.network import Network
+from cluster.tools.simulation.virtual_time import simulate
+from cluster.tools.traffic.drive import drive
+from cluster.tools.traffic.request import Outcome, Request
 from protocol import worker_pb2 as pb
 from protocol.errors import RequestError
 from protocol.logs import silenced
 from protocol.tokens import pack_tokens
-from router.dispatcher import Dispatcher
-from router.job import FinishReason, Job
+from router.dispatch.dispatcher import Dispatcher
+from router.dispatch.request_state import FinishReason, Job
 from router.placement.placement import Placement
 
 _CONNECT_S = 0.5

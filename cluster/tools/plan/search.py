@@ -7,9 +7,9 @@ from itertools import product
 
 from msgspec.structs import replace
 
-from cluster.config import Config
-from cluster.plan.layout import Layout
-from cluster.profiles import read_profile
+from cluster.config.profiles import read_profile
+from cluster.config.schema import Config
+from cluster.tools.plan.layout import Layout
 from worker.settings import PoolSettings, RoleName
 
 # Of more ratios than this, evenly spaced ones are tried first, and then those near the best.

@@ -8,8 +8,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from cluster.report.page import render_page
-from cluster.report.report import Report
+from cluster.tools.report.page import render_page
+from cluster.tools.report.report import Report
 from protocol.errors import SetupError
 
 _TERMINAL_INTERVAL_S = 0.5

@@ -7,7 +7,7 @@ from importlib.resources import files
 
 import jinja2
 
-from cluster.report.report import PERCENTILES, Report, number
+from cluster.tools.report.report import PERCENTILES, Report, number
 
 # More lines than this in one plot cannot be told apart.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#8c564b", "#777777")
@@ -26,7 +26,7 @@ def render_page(report: Report) -> str:
     best = sorted(report.runs, key=lambda run: -run.summary.goodput_rps)[: len(_COLOURS)]
     plotted = [run for run in report.runs if any(run is each for each in best)]
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
-    template = files("cluster.report").joinpath("page.html.jinja").read_text(encoding="utf-8")
+    template = files("cluster.tools.report").joinpath("page.html.jinja").read_text(encoding="utf-8")
     return environment.from_string(template).render(
         report=report,
         rows=[run.cells() for run in report.runs],

@@ -7,8 +7,8 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from cluster.traffic.request import Outcome
-from cluster.traffic.summary import Summary, summarise
+from cluster.tools.traffic.request import Outcome
+from cluster.tools.traffic.summary import Summary, summarise
 
 # Where latencies are sampled for plotting.
 PERCENTILES = (*range(1, 100, 2), 99.5)

@@ -7,12 +7,12 @@ from functools import partial
 
 import msgspec
 
-from cluster.blueprint import ROLES
-from cluster.simulation.network import Network, Port, SimulatedPeer, SimulatedStream
+from cluster.config.blueprint import ROLES
+from cluster.tools.simulation.network import Network, Port, SimulatedPeer, SimulatedStream
 from kvtransfer.exchange import Exchange
 from protocol.stream import WorkerEnd
-from router.connections import Connections
-from router.dispatcher import Dispatcher
+from router.dispatch.dispatcher import Dispatcher
+from router.fleet.connections import Connections
 from router.placement.placement import Placement
 from router.settings import RouterSpec
 from worker.engines.interface import Engine

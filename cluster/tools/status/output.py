@@ -9,8 +9,8 @@ from rich.console import Console, RenderableType
 from rich.live import Live
 
 from cluster.console import say
-from cluster.status.source import Json, Source
-from cluster.status.view import draw, draw_failure
+from cluster.tools.status.source import Json, Source
+from cluster.tools.status.view import draw, draw_failure
 from protocol.errors import SetupError
 
 _REFRESH_S = 2

@@ -6,8 +6,8 @@ from typing import Any
 
 import aiohttp
 
-from cluster.bench.client import error_message
-from cluster.endpoint_url import base_url
+from cluster.tools.bench.client import error_message
+from cluster.tools.endpoint_url import base_url
 from protocol.errors import SetupError
 
 Json = dict[str, Any]

@@ -7,7 +7,7 @@ from rich.console import Group, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from cluster.status.source import Json
+from cluster.tools.status.source import Json
 
 _DECISIONS_SHOWN = 5
 _DEPARTURES_SHOWN = 10

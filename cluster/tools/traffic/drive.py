@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 
-from cluster.traffic.request import Outcome, Request
+from cluster.tools.traffic.request import Outcome, Request
 
 Send = Callable[[Request], Awaitable[Outcome]]
 

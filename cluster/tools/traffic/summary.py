@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import msgspec
 import numpy as np
 
-from cluster.traffic.request import Outcome
+from cluster.tools.traffic.request import Outcome
 
 # Goodput is the highest rate at which this share of requests meets the objectives.
 GOODPUT_ATTAINMENT = 0.9

@@ -13,8 +13,8 @@ from typing import IO, Annotated
 
 import msgspec
 
-from cluster.traffic.request import Request, text_ids
-from cluster.traffic.workloads import MAX_REQUESTS, MAX_TOKENS
+from cluster.tools.traffic.request import Request, text_ids
+from cluster.tools.traffic.workloads import MAX_REQUESTS, MAX_TOKENS
 from protocol.block_keys import blocks_for
 from protocol.errors import SetupError
 

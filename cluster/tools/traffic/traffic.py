@@ -5,9 +5,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from cluster.traffic.request import Request
-from cluster.traffic.trace_file import read_trace
-from cluster.traffic.workloads import Workload
+from cluster.tools.traffic.request import Request
+from cluster.tools.traffic.trace_file import read_trace
+from cluster.tools.traffic.workloads import Workload
 from protocol.errors import SetupError
 from router.settings import SloSettings
 

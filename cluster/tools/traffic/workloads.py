@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from itertools import accumulate
 
-from cluster.traffic.request import Request, text_ids
+from cluster.tools.traffic.request import Request, text_ids
 from protocol.errors import SetupError
 
 MAX_REQUESTS = 1_000_000

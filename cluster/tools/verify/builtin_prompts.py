@@ -1,6 +1,6 @@
 """The default prompts: several kinds of text, from one word to many KV blocks."""
 
-from cluster.verify.prompt import Prompt
+from cluster.tools.verify.prompt import Prompt
 
 _COMPLETIONS = {
     "one word": "Although",

@@ -9,9 +9,9 @@ from typing import Self, TypeVar
 import aiohttp
 import msgspec
 
-from cluster.endpoint_url import base_url
+from cluster.tools.endpoint_url import base_url
 from protocol.errors import SetupError
-from router.api.options import Json
+from router.generation.options import Json
 
 Answer = TypeVar("Answer")
 

@@ -3,11 +3,11 @@
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 
-from cluster.verify.connection import Refused
-from cluster.verify.endpoint import Endpoint
-from cluster.verify.prompt import Prompt
-from cluster.verify.reference import Reference
-from cluster.verify.scores import Context
+from cluster.tools.verify.connection import Refused
+from cluster.tools.verify.endpoint import Endpoint
+from cluster.tools.verify.prompt import Prompt
+from cluster.tools.verify.reference import Reference
+from cluster.tools.verify.scores import Context
 from protocol.errors import SetupError
 
 

@@ -6,11 +6,11 @@ from typing import Annotated, Self
 
 from msgspec import Meta, Struct
 
-from cluster.verify.connection import Connection, Refused
-from cluster.verify.prompt import Prompt
-from cluster.verify.scores import LEAST_LOGPROB, TOP_TOKENS, Context, Reply, Score, Trace
+from cluster.tools.verify.connection import Connection, Refused
+from cluster.tools.verify.prompt import Prompt
+from cluster.tools.verify.scores import LEAST_LOGPROB, TOP_TOKENS, Context, Reply, Score, Trace
 from protocol.errors import SetupError
-from router.api.options import Json
+from router.generation.options import Json
 
 _PROBE = "a good day"
 _NAMES_SHOWN = 8

@@ -1,9 +1,9 @@
 """Another server as the reference."""
 
-from cluster.verify.endpoint import Endpoint
-from cluster.verify.prompt import Prompt
-from cluster.verify.scores import Context, Reply, Score, is_same
-from cluster.verify.token_ids import TokenIds
+from cluster.tools.verify.endpoint import Endpoint
+from cluster.tools.verify.prompt import Prompt
+from cluster.tools.verify.scores import Context, Reply, Score, is_same
+from cluster.tools.verify.token_ids import TokenIds
 
 # What a reference draws beyond its next divergence is wasted, so it is asked for this many at once.
 _RESTART_TOKENS = 16

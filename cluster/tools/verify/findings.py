@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
-from cluster.verify.contexts import Mistokenized
-from cluster.verify.positions import Position
-from cluster.verify.scores import Trace, bytes_of
-from cluster.verify.tally import Figures
-from cluster.verify.thresholds import Thresholds
+from cluster.tools.verify.contexts import Mistokenized
+from cluster.tools.verify.positions import Position
+from cluster.tools.verify.scores import Trace, bytes_of
+from cluster.tools.verify.tally import Figures
+from cluster.tools.verify.thresholds import Thresholds
 
 _CONTEXT_TOKENS = 8
 

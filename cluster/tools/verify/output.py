@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict
 
 from cluster.console import say
-from cluster.verify.findings import Divergence, Findings, Paths
-from cluster.verify.tally import Figures
+from cluster.tools.verify.findings import Divergence, Findings, Paths
+from cluster.tools.verify.tally import Figures
 
 _EXAMPLES = 5
 _QUOTED_CHARS = 40

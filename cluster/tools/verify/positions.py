@@ -4,7 +4,7 @@ import codecs
 import re
 from dataclasses import dataclass
 
-from cluster.verify.scores import Reply, Score, bytes_of, is_same
+from cluster.tools.verify.scores import Reply, Score, bytes_of, is_same
 from router.text.vocabulary import INCOMPLETE
 
 # Stands for the token of a side whose reply is over.

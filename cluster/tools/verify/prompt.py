@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from router.api.options import Json
+from router.generation.options import Json
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,10 @@ from pathlib import Path
 
 import msgspec
 
-from cluster.verify.prompt import Prompt
+from cluster.tools.verify.prompt import Prompt
 from protocol.errors import RequestError, SetupError
-from router.api.messages import Message, for_template
-from router.api.options import Json
+from router.generation.messages import Message, for_template
+from router.generation.options import Json
 
 MAX_PROMPTS = 10_000
 MAX_FILE_BYTES = 64 << 20

@@ -2,8 +2,8 @@
 
 from typing import Protocol
 
-from cluster.verify.prompt import Prompt
-from cluster.verify.scores import Context, Reply, Score
+from cluster.tools.verify.prompt import Prompt
+from cluster.tools.verify.scores import Context, Reply, Score
 
 
 class Reference(Protocol):

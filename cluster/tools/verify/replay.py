@@ -5,16 +5,16 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from cluster.report.output import Progress
-from cluster.verify.contexts import Contexts, Mistokenized
-from cluster.verify.endpoint import Endpoint
-from cluster.verify.findings import Divergence, Findings, Paths
-from cluster.verify.positions import END, Position, compare_scores, compare_text
-from cluster.verify.prompt import Prompt
-from cluster.verify.reference import Reference
-from cluster.verify.scores import Context, Reply
-from cluster.verify.tally import Tally
-from cluster.verify.thresholds import Thresholds
+from cluster.tools.report.output import Progress
+from cluster.tools.verify.contexts import Contexts, Mistokenized
+from cluster.tools.verify.endpoint import Endpoint
+from cluster.tools.verify.findings import Divergence, Findings, Paths
+from cluster.tools.verify.positions import END, Position, compare_scores, compare_text
+from cluster.tools.verify.prompt import Prompt
+from cluster.tools.verify.reference import Reference
+from cluster.tools.verify.scores import Context, Reply
+from cluster.tools.verify.tally import Tally
+from cluster.tools.verify.thresholds import Thresholds
 from protocol.errors import SetupError
 
 Result = TypeVar("Result")

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from cluster.verify.positions import Position
+from cluster.tools.verify.positions import Position
 
 # A float holds e to this power.
 _MAX_EXPONENT = 700

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from cluster.verify.tally import Figures
+from cluster.tools.verify.tally import Figures
 
 
 @dataclass(frozen=True)

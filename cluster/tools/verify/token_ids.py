@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from cluster.verify.connection import Refused
-from cluster.verify.endpoint import Endpoint
-from cluster.verify.scores import bytes_of
+from cluster.tools.verify.connection import Refused
+from cluster.tools.verify.endpoint import Endpoint
+from cluster.tools.verify.scores import bytes_of
 
 # SentencePiece puts a space before a text, so a token from mid-word is found only after another.
 _ANCHORS = ("\n", "a")

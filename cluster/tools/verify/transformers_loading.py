@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import transformers
 
-from cluster.model_files import fetch_weights, resolve_model
+from cluster.config.model_files import fetch_weights, resolve_model
 from protocol.errors import SetupError
 from protocol.model import read_model_json
 

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 from transformers import Cache
 
-from cluster.verify.connection import Refused
-from cluster.verify.prompt import Prompt
-from cluster.verify.scores import LEAST_LOGPROB, TOP_TOKENS, Context, Reply, Score, bytes_of
-from cluster.verify.transformers_loading import Checkpoint, failures_as
+from cluster.tools.verify.connection import Refused
+from cluster.tools.verify.prompt import Prompt
+from cluster.tools.verify.scores import LEAST_LOGPROB, TOP_TOKENS, Context, Reply, Score, bytes_of
+from cluster.tools.verify.transformers_loading import Checkpoint, failures_as
 from protocol.errors import SetupError
 from protocol.model import ModelLimits, load_tokenizer
-from router.api.messages import Message, for_template
+from router.generation.messages import Message, for_template
 from router.text.vocabulary import Vocabulary
 
 Result = TypeVar("Result")

@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from cluster.console import note
-from cluster.verify.connection import Connection
-from cluster.verify.endpoint import Endpoint
-from cluster.verify.endpoint_reference import EndpointReference
-from cluster.verify.findings import Findings
-from cluster.verify.prompt import Prompt
-from cluster.verify.reference import Reference
-from cluster.verify.replay import Replay, ReplaySettings
-from cluster.verify.thresholds import NEED_LOGPROBS, TOLERANCES, flag_of
+from cluster.tools.verify.connection import Connection
+from cluster.tools.verify.endpoint import Endpoint
+from cluster.tools.verify.endpoint_reference import EndpointReference
+from cluster.tools.verify.findings import Findings
+from cluster.tools.verify.prompt import Prompt
+from cluster.tools.verify.reference import Reference
+from cluster.tools.verify.replay import Replay, ReplaySettings
+from cluster.tools.verify.thresholds import NEED_LOGPROBS, TOLERANCES, flag_of
 from protocol.errors import SetupError
 
 KEY_VARIABLE = "OPENAI_API_KEY"
@@ -102,8 +102,8 @@ class Verification:
 def _load_reference(settings: ReferenceSettings) -> Reference:
     note(f"Loading {settings.source!r} with transformers")
     # Importing torch takes seconds, which a comparison of two servers need not pay.
-    from cluster.verify.transformers_loading import load_checkpoint
-    from cluster.verify.transformers_reference import TransformersReference
+    from cluster.tools.verify.transformers_loading import load_checkpoint
+    from cluster.tools.verify.transformers_reference import TransformersReference
 
     dtype, device = settings.dtype or "float32", settings.device or "cpu"
     checkpoint = load_checkpoint(

@@ -8,15 +8,15 @@ import msgspec
 from starlette.responses import Response
 
 from protocol.errors import RequestError
-from router.api.call import Call
-from router.api.endpoint import Handler, Operation
-from router.api.formats import Json
-from router.api.responses import json_response
-from router.control_plane import ControlPlane
-from router.metrics.activity import SUMMARY_S, describe_activity
-from router.metrics.exposition import CONTENT_TYPE, Exposition
-from router.metrics.history import KEPT_S, History, Recent
-from router.page.page import status_page
+from router.control.interface import ControlPlane
+from router.http.context import Call
+from router.http.endpoint import Handler, Operation
+from router.http.reply_format import Json
+from router.http.responses import json_response
+from router.observability.metrics.activity import SUMMARY_S, describe_activity
+from router.observability.metrics.exposition import CONTENT_TYPE, Exposition
+from router.observability.metrics.history import KEPT_S, History, Recent
+from router.observability.page.page import status_page
 
 _HISTORY_PATH = "/history"
 _PEER_TIMEOUT_S = 2

@@ -7,15 +7,15 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from protocol.errors import RequestError
-from router.api.formats import Json
-from router.api.responses import json_response
-from router.control_plane import ControlPlane
-from router.dispatcher import Dispatcher
+from router.control.interface import ControlPlane
+from router.control.pools import ROUTERS, PoolStatus, StartUp, pool_statuses
+from router.dispatch.dispatcher import Dispatcher
 from router.fleet.departures import Departure
 from router.fleet.worker_view import WorkerView
-from router.pools import ROUTERS, PoolStatus, StartUp, pool_statuses
+from router.http.reply_format import Json
+from router.http.responses import json_response
+from router.http.shutdown import Shutdown
 from router.settings import RouterSpec
-from router.shutdown import Shutdown
 
 _UNKNOWN_TARGET = {
     "min_replicas": None,

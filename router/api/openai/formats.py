@@ -9,12 +9,12 @@ import msgspec
 
 from protocol.tokens import order_tokens
 from protocol.worker_pb2 import TokenLogprobs
-from router.api.bodies import ChatBody, CompletionBody
-from router.api.formats import ReplyFormat, encode_line, event
-from router.api.logprobs import chat_logprobs, completion_logprobs
-from router.api.options import Json, Options, StreamOptions
-from router.api.planner import Plan
-from router.generation import Piece, Scored
+from router.api.openai.logprobs import chat_logprobs, completion_logprobs
+from router.generation.generation import Piece, Scored
+from router.generation.options import Json, Options, StreamOptions
+from router.generation.preprocessor import Plan
+from router.generation.request import ChatBody, CompletionBody
+from router.http.reply_format import ReplyFormat, encode_line, event
 from router.text.detokenizer import Detokenizer
 from router.text.reply_parser import Part
 

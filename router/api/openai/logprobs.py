@@ -1,7 +1,7 @@
 """Log probabilities in OpenAI's two layouts."""
 
-from router.api.options import Json
-from router.generation import Scored
+from router.generation.generation import Scored
+from router.generation.options import Json
 from router.text.vocabulary import Vocabulary
 
 # JSON has no infinity; this is what OpenAI gives for an impossible token.

@@ -5,11 +5,11 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from protocol.errors import RequestError
-from router.api.bodies import ChatBody, ToolList
-from router.api.catalog import Catalog
-from router.api.messages import Message
-from router.api.options import Json, TokenCount
-from router.api.planner import Planner
+from router.generation.messages import Message
+from router.generation.options import Json, TokenCount
+from router.generation.preprocessor import Planner
+from router.generation.request import ChatBody, ToolList
+from router.served_model import Catalog
 from router.text.codec import Codec, TooManyTokens, TooMuchText
 
 

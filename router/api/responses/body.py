@@ -5,9 +5,8 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from protocol.errors import RequestError
-from router.api.bodies import ChatBody, ChatOptions
-from router.api.messages import Content, FunctionCall, Message, ToolCall, text_of
-from router.api.options import (
+from router.generation.messages import Content, FunctionCall, Message, ToolCall, text_of
+from router.generation.options import (
     Json,
     JsonSchema,
     PositiveTokenCount,
@@ -15,6 +14,7 @@ from router.api.options import (
     ResponseFormat,
     unsupported,
 )
+from router.generation.request import ChatBody, ChatOptions
 
 # What the chat request calls a parameter, and what this one does.
 PARAM_NAMES = {"messages": "input", "prompt": "input", "response_format": "text"}

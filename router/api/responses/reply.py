@@ -4,13 +4,13 @@ import secrets
 import time
 
 from protocol.errors import RequestError
-from router.api.choice_formats import new_call_id
-from router.api.formats import ReplyFormat, encode_line, error_body
-from router.api.logprobs import chat_logprobs
-from router.api.options import Json
-from router.api.planner import Plan
-from router.api.responses_api.body import PARAM_NAMES, ResponsesBody
-from router.generation import Piece
+from router.api.openai.formats import new_call_id
+from router.api.openai.logprobs import chat_logprobs
+from router.api.responses.body import PARAM_NAMES, ResponsesBody
+from router.generation.generation import Piece
+from router.generation.options import Json
+from router.generation.preprocessor import Plan
+from router.http.reply_format import ReplyFormat, encode_line, error_body
 from router.text.reply_parser import Part
 
 # For each type of item: the prefix of its id, and of the events that carry its text.

@@ -6,12 +6,12 @@ import msgspec
 from msgspec import Struct
 
 from protocol.errors import RequestError
-from router.api.bodies import CompletionBody
-from router.api.formats import ReplyFormat, error_message, event
-from router.api.options import Json, unsupported
-from router.api.planner import Plan
-from router.api.reading import JsonGauge, naming_the_field, parse_embedded
-from router.generation import Piece
+from router.generation.generation import Piece
+from router.generation.options import Json, unsupported
+from router.generation.preprocessor import Plan
+from router.generation.request import CompletionBody
+from router.http.body import JsonGauge, naming_the_field, parse_embedded
+from router.http.reply_format import ReplyFormat, error_message, event
 
 VERSION = "1"
 # The TensorRT-LLM backend's names for ours. The vLLM backend's are ours already.

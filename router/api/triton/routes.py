@@ -5,17 +5,9 @@ from functools import partial
 from starlette.responses import Response
 
 from protocol.errors import RequestError
-from router.api.budget import Claim
-from router.api.call import Call
-from router.api.catalog import Catalog
-from router.api.endpoint import Operation
+from router.api.admin.status import StatusRoutes
 from router.api.openapi import baton_version
-from router.api.options import Json
-from router.api.planner import Planner
-from router.api.responses import json_response
-from router.api.serving import Serving
-from router.api.status import StatusRoutes
-from router.api.triton import (
+from router.api.triton.generate import (
     VERSION,
     GenerateBody,
     TritonFormat,
@@ -23,6 +15,14 @@ from router.api.triton import (
     model_metadata,
     triton_error,
 )
+from router.generation.budget import Claim
+from router.generation.options import Json
+from router.generation.preprocessor import Planner
+from router.http.context import Call
+from router.http.endpoint import Operation
+from router.http.handlers import Serving
+from router.http.responses import json_response
+from router.served_model import Catalog
 
 
 class TritonRoutes:

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from router.job import Trace
-from router.metrics.counts import LATEST_PATHS, was_handed_off
-from router.metrics.histogram import quantile_s
-from router.metrics.history import SLOT_S, Recent, Slot
+from router.dispatch.request_state import Trace
+from router.observability.metrics.counts import LATEST_PATHS, was_handed_off
+from router.observability.metrics.histogram import quantile_s
+from router.observability.metrics.history import SLOT_S, Recent, Slot
 
 SUMMARY_S = 60
 

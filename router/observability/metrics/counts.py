@@ -4,8 +4,8 @@ import time
 from collections import Counter, defaultdict, deque
 
 from protocol.errors import RequestError
-from router.job import Trace
-from router.metrics.histogram import Histogram
+from router.dispatch.request_state import Trace
+from router.observability.metrics.histogram import Histogram
 
 _OUTCOMES = {401: "denied", 403: "denied", 408: "slow_client", 429: "overloaded", 499: "cancelled"}
 # By the error's code.

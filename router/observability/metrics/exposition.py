@@ -8,13 +8,13 @@ from prometheus_client import generate_latest
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
-from router.control_plane import ControlPlane
-from router.dispatcher import Dispatcher
-from router.metrics.counts import Counts
-from router.metrics.families import gauge
-from router.metrics.own import request_metrics, tenant_metrics, waiting_metrics
-from router.metrics.shared import pool_metrics, worker_metrics
-from router.pools import pool_statuses
+from router.control.interface import ControlPlane
+from router.control.pools import pool_statuses
+from router.dispatch.dispatcher import Dispatcher
+from router.observability.metrics.counts import Counts
+from router.observability.metrics.families import gauge
+from router.observability.metrics.own import request_metrics, tenant_metrics, waiting_metrics
+from router.observability.metrics.shared import pool_metrics, worker_metrics
 from router.settings import RouterSpec
 from router.tenants.tenant import Tenant
 

@@ -11,7 +11,7 @@ from prometheus_client.core import (
 )
 from prometheus_client.utils import floatToGoString
 
-from router.metrics.histogram import BOUNDS_S, Histogram
+from router.observability.metrics.histogram import BOUNDS_S, Histogram
 
 # By the values of the labels.
 Values = Mapping[tuple[str, ...], float]

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 import msgspec
 
-from router.dispatcher import Dispatcher
-from router.job import Trace
-from router.metrics.counts import Counts
+from router.dispatch.dispatcher import Dispatcher
+from router.dispatch.request_state import Trace
+from router.observability.metrics.counts import Counts
 from router.tenants.tenant import Tenant
 
 SLOT_S = 2

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 
 from prometheus_client.core import Metric
 
-from router.dispatcher import Dispatcher
-from router.metrics.counts import Counts
-from router.metrics.families import counter, gauge, histogram
+from router.dispatch.dispatcher import Dispatcher
+from router.observability.metrics.counts import Counts
+from router.observability.metrics.families import counter, gauge, histogram
 from router.tenants.tenant import Tenant
 
 

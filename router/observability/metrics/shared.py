@@ -4,10 +4,10 @@ from collections.abc import Collection, Iterator, Sequence
 
 from prometheus_client.core import Metric
 
-from router.control_plane import Scaling
+from router.control.interface import Scaling
+from router.control.pools import PoolStatus
 from router.fleet.worker_view import WorkerView
-from router.metrics.families import counter, gauge
-from router.pools import PoolStatus
+from router.observability.metrics.families import counter, gauge
 
 _WORKER = ["pool", "role", "worker"]
 # Each with its name, its field of `Load`, and its meaning.

@@ -31,7 +31,7 @@ def status_page() -> tuple[str, str]:
 
 
 def _read(name: str) -> str:
-    return files("router.page").joinpath(name).read_text("utf-8")
+    return files("router.observability.page").joinpath(name).read_text("utf-8")
 
 
 def _source(text: str) -> str:

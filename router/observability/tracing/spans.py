@@ -14,10 +14,10 @@ from opentelemetry.sdk.trace.sampling import ParentBased, TraceIdRatioBased
 from opentelemetry.trace import SpanKind, StatusCode, format_trace_id, set_span_in_context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from router.api.call import Call
-from router.generation import Generation, Reply
-from router.metrics.counts import outcome_of
-from router.tracing.otlp import OtlpExporter
+from router.generation.generation import Generation, Reply
+from router.http.context import Call
+from router.observability.metrics.counts import outcome_of
+from router.observability.tracing.otlp import OtlpExporter
 
 # A request may have hundreds of choices.
 _MAX_TRACED_CHOICES = 8

@@ -9,10 +9,10 @@ from ray.exceptions import RpcError
 
 from cluster.autoscaling.controller import Controller
 from cluster.autoscaling.rules import PoolShape, Rules, Size
-from cluster.board import RayBoard
-from router.control_plane import PoolTarget, Scaling
-from router.liaison import Briefing, Liaison, RouterEntry
-from router.serve_messages import problem_in
+from cluster.ray.registry import RayBoard
+from router.control.client import Briefing, Liaison, RouterEntry
+from router.control.interface import PoolTarget, Scaling
+from router.control.serve_messages import problem_in
 from tests.cluster.autoscaling.test_scaler import report
 from tests.support.stack import Stack
 from tests.support.waiting import eventually

@@ -4,14 +4,14 @@ import json
 
 import pytest
 
-from cluster.config_file import parse_config
-from cluster.plan.fleet import Elasticity
-from cluster.plan.layout import Layout
-from cluster.plan.planner import Question, plan
-from cluster.plan.replay import replay
-from cluster.traffic.request import Request
-from cluster.traffic.traffic import Load, Traffic
-from cluster.traffic.workloads import Workload
+from cluster.config.file import parse_config
+from cluster.tools.plan.fleet import Elasticity
+from cluster.tools.plan.layout import Layout
+from cluster.tools.plan.planner import Question, plan
+from cluster.tools.plan.replay import replay
+from cluster.tools.traffic.request import Request
+from cluster.tools.traffic.traffic import Load, Traffic
+from cluster.tools.traffic.workloads import Workload
 
 LONG_PROMPTS = Workload(8000, 4), 2
 LONG_OUTPUTS = Workload(32, 400), 4

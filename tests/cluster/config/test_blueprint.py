@@ -1,10 +1,10 @@
 import pytest
 
-from cluster.blueprint import draw_blueprint
-from cluster.config_file import parse_config
+from cluster.config.blueprint import draw_blueprint
+from cluster.config.file import parse_config
+from cluster.config.model_files import resolve_model
+from cluster.config.preflight import check_gpus, check_memory
 from cluster.hardware import Gpu, local_gpus
-from cluster.model_files import resolve_model
-from cluster.preflight import check_gpus, check_memory
 from protocol.errors import SetupError
 from tests.support.smollm import SMOLLM
 

@@ -2,9 +2,9 @@
 
 import pytest
 
-from cluster.changes import Changes, compare
-from cluster.config_file import parse_config
-from cluster.serve_config import serve_config
+from cluster.config.changes import Changes, compare
+from cluster.config.file import parse_config
+from cluster.ray.serve_config import serve_config
 
 OPS = {"name": "ops", "api_key_env": "OPS_KEY"}
 WEB = {"name": "web", "api_key_env": "WEB_KEY"}

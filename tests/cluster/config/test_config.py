@@ -1,7 +1,7 @@
 import pytest
 
-from cluster.config import Config
-from cluster.config_file import MAX_FILE_BYTES, override, parse_config, read_config
+from cluster.config.file import MAX_FILE_BYTES, override, parse_config, read_config
+from cluster.config.schema import Config
 from protocol.errors import SetupError
 
 CLEAN = (

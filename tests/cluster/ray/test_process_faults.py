@@ -14,7 +14,7 @@ from http.client import HTTPConnection, HTTPException
 import psutil
 import pytest
 
-from cluster.status.source import Source
+from cluster.tools.status.source import Source
 from protocol.errors import SetupError
 from tests.support.cluster import run_cluster
 from tests.support.live_scaling import ids, traffic

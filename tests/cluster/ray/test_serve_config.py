@@ -3,8 +3,8 @@ import yaml
 from ray.serve._private.deploy_utils import get_app_code_version
 from ray.serve.schema import ServeDeploySchema
 
-from cluster.config_file import parse_config
-from cluster.serve_config import serve_config
+from cluster.config.file import parse_config
+from cluster.ray.serve_config import serve_config
 from protocol.errors import SetupError
 
 

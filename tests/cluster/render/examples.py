@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
-from cluster.config_file import read_config
+from cluster.config.file import read_config
 from cluster.render.kuberay import render_kuberay
 from cluster.render.ray_up import render_ray_up
 from tests.cluster.render.launching import CHECKOUT, ORIGIN

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import yaml
 
-from cluster.config_file import parse_config
+from cluster.config.file import parse_config
 from cluster.render.document import merged
 from cluster.render.kuberay import render_kuberay
 from cluster.render.origin import Origin

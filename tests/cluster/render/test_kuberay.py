@@ -7,7 +7,7 @@ from ray.autoscaler._private.kuberay.autoscaling_config import (
 )
 from ray.serve.schema import ServeDeploySchema
 
-from cluster.config_file import parse_config
+from cluster.config.file import parse_config
 from protocol.errors import SetupError
 from tests.cluster.render.launching import kubernetes_objects, run_on_node
 from worker.draining import DRAIN_TIMEOUT_S

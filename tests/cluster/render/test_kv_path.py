@@ -10,7 +10,7 @@ import pytest
 import yaml
 from ray.autoscaler._private.util import prepare_config, validate_config
 
-from cluster.config_file import read_config
+from cluster.config.file import read_config
 from cluster.render.document import merged
 from cluster.render.node_commands import RDMA_DEVICES
 from cluster.render.packing import nodes_to_hold

@@ -6,7 +6,7 @@ import os
 import pytest
 import yaml
 
-from cluster.config_file import parse_config
+from cluster.config.file import parse_config
 from cluster.render.kuberay import render_kuberay
 from tests.cluster.render.examples import EXAMPLES, render_example
 from tests.cluster.render.launching import ORIGIN

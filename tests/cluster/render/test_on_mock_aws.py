@@ -8,7 +8,7 @@ from importlib.util import find_spec
 import pytest
 from ray.autoscaler._private.util import prepare_config
 
-from cluster.config_file import parse_config
+from cluster.config.file import parse_config
 from cluster.render.providers import security_group_command
 from tests.cluster.render.launching import AWS, launcher
 

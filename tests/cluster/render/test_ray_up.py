@@ -8,7 +8,7 @@ import pytest
 import yaml
 from ray.autoscaler._private.util import prepare_config, validate_config
 
-from cluster.config_file import read_config
+from cluster.config.file import read_config
 from cluster.render.document import merged
 from cluster.render.weights import weight_bytes
 from protocol.errors import SetupError

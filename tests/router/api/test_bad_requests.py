@@ -5,7 +5,7 @@ import random
 import pytest
 
 from protocol.errors import RequestError
-from router.api.reading import (
+from router.http.body import (
     MAX_BODY_BYTES,
     MAX_DEPTH,
     MAX_STRINGS_AND_CONTAINERS,

@@ -2,8 +2,8 @@
 
 import pytest
 
-from router.control_plane import Decision, PoolTarget, Scaling
-from router.pools import PoolStatus
+from router.control.interface import Decision, PoolTarget, Scaling
+from router.control.pools import PoolStatus
 from tests.support.api_stack import ApiStack
 
 

@@ -14,10 +14,10 @@ import pytest
 from protocol.errors import RequestError
 from protocol.logs import log
 from protocol.worker_pb2 import WorkOrder
-from router.api.choice_formats import ChatFormat
-from router.api.preparing import Preparer
-from router.api.reading import MAX_BODY_BYTES, Body
-from router.job import Job
+from router.api.openai.formats import ChatFormat
+from router.dispatch.request_state import Job
+from router.generation.threads import Preparer
+from router.http.body import MAX_BODY_BYTES, Body
 from router.text.codec import Codec
 from tests.support.api_stack import HELLO, ApiStack, sse_data
 from tests.support.stack import MODEL

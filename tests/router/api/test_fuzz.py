@@ -5,9 +5,9 @@ import random
 
 import pytest
 
-from router.api.bodies import ChatBody, CompletionBody
-from router.api.responses_api.body import ResponsesBody
-from router.api.tokenizing import TokenizeBody
+from router.api.openai.tokenize import TokenizeBody
+from router.api.responses.body import ResponsesBody
+from router.generation.request import ChatBody, CompletionBody
 from tests.support.api_stack import CLOCK, HELLO, WEATHER
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")

@@ -5,16 +5,16 @@ import pytest
 
 from protocol.errors import RequestError
 from protocol.worker_pb2 import Hello
-from router.control_plane import PoolTarget, Scaling
+from router.control.interface import PoolTarget, Scaling
+from router.control.pools import StartUp, pool_statuses
+from router.control.serve_messages import lacks_node, problem_in
+from router.dispatch.refusals import barred, overloaded, worker_failed
+from router.dispatch.request_state import Trace
 from router.fleet.departures import KEPT_S, Departures
 from router.fleet.worker_view import WorkerView
-from router.job import Trace
-from router.metrics.activity import describe_activity
-from router.metrics.counts import LATEST_PATHS, Counts
-from router.metrics.history import Recent
-from router.pools import StartUp, pool_statuses
-from router.refusals import barred, overloaded, worker_failed
-from router.serve_messages import lacks_node, problem_in
+from router.observability.metrics.activity import describe_activity
+from router.observability.metrics.counts import LATEST_PATHS, Counts
+from router.observability.metrics.history import Recent
 from tests.support.observed import TENANTS, ObservedStack
 from worker.draining import drain
 

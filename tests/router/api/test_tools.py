@@ -9,7 +9,7 @@ from transformers import AutoTokenizer
 
 from protocol.model import load_tokenizer
 from protocol.tokens import order_tokens
-from router.api.grammars import Constraint
+from router.generation.grammars import Constraint
 from router.text.dialects import ThoughtTags
 from tests.support.api_stack import CLOCK, HELLO, WEATHER, ApiStack
 from tests.support.dialect_models import DIALECTS, save_dialect_model

@@ -5,8 +5,8 @@ import itertools
 
 import pytest
 
-from router.api.wire import Wire
-from router.dispatch.legs import Legs
+from router.dispatch.assignments import Legs
+from router.http.connection import Wire
 from router.text.detokenizer import Detokenizer
 from router.text.reply_parser import ReplyParser
 from tests.support.api_stack import HELLO, WEATHER, ApiStack

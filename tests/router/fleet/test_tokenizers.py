@@ -8,7 +8,7 @@ import openai
 import pytest
 from rich.console import Console
 
-from cluster.status.view import draw
+from cluster.tools.status.view import draw
 from protocol.model import ModelSource
 from tests.support.stack import Stack
 from tests.support.waiting import eventually

@@ -10,9 +10,10 @@ from unittest import mock
 import pytest
 
 from protocol.errors import RequestError
-from router.api import responses, serving
-from router.api.budget import SMALL_BYTES, Budget, Claim
-from router.api.reading import MAX_BODY_BYTES, Body
+from router.generation.budget import SMALL_BYTES, Budget, Claim
+from router.http import handlers as serving
+from router.http import responses
+from router.http.body import MAX_BODY_BYTES, Body
 from router.text.codec import Codec
 from tests.support.api_stack import HELLO, ApiStack
 from tests.support.waiting import DEADLINE_S, eventually

@@ -3,8 +3,8 @@ import threading
 
 import pytest
 
-from router.api.preparing import Preparer
-from router.api.reading import Body
+from router.generation.threads import Preparer
+from router.http.body import Body
 from router.text.allowance import spend_on, spend_on_copies, spend_on_ids
 
 BODY = Body(bytes(20_000), objects=10)

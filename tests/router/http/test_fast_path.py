@@ -9,8 +9,8 @@ import pytest
 import uvloop
 from uvicorn.protocols.http.httptools_impl import RequestResponseCycle
 
-from router.api.choice_formats import CompletionFormat
-from router.api.wire import Wire
+from router.api.openai.formats import CompletionFormat
+from router.http.connection import Wire
 from tests.support.api_stack import ApiStack, sse_data
 from tests.support.stack import MODEL
 from tests.support.waiting import eventually

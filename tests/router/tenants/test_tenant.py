@@ -2,9 +2,9 @@ import random
 
 import pytest
 
-from cluster.blueprint import draw_blueprint
-from cluster.config import Config
-from cluster.preflight import check_blueprint
+from cluster.config.blueprint import draw_blueprint
+from cluster.config.preflight import check_blueprint
+from cluster.config.schema import Config
 from protocol.errors import RequestError, SetupError
 from router.tenants.directory import Directory, exposure_warning
 from router.tenants.settings import TenantSettings

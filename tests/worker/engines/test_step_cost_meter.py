@@ -2,8 +2,8 @@ import random
 
 import pytest
 
-from protocol.pace import attention_of
-from worker.engines.pace_meter import PaceMeter
+from protocol.step_costs import attention_of
+from worker.engines.step_cost_meter import PaceMeter
 
 
 def feed(meter, rng, steps, slowness):

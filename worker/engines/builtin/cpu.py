@@ -14,7 +14,7 @@ from torch.nn.functional import rms_norm, scaled_dot_product_attention, silu
 from worker.engines.builtin.architecture import Architecture
 from worker.engines.builtin.forward import Network
 from worker.engines.builtin.kv_pool import KvPool
-from worker.engines.builtin.products import FP8, Scaled, quantize, to_fp8
+from worker.engines.builtin.linear import FP8, Scaled, quantize, to_fp8
 from worker.engines.builtin.sampling import Draws, sample
 from worker.engines.paged.runner import Chunk
 

@@ -6,8 +6,8 @@ from typing import Protocol, TypeVar
 import torch
 from torch import Tensor
 
+from worker.engines.builtin.linear import Product, Scaled
 from worker.engines.builtin.lora import AdapterBank
-from worker.engines.builtin.products import Product, Scaled
 from worker.engines.builtin.sampling import Draws
 from worker.engines.builtin.weights import Weights
 from worker.engines.paged.runner import Chunk

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from worker.engines.builtin.adapter_shapes import AdapterSet
 from worker.engines.builtin.architecture import Architecture
-from worker.engines.builtin.products import Product, Scaled
+from worker.engines.builtin.linear import Product, Scaled
 from worker.engines.builtin.upload import upload
 from worker.engines.builtin.weights import Weights
 

@@ -17,10 +17,10 @@ from worker.engines.builtin.forward import Backend, Network, sampled_rows
 from worker.engines.builtin.free_memory import wait_for_share
 from worker.engines.builtin.host_pool import HostPool
 from worker.engines.builtin.kv_pool import KvPool
+from worker.engines.builtin.linear import FP8
 from worker.engines.builtin.lora import AdapterBank
 from worker.engines.builtin.options.logprobs import wants_prompt_scores
 from worker.engines.builtin.options.step import OptionSampler
-from worker.engines.builtin.products import FP8
 from worker.engines.builtin.rope import rotation_table
 from worker.engines.builtin.sampling import Draws
 from worker.engines.builtin.sizing import GIB, Footprint, Precision

@@ -14,7 +14,7 @@ from torch import Tensor
 from protocol.errors import SetupError
 from protocol.model import read_model_json
 from worker.engines.builtin.hashing import random_bits
-from worker.engines.builtin.products import FP8, Scaled
+from worker.engines.builtin.linear import FP8, Scaled
 
 _SINGLE_FILE = "model.safetensors"
 _INDEX_FILE = "model.safetensors.index.json"

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from worker.engines.builtin.architecture import Architecture
-from worker.engines.builtin.products import Fp8Linear, Linear, Product, Scaled, quantize
+from worker.engines.builtin.linear import Fp8Linear, Linear, Product, Scaled, quantize
 from worker.engines.builtin.weight_sources import WeightSource
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from kvtransfer.memory import BlockMemory
-from protocol.pace import attention_of
+from protocol.step_costs import attention_of
 from protocol.worker_pb2 import Ending, Feature, Sampling, TokenLogprobs, WorkOrder
 
 NO_ADAPTER = -1

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from protocol.block_keys import blocks_for
-from protocol.pace import DUE_SOON_S, attention_of
+from protocol.step_costs import DUE_SOON_S, attention_of
 from protocol.tokens import order_tokens
 from protocol.transfer_pb2 import Ticket
 from protocol.worker_pb2 import Ending, Load, TokenLogprobs, WorkOrder

@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable
 
 from protocol.block_keys import blocks_for
-from worker.engines.pace_meter import PaceMeter
 from worker.engines.paged.runner import Chunk, Runner, StepWork
 from worker.engines.stall import stall_limit_s
+from worker.engines.step_cost_meter import PaceMeter
 
 # A probe this long is more work than overhead. It is all that a CPU is asked for.
 _LONG_PROBE_S = 0.03

@@ -10,17 +10,17 @@ from kvtransfer.exchange import Exchange
 from protocol.block_keys import blocks_for
 from protocol.errors import SetupError
 from protocol.logs import log
-from protocol.pace import attention_of
+from protocol.step_costs import attention_of
 from protocol.tokens import order_length
 from protocol.worker_pb2 import Ending, Load, WorkOrder
+from worker.engines.external.report_buffer import Outbox
+from worker.engines.external.threads import DaemonThread
 from worker.engines.interface import EngineInfo, Report
 from worker.engines.stall import stall_limit_s
 from worker.engines.trtllm.block_index import BlockIndex
 from worker.engines.trtllm.order_run import OrderRun
-from worker.engines.trtllm.outbox import Outbox
-from worker.engines.trtllm.pacing import Pacing
 from worker.engines.trtllm.runtime import Runtime
-from worker.engines.trtllm.threads import DaemonThread
+from worker.engines.trtllm.step_estimator import Pacing
 from worker.settings import EngineSpec
 
 # As often as routers are sent events and load.

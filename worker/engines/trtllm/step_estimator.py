@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
-from protocol.pace import attention_of
-from worker.engines.pace_meter import PaceMeter
+from protocol.step_costs import attention_of
+from worker.engines.step_cost_meter import PaceMeter
 from worker.engines.trtllm.order_run import OrderRun
 
 

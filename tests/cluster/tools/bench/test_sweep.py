@@ -6,9 +6,9 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer as Server
 
-from cluster.bench.sweep import Target, sweep
-from cluster.traffic.traffic import Load, Traffic
-from cluster.traffic.workloads import Workload
+from cluster.tools.bench.sweep import Target, sweep
+from cluster.tools.traffic.traffic import Load, Traffic
+from cluster.tools.traffic.workloads import Workload
 from protocol.errors import SetupError
 from router.settings import SloSettings
 from tests.support.cluster import free_port

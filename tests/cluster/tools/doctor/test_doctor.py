@@ -7,9 +7,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from cluster.config_file import parse_config
-from cluster.doctor import gpus, host, libraries, report
+from cluster.config.file import parse_config
 from cluster.hardware import Gpu
+from cluster.tools.doctor import gpus, host, libraries, report
 from tests.support.word_model import save_weightless_model
 from tests.trtllm_standin import VARIANTS, installed
 
@@ -97,7 +97,7 @@ def test_a_missing_library_fails_and_the_other_checks_still_run(word_model, monk
 
 
 def test_a_library_that_does_not_import_says_why(tmp_path, monkeypatch):
-    path = os.pathsep.join([str(VARIANTS["1.3"]), str(Path(__file__).parents[3])])
+    path = os.pathsep.join([str(VARIANTS["1.3"]), str(Path(__file__).parents[4])])
     monkeypatch.setenv("PYTHONPATH", path)
     assert libraries._import_fault() is None
     (tmp_path / "tensorrt_llm.py").write_text("raise ImportError('libmpi.so.40 is missing')")

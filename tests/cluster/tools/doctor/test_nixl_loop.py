@@ -2,9 +2,9 @@ from ctypes.util import find_library
 
 import pytest
 
-from cluster.doctor import nixl_loop
-from cluster.doctor.nixl_loop import check_nixl_loops
 from cluster.hardware import Gpu, local_gpus
+from cluster.tools.doctor import nixl_loop
+from cluster.tools.doctor.nixl_loop import check_nixl_loops
 from kvtransfer.settings import TransferSettings
 
 GIB = 1 << 30

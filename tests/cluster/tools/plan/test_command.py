@@ -8,9 +8,9 @@ import sys
 import pytest
 import yaml
 
-from cluster.config_file import parse_config
-from cluster.plan.search import counts_between
-from cluster.profiles import read_profile, shipped_profiles
+from cluster.config.file import parse_config
+from cluster.config.profiles import read_profile, shipped_profiles
+from cluster.tools.plan.search import counts_between
 from protocol.errors import SetupError
 from tests.support.cluster import BATON
 from worker.engines.paged.runner import StepWork
@@ -143,7 +143,8 @@ def test_the_report_says_what_tcp_gives_beside_the_link_that_it_assumes(baton):
 
 def test_planning_imports_neither_ray_nor_torch():
     code = (
-        "import sys, cluster.plan.planner; sys.exit('ray' in sys.modules or 'torch' in sys.modules)"
+        "import sys, cluster.tools.plan.planner; "
+        "sys.exit('ray' in sys.modules or 'torch' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
 

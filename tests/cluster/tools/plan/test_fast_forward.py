@@ -3,11 +3,11 @@
 import asyncio
 import random
 
-from cluster.plan.coasting import CoastingEngine
-from cluster.simulation.members import SimulatedWorker
-from cluster.simulation.network import Network
-from cluster.simulation.virtual_time import simulate
-from tests.cluster.plan.test_replay import layout
+from cluster.tools.plan.fast_forward import CoastingEngine
+from cluster.tools.simulation.members import SimulatedWorker
+from cluster.tools.simulation.network import Network
+from cluster.tools.simulation.virtual_time import simulate
+from tests.cluster.tools.plan.test_replay import layout
 from tests.support.workers import make_order
 
 

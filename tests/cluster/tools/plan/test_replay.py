@@ -2,14 +2,14 @@
 
 import pytest
 
-from cluster.config_file import parse_config
-from cluster.plan import coasting
-from cluster.plan.goodput import find_goodput
-from cluster.plan.layout import Layout, UnloadedTimes
-from cluster.plan.replay import replay
-from cluster.traffic.request import Request
-from cluster.traffic.summary import summarise
-from cluster.traffic.workloads import Workload
+from cluster.config.file import parse_config
+from cluster.tools.plan import fast_forward as coasting
+from cluster.tools.plan.goodput import find_goodput
+from cluster.tools.plan.layout import Layout, UnloadedTimes
+from cluster.tools.plan.replay import replay
+from cluster.tools.traffic.request import Request
+from cluster.tools.traffic.summary import summarise
+from cluster.tools.traffic.workloads import Workload
 
 TIMING = {"step_ms": 10, "prefill_tokens_per_s": 20_000}
 HTTP_S = 0.004

@@ -9,11 +9,11 @@ import time
 import pytest
 from rich.console import Console
 
-from cluster.status.output import show_once
-from cluster.status.source import Source
-from cluster.status.view import draw_failure
+from cluster.tools.status.output import show_once
+from cluster.tools.status.source import Source
+from cluster.tools.status.view import draw_failure
 from protocol.errors import SetupError
-from router.control_plane import Decision, PoolTarget, Scaling
+from router.control.interface import Decision, PoolTarget, Scaling
 from tests.support.api_stack import key_of
 from tests.support.cluster import BATON, free_port
 from tests.support.observed import TENANTS, ObservedStack, two_routers

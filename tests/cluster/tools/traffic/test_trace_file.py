@@ -3,8 +3,8 @@ import json
 
 import pytest
 
-from cluster.traffic import trace_file
-from cluster.traffic.trace_file import read_trace
+from cluster.tools.traffic import trace_file
+from cluster.tools.traffic.trace_file import read_trace
 from protocol.errors import SetupError
 
 ROWS = [

@@ -1,8 +1,8 @@
 import pytest
 
-from cluster.traffic.request import Outcome
-from cluster.traffic.summary import summarise
-from cluster.traffic.workloads import WORKLOADS, Workload, parse_workload
+from cluster.tools.traffic.request import Outcome
+from cluster.tools.traffic.summary import summarise
+from cluster.tools.traffic.workloads import WORKLOADS, Workload, parse_workload
 from protocol.errors import SetupError
 
 

@@ -1,4 +1,4 @@
-"""Measures what the tolerances rest on: `python -m tests.cluster.verify.calibrate [CASE...]`.
+"""Measures what the tolerances rest on: `python -m tests.cluster.tools.verify.calibrate [CASE...]`.
 
 SmolLM2 on a split stack, at several precisions and with several faults, against transformers.
 """
@@ -14,10 +14,10 @@ from functools import cache
 from pathlib import Path
 from unittest import mock
 
-from cluster.verify.builtin_prompts import builtin_prompts
-from cluster.verify.replay import ReplaySettings
-from cluster.verify.verification import ReferenceSettings, Verification
-from tests.cluster.verify.checkpoints import as_fp8, save_altered
+from cluster.tools.verify.builtin_prompts import builtin_prompts
+from cluster.tools.verify.replay import ReplaySettings
+from cluster.tools.verify.verification import ReferenceSettings, Verification
+from tests.cluster.tools.verify.checkpoints import as_fp8, save_altered
 from tests.support.smollm import smollm_folder
 from tests.support.stack import Stack
 from tests.support.workers import worker_spec

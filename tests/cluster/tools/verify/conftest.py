@@ -5,9 +5,9 @@ import pytest
 import pytest_asyncio
 from typer.testing import CliRunner
 
-from cluster.cli import app
+from cluster.cli.app import app
 from protocol.model import load_tokenizer
-from tests.cluster.verify.checkpoints import noise, save_altered
+from tests.cluster.tools.verify.checkpoints import noise, save_altered
 from tests.support.api_stack import ApiStack
 from tests.support.dialect_models import save_dialect_model
 from tests.support.tiny_models import save_tiny_model

@@ -3,11 +3,11 @@
 import pytest
 from aiohttp import web
 
-from cluster.verify.connection import Connection
-from cluster.verify.endpoint import Endpoint
-from cluster.verify.token_ids import TokenIds
+from cluster.tools.verify.connection import Connection
+from cluster.tools.verify.endpoint import Endpoint
+from cluster.tools.verify.token_ids import TokenIds
 from router.text.vocabulary import Vocabulary
-from tests.cluster.verify.gateway import gateway
+from tests.cluster.tools.verify.gateway import gateway
 from tests.support.api_stack import ApiStack
 from tests.support.dialect_models import save_dialect_model
 

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from protocol.model import load_tokenizer
-from tests.cluster.verify.checkpoints import noise, save_altered
+from tests.cluster.tools.verify.checkpoints import noise, save_altered
 from tests.support.api_stack import WEATHER, ApiStack
 from tests.support.dialect_models import save_dialect_model
 from tests.support.stack import Stack

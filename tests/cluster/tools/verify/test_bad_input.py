@@ -3,7 +3,7 @@
 import pytest
 from aiohttp import web
 
-from tests.cluster.verify.gateway import gateway
+from tests.cluster.tools.verify.gateway import gateway
 from tests.support.api_stack import ApiStack, key_of
 from tests.support.cluster import free_port
 

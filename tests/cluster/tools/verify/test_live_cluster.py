@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from tests.cluster.verify.checkpoints import noise, save_altered
+from tests.cluster.tools.verify.checkpoints import noise, save_altered
 from tests.support.cluster import BATON, run_cluster
 from tests.support.smollm import SMOLLM, smollm_folder
 

@@ -2,10 +2,10 @@
 
 import pytest
 
-from cluster.verify.positions import END, compare_scores, compare_text
-from cluster.verify.scores import Reply, Score
-from cluster.verify.tally import Tally
-from cluster.verify.thresholds import TOLERANCES
+from cluster.tools.verify.positions import END, compare_scores, compare_text
+from cluster.tools.verify.scores import Reply, Score
+from cluster.tools.verify.tally import Tally
+from cluster.tools.verify.thresholds import TOLERANCES
 
 EXACT = TOLERANCES["exact"]
 HALF_OF_E_ACUTE = r"bytes:\xc3"

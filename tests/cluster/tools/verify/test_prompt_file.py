@@ -5,8 +5,8 @@ import json
 
 import pytest
 
-from cluster.verify import prompt_file
-from cluster.verify.prompt_file import read_prompts
+from cluster.tools.verify import prompt_file
+from cluster.tools.verify.prompt_file import read_prompts
 from protocol.errors import SetupError
 
 CHAT = [{"role": "user", "content": "héllo"}]

@@ -10,8 +10,8 @@ import aiohttp
 import pytest
 
 from protocol.errors import SetupError
-from router import own_port
-from router.metrics.histogram import BOUNDS_S, Histogram, quantile_s
+from router.observability import metrics_server as own_port
+from router.observability.metrics.histogram import BOUNDS_S, Histogram, quantile_s
 from tests.support.api_stack import bearer
 from tests.support.observed import TENANTS, ObservedStack, two_routers
 from tests.support.waiting import eventually

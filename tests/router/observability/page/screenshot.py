@@ -1,4 +1,4 @@
-"""Takes docs/status-page.png: `python -m tests.router.page.screenshot`.
+"""Takes docs/status-page.png: `python -m tests.router.observability.page.screenshot`.
 
 It shows a live cluster of `sim` workers that grows as its load rises.
 """
@@ -16,7 +16,7 @@ from tests.support.browser import open_tab
 from tests.support.cluster import run_cluster
 from tests.support.observed import require_program
 
-PICTURE = Path(__file__).parents[3] / "docs/status-page.png"
+PICTURE = Path(__file__).parents[4] / "docs/status-page.png"
 CONFIG = {
     "engine": "sim",
     "served_name": "SmolLM2 on the sim engine",

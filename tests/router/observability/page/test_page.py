@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from router.control_plane import Decision, PoolTarget, Scaling
+from router.control.interface import Decision, PoolTarget, Scaling
 from tests.support.api_stack import key_of
 from tests.support.browser import open_tab
 from tests.support.dialect_models import dialect_models  # noqa: F401 (a fixture)

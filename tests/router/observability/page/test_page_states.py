@@ -2,7 +2,7 @@
 
 import pytest
 
-from router.control_plane import Decision, PoolTarget, Scaling
+from router.control.interface import Decision, PoolTarget, Scaling
 from tests.support.api_stack import key_of
 from tests.support.browser import open_tab
 from tests.support.observed import TENANTS, ObservedStack

@@ -9,7 +9,7 @@ from itertools import pairwise
 
 import pytest
 
-from cluster.config_file import parse_config
+from cluster.config.file import parse_config
 from protocol.errors import SetupError
 from protocol.logs import JsonFormatter, log
 from tests.support.collector import facts_of, run_collector

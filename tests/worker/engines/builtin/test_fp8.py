@@ -20,7 +20,7 @@ from tests.worker.engines.builtin.helpers import (
     write_config,
 )
 from worker.engines.builtin.architecture import Architecture
-from worker.engines.builtin.products import FP8, Fp8Linear, Scaled, quantize
+from worker.engines.builtin.linear import FP8, Fp8Linear, Scaled, quantize
 from worker.engines.builtin.runner import BuiltinRunner
 from worker.engines.builtin.sizing import Footprint
 from worker.engines.paged.runner import Chunk

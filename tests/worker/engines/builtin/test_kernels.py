@@ -28,7 +28,7 @@ from worker.engines.builtin.cuda.step import Layout, Packer, Step
 from worker.engines.builtin.cuda.tiling import Tiling
 from worker.engines.builtin.forward import Network, sampled_rows
 from worker.engines.builtin.kv_pool import KvPool
-from worker.engines.builtin.products import FP8, Scaled, quantize
+from worker.engines.builtin.linear import FP8, Scaled, quantize
 from worker.engines.builtin.rope import rotation_table
 from worker.engines.builtin.runner import BuiltinRunner
 from worker.engines.builtin.weight_sources import Checkpoint

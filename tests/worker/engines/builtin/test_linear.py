@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from worker.engines.builtin.products import Linear
+from worker.engines.builtin.linear import Linear
 
 
 @pytest.mark.parametrize("has_bias", [False, True])

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from cluster.config_file import parse_config, read_config
+from cluster.config.file import parse_config, read_config
 from protocol.errors import SetupError
 from tests.support.word_model import save_weightless_model
 from tests.support.workers import worker_spec

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from worker.engines.builtin.products import FP8, FP8_MAX, LEAST_PEAK, Scaled
+from worker.engines.builtin.linear import FP8, FP8_MAX, LEAST_PEAK, Scaled
 
 _SILU_TILE = 1024
 # Of a row that is quantised. Loaded whole, a row takes all of an SM's registers.

@@ -9,7 +9,7 @@ from worker.engines.builtin.cuda import attention, fused, rotation
 from worker.engines.builtin.cuda.step import Packer, Step
 from worker.engines.builtin.cuda.tiling import Tiling
 from worker.engines.builtin.kv_pool import KvPool
-from worker.engines.builtin.products import Scaled
+from worker.engines.builtin.linear import Scaled
 
 
 class TritonOps:

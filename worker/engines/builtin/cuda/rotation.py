@@ -8,7 +8,7 @@ from torch import Tensor
 
 from worker.engines.builtin.cuda.fused import saturate
 from worker.engines.builtin.cuda.step import ROW_FIELDS
-from worker.engines.builtin.products import FP8, Scaled
+from worker.engines.builtin.linear import FP8, Scaled
 
 _HALF_MAX = tl.constexpr(torch.finfo(torch.float16).max)
 

@@ -13,7 +13,7 @@ from protocol.logs import log
 from protocol.model import ModelLimits, load_tokenizer
 from protocol.worker_pb2 import Ending, Grammar
 from worker.engines.builtin.grammar.guide import Guide
-from worker.engines.builtin.grammar.trial import TrialProcess, Vocabulary, start_matcher
+from worker.engines.builtin.grammar.sandbox import TrialProcess, Vocabulary, start_matcher
 from worker.engines.paged.runner import GrammarError, History
 
 MAX_GRAMMAR_BYTES = 2**20

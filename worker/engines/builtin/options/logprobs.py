@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from protocol.worker_pb2 import TokenLogprobs
+from worker.engines.builtin.linear import Linear
 from worker.engines.builtin.options.rows import MAX_TOP_LOGPROBS, slices
-from worker.engines.builtin.products import Linear
 from worker.engines.builtin.upload import upload_indices
 from worker.engines.paged.runner import Chunk
 

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from worker.engines.builtin.forward import Backend
+from worker.engines.builtin.linear import Linear
 from worker.engines.builtin.options.allowed import Grammars, MinP
 from worker.engines.builtin.options.bias import Bias
 from worker.engines.builtin.options.logprobs import score, score_prompt, wants_prompt_scores
 from worker.engines.builtin.options.penalties import Penalties
 from worker.engines.builtin.options.rows import Options, Row, Shaper, slices
-from worker.engines.builtin.products import Linear
 from worker.engines.builtin.sampling import LIMIT, Draws
 from worker.engines.builtin.upload import upload_indices
 from worker.engines.paged.runner import Chunk, Drawn

@@ -1,0 +1,1 @@
+"""Reads and checks the configuration, and turns it into what each replica is built from."""

@@ -1,0 +1,1 @@
+"""Baton's own routes, for probes, Prometheus and the status page."""

@@ -1,0 +1,1 @@
+"""Triton's generate extension, and its health and metadata routes."""

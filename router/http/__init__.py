@@ -1,0 +1,1 @@
+"""The HTTP transport: request bodies, streaming, shutdown and the fast path."""
