@@ -2,17 +2,17 @@
 
 from router.fleet.worker_view import WorkerView
 from router.placement.baselines import Baseline
-from router.placement.request import Need
+from router.placement.request import PlacementRequest
 
 
 def dynamo_rule(weight: float) -> type[Baseline]:
     """The lowest `weight` x blocks still to prefill, plus blocks in use for decoding."""
 
     class DynamoRule(Baseline):
-        def _pick(self, need: Need, workers: list[WorkerView]) -> WorkerView:
+        def _pick(self, request: PlacementRequest, workers: list[WorkerView]) -> WorkerView:
             def cost(worker: WorkerView) -> float:
-                own_blocks = need.tokens / self._block_tokens - worker.index.cached_blocks(
-                    need.keys
+                own_blocks = request.tokens / self._block_tokens - worker.index.cached_blocks(
+                    request.keys
                 )
                 prefill_blocks = worker.queued_tokens / self._block_tokens + own_blocks
                 return weight * prefill_blocks + worker.hello.total_blocks - worker.free_blocks

@@ -14,11 +14,11 @@ from benchmarks.figures import argument_parser, save
 from protocol import worker_pb2 as pb
 from protocol.block_keys import block_keys, root_key
 from protocol.model import ModelSource
-from protocol.step_costs import assumed_pace
+from protocol.step_costs import assumed_step_costs
 from protocol.stream import RouterEnd
 from protocol.tokens import pack_tokens
 from router.dispatch.dispatcher import Dispatcher
-from router.dispatch.request_state import Job
+from router.dispatch.request_state import RequestState
 from router.fleet.connections import Connections
 from router.settings import RouterSettings, RouterSpec
 from tests.support.waiting import eventually
@@ -46,11 +46,11 @@ def placement_ms(dispatcher: Dispatcher, known: list[int]) -> float:
     prompt = known + random_tokens(PROMPT_TOKENS - len(known))
     order = pb.WorkOrder(packed_tokens=pack_tokens(prompt), prompt_tokens=len(prompt))
     order.sampling.max_tokens = 256
-    job = Job(order, listener=None)
+    state = RequestState(order, listener=None)
     began_s = time.perf_counter()
-    dispatcher.submit(job)
+    dispatcher.submit(state)
     elapsed_s = time.perf_counter() - began_s
-    dispatcher.cancel(job)
+    dispatcher.cancel(state)
     return elapsed_s * 1e3
 
 
@@ -58,7 +58,7 @@ def measure_placement() -> dict[str, float]:
     """Every worker has the system prompt. One has the rest of a conversation, unless it is new."""
     dispatcher = Dispatcher(SPEC, time.monotonic, _rng)
     system_prompt, conversations = random_tokens(2000), []
-    load = pb.Load(pace=assumed_pace(), active_requests=10, context_tokens=50_000)
+    load = pb.Load(step_costs=assumed_step_costs(), active_requests=10, context_tokens=50_000)
     before_bytes = psutil.Process().memory_info().rss
     for number in range(WORKERS):
         conversation = system_prompt + random_tokens(5000)

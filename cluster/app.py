@@ -16,13 +16,13 @@ from cluster.config.preflight import check_blueprint
 from cluster.config.schema import Config
 from cluster.embedded.environment import WORKER_THREADS
 from cluster.hardware import local_gpus, usable_cores
-from cluster.ray.registry import RayBoard
+from cluster.ray.registry import RayRegistry
 from cluster.ray.secret import cluster_access
 from decode.deployment import DecodeDeployment
 from prefill.deployment import PrefillDeployment
 from protocol.errors import SetupError
 from protocol.rpc import Access
-from router.control.client import Briefing
+from router.control.client import ControlPlaneSpec
 from router.control.interface import PoolTarget, Scaling
 from router.control.pools import ROUTERS
 from router.deployment import RouterDeployment
@@ -65,7 +65,7 @@ def build(args: dict[str, Any]) -> serve.Application:
         graceful_shutdown_timeout_s=_ROUTER_DRAIN_S,
         logging_config={"enable_access_log": False},
         ray_actor_options=actor_options,
-    ).bind(blueprint.router, get_access, RayBoard, _briefing(config, blueprint), pools)
+    ).bind(blueprint.router, get_access, RayRegistry, _control_spec(config, blueprint), pools)
     return application
 
 
@@ -77,14 +77,14 @@ def _config(args: dict[str, Any]) -> Config:
     return read_config(Path(args["config"]))
 
 
-def _briefing(config: Config, blueprint: Blueprint) -> Briefing:
+def _control_spec(config: Config, blueprint: Blueprint) -> ControlPlaneSpec:
     rules = Rules.of(blueprint.router, blueprint.pools, config.autoscaling)
     sizes = {name: pool.min_replicas for name, pool in config.deployed_pools().items()}
     sizes[ROUTERS] = config.router.min_replicas
     targets = {name: PoolTarget(n, n, n, "no policy runs") for name, n in sizes.items()}
     labels = {spec.pool_name: spec.engine.pool.labels for spec in blueprint.pools}
     labels[ROUTERS] = config.router.labels
-    return Briefing(rules.kinds(), rules.split, Scaling(targets), rules.notice, labels)
+    return ControlPlaneSpec(rules.kinds(), rules.split, Scaling(targets), rules.notice, labels)
 
 
 def _fixed_size(replicas: int) -> dict[str, int]:
@@ -114,5 +114,5 @@ def _pool(spec: WorkerSpec, blueprint: Blueprint, get_access: Callable[[], Acces
             logging_config={"enable_access_log": False},
             ray_actor_options=actor_options,
         )
-        .bind(spec, get_access, RayBoard)
+        .bind(spec, get_access, RayRegistry)
     )

@@ -1,6 +1,6 @@
 """How a decode worker batches and admits, and what its pool scales on."""
 
-from protocol.demand import Backlog, Capacity, Flow, Usage, prompt_workers
+from protocol.demand import Backlog, Capacity, Flow, PoolUsage, prompt_workers
 from protocol.worker_pb2 import Load
 from worker.engines.interface import EngineInfo
 from worker.settings import Batching, RoleName
@@ -22,7 +22,7 @@ class DecodeRole:
 
     def usage(
         self, flow: Flow, backlog: Backlog, capacity: Capacity, tpot_ms: float | None
-    ) -> Usage:
+    ) -> PoolUsage:
         """The most of what it holds now, and of what the flow will come to in a steady state.
 
         Prompts and the reading of contexts take `busy` workers however they are batched. In the
@@ -43,12 +43,12 @@ class DecodeRole:
         if prompts:
             rates += f" and {flow.prompt_tokens:,.0f} uncached prompt tokens/s"
         return max(
-            Usage(workers, rates),
-            Usage(
+            PoolUsage(workers, rates),
+            PoolUsage(
                 backlog.kv_tokens / capacity.kv_tokens,
                 f"KV for {backlog.kv_tokens:,.0f} tokens in use or awaited",
             ),
-            Usage(
+            PoolUsage(
                 backlog.streams / capacity.max_sequences,
                 f"{backlog.streams:,.0f} requests running or waiting",
             ),

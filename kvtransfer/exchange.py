@@ -20,7 +20,7 @@ from kvtransfer.settings import TransferSettings
 from protocol.errors import SetupError
 from protocol.logs import log
 from protocol.transfer_pb2 import LeaseName, LendRequest, Ticket
-from protocol.worker_pb2 import KvLayout, Lender
+from protocol.worker_pb2 import KvLayout, KvSource
 
 T = TypeVar("T")
 
@@ -108,12 +108,14 @@ class Exchange:
         """The ticket's holder, once it is known to be compatible. Raises TransferError."""
         return await self._peer(ticket.lease.worker_id, ticket.address)
 
-    async def borrow(self, lender: Lender, keys: Sequence[int], skip_blocks: int) -> Ticket:
-        """A ticket for as much of a prefix as the lender has. Raises TransferError."""
-        peer = await self._peer(lender.worker_id, lender.address)
-        lease = LeaseName(worker_id=lender.worker_id, order_id=self._rng.getrandbits(64))
+    async def borrow(self, kv_source: KvSource, keys: Sequence[int], skip_blocks: int) -> Ticket:
+        """A ticket for as much of a prefix as the KV source has. Raises TransferError."""
+        peer = await self._peer(kv_source.worker_id, kv_source.address)
+        lease = LeaseName(worker_id=kv_source.worker_id, order_id=self._rng.getrandbits(64))
         return await peer.lend(
-            LendRequest(lease=lease, keys=keys, skip_blocks=skip_blocks, wait=lender.is_computing)
+            LendRequest(
+                lease=lease, keys=keys, skip_blocks=skip_blocks, wait=kv_source.is_computing
+            )
         )
 
     async def give_back(self, ticket: Ticket) -> None:

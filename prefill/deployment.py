@@ -6,7 +6,7 @@ from ray import serve
 from ray.util import get_node_ip_address
 
 from prefill.role import PrefillRole
-from protocol.registry import Board
+from protocol.registry import Registry
 from protocol.rpc import Access
 from worker.replica import WorkerReplica
 from worker.server import WorkerSpec
@@ -15,7 +15,10 @@ from worker.server import WorkerSpec
 @serve.deployment
 class PrefillDeployment(WorkerReplica):
     async def __init__(  # type: ignore[misc]
-        self, spec: WorkerSpec, get_access: Callable[[], Access], open_board: Callable[[str], Board]
+        self,
+        spec: WorkerSpec,
+        get_access: Callable[[], Access],
+        open_registry: Callable[[str], Registry],
     ) -> None:
-        board = open_board(serve.get_replica_context().app_name)
-        await self.start(spec, PrefillRole(), get_node_ip_address(), get_access(), board)
+        registry = open_registry(serve.get_replica_context().app_name)
+        await self.start(spec, PrefillRole(), get_node_ip_address(), get_access(), registry)

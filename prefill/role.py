@@ -1,6 +1,6 @@
 """How a prefill worker batches and admits, and what its pool scales on."""
 
-from protocol.demand import Backlog, Capacity, Flow, Usage, prompt_workers
+from protocol.demand import Backlog, Capacity, Flow, PoolUsage, prompt_workers
 from protocol.worker_pb2 import Load
 from worker.engines.interface import EngineInfo
 from worker.settings import Batching, RoleName
@@ -20,8 +20,8 @@ class PrefillRole:
 
     def usage(
         self, flow: Flow, backlog: Backlog, capacity: Capacity, tpot_ms: float | None
-    ) -> Usage:
-        return Usage(
+    ) -> PoolUsage:
+        return PoolUsage(
             prompt_workers(flow, backlog, capacity),
             f"{flow.prompt_tokens:,.0f} uncached prompt tokens/s "
             f"and {backlog.queued_tokens:,.0f} queued",

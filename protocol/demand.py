@@ -33,7 +33,7 @@ class Backlog(NamedTuple):
 
 
 class Capacity(msgspec.Struct, frozen=True):
-    """Of one worker. The times are those of its `Pace`."""
+    """Of one worker. The times are those of its `StepCosts`."""
 
     step_s: float
     context_token_s: float
@@ -67,7 +67,7 @@ class Demand(msgspec.Struct, frozen=True):
     cpu_share: float = 0
 
 
-class Usage(NamedTuple):
+class PoolUsage(NamedTuple):
     """How many workers some demand would keep fully busy, and what it is that fills them."""
 
     workers: float

@@ -14,8 +14,8 @@ Roster = Literal["workers", "routers"]
 Notice = Literal["rules", "scaling", "shutdown"]
 
 
-class Board(Protocol):
-    """Every call blocks, and raises ConnectionError if the board is out of reach."""
+class Registry(Protocol):
+    """Every call blocks, and raises ConnectionError if the registry is out of reach."""
 
     def post(self, roster: Roster, name: str, entry: bytes) -> None:
         """The entry lapses unless it is posted again and again."""
@@ -30,15 +30,17 @@ class Board(Protocol):
     def notice(self, notice: Notice) -> bytes | None: ...
 
 
-async def keep_posted(board: Board, roster: Roster, name: str, entry: Callable[[], bytes]) -> None:
+async def keep_registered(
+    registry: Registry, roster: Roster, name: str, entry: Callable[[], bytes]
+) -> None:
     """Until it is cancelled."""
     try:
         while True:
             try:
-                await asyncio.to_thread(board.post, roster, name, entry())
+                await asyncio.to_thread(registry.post, roster, name, entry())
             except ConnectionError as error:
                 log.debug("%s", error)
             await asyncio.sleep(POST_INTERVAL_S)
     finally:
         with suppress(ConnectionError):
-            await asyncio.to_thread(board.withdraw, roster, name)
+            await asyncio.to_thread(registry.withdraw, roster, name)

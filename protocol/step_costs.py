@@ -1,6 +1,6 @@
-"""What a worker's `Pace` predicts. Workers measure it, and routers place by it."""
+"""What a worker's `StepCosts` predicts. Workers measure it, and routers place by it."""
 
-from protocol.worker_pb2 import Pace, WorkOrder
+from protocol.worker_pb2 import StepCosts, WorkOrder
 
 # A prompt that is due within this is a short one.
 DUE_SOON_S = 1.0
@@ -10,9 +10,9 @@ LONG_PROMPT_TOKENS = 8192
 _SHORTEST_REPLY_TOKENS = 16
 
 
-def assumed_pace() -> Pace:
+def assumed_step_costs() -> StepCosts:
     """An 8B model on an H100, which stands in until something is measured."""
-    return Pace(
+    return StepCosts(
         step_s=7e-3,
         context_token_s=5e-8,
         prefill_token_s=2.3e-5,
@@ -26,14 +26,14 @@ def attention_of(start: int, tokens: int) -> int:
     return tokens * (2 * start + tokens) // 2
 
 
-def prefill_s(pace: Pace, tokens: int, attention: int) -> float:
-    return tokens * pace.prefill_token_s + attention * pace.attention_s
+def prefill_s(step_costs: StepCosts, tokens: int, attention: int) -> float:
+    return tokens * step_costs.prefill_token_s + attention * step_costs.attention_s
 
 
-def decode_step_s(pace: Pace, context_tokens: int) -> float:
-    return pace.step_s + context_tokens * pace.context_token_s
+def decode_step_s(step_costs: StepCosts, context_tokens: int) -> float:
+    return step_costs.step_s + context_tokens * step_costs.context_token_s
 
 
 def pause_share(order: WorkOrder) -> float:
     """The least part of a pause that ends up in its time a token. A short reply feels the most."""
-    return 0 if order.hand_off else 1 / max(order.sampling.max_tokens, _SHORTEST_REPLY_TOKENS)
+    return 0 if order.prefill_only else 1 / max(order.sampling.max_tokens, _SHORTEST_REPLY_TOKENS)

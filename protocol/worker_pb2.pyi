@@ -39,26 +39,26 @@ class Commands(_message.Message):
     def __init__(self, commands: _Optional[_Iterable[_Union[Command, _Mapping]]] = ...) -> None: ...
 
 class Command(_message.Message):
-    __slots__ = ("start", "cancel", "release", "snapshot", "hand_over")
+    __slots__ = ("start", "cancel", "release", "snapshot", "kv_ready")
     START_FIELD_NUMBER: _ClassVar[int]
     CANCEL_FIELD_NUMBER: _ClassVar[int]
     RELEASE_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
-    HAND_OVER_FIELD_NUMBER: _ClassVar[int]
+    KV_READY_FIELD_NUMBER: _ClassVar[int]
     start: WorkOrder
     cancel: int
     release: int
     snapshot: bool
-    hand_over: HandOver
-    def __init__(self, start: _Optional[_Union[WorkOrder, _Mapping]] = ..., cancel: _Optional[int] = ..., release: _Optional[int] = ..., snapshot: _Optional[bool] = ..., hand_over: _Optional[_Union[HandOver, _Mapping]] = ...) -> None: ...
+    kv_ready: KvReady
+    def __init__(self, start: _Optional[_Union[WorkOrder, _Mapping]] = ..., cancel: _Optional[int] = ..., release: _Optional[int] = ..., snapshot: _Optional[bool] = ..., kv_ready: _Optional[_Union[KvReady, _Mapping]] = ...) -> None: ...
 
 class WorkOrder(_message.Message):
-    __slots__ = ("order_id", "packed_tokens", "prompt_tokens", "sampling", "hand_off", "ticket", "cache_salt", "adapter", "grammar", "priority", "tenant", "due_in_ms", "lender", "awaits_hand_over", "expected_blocks")
+    __slots__ = ("order_id", "packed_tokens", "prompt_tokens", "sampling", "prefill_only", "ticket", "cache_salt", "adapter", "grammar", "priority", "tenant", "due_in_ms", "kv_source", "awaits_kv", "expected_blocks")
     ORDER_ID_FIELD_NUMBER: _ClassVar[int]
     PACKED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
-    HAND_OFF_FIELD_NUMBER: _ClassVar[int]
+    PREFILL_ONLY_FIELD_NUMBER: _ClassVar[int]
     TICKET_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_FIELD_NUMBER: _ClassVar[int]
@@ -66,14 +66,14 @@ class WorkOrder(_message.Message):
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     TENANT_FIELD_NUMBER: _ClassVar[int]
     DUE_IN_MS_FIELD_NUMBER: _ClassVar[int]
-    LENDER_FIELD_NUMBER: _ClassVar[int]
-    AWAITS_HAND_OVER_FIELD_NUMBER: _ClassVar[int]
+    KV_SOURCE_FIELD_NUMBER: _ClassVar[int]
+    AWAITS_KV_FIELD_NUMBER: _ClassVar[int]
     EXPECTED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     order_id: int
     packed_tokens: bytes
     prompt_tokens: int
     sampling: Sampling
-    hand_off: bool
+    prefill_only: bool
     ticket: bytes
     cache_salt: str
     adapter: str
@@ -81,12 +81,12 @@ class WorkOrder(_message.Message):
     priority: int
     tenant: str
     due_in_ms: float
-    lender: Lender
-    awaits_hand_over: bool
+    kv_source: KvSource
+    awaits_kv: bool
     expected_blocks: int
-    def __init__(self, order_id: _Optional[int] = ..., packed_tokens: _Optional[bytes] = ..., prompt_tokens: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., hand_off: _Optional[bool] = ..., ticket: _Optional[bytes] = ..., cache_salt: _Optional[str] = ..., adapter: _Optional[str] = ..., grammar: _Optional[_Union[Grammar, _Mapping]] = ..., priority: _Optional[int] = ..., tenant: _Optional[str] = ..., due_in_ms: _Optional[float] = ..., lender: _Optional[_Union[Lender, _Mapping]] = ..., awaits_hand_over: _Optional[bool] = ..., expected_blocks: _Optional[int] = ...) -> None: ...
+    def __init__(self, order_id: _Optional[int] = ..., packed_tokens: _Optional[bytes] = ..., prompt_tokens: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., prefill_only: _Optional[bool] = ..., ticket: _Optional[bytes] = ..., cache_salt: _Optional[str] = ..., adapter: _Optional[str] = ..., grammar: _Optional[_Union[Grammar, _Mapping]] = ..., priority: _Optional[int] = ..., tenant: _Optional[str] = ..., due_in_ms: _Optional[float] = ..., kv_source: _Optional[_Union[KvSource, _Mapping]] = ..., awaits_kv: _Optional[bool] = ..., expected_blocks: _Optional[int] = ...) -> None: ...
 
-class Lender(_message.Message):
+class KvSource(_message.Message):
     __slots__ = ("worker_id", "address", "blocks", "is_computing")
     WORKER_ID_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
@@ -98,7 +98,7 @@ class Lender(_message.Message):
     is_computing: bool
     def __init__(self, worker_id: _Optional[str] = ..., address: _Optional[str] = ..., blocks: _Optional[int] = ..., is_computing: _Optional[bool] = ...) -> None: ...
 
-class HandOver(_message.Message):
+class KvReady(_message.Message):
     __slots__ = ("order_id", "token_id", "ticket")
     ORDER_ID_FIELD_NUMBER: _ClassVar[int]
     TOKEN_ID_FIELD_NUMBER: _ClassVar[int]
@@ -333,7 +333,7 @@ class Snapshot(_message.Message):
     def __init__(self, next_event: _Optional[int] = ..., keys: _Optional[_Iterable[int]] = ..., host_keys: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Load(_message.Message):
-    __slots__ = ("active_requests", "queued_tokens", "used_blocks", "cached_blocks", "wanted_blocks", "leases", "computed_prompt_tokens", "preemptions", "received_bytes", "copy_s", "queued_attention", "context_tokens", "pace", "token_gap_s", "state", "pause_share", "deferrable_tokens", "transfers", "drafted_tokens", "accepted_draft_tokens", "loaded_adapters", "host_blocks", "restored_tokens", "routers")
+    __slots__ = ("active_requests", "queued_tokens", "used_blocks", "cached_blocks", "wanted_blocks", "leases", "computed_prompt_tokens", "preemptions", "received_bytes", "copy_s", "queued_attention", "context_tokens", "step_costs", "token_gap_s", "state", "pause_share", "deferrable_tokens", "transfers", "drafted_tokens", "accepted_draft_tokens", "loaded_adapters", "host_blocks", "restored_tokens", "routers")
     class State(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         READY: _ClassVar[Load.State]
@@ -356,7 +356,7 @@ class Load(_message.Message):
     COPY_S_FIELD_NUMBER: _ClassVar[int]
     QUEUED_ATTENTION_FIELD_NUMBER: _ClassVar[int]
     CONTEXT_TOKENS_FIELD_NUMBER: _ClassVar[int]
-    PACE_FIELD_NUMBER: _ClassVar[int]
+    STEP_COSTS_FIELD_NUMBER: _ClassVar[int]
     TOKEN_GAP_S_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     PAUSE_SHARE_FIELD_NUMBER: _ClassVar[int]
@@ -380,7 +380,7 @@ class Load(_message.Message):
     copy_s: float
     queued_attention: int
     context_tokens: int
-    pace: Pace
+    step_costs: StepCosts
     token_gap_s: float
     state: Load.State
     pause_share: float
@@ -392,7 +392,7 @@ class Load(_message.Message):
     host_blocks: int
     restored_tokens: int
     routers: int
-    def __init__(self, active_requests: _Optional[int] = ..., queued_tokens: _Optional[int] = ..., used_blocks: _Optional[int] = ..., cached_blocks: _Optional[int] = ..., wanted_blocks: _Optional[int] = ..., leases: _Optional[int] = ..., computed_prompt_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ..., received_bytes: _Optional[int] = ..., copy_s: _Optional[float] = ..., queued_attention: _Optional[int] = ..., context_tokens: _Optional[int] = ..., pace: _Optional[_Union[Pace, _Mapping]] = ..., token_gap_s: _Optional[float] = ..., state: _Optional[_Union[Load.State, str]] = ..., pause_share: _Optional[float] = ..., deferrable_tokens: _Optional[int] = ..., transfers: _Optional[_Iterable[_Union[TransferTotals, _Mapping]]] = ..., drafted_tokens: _Optional[int] = ..., accepted_draft_tokens: _Optional[int] = ..., loaded_adapters: _Optional[_Iterable[str]] = ..., host_blocks: _Optional[int] = ..., restored_tokens: _Optional[int] = ..., routers: _Optional[int] = ...) -> None: ...
+    def __init__(self, active_requests: _Optional[int] = ..., queued_tokens: _Optional[int] = ..., used_blocks: _Optional[int] = ..., cached_blocks: _Optional[int] = ..., wanted_blocks: _Optional[int] = ..., leases: _Optional[int] = ..., computed_prompt_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ..., received_bytes: _Optional[int] = ..., copy_s: _Optional[float] = ..., queued_attention: _Optional[int] = ..., context_tokens: _Optional[int] = ..., step_costs: _Optional[_Union[StepCosts, _Mapping]] = ..., token_gap_s: _Optional[float] = ..., state: _Optional[_Union[Load.State, str]] = ..., pause_share: _Optional[float] = ..., deferrable_tokens: _Optional[int] = ..., transfers: _Optional[_Iterable[_Union[TransferTotals, _Mapping]]] = ..., drafted_tokens: _Optional[int] = ..., accepted_draft_tokens: _Optional[int] = ..., loaded_adapters: _Optional[_Iterable[str]] = ..., host_blocks: _Optional[int] = ..., restored_tokens: _Optional[int] = ..., routers: _Optional[int] = ...) -> None: ...
 
 class TransferTotals(_message.Message):
     __slots__ = ("transport", "received_bytes", "copy_s", "is_slow")
@@ -406,7 +406,7 @@ class TransferTotals(_message.Message):
     is_slow: bool
     def __init__(self, transport: _Optional[str] = ..., received_bytes: _Optional[int] = ..., copy_s: _Optional[float] = ..., is_slow: _Optional[bool] = ...) -> None: ...
 
-class Pace(_message.Message):
+class StepCosts(_message.Message):
     __slots__ = ("step_s", "context_token_s", "prefill_token_s", "attention_s", "restore_token_s")
     STEP_S_FIELD_NUMBER: _ClassVar[int]
     CONTEXT_TOKEN_S_FIELD_NUMBER: _ClassVar[int]

@@ -11,10 +11,10 @@ from starlette.applications import Starlette
 from starlette.routing import Router
 
 from protocol.logs import log_to_stderr
-from protocol.registry import Board
+from protocol.registry import Registry
 from protocol.rpc import Access
 from protocol.watchdog import Watchdog
-from router.control.client import Briefing, Liaison
+from router.control.client import ControlPlaneClient, ControlPlaneSpec
 from router.control.serve_messages import is_about_scheduling, lacks_node
 from router.server import RouterServer
 from router.settings import RouterSpec
@@ -55,8 +55,8 @@ class RouterDeployment:
         self,
         spec: RouterSpec,
         get_access: Callable[[], Access],
-        open_board: Callable[[str], Board],
-        briefing: Briefing,
+        open_registry: Callable[[str], Registry],
+        control_spec: ControlPlaneSpec,
         _pools: list[Any],
     ) -> None:
         """The pools are arguments only so that Serve deploys them."""
@@ -64,22 +64,24 @@ class RouterDeployment:
         watchdog = Watchdog("a router", spec.telemetry)
         context = serve.get_replica_context()
         self._app_name = context.app_name
-        liaison = Liaison(open_board(context.app_name), briefing, self._serve_messages)
-        server = RouterServer(spec, get_access(), liaison)
+        control_plane = ControlPlaneClient(
+            open_registry(context.app_name), control_spec, self._serve_messages
+        )
+        server = RouterServer(spec, get_access(), control_plane)
         identity = await server.start(
             f"router-{context.replica_id.unique_id}", get_node_ip_address()
         )
-        await liaison.start(identity, server.dispatcher, server.connections)
-        liaison.on_shutdown(server.shutdown.drain)
-        self._liaison, self._server = liaison, server
+        await control_plane.start(identity, server.dispatcher, server.connections)
+        control_plane.on_shutdown(server.shutdown.drain)
+        self._control_plane, self._server = control_plane, server
         watchdog.start_heartbeats()
         _keep_app(server.app)
         # Serve starts its HTTP server when this returns.
-        server.shortcut.install()
+        server.fast_path.install()
 
     async def reconfigure(self, autoscaling: dict[str, Any]) -> None:
         """Serve calls it with the `user_config`, which can change with no restart."""
-        await asyncio.to_thread(self._liaison.pin_rules, autoscaling)
+        await asyncio.to_thread(self._control_plane.pin_rules, autoscaling)
 
     async def check_health(self) -> None:
         # A controller that restarts forgets what it was stopping, and would count it for ever.
@@ -89,8 +91,8 @@ class RouterDeployment:
     async def __del__(self) -> None:
         self._stopping = True
         if hasattr(self, "_server"):
-            await self._server.shortcut.drain()
-            await self._liaison.close()
+            await self._server.fast_path.drain()
+            await self._control_plane.close()
             await self._server.close()
 
     def _serve_messages(self) -> dict[str, str]:

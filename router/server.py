@@ -17,15 +17,15 @@ from router.control.interface import ControlPlane
 from router.dispatch.dispatcher import Dispatcher
 from router.fleet.connections import Connections
 from router.fleet.tokenizers import Tokenizers
-from router.http.fast_path import Shortcut
+from router.http.fast_path import FastPath
 from router.http.open_files import open_files_warning, raise_open_files_limit
 from router.http.reply_format import Json
 from router.http.shutdown import Shutdown
 from router.observability.metrics.counts import Counts
 from router.observability.metrics.exposition import Exposition
 from router.observability.metrics.history import History
-from router.observability.metrics_server import OwnPort
-from router.observability.request_log import Records
+from router.observability.metrics_server import MetricsServer
+from router.observability.request_log import RequestLog
 from router.settings import RouterSpec
 from router.tenants.directory import Directory, exposure_warning
 from router.text.codec import Codec
@@ -49,7 +49,7 @@ class RouterServer:
         self.counts = counts = Counts()
         self.history = History(counts, directory.tenants, dispatcher)
         self._tracing = tracing = _tracing(spec)
-        records = Records(
+        request_log = RequestLog(
             counts, tracing.record if tracing else None, access_log=spec.api.access_log
         )
         monitoring = MonitoringRoutes(
@@ -62,20 +62,22 @@ class RouterServer:
         status = StatusRoutes(spec, dispatcher, control_plane, self.shutdown)
         api = Api(spec, codec, dispatcher, counts, status, monitoring)
         operations = self.shutdown.guard(api.operations)
-        self.app = routing(operations, directory, records)
-        self.shortcut = Shortcut(post_routing(operations, directory, records))
-        self._own_port = OwnPort(routing(monitoring.own_port_operations(), directory, records))
+        self.app = routing(operations, directory, request_log)
+        self.fast_path = FastPath(post_routing(operations, directory, request_log))
+        self._metrics_server = MetricsServer(
+            routing(monitoring.metrics_server_operations(), directory, request_log)
+        )
         self._first_port = spec.telemetry.metrics_port
 
     async def start(self, router_id: str, node: str) -> Json:
         """Returns what other routers are to list of this one."""
-        address = await self._own_port.open(node, self._first_port)
+        address = await self._metrics_server.open(node, self._first_port)
         return {"id": router_id, "node": node, "pid": os.getpid(), "metrics_address": address}
 
     async def close(self) -> None:
         self.history.close()
         await self.connections.close()
-        self._own_port.close()
+        self._metrics_server.close()
         if self._tracing is not None:
             await asyncio.to_thread(self._tracing.close)
 

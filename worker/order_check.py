@@ -17,9 +17,9 @@ def order_fault(order: WorkOrder, info: EngineInfo) -> str | None:
     generated_tokens = len(tokens) - order.prompt_tokens
     if order.prompt_tokens < 1 or generated_tokens < 0 or len(packed) % TOKEN_BYTES:
         return "the prompt is empty or incomplete"
-    if generated_tokens + order.awaits_hand_over >= sampling.max_tokens:
+    if generated_tokens + order.awaits_kv >= sampling.max_tokens:
         return "max_tokens leaves nothing to generate"
-    length = len(tokens) + 1 if order.hand_off else order.prompt_tokens + sampling.max_tokens
+    length = len(tokens) + 1 if order.prefill_only else order.prompt_tokens + sampling.max_tokens
     if length > info.max_context_tokens:
         return f"{length} tokens exceed this worker's context of {info.max_context_tokens}"
     if max([int(tokens.max()), *sampling.stop_token_ids, *sampling.logit_bias]) >= info.vocab_size:
@@ -28,8 +28,8 @@ def order_fault(order: WorkOrder, info: EngineInfo) -> str | None:
         return "temperature or top_p is out of range"
     if not (0 <= sampling.min_p <= 1 and math.isfinite(order.due_in_ms)):
         return "min_p or the deadline is out of range"
-    if order.awaits_hand_over and (order.hand_off or order.ticket):
-        return "an order that awaits a hand-over can neither hand off nor have a ticket"
+    if order.awaits_kv and (order.prefill_only or order.ticket):
+        return "an order that awaits a `KvReady` can neither hand off nor have a ticket"
     if order.adapter and order.adapter not in info.adapters:
         return "this worker lacks the adapter"
     for feature, parameter in required_features(order).items():

@@ -4,7 +4,7 @@ import asyncio
 import logging
 
 from protocol.logs import keep_log_buffers_open, log, log_to_stderr
-from protocol.registry import Board, keep_posted
+from protocol.registry import Registry, keep_registered
 from protocol.rpc import Access
 from protocol.watchdog import Watchdog
 from worker.draining import drain
@@ -19,7 +19,7 @@ class WorkerReplica:
     _serving = False
 
     async def start(
-        self, spec: WorkerSpec, role: Role, host: str, access: Access, board: Board
+        self, spec: WorkerSpec, role: Role, host: str, access: Access, registry: Registry
     ) -> None:
         log_to_stderr(spec.telemetry)
         # A restarted controller asks each replica for its log file, and stops one that has none.
@@ -35,7 +35,7 @@ class WorkerReplica:
         # Only now do routers learn of it.
         entry = self._server.address.encode
         self._posting = asyncio.create_task(
-            keep_posted(board, "workers", self._server.worker_id, entry)
+            keep_registered(registry, "workers", self._server.worker_id, entry)
         )
         self._serving = True
 

@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from protocol.demand import Backlog, Capacity, Flow, Usage
+from protocol.demand import Backlog, Capacity, Flow, PoolUsage
 from protocol.worker_pb2 import Load
 from worker.engines.interface import EngineInfo
 from worker.settings import Batching, RoleName
@@ -21,5 +21,5 @@ class Role(Protocol):
 
     def usage(
         self, flow: Flow, backlog: Backlog, capacity: Capacity, tpot_ms: float | None
-    ) -> Usage:
+    ) -> PoolUsage:
         """What its pool scales on."""

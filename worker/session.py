@@ -39,11 +39,11 @@ class RouterSession:
                     self._worker.submit(order, self)
                 except Exception as error:
                     self._worker.fail(order.order_id, self, error)
-            case "hand_over":
+            case "kv_ready":
                 try:
-                    self._worker.hand_over(command.hand_over)
+                    self._worker.on_kv_ready(command.kv_ready)
                 except Exception as error:
-                    self._worker.fail(command.hand_over.order_id, self, error)
+                    self._worker.fail(command.kv_ready.order_id, self, error)
             case "cancel":
                 self._worker.cancel(command.cancel)
             case "release":

@@ -115,14 +115,14 @@ class Worker:
             if order.prompt_tokens >= LONG_PROMPT_TOKENS:
                 self._tell_other_routers(session)
 
-    def hand_over(self, hand_over: pb.HandOver) -> None:
-        order_id = hand_over.order_id
+    def on_kv_ready(self, kv_ready: pb.KvReady) -> None:
+        order_id = kv_ready.order_id
         if (order := self._awaited.pop(order_id, None)) is None:
             return
         self._parked.pop(order_id, None)
-        order.packed_tokens += pack_tokens([hand_over.token_id])
-        order.ticket, order.awaits_hand_over = hand_over.ticket, False
-        order.ClearField("lender")
+        order.packed_tokens += pack_tokens([kv_ready.token_id])
+        order.ticket, order.awaits_kv = kv_ready.ticket, False
+        order.ClearField("kv_source")
         if fault := order_fault(order, self.info):
             self._session_of[order_id].end(order_id, pb.Ending.REJECTED, fault)
             self.cancel(order_id)
@@ -150,10 +150,10 @@ class Worker:
 
     def _accept(self, order: pb.WorkOrder) -> None:
         if pb.FEATURE_FETCH not in self.info.features:
-            order.ClearField("lender")
-        if order.awaits_hand_over:
+            order.ClearField("kv_source")
+        if order.awaits_kv:
             self._awaited[order.order_id] = order
-        if order.awaits_hand_over and not order.lender.blocks:
+        if order.awaits_kv and not order.kv_source.blocks:
             tokens = order_length(order) + 1
             new_blocks = blocks_for(tokens, self.info.layout.block_tokens) - order.expected_blocks
             self._parked[order.order_id] = tokens, max(1, new_blocks)

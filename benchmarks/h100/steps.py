@@ -23,7 +23,7 @@ from protocol.worker_pb2 import Sampling, WorkOrder
 from worker.engines.builtin.architecture import Architecture
 from worker.engines.builtin.runner import BuiltinRunner
 from worker.engines.builtin.weights import Weights
-from worker.engines.paged.runner import Chunk, History
+from worker.engines.paged.runner import Chunk, TokenHistory
 
 # (sequences, tokens in each)
 DECODES = [(64, 1024), (1, 1024), (256, 1024), (8, 32_768)]
@@ -73,7 +73,7 @@ def cudnn_attention_ms(model: Architecture, sequences: int, tokens: int) -> floa
 
 def with_options(chunk: Chunk) -> Chunk:
     tokens = [0] * chunk.start + list(chunk.tokens)
-    history = History(WorkOrder(prompt_tokens=len(tokens), sampling=OPTIONS), tokens)
+    history = TokenHistory(WorkOrder(prompt_tokens=len(tokens), sampling=OPTIONS), tokens)
     return dataclasses.replace(chunk, sampling=OPTIONS, history=history)
 
 

@@ -1,4 +1,4 @@
-"""Runs the policy against the board: reads the routers' reports, and says what was decided."""
+"""Runs the policy against the registry: reads the routers' reports, and says what was decided."""
 
 import time
 from collections.abc import Mapping
@@ -8,7 +8,7 @@ import msgspec
 from cluster.autoscaling.rules import Rules, Size
 from cluster.autoscaling.scaler import Scaler
 from protocol.logs import log
-from protocol.registry import Board
+from protocol.registry import Registry
 from router.control.client import RouterEntry
 from router.control.interface import Decision, PoolTarget, Scaling
 
@@ -16,21 +16,21 @@ _KEPT_DECISIONS = 50
 
 
 class Controller:
-    def __init__(self, board: Board) -> None:
-        self._board = board
+    def __init__(self, registry: Registry) -> None:
+        self._registry = registry
         self._scaler = Scaler()
         self._decisions: list[Decision] | None = None
 
     def step(self, now_s: float, sizes: Mapping[str, Size]) -> dict[str, int]:
-        """Raises ConnectionError if the board is out of reach."""
-        board, decode = self._board, msgspec.json.decode
+        """Raises ConnectionError if the registry is out of reach."""
+        registry, decode = self._registry, msgspec.json.decode
         if self._decisions is None:
             # Those from before Serve's controller restarted.
-            earlier = board.notice("scaling")
+            earlier = registry.notice("scaling")
             self._decisions = decode(earlier, type=Scaling).decisions if earlier else []
-        text = board.notice("rules")
+        text = registry.notice("rules")
         rules = decode(text, type=Rules) if text else Rules(pools={})
-        reports = [decode(each, type=RouterEntry).demand for each in board.entries("routers")]
+        reports = [decode(each, type=RouterEntry).demand for each in registry.entries("routers")]
         verdicts = self._scaler.decide(now_s, rules, sizes, reports if text else [])
         targets = {
             name: PoolTarget(sizes[name].min_replicas, sizes[name].max_replicas, *verdict)
@@ -42,7 +42,7 @@ class Controller:
             if verdict.replicas != sizes[name].target
         ]
         decisions = [*self._decisions, *new][-_KEPT_DECISIONS:]
-        board.pin("scaling", msgspec.json.encode(Scaling(targets, decisions)))
+        registry.pin("scaling", msgspec.json.encode(Scaling(targets, decisions)))
         self._decisions = decisions
         for each in new:
             change = each.pool, each.from_replicas, each.to_replicas, each.reason

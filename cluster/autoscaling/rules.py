@@ -38,7 +38,7 @@ class Rules(msgspec.Struct, frozen=True):
         return cls(shapes, router.settings.split, router.slo.tpot_ms, settings)
 
     def notice(self, autoscaling: dict[str, Any]) -> bytes:
-        """For the board, with that `autoscaling` section."""
+        """For the registry, with that `autoscaling` section."""
         settings = msgspec.convert(autoscaling, AutoscalingSettings)
         return msgspec.json.encode(msgspec.structs.replace(self, settings=settings))
 

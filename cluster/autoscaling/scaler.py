@@ -9,7 +9,7 @@ from cluster.autoscaling.rules import Rules, Size
 from cluster.autoscaling.sharing import Claim, share_gpus
 from cluster.autoscaling.tracker import Tracker
 from cluster.autoscaling.usage import UsageModel
-from protocol.demand import Demand, Usage
+from protocol.demand import Demand, PoolUsage
 from router.control.pools import ROUTERS
 
 # How often `decide` is to be called.
@@ -63,7 +63,7 @@ class Scaler:
             for name, count in counts.items()
         }
 
-    def _explain(self, name: str, usage: Usage | None, claim: Claim, count: int) -> str:
+    def _explain(self, name: str, usage: PoolUsage | None, claim: Claim, count: int) -> str:
         size, tracker = claim.size, self._trackers[name]
         if size.min_replicas == size.max_replicas:
             return "its size is fixed"

@@ -9,7 +9,7 @@ import msgspec
 from cluster.autoscaling.controller import Controller
 from cluster.autoscaling.rules import Size
 from cluster.autoscaling.scaler import DECISION_INTERVAL_S
-from cluster.ray.registry import RayBoard
+from cluster.ray.registry import RayRegistry
 from protocol.logs import log, log_to_stderr
 from protocol.telemetry import TelemetrySettings
 
@@ -39,7 +39,7 @@ class ServePolicy:
 
     def _step(self, contexts: dict[Any, Any]) -> dict[str, int]:
         if self._controller is None:
-            self._controller = Controller(RayBoard(next(iter(contexts)).app_name))
+            self._controller = Controller(RayRegistry(next(iter(contexts)).app_name))
         sizes = {
             deployment.name: Size(
                 context.capacity_adjusted_min_replicas,

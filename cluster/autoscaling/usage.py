@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from cluster.autoscaling.rules import Rules, Size
 from decode.role import DecodeRole
 from prefill.role import PrefillRole
-from protocol.demand import Backlog, Capacity, Demand, Flow, Usage
+from protocol.demand import Backlog, Capacity, Demand, Flow, PoolUsage
 from router.control.pools import ROUTERS
 
 # Beyond this share of a core, tokens begin to queue on a router's event loop.
@@ -26,12 +26,12 @@ class UsageModel:
         sizes: Mapping[str, Size],
         reports: Sequence[Demand],
         stalled: Collection[str],
-    ) -> dict[str, Usage]:
+    ) -> dict[str, PoolUsage]:
         """What is not known is left out."""
         if not reports:
             return {}
         cpu = sum(report.cpu_share for report in reports)
-        usages = {ROUTERS: Usage(cpu / _FULL_ROUTER_CPU, f"routers use {cpu:.2f} cores")}
+        usages = {ROUTERS: PoolUsage(cpu / _FULL_ROUTER_CPU, f"routers use {cpu:.2f} cores")}
         pools = [name for name in rules.pools if name in sizes]
         flows, backlogs = {}, {}
         for name in pools:
@@ -53,7 +53,7 @@ class UsageModel:
                 flows[heir] = flows[heir].plus(flows[name], share)
                 usages[heir] = self._usage(rules, heir, flows[heir], backlogs[heir])
                 if share == 1 and name not in stalled:
-                    usages[name] = Usage(0, f"{heir} can compute the few prompts")
+                    usages[name] = PoolUsage(0, f"{heir} can compute the few prompts")
         return usages
 
     def _add_up(self, pool: str, reports: Sequence[Demand]) -> tuple[Flow, Backlog]:
@@ -67,7 +67,7 @@ class UsageModel:
         backlogs = [widest.backlog, *(view.held for view in views)]
         return flow, Backlog(*map(sum, zip(*backlogs, strict=True)))
 
-    def _usage(self, rules: Rules, pool: str, flow: Flow, backlog: Backlog) -> Usage:
+    def _usage(self, rules: Rules, pool: str, flow: Flow, backlog: Backlog) -> PoolUsage:
         # A pool that has never had a worker is taken to be like another.
         capacity = self._capacities.get(pool) or next(iter(self._capacities.values()))
         decodes = rules.pools[pool].role == "decode" or flow.output_tokens > 0

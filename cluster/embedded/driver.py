@@ -26,7 +26,7 @@ from cluster.embedded.loopback import confine
 from cluster.embedded.processes import adopt_orphans, kill_descendants
 from cluster.embedded.stopping import DEPLOYED_FILE, drain_routers
 from cluster.ray.deploying import deploy, watch
-from cluster.ray.registry import RayBoard
+from cluster.ray.registry import RayRegistry
 from cluster.ray.serve_config import APP_NAME
 from protocol.errors import SetupError
 from router.control.serve_messages import last_line
@@ -93,7 +93,7 @@ def _end_with_launcher() -> NoReturn:
 
 def _drain() -> NoReturn:
     config = read_config(Path("config.json"))
-    drain_routers(RayBoard(APP_NAME), config.router.shutdown_timeout_s)
+    drain_routers(RayRegistry(APP_NAME), config.router.shutdown_timeout_s)
     os._exit(0)
 
 

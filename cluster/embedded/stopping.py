@@ -8,7 +8,7 @@ from pathlib import Path
 from types import FrameType
 
 from cluster.console import say
-from protocol.registry import Board
+from protocol.registry import Registry
 
 # The driver makes this file once there may be routers to drain.
 DEPLOYED_FILE = "deployed"
@@ -69,12 +69,12 @@ def drain_cluster(driver: subprocess.Popen[bytes], folder: Path, timeout_s: floa
             )
 
 
-def drain_routers(board: Board, timeout_s: float) -> None:
-    """In the driver. A router leaves the board when it has drained, and a dead one lapses."""
+def drain_routers(registry: Registry, timeout_s: float) -> None:
+    """In the driver. A router leaves the registry when it has drained, and a dead one lapses."""
     while True:
         with suppress(ConnectionError):
-            board.pin("shutdown", str(timeout_s).encode())
-            if not board.entries("routers"):
+            registry.pin("shutdown", str(timeout_s).encode())
+            if not registry.entries("routers"):
                 break
         time.sleep(_POLL_S)
     time.sleep(_FLUSH_S)

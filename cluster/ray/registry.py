@@ -1,4 +1,4 @@
-"""The board, in Ray's key-value store.
+"""The registry, in Ray's key-value store.
 
 Serve's own channels will not do. Its custom metrics are single numbers that go one way, by default
 every 10 s. A broadcast to replicas fails as a whole if one is frozen, and Ray 2.55 has none.
@@ -21,7 +21,7 @@ _LAPSE_S = 6 * POST_INTERVAL_S
 _STAMP_BYTES = 8
 
 
-class RayBoard:
+class RayRegistry:
     def __init__(
         self, app_name: str, store: Any = None, clock: Callable[[], float] = time.monotonic
     ) -> None:

@@ -29,7 +29,7 @@ _RAY_SHIPS_TOKEN = Version("2.61")
 
 
 @dataclass
-class Shipment:
+class FileMounts:
     # Ray's `file_mounts`: a path on the nodes, and its source here.
     mounts: dict[str, str] = field(default_factory=dict)
     # What pip is given on a node. Empty with an image.
@@ -46,17 +46,17 @@ class Shipment:
         return f"./{name}"
 
 
-def pack(config: Config, origin: Origin) -> tuple[Shipment, Config]:
+def pack(config: Config, origin: Origin) -> tuple[FileMounts, Config]:
     """The shipment, and the configuration with the paths that its files have on the nodes."""
-    shipment = Shipment()
+    mounts = FileMounts()
     if not config.deploy.image:
-        _add_package(shipment, config, origin)
-    _add_secrets(shipment, config, origin)
+        _add_package(mounts, config, origin)
+    _add_secrets(mounts, config, origin)
     if Version(origin.ray_version) < _RAY_SHIPS_TOKEN:
         token = Path(_RAY_TOKEN_FILE).expanduser()
         if not token.is_file():
             raise SetupError(f"{_RAY_TOKEN_FILE} is missing: run ray get-auth-token --generate")
-        shipment.mounts[_RAY_TOKEN_FILE] = portable(token)
+        mounts.mounts[_RAY_TOKEN_FILE] = portable(token)
     copied: dict[Path, str] = {}
 
     def move(key: str, path: str) -> str:
@@ -67,16 +67,16 @@ def pack(config: Config, origin: Origin) -> tuple[Shipment, Config]:
             _refuse_links_out(key, source)
             name = re.sub(r"[^A-Za-z0-9.-]", "_", key)
             # Two adapters' names may differ only in what was replaced.
-            while shipment.has(f"files/{name}"):
+            while mounts.has(f"files/{name}"):
                 name += "_"
-            copied[source] = shipment.add(f"files/{name}", source)
+            copied[source] = mounts.add(f"files/{name}", source)
         return copied[source]
 
     if tls := config.tls:
         keys = ("cert_file", "key_file", "ca_file")
         moved = {key: move(f"tls.{key}", getattr(tls, key)) for key in keys}
         config = replace(config, tls=replace(tls, **moved))
-    return shipment, move_paths(config, move)
+    return mounts, move_paths(config, move)
 
 
 def local_file(key: str, path: str, hint: str = "") -> Path:
@@ -95,29 +95,29 @@ def portable(path: Path) -> str:
     return f"~/{path.relative_to(home)}" if path.is_relative_to(home) else str(path)
 
 
-def _add_package(shipment: Shipment, config: Config, origin: Origin) -> None:
+def _add_package(mounts: FileMounts, config: Config, origin: Origin) -> None:
     package = config.deploy.package or origin.package
     if not package:
         raise SetupError("set deploy.package to a checkout, a wheel or a git+ URL, or deploy.image")
     if package.startswith("git+"):
         if _holds_credentials(package):
             raise SetupError("deploy.package holds credentials, which would be written to the file")
-        shipment.requirement = package
+        mounts.requirement = package
         return
     source = local_file("deploy.package", package)
     if source.suffix == ".whl":
         if not re.fullmatch(r"[\w.+-]+", source.name):
             raise SetupError(f"deploy.package: pip takes no wheel named {source.name!r}")
-        shipment.requirement = shipment.add(source.name, source)
+        mounts.requirement = mounts.add(source.name, source)
         return
     # Not the whole folder: Ray would read all of it, virtual environments too, to hash it.
     for name in _checkout_parts(source):
-        shipment.add(f"source/{name}", source / name)
-    shipment.requirement = "./source"
+        mounts.add(f"source/{name}", source / name)
+    mounts.requirement = "./source"
     pins = source / "constraints.txt"
     ray_pin = f"ray=={config.deploy.ray_version or origin.ray_version}"
     if pins.exists() and ray_pin in pins.read_text().split():
-        shipment.constraints = shipment.add("source/constraints.txt", pins)
+        mounts.constraints = mounts.add("source/constraints.txt", pins)
 
 
 def _holds_credentials(url: str) -> bool:
@@ -139,14 +139,14 @@ def _checkout_parts(checkout: Path) -> list[str]:
     return ["pyproject.toml", "README.md", "LICENSE", *packages]
 
 
-def _add_secrets(shipment: Shipment, config: Config, origin: Origin) -> None:
+def _add_secrets(mounts: FileMounts, config: Config, origin: Origin) -> None:
     secrets: dict[str, str] = {}
     if name := config.deploy.secrets_file:
         path = local_file("deploy.secrets_file", name)
         secrets = read_secrets(path)
         if path.stat().st_mode & 0o077:
             raise SetupError(f"others can read {name}, as they could on each node: chmod 600 it")
-        shipment.add(SECRETS_FILE, path)
+        mounts.add(SECRETS_FILE, path)
     for tenant in config.tenants:
         if tenant.api_key_env not in secrets:
             raise SetupError(
@@ -156,10 +156,10 @@ def _add_secrets(shipment: Shipment, config: Config, origin: Origin) -> None:
     if HUB_TOKEN in secrets:
         return
     if origin.hub_token_file:
-        shipment.add(HUB_TOKEN_FILE, Path(origin.hub_token_file))
-        shipment.notes.append(f"The nodes get your hub token, from {origin.hub_token_file}")
+        mounts.add(HUB_TOKEN_FILE, Path(origin.hub_token_file))
+        mounts.notes.append(f"The nodes get your hub token, from {origin.hub_token_file}")
     elif HUB_TOKEN in os.environ:
-        shipment.notes.append(f"The nodes do not get {HUB_TOKEN}: put it in deploy.secrets_file")
+        mounts.notes.append(f"The nodes do not get {HUB_TOKEN}: put it in deploy.secrets_file")
 
 
 def _refuse_links_out(key: str, source: Path) -> None:

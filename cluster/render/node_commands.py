@@ -8,7 +8,7 @@ import msgspec
 from cluster.config.schema import Config
 from cluster.render.document import Document, to_yaml
 from cluster.render.environment import GCS_PORT, OBJECT_STORE_BYTES, node_environment
-from cluster.render.file_mounts import HUB_TOKEN_FILE, NODE_FOLDER, SECRETS_FILE, Shipment
+from cluster.render.file_mounts import HUB_TOKEN_FILE, NODE_FOLDER, SECRETS_FILE, FileMounts
 from cluster.render.groups import NodeGroup
 from cluster.render.providers import security_group_command
 from cluster.render.settings import DeploySettings
@@ -46,7 +46,7 @@ _STALE_SECURITY_GROUP = (
 
 
 def node_commands(
-    config: Config, groups: list[NodeGroup], shipment: Shipment, ray_version: str
+    config: Config, groups: list[NodeGroup], mounts: FileMounts, ray_version: str
 ) -> Document:
     """Every list is given, even an empty one: Ray's defaults would install its nightly build."""
     deploy = config.deploy
@@ -61,7 +61,7 @@ def node_commands(
         (head,) = deploy.head.hosts
         start_head += "".join(f" {flag}" for flag in _host_flags(head, groups))
         start_worker = _start_by_host(f"{ray_start} --address={head}:{GCS_PORT}", head, groups)
-    prepare = f"{_enter_with_secrets(shipment)} && ulimit -n {deploy.open_files_limit}"
+    prepare = f"{_enter_with_secrets(mounts)} && ulimit -n {deploy.open_files_limit}"
     stop = f"{_ENTER} && ray stop"
 
     def restart(start: str, *, has_workers: bool) -> list[str]:
@@ -76,12 +76,12 @@ def node_commands(
         "setup_commands": [
             # It holds secrets, and rsync has made it with the usual mode.
             f"mkdir -p {NODE_FOLDER} && chmod 700 {NODE_FOLDER}",
-            _write("env.sh", _environment_script(config, shipment)),
+            _write("env.sh", _environment_script(config, mounts)),
             f"mkdir -p {NODE_FOLDER}/bin",
             _write("bin/haproxy", _HAPROXY),
             f"chmod +x {NODE_FOLDER}/bin/haproxy",
             *deploy.setup_commands,
-            *([] if deploy.image else _install(deploy, shipment, ray_version)),
+            *([] if deploy.image else _install(deploy, mounts, ray_version)),
             # For `ray exec`, and for `ray down`, which runs a bare `ray stop`.
             "grep -qs baton-node/env.sh ~/.bashrc "
             f"|| printf '\\n%s\\n' '. {NODE_FOLDER}/env.sh' >> ~/.bashrc",
@@ -89,7 +89,7 @@ def node_commands(
         "head_setup_commands": [
             *_install_cloud_client(deploy),
             _write("baton.yaml", to_yaml(_node_document(config))),
-            _write("deploy.sh", _deploy_script(config, shipment)),
+            _write("deploy.sh", _deploy_script(config, mounts)),
         ],
         "worker_setup_commands": [],
         "head_start_ray_commands": [
@@ -109,8 +109,8 @@ def _check_rdma() -> str:
     )
 
 
-def _deploy_script(config: Config, shipment: Shipment) -> str:
-    serve = f"{_enter_with_secrets(shipment)} && {_SERVE}\n"
+def _deploy_script(config: Config, mounts: FileMounts) -> str:
+    serve = f"{_enter_with_secrets(mounts)} && {_SERVE}\n"
     if config.deploy.provider != "aws":
         return serve
     # Without the secrets, which may hold AWS keys for something else than the head's role.
@@ -131,12 +131,12 @@ def _initialization(deploy: DeploySettings) -> list[str]:
     ]
 
 
-def _environment_script(config: Config, shipment: Shipment) -> str:
+def _environment_script(config: Config, mounts: FileMounts) -> str:
     lines = [f"{name}={shlex.quote(value)}" for name, value in node_environment(config).items()]
     if config.deploy.provider == "hosts":
         # The second version takes a listed head for a worker that has ended, and starts no more.
         lines.append("RAY_enable_autoscaler_v2=0")
-    if shipment.has(HUB_TOKEN_FILE):
+    if mounts.has(HUB_TOKEN_FILE):
         lines.append(f"HF_TOKEN_PATH={NODE_FOLDER}/{HUB_TOKEN_FILE}")
     lines.append(f"RAY_SERVE_HAPROXY_BINARY_PATH={NODE_FOLDER}/bin/haproxy")
     # Ray 2.55 looks for HAProxy here.
@@ -145,10 +145,10 @@ def _environment_script(config: Config, shipment: Shipment) -> str:
     return "".join(f"export {line}\n" for line in lines)
 
 
-def _install(deploy: DeploySettings, shipment: Shipment, ray_version: str) -> list[str]:
+def _install(deploy: DeploySettings, mounts: FileMounts, ray_version: str) -> list[str]:
     pip = f"{_ENTER} && venv/bin/python -m pip install --quiet"
-    baton = shlex.quote(shipment.requirement)
-    pins = f" --constraint {shipment.constraints}" if shipment.constraints else ""
+    baton = shlex.quote(mounts.requirement)
+    pins = f" --constraint {mounts.constraints}" if mounts.constraints else ""
     return [
         f"{_ENTER} && (test -e venv/bin/pip || {shlex.quote(deploy.python)} -m venv venv)",
         # A node that joins next month must have the head's Ray.
@@ -168,8 +168,8 @@ def _install_cloud_client(deploy: DeploySettings) -> list[str]:
     ]
 
 
-def _enter_with_secrets(shipment: Shipment) -> str:
-    if not shipment.has(SECRETS_FILE):
+def _enter_with_secrets(mounts: FileMounts) -> str:
+    if not mounts.has(SECRETS_FILE):
         return _ENTER
     # In two steps, as `eval` would hide the reader's failure.
     read = f"python3 -m cluster.render.secrets_file {SECRETS_FILE}"

@@ -54,17 +54,17 @@ def render_ray_up(config: Config, origin: Origin) -> Rendered:
     size_bytes = origin.weight_bytes(config)
     for group in groups:
         check_weights_fit(config, group, _accelerator(provider, group), size_bytes)
-    shipment, config = pack(config, origin)
+    mounts, config = pack(config, origin)
     launcher = {"cluster_name": deploy.name, **machines, "auth": _auth(deploy)}
     if deploy.image:
         _add_docker(launcher, deploy, groups)
     launcher |= {
-        "file_mounts": shipment.mounts,
+        "file_mounts": mounts.mounts,
         "rsync_exclude": ["__pycache__", ".git"],
-        **node_commands(config, groups, shipment, deploy.ray_version or origin.ray_version),
+        **node_commands(config, groups, mounts, deploy.ray_version or origin.ray_version),
     }
     warnings = _warnings(provider, config, groups, machines)
-    return Rendered(_HEADING, [launcher], shipment.notes, warnings)
+    return Rendered(_HEADING, [launcher], mounts.notes, warnings)
 
 
 def _warnings(

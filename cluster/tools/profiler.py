@@ -23,7 +23,7 @@ from protocol.step_costs import attention_of
 from protocol.tokens import pack_tokens
 from worker.engines.interface import Engine, EngineInfo, Report
 from worker.engines.sim.profile import Profile
-from worker.engines.trtllm.checkpoint import Checkpoint
+from worker.engines.trtllm.checkpoint import CheckpointInfo
 from worker.engines.trtllm.preflight import require_library
 from worker.server import WorkerServer, WorkerSpec
 from worker.settings import Batching
@@ -85,7 +85,7 @@ async def _measure(
         await server.close()
     token_bytes = info.layout.block_bytes // engine.block_tokens
     if engine.name == "trtllm":
-        token_bytes = Checkpoint.read(engine.model.folder()).kv_bytes_per_gpu(engine, 1)
+        token_bytes = CheckpointInfo.read(engine.model.folder()).kv_bytes_per_gpu(engine, 1)
         token_bytes *= engine.pool.parallel_gpus
     if min(len(prefill_ms), len(decode_ms)) < 2:
         raise SetupError("the pool's steps, context or KV cache are too small to be profiled")

@@ -18,14 +18,14 @@ from router.api.responses.reply import ResponsesFormat, rename_for_responses
 from router.api.triton.routes import TritonRoutes
 from router.dispatch.dispatcher import Dispatcher
 from router.generation.budget import Claim
-from router.generation.preprocessor import Planner
-from router.generation.request import ChatBody, CompletionBody
-from router.http.context import Call
+from router.generation.preprocessor import Preprocessor
+from router.generation.request import ChatRequest, CompletionRequest
+from router.http.context import RequestContext
 from router.http.endpoint import Endpoint, Operation
-from router.http.handlers import Serving
+from router.http.handlers import Handlers
 from router.http.responses import error_response, json_response
 from router.observability.metrics.counts import Counts
-from router.observability.request_log import Records
+from router.observability.request_log import RequestLog
 from router.served_model import Catalog
 from router.settings import RouterSpec
 from router.tenants.directory import Directory
@@ -43,13 +43,13 @@ class Api:
         monitoring: MonitoringRoutes,
     ) -> None:
         self._catalog = Catalog(spec, dispatcher)
-        self._planner = Planner(spec, codec, self._catalog, dispatcher, counts)
-        self._serving = Serving(spec.api, is_shared=len(spec.tenants) > 1)
-        tokenizing = Tokenizing(codec, self._catalog, self._planner, spec.max_context_tokens)
+        self._preprocessor = Preprocessor(spec, codec, self._catalog, dispatcher, counts)
+        self._handlers = Handlers(spec.api, is_shared=len(spec.tenants) > 1)
+        tokenizing = Tokenizing(codec, self._catalog, self._preprocessor, spec.max_context_tokens)
         # Tried in order, so the busiest go first.
         self.operations = [
             *self._openai_operations(),
-            *TritonRoutes(self._catalog, self._planner, self._serving, status).operations(),
+            *TritonRoutes(self._catalog, self._preprocessor, self._handlers, status).operations(),
             *self._token_operations(tokenizing),
             *self._own_operations(status),
             *monitoring.operations(),
@@ -58,20 +58,20 @@ class Api:
 
     def _openai_operations(self) -> list[Operation]:
         post = partial(Operation, "POST", media_types=("application/json", "text/event-stream"))
-        chat = self._serving.generating(ChatBody, self._chat)
-        complete = self._serving.generating(CompletionBody, self._complete)
-        respond = self._serving.generating(ResponsesBody, self._respond)
+        chat = self._handlers.generating(ChatRequest, self._chat)
+        complete = self._handlers.generating(CompletionRequest, self._complete)
+        respond = self._handlers.generating(ResponsesBody, self._respond)
         return [
-            post("/v1/chat/completions", "Answer a conversation", chat, ChatBody),
-            post("/v1/completions", "Complete a text", complete, CompletionBody),
+            post("/v1/chat/completions", "Answer a conversation", chat, ChatRequest),
+            post("/v1/completions", "Complete a text", complete, CompletionRequest),
             post("/v1/responses", "Answer, as the Responses API does", respond, ResponsesBody),
             Operation("GET", "/v1/models", "List the models", self._models),
             Operation("GET", "/v1/models/{id:path}", "Describe a model", self._model),
         ]
 
     def _token_operations(self, tokenizing: Tokenizing) -> list[Operation]:
-        tokenize = self._serving.answering(TokenizeBody, tokenizing.tokenize)
-        detokenize = self._serving.answering(DetokenizeBody, tokenizing.detokenize)
+        tokenize = self._handlers.answering(TokenizeBody, tokenizing.tokenize)
+        detokenize = self._handlers.answering(DetokenizeBody, tokenizing.detokenize)
         return [
             Operation("POST", "/tokenize", "Text or messages to tokens", tokenize, TokenizeBody),
             Operation("POST", "/detokenize", "Tokens to text", detokenize, DetokenizeBody),
@@ -86,42 +86,50 @@ class Api:
             get("/openapi.json", "This document", self._openapi),
         ]
 
-    def _chat(self, body: ChatBody, call: Call, claim: Claim) -> ChatFormat:
-        return ChatFormat(self._planner.chat(body, call.tenant, claim), body)
+    def _chat(self, body: ChatRequest, context: RequestContext, claim: Claim) -> ChatFormat:
+        return ChatFormat(self._preprocessor.chat(body, context.tenant, claim), body)
 
-    def _complete(self, body: CompletionBody, call: Call, claim: Claim) -> CompletionFormat:
-        return CompletionFormat(self._planner.completion(body, call.tenant, claim), body)
+    def _complete(
+        self, body: CompletionRequest, context: RequestContext, claim: Claim
+    ) -> CompletionFormat:
+        return CompletionFormat(self._preprocessor.completion(body, context.tenant, claim), body)
 
-    def _respond(self, body: ResponsesBody, call: Call, claim: Claim) -> ResponsesFormat:
+    def _respond(
+        self, body: ResponsesBody, context: RequestContext, claim: Claim
+    ) -> ResponsesFormat:
         try:
-            return ResponsesFormat(self._planner.chat(body.as_chat(), call.tenant, claim), body)
+            return ResponsesFormat(
+                self._preprocessor.chat(body.as_chat(), context.tenant, claim), body
+            )
         except RequestError as error:
             rename_for_responses(error)
             raise
 
-    async def _models(self, _call: Call) -> Response:
+    async def _models(self, _context: RequestContext) -> Response:
         models = list(map(self._catalog.describe, self._catalog.names()))
         return json_response({"object": "list", "data": models})
 
-    async def _model(self, call: Call) -> Response:
-        return json_response(self._catalog.describe(call.path_params["id"]))
+    async def _model(self, context: RequestContext) -> Response:
+        return json_response(self._catalog.describe(context.path_params["id"]))
 
-    async def _openapi(self, _call: Call) -> Response:
+    async def _openapi(self, _context: RequestContext) -> Response:
         return json_response(self._document)
 
 
-def routing(operations: Sequence[Operation], directory: Directory, records: Records) -> Router:
-    routes = [Route(each.path, Endpoint(each, directory, records)) for each in operations]
+def routing(
+    operations: Sequence[Operation], directory: Directory, request_log: RequestLog
+) -> Router:
+    routes = [Route(each.path, Endpoint(each, directory, request_log)) for each in operations]
     return Router(routes, redirect_slashes=False, default=_not_found)
 
 
 def post_routing(
-    operations: Sequence[Operation], directory: Directory, records: Records
+    operations: Sequence[Operation], directory: Directory, request_log: RequestLog
 ) -> Callable[[str], ASGIApp | None]:
     """Finds what answers a POST to a path, if it is one of ours. A fixed path takes one look-up."""
     posts = [each for each in operations if each.method == "POST"]
-    fixed = {e.path: Endpoint(e, directory, records) for e in posts if "{" not in e.path}
-    variable = routing([each for each in posts if each.path not in fixed], directory, records)
+    fixed = {e.path: Endpoint(e, directory, request_log) for e in posts if "{" not in e.path}
+    variable = routing([each for each in posts if each.path not in fixed], directory, request_log)
     patterns = [compile_path(each.path)[0] for each in posts if each.path not in fixed]
 
     def find(path: str) -> ASGIApp | None:

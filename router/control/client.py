@@ -11,7 +11,7 @@ import msgspec
 
 from protocol.demand import Demand
 from protocol.logs import log
-from protocol.registry import POST_INTERVAL_S, Board, keep_posted
+from protocol.registry import POST_INTERVAL_S, Registry, keep_registered
 from router.control.demand_meter import DemandMeter, PoolKind
 from router.control.interface import Scaling
 from router.control.serve_messages import problem_in
@@ -29,7 +29,7 @@ _CONNECT_S = 3
 
 
 @dataclass(frozen=True)
-class Briefing:
+class ControlPlaneSpec:
     pools: dict[str, PoolKind]
     split: Split
     # The sizes that stand if no policy runs.
@@ -45,16 +45,19 @@ class RouterEntry(msgspec.Struct):
     demand: Demand
 
 
-class Liaison:
+class ControlPlaneClient:
     """The router's `ControlPlane`. While Ray is out of reach it keeps what it last heard."""
 
     def __init__(
-        self, board: Board, briefing: Briefing, serve_messages: Callable[[], dict[str, str]]
+        self,
+        registry: Registry,
+        control_spec: ControlPlaneSpec,
+        serve_messages: Callable[[], dict[str, str]],
     ) -> None:
-        self._board = board
-        self._briefing = briefing
+        self._registry = registry
+        self._control_spec = control_spec
         self._serve_messages = serve_messages
-        self._scaling = briefing.fixed
+        self._scaling = control_spec.fixed
         self._problems: dict[str, str] = {}
         self._routers: list[dict[str, Any]] = []
         self._addresses: list[str] = []
@@ -65,7 +68,7 @@ class Liaison:
     ) -> None:
         """Returns once the running workers can be used, so that a new router refuses nothing."""
         self._identity, self._dispatcher, self._connections = identity, dispatcher, connections
-        pools, split = self._briefing.pools, self._briefing.split
+        pools, split = self._control_spec.pools, self._control_spec.split
         meter = DemandMeter(dispatcher, pools, split, time.monotonic, time.thread_time)
         with suppress(ConnectionError, TimeoutError):
             await self._discover()
@@ -77,7 +80,7 @@ class Liaison:
             return msgspec.json.encode(RouterEntry(identity, meter.read()))
 
         loops = (
-            keep_posted(self._board, "routers", identity["id"], entry),
+            keep_registered(self._registry, "routers", identity["id"], entry),
             _repeat(self._discover, _DISCOVERY_INTERVAL_S),
             _repeat(self._listen, POST_INTERVAL_S),
             _repeat(self._look_for_problems, _STATUS_INTERVAL_S),
@@ -85,10 +88,10 @@ class Liaison:
         self._tasks = [asyncio.create_task(each) for each in loops]
 
     def on_shutdown(self, drain: Callable[[float], Awaitable[None]]) -> None:
-        """After `start`. `drain` is given its time, and when it returns we leave the board."""
+        """After `start`. `drain` is given its time, and when it returns we leave the registry."""
 
         async def obey() -> None:
-            if timeout_s := await asyncio.to_thread(self._board.notice, "shutdown"):
+            if timeout_s := await asyncio.to_thread(self._registry.notice, "shutdown"):
                 await drain(float(timeout_s))
                 for task in self._tasks:
                     task.cancel()
@@ -101,11 +104,11 @@ class Liaison:
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
     def pin_rules(self, autoscaling: dict[str, Any]) -> None:
-        self._board.pin("rules", self._briefing.write_rules(autoscaling))
+        self._registry.pin("rules", self._control_spec.write_rules(autoscaling))
 
     async def routers(self) -> list[dict[str, Any]]:
         with suppress(ConnectionError):
-            entries = await asyncio.to_thread(self._board.entries, "routers")
+            entries = await asyncio.to_thread(self._registry.entries, "routers")
             self._routers = [msgspec.json.decode(each)["identity"] for each in entries]
         return list({each["id"]: each for each in [*self._routers, self._identity]}.values())
 
@@ -121,19 +124,19 @@ class Liaison:
         return not met.issuperset(self._addresses)
 
     async def _discover(self) -> None:
-        entries = await asyncio.to_thread(self._board.entries, "workers")
+        entries = await asyncio.to_thread(self._registry.entries, "workers")
         self._addresses = [entry.decode() for entry in entries]
         self._connections.connect(self._addresses)
 
     async def _listen(self) -> None:
-        if text := await asyncio.to_thread(self._board.notice, "scaling"):
+        if text := await asyncio.to_thread(self._registry.notice, "scaling"):
             self._scaling = msgspec.json.decode(text, type=Scaling)
 
     async def _look_for_problems(self) -> None:
         """Even with none missing: old workers make up the numbers in an upgrade that is stuck."""
         messages = await asyncio.to_thread(self._serve_messages)
         self._problems = {
-            name: problem_in(message, self._briefing.labels.get(name))
+            name: problem_in(message, self._control_spec.labels.get(name))
             for name, message in messages.items()
         }
 

@@ -8,8 +8,8 @@ from protocol.demand import Backlog, Capacity, Demand, Flow, PoolDemand
 from protocol.step_costs import attention_of, prefill_s
 from router.dispatch.dispatcher import Dispatcher
 from router.fleet.worker_view import WorkerView
-from router.placement.request import Need
-from router.placement.route import Route, Stop
+from router.placement.request import PlacementRequest
+from router.placement.route import Route, Target
 from router.settings import Split
 
 # Shorter is too noisy at tens of requests a second, and longer is late.
@@ -82,37 +82,39 @@ class DemandMeter:
             )
         return Demand(pools, (spans[-1].began_cpu_s - spans[0].began_cpu_s) / window_s)
 
-    def _on_arrival(self, need: Need, route: Route | None) -> None:
-        tokens, chosen = need.context_tokens, route.decode if route else None
+    def _on_arrival(self, request: PlacementRequest, route: Route | None) -> None:
+        tokens, chosen = request.context_tokens, route.decode if route else None
         decoder = self._pool("decode", tokens, chosen) or self._pool("prefill", tokens, chosen)
         if decoder is None:
             return
-        prompt = Flow(need.tokens, attention_of(0, need.tokens))
-        steps, shared_tokens = need.reply_tokens - 1, 0
+        prompt = Flow(request.tokens, attention_of(0, request.tokens))
+        steps, shared_tokens = request.reply_tokens - 1, 0
         if route is not None:
             computing, reader = route.prefill or route.decode, route.decode.worker
             prompt = Flow(computing.tokens, computing.attention)
-            steps = min(steps, _HORIZON_S / max(reader.pace.step_s, 1e-6))
+            steps = min(steps, _HORIZON_S / max(reader.step_costs.step_s, 1e-6))
             shared_tokens = route.decode.cached_blocks * reader.hello.layout.block_tokens
-        context_tokens = need.tokens + steps / 2
+        context_tokens = request.tokens + steps / 2
         reply = Flow(0, 0, steps, steps * context_tokens, steps * (context_tokens - shared_tokens))
         work = self._spans[-1].work
-        for pool, flow in ((self._prefiller(need, route) or decoder, prompt), (decoder, reply)):
+        for pool, flow in ((self._prefiller(request, route) or decoder, prompt), (decoder, reply)):
             work[pool] = work.get(pool, Flow()).plus(flow)
 
-    def _prefiller(self, need: Need, route: Route | None) -> str | None:
+    def _prefiller(self, request: PlacementRequest, route: Route | None) -> str | None:
         """None if one more prefill worker would not be given such a prompt."""
         if not self._splits:
             return None
-        pool = self._pool("prefill", need.tokens + 1, route.prefill if route else None)
+        pool = self._pool("prefill", request.tokens + 1, route.prefill if route else None)
         if pool and route and not route.prefill and (holders := self._workers(pool)):
-            stop = route.decode
-            copy_s = self._dispatcher.fleet.links.transfer_s(holders[0], stop.worker, stop.tokens)
-            if copy_s > prefill_s(stop.worker.pace, stop.tokens, stop.attention):
+            target = route.decode
+            copy_s = self._dispatcher.fleet.links.transfer_s(
+                holders[0], target.worker, target.tokens
+            )
+            if copy_s > prefill_s(target.worker.step_costs, target.tokens, target.attention):
                 return None
         return pool
 
-    def _pool(self, role: str, tokens: int, chosen: Stop | None) -> str | None:
+    def _pool(self, role: str, tokens: int, chosen: Target | None) -> str | None:
         """The chosen worker's if it has that role; else the one with the least context to spare."""
         fitting = [
             name
@@ -161,12 +163,12 @@ def _claimed_tokens(worker: WorkerView) -> int:
 
 
 def _capacity(worker: WorkerView) -> Capacity:
-    hello, pace = worker.hello, worker.pace
+    hello, step_costs = worker.hello, worker.step_costs
     return Capacity(
-        step_s=pace.step_s,
-        context_token_s=pace.context_token_s,
-        prefill_token_s=pace.prefill_token_s,
-        attention_s=pace.attention_s,
+        step_s=step_costs.step_s,
+        context_token_s=step_costs.context_token_s,
+        prefill_token_s=step_costs.prefill_token_s,
+        attention_s=step_costs.attention_s,
         step_tokens=hello.step_tokens,
         max_sequences=hello.max_sequences,
         kv_tokens=hello.total_blocks * hello.layout.block_tokens,

@@ -1,9 +1,9 @@
 r"""Each request's next step: commands out, frames in. It does no I/O.
 
-    admitted -> (waiting) -> prefill leg -> KV held -> decode leg -> ended
+    admitted -> (waiting) -> prefill assignment -> KV held -> decode assignment -> ended
                         \________ local prefill ______/
 
-A leg that is refused or lost is followed by another, from the tokens so far.
+An assignment that is refused or lost is followed by another, from the tokens so far.
 """
 
 import random
@@ -13,17 +13,17 @@ from contextlib import contextmanager
 from protocol import worker_pb2 as pb
 from protocol.errors import RequestError
 from protocol.logs import log_internal_error
-from router.dispatch.admission import Starter
-from router.dispatch.assignments import Legs
+from router.dispatch.admission import AdmissionController
+from router.dispatch.assignments import Assignments
 from router.dispatch.refusals import internal_error, overloaded, worker_failed
-from router.dispatch.request_state import FinishReason, HeldKv, Job, Leg
+from router.dispatch.request_state import Assignment, FinishReason, HeldKv, RequestState
 from router.fleet.absent_pools import AbsentPools
 from router.fleet.fleet import Fleet
 from router.fleet.tokenizers import Tokenizers
 from router.fleet.worker_view import WorkerView
 from router.placement.baselines import POLICIES
 from router.placement.placement import Placement
-from router.placement.request import Need
+from router.placement.request import PlacementRequest
 from router.placement.route import Route
 from router.settings import RouterSpec
 
@@ -48,39 +48,41 @@ class Dispatcher:
         policy = policy or POLICIES[spec.settings.policy]
         self.placement = policy(fleet, spec.settings.split, spec.slo, spec.block_tokens, rng)
         self._clock = clock
-        self._legs = Legs(fleet.links, spec.slo, rng)
-        self._starter = Starter(spec, fleet, self.placement, self._legs, clock, self._isolating)
+        self._assignments = Assignments(fleet.links, spec.slo, rng)
+        self._admission = AdmissionController(
+            spec, fleet, self.placement, self._assignments, clock, self._isolating
+        )
 
     @property
     def waiting_requests(self) -> int:
-        return len(self._starter.waiting)
+        return len(self._admission.waiting)
 
     @property
     def waiting_tokens(self) -> int:
-        return self._starter.waiting.tokens
+        return self._admission.waiting.tokens
 
-    def watch_arrivals(self, on_arrival: Callable[[Need, Route | None], None]) -> None:
-        self._starter.on_arrival = on_arrival
+    def watch_arrivals(self, on_arrival: Callable[[PlacementRequest, Route | None], None]) -> None:
+        self._admission.on_arrival = on_arrival
 
     @property
     def open_orders(self) -> int:
-        return len(self._legs.job_of)
+        return len(self._assignments.request_of)
 
     # ---- From clients ----
 
-    def submit(self, job: Job) -> None:
+    def submit(self, request: RequestState) -> None:
         try:
-            self._starter.admit(job)
+            self._admission.admit(request)
         except RequestError as error:
-            self._fail(job, error)
+            self._fail(request, error)
         except Exception as error:
-            self._abort(job, error)
+            self._abort(request, error)
 
-    def cancel(self, job: Job) -> None:
-        """Stop the job's work wherever it is. Harmless on a job that has ended."""
-        self._stop_legs(job)
-        self._legs.release_kv(job)
-        self._starter.forget(job)
+    def cancel(self, request: RequestState) -> None:
+        """Stop the request's work wherever it is. Harmless on a request that has ended."""
+        self._cancel_assignments(request)
+        self._assignments.release_kv(request)
+        self._admission.forget(request)
 
     # ---- From the clock ----
 
@@ -89,11 +91,11 @@ class Dispatcher:
         for worker, since_s in list(self.fleet.to_vacate.items()):
             is_given_up = worker.is_unresponsive and self._clock() - since_s > _RECOVERY_S
             self._vacate(worker, at_any_cost=is_given_up)
-        self._starter.let_in()
-        for job in self._starter.take_overdue():
-            was_broken = job.generated or job.failures
+        self._admission.let_in()
+        for request in self._admission.take_overdue():
+            was_broken = request.generated or request.failures
             self._fail(
-                job, worker_failed("no worker carried it on") if was_broken else overloaded()
+                request, worker_failed("no worker carried it on") if was_broken else overloaded()
             )
 
     # ---- From workers ----
@@ -109,176 +111,181 @@ class Dispatcher:
     def on_frame(self, worker: WorkerView, frame: pb.Frame) -> None:
         had_requests = worker.report.active_requests
         self.fleet.update(worker, frame)
-        jobs = self._legs.job_of
+        requests = self._assignments.request_of
         for order_id in frame.accepted_drafts:
-            if (job := jobs.get(order_id)) is not None:
-                job.trace.accepted_draft_tokens += 1
+            if (request := requests.get(order_id)) is not None:
+                request.trace.accepted_draft_tokens += 1
         for start in frame.starts:
-            if (job := jobs.get(start.order_id)) is not None:
-                with self._isolating(job):
-                    self._on_start(job, start)
+            if (request := requests.get(start.order_id)) is not None:
+                with self._isolating(request):
+                    self._on_start(request, start)
         # Lists, which are quicker to go through than protobuf's own containers.
         tokens = frame.token_ids[:]
         logprobs: list[pb.TokenLogprobs | None] = [None] * len(tokens)
         for each in frame.logprobs:
             logprobs[each.token_index] = each
         for order_id, token, scores in zip(frame.order_ids[:], tokens, logprobs, strict=True):
-            if (job := jobs.get(order_id)) is not None:
-                job.generated.append(token)
+            if (request := requests.get(order_id)) is not None:
+                request.generated.append(token)
                 # Not `_isolating`, which would add several calls to each token.
                 try:
-                    job.listener.on_token(token, scores)
+                    request.listener.on_token(token, scores)
                 except Exception as error:
-                    self._abort(job, error)
+                    self._abort(request, error)
         for ending in frame.endings:
-            if (job := jobs.get(ending.order_id)) is not None:
-                with self._isolating(job):
-                    self._on_ending(job, ending)
-        if self._starter.waiting and (
+            if (request := requests.get(ending.order_id)) is not None:
+                with self._isolating(request):
+                    self._on_ending(request, ending)
+        if self._admission.waiting and (
             frame.endings or worker.report.active_requests < had_requests or frame.HasField("hello")
         ):
-            self._starter.let_in()
+            self._admission.let_in()
 
-    def _on_start(self, job: Job, start: pb.OrderStart) -> None:
-        leg, trace = job.leg, job.trace
-        assert leg is not None
+    def _on_start(self, request: RequestState, start: pb.OrderStart) -> None:
+        assignment, trace = request.assignment, request.trace
+        assert assignment is not None
         trace.queue_ms += start.queue_ms
-        if not job.generated:
+        if not request.generated:
             # What its first worker fetched, no worker computed for it.
-            job.cached_tokens = start.cached_tokens + start.transferred_tokens
-            job.prompt_logprobs = list(start.prompt_logprobs)
-            job.model = leg.worker.hello.layout.model, leg.worker.hello.layout.revision
+            request.cached_tokens = start.cached_tokens + start.transferred_tokens
+            request.prompt_logprobs = list(start.prompt_logprobs)
+            request.model = (
+                assignment.worker.hello.layout.model,
+                assignment.worker.hello.layout.revision,
+            )
             trace.prefill_ms = start.prefill_ms
-        if leg.hand_off:
-            trace.prefill_worker = leg.worker.id
+        if assignment.prefill_only:
+            trace.prefill_worker = assignment.worker.id
         else:
-            trace.decode_worker = leg.worker.id
-            job.avoid.clear()
+            trace.decode_worker = assignment.worker.id
+            request.avoid.clear()
         if start.transferred_tokens:
             trace.transferred_tokens += start.transferred_tokens
             trace.transport = start.transport
             trace.transfer_ms += start.transfer_ms
-        self._legs.note_start(leg, start)
-        self._legs.release_kv(job)
-        self._starter.note_token(job)
+        self._assignments.note_start(assignment, start)
+        self._assignments.release_kv(request)
+        self._admission.note_token(request)
 
-    def _on_ending(self, job: Job, ending: pb.Ending) -> None:
-        leg = self._legs.find(job, ending.order_id)
-        was_awaiting = leg is job.next_leg
-        self._legs.close(job, leg)
+    def _on_ending(self, request: RequestState, ending: pb.Ending) -> None:
+        assignment = self._assignments.find(request, ending.order_id)
+        was_awaiting = assignment is request.next_assignment
+        self._assignments.close(request, assignment)
         match ending.reason:
             case pb.Ending.REJECTED:
-                self._fail(job, RequestError(ending.detail))
+                self._fail(request, RequestError(ending.detail))
             case _ if was_awaiting:
                 # Another decode worker is found at the hand-off.
-                job.avoid.add(leg.worker.id)
+                request.avoid.add(assignment.worker.id)
             case pb.Ending.STOP | pb.Ending.LENGTH:
-                if reason := job.finish_reason():
-                    self._finish(job, reason)
-                elif _would_lose_grammar(job, leg.worker):
-                    self._finish(job, "length")
+                if reason := request.finish_reason():
+                    self._finish(request, reason)
+                elif _would_lose_grammar(request, assignment.worker):
+                    self._finish(request, "length")
                 else:
                     # It has outgrown this worker's context.
-                    self._move(job)
+                    self._move(request)
             case pb.Ending.HANDED_OFF:
-                self._hand_off(job, HeldKv(leg, ending.ticket))
+                self._hand_off(request, HeldKv(assignment, ending.ticket))
             case pb.Ending.BUSY:
-                self._try_elsewhere(job, leg.worker)
+                self._try_elsewhere(request, assignment.worker)
             case _:
-                self._recover(job, leg, ending.detail)
+                self._recover(request, assignment, ending.detail)
 
     # ---- Next steps ----
 
-    def _hand_off(self, job: Job, held: HeldKv) -> None:
-        job.held = held
-        if job.next_leg is None:
-            self._starter.resume(job)
+    def _hand_off(self, request: RequestState, held: HeldKv) -> None:
+        request.held = held
+        if request.next_assignment is None:
+            self._admission.resume(request)
         else:
-            self._legs.hand_over(job)
+            self._assignments.send_kv_ready(request)
 
-    def _try_elsewhere(self, job: Job, busy: WorkerView) -> None:
-        self._stop_legs(job)
-        job.avoid.add(busy.id)
-        if job.generated or job.failures or self._starter.route_now(job):
-            self._starter.resume(job)
+    def _try_elsewhere(self, request: RequestState, busy: WorkerView) -> None:
+        self._cancel_assignments(request)
+        request.avoid.add(busy.id)
+        if request.generated or request.failures or self._admission.route_now(request):
+            self._admission.resume(request)
         else:
-            self._fail(job, overloaded())
+            self._fail(request, overloaded())
 
     def _vacate(self, worker: WorkerView, *, at_any_cost: bool) -> None:
-        """Move its jobs. Unless `at_any_cost`, those that would be no better off stay."""
-        for job, leg in self._legs.on(worker):
-            if leg is job.next_leg:
+        """Move its requests. Unless `at_any_cost`, those that would be no better off stay."""
+        for request, assignment in self._assignments.on(worker):
+            if assignment is request.next_assignment:
                 if worker.is_unresponsive:
-                    self._legs.cancel(job, leg)
-            elif leg is job.leg:
-                with self._isolating(job):
-                    if not (at_any_cost or self._is_better_off_elsewhere(job, leg)):
+                    self._assignments.cancel(request, assignment)
+            elif assignment is request.assignment:
+                with self._isolating(request):
+                    if not (at_any_cost or self._is_better_off_elsewhere(request, assignment)):
                         continue
                     if worker.is_unresponsive:
-                        self._recover(job, leg, "its worker was lost")
+                        self._recover(request, assignment, "its worker was lost")
                     else:
-                        self._move(job)
+                        self._move(request)
 
-    def _is_better_off_elsewhere(self, job: Job, leg: Leg) -> bool:
-        if _would_lose_grammar(job, leg.worker):
+    def _is_better_off_elsewhere(self, request: RequestState, assignment: Assignment) -> bool:
+        if _would_lose_grammar(request, assignment.worker):
             return False
         # One that is about to get its KV, or its first token, is left to get it.
-        if not leg.worker.is_unresponsive and (job.held or leg.hand_off):
+        if not assignment.worker.is_unresponsive and (request.held or assignment.prefill_only):
             return False
-        route = self._starter.route_now(job)
-        return route is not None and (leg.worker.is_unresponsive or not route.hold_s)
+        route = self._admission.route_now(request)
+        return route is not None and (assignment.worker.is_unresponsive or not route.hold_s)
 
-    def _recover(self, job: Job, failed: Leg, cause: str) -> None:
-        job.avoid.add(failed.worker.id)
-        may_retry = self._starter.suspects.note_failure(job, failed)
-        if job.finish_reason() or (may_retry and not _would_lose_grammar(job, failed.worker)):
-            self._move(job)
+    def _recover(self, request: RequestState, failed: Assignment, cause: str) -> None:
+        request.avoid.add(failed.worker.id)
+        may_retry = self._admission.poison_guard.note_failure(request, failed)
+        if request.finish_reason() or (
+            may_retry and not _would_lose_grammar(request, failed.worker)
+        ):
+            self._move(request)
         else:
-            self._fail(job, worker_failed(cause))
+            self._fail(request, worker_failed(cause))
 
-    def _move(self, job: Job) -> None:
-        self._starter.shorten(job)
-        if reason := job.finish_reason():
-            self._finish(job, reason)
+    def _move(self, request: RequestState) -> None:
+        self._admission.shorten(request)
+        if reason := request.finish_reason():
+            self._finish(request, reason)
         else:
-            self._stop_legs(job)
-            job.trace.migrations += 1
-            self._starter.resume(job)
+            self._cancel_assignments(request)
+            request.trace.migrations += 1
+            self._admission.resume(request)
 
     # ---- Letting go ----
 
-    def _stop_legs(self, job: Job) -> None:
-        self._legs.cancel(job, job.leg)
-        self._legs.cancel(job, job.next_leg)
+    def _cancel_assignments(self, request: RequestState) -> None:
+        self._assignments.cancel(request, request.assignment)
+        self._assignments.cancel(request, request.next_assignment)
 
-    def _finish(self, job: Job, reason: FinishReason) -> None:
-        self.cancel(job)
-        self.placement.replies.add(len(job.generated))
-        job.listener.on_finish(reason)
+    def _finish(self, request: RequestState, reason: FinishReason) -> None:
+        self.cancel(request)
+        self.placement.replies.add(len(request.generated))
+        request.listener.on_finish(reason)
 
-    def _fail(self, job: Job, error: RequestError) -> None:
-        self.cancel(job)
+    def _fail(self, request: RequestState, error: RequestError) -> None:
+        self.cancel(request)
         try:
-            job.listener.on_error(error)
+            request.listener.on_error(error)
         except Exception as unexpected:
             log_internal_error(unexpected)
 
-    def _abort(self, job: Job, error: Exception) -> None:
+    def _abort(self, request: RequestState, error: Exception) -> None:
         log_internal_error(error)
-        self._fail(job, internal_error())
+        self._fail(request, internal_error())
 
     @contextmanager
-    def _isolating(self, job: Job) -> Iterator[None]:
-        """An exception ends this job, and not the frame or the tick that others share with it."""
+    def _isolating(self, request: RequestState) -> Iterator[None]:
+        """An exception ends this request, and not the frame or the tick that others share."""
         try:
             yield
         except Exception as error:
-            self._abort(job, error)
+            self._abort(request, error)
 
 
-def _would_lose_grammar(job: Job, worker: WorkerView) -> bool:
+def _would_lose_grammar(request: RequestState, worker: WorkerView) -> bool:
     return bool(
-        job.template.HasField("grammar")
-        and job.generated
+        request.template.HasField("grammar")
+        and request.generated
         and pb.FEATURE_GRAMMAR_RESUME not in worker.hello.features
     )

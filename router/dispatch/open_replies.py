@@ -2,10 +2,10 @@
 
 from protocol.features import required_features
 from protocol.worker_pb2 import FEATURE_GRAMMAR_RESUME
-from router.dispatch.request_state import Job
+from router.dispatch.request_state import RequestState
 from router.fleet.fleet import Fleet
 from router.placement.placement import Placement
-from router.placement.request import Need
+from router.placement.request import PlacementRequest
 
 # Such a reply may start on a worker with only this much room, and move if it outgrows it.
 _LEAST_ROOM_TOKENS = 1024
@@ -16,21 +16,25 @@ class OpenReplies:
         self._fleet = fleet
         self._placement = placement
 
-    def longest_tokens(self, job: Job) -> int:
+    def longest_tokens(self, request: RequestState) -> int:
         """The longest reply that any pool could give it; 0 if none is known to fit its prompt."""
-        order = job.template
-        need = _bare_need(job, order.prompt_tokens, 1)
-        contexts = [g.hello.max_context_tokens for g in self._fleet.known() if need.is_met_by(g)]
+        order = request.template
+        placement_request = _bare_need(request, order.prompt_tokens, 1)
+        contexts = [
+            g.hello.max_context_tokens
+            for g in self._fleet.known()
+            if placement_request.is_met_by(g)
+        ]
         return max(contexts) - order.prompt_tokens if contexts else 0
 
-    def room_tokens(self, job: Job, left_tokens: int) -> int:
+    def room_tokens(self, request: RequestState, left_tokens: int) -> int:
         """The room that its next decode worker must have for the rest of the reply."""
-        tokens = job.template.prompt_tokens + len(job.generated)
+        tokens = request.template.prompt_tokens + len(request.generated)
         # Or a pool with a very short context would get no such request.
         halves = [group.hello.max_context_tokens // 2 for group in self._fleet.known()]
         room_tokens = min(left_tokens, _LEAST_ROOM_TOKENS, *halves)
-        if job.template.HasField("grammar"):
-            decoders = self._placement.decoders(_bare_need(job, tokens, room_tokens))
+        if request.template.HasField("grammar"):
+            decoders = self._placement.decoders(_bare_need(request, tokens, room_tokens))
             if any(FEATURE_GRAMMAR_RESUME not in group.features for group in decoders):
                 # Its grammar would not survive a move, so it starts where it can grow the most.
                 longest = max(group.hello.max_context_tokens for group in decoders)
@@ -38,15 +42,15 @@ class OpenReplies:
         return room_tokens
 
 
-def _bare_need(job: Job, tokens: int, room_tokens: int) -> Need:
-    """Enough to tell which pools could serve the job."""
-    return Need(
+def _bare_need(request: RequestState, tokens: int, room_tokens: int) -> PlacementRequest:
+    """Enough to tell which pools could serve the request."""
+    return PlacementRequest(
         tokens=tokens,
         context_tokens=tokens + room_tokens,
         keys=(),
         reply_tokens=room_tokens,
-        features=required_features(job.template),
-        adapter=job.template.adapter,
-        model=job.model,
-        avoid=job.avoid,
+        features=required_features(request.template),
+        adapter=request.template.adapter,
+        model=request.model,
+        avoid=request.avoid,
     )

@@ -20,7 +20,7 @@ _OVERLOAD_S = 0.5
 _RECOVERY_S = 1.0
 
 
-class Admission:
+class OverloadDetector:
     def __init__(
         self, settings: RouterSettings, slo: SloSettings, clock: Callable[[], float]
     ) -> None:
@@ -32,7 +32,7 @@ class Admission:
 
     def max_wait_s(self, worker: WorkerView | None) -> float:
         """By default it follows the model's speed: on a CPU, 10 s is no queue at all."""
-        step_s = worker.pace.step_s if worker else 0
+        step_s = worker.step_costs.step_s if worker else 0
         default_s = max(_LEAST_MAX_WAIT_S, _MAX_WAIT_STEPS * step_s, (self._slo.ttft_ms or 0) / 1e3)
         return self._settings.max_wait_s or default_s
 
@@ -71,13 +71,13 @@ class _Lateness:
 
 
 def line_wait_s(
-    route: Route, decoders: Sequence[Group], jobs: int, tokens: int, mean_reply_tokens: float
+    route: Route, decoders: Sequence[Group], requests: int, tokens: int, mean_reply_tokens: float
 ) -> float:
-    """How long full workers take to make room for that many jobs."""
+    """How long full workers take to make room for that many requests."""
     slots = room_tokens = 0
     for group in decoders:
         hello = group.hello
         slots += len(group.ready) * hello.max_sequences
         room_tokens += group.ready_blocks * hello.layout.block_tokens
-    turnovers = max(jobs / slots, (tokens + jobs * mean_reply_tokens / 2) / room_tokens)
+    turnovers = max(requests / slots, (tokens + requests * mean_reply_tokens / 2) / room_tokens)
     return turnovers * turnover_s(route.decode.worker, mean_reply_tokens)

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable
 from xxhash import xxh3_128_digest
 
 from protocol.worker_pb2 import WorkOrder
-from router.dispatch.request_state import Failures, Job, Leg
+from router.dispatch.request_state import Assignment, Failures, RequestState
 from router.fleet.worker_view import WorkerView
 
 MAX_FAILURES = 3
-# One lost worker is chance. After two, a job is kept from other suspects, so that a third tells.
+# One lost worker is chance. After two, a request is kept from other suspects, so a third tells.
 _SUSPECT_AFTER = 2
 # More than the one token that a prefill gives before a fault in decoding strikes again.
 _PROGRESS_TOKENS = 8
@@ -18,50 +18,54 @@ _BARRED_S = 600
 _MOST_BARRED = 1000
 
 
-class Suspects:
+class PoisonRequestGuard:
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
-        self._jobs: set[Job] = set()
+        self._requests: set[RequestState] = set()
         self._barred_until_s: dict[bytes, float] = {}
 
-    def __contains__(self, job: Job) -> bool:
-        return job in self._jobs and recent_failures(job) is not None
+    def __contains__(self, request: RequestState) -> bool:
+        return request in self._requests and recent_failures(request) is not None
 
-    def note_failure(self, job: Job, leg: Leg) -> bool:
-        """False if the job has failed too often to be tried again."""
-        if (failures := recent_failures(job)) is None:
-            failures = job.failures = Failures()
-            self._jobs.discard(job)
-        failures.at_s, failures.generated_tokens = self._clock(), len(job.generated)
+    def note_failure(self, request: RequestState, assignment: Assignment) -> bool:
+        """False if the request has failed too often to be tried again."""
+        if (failures := recent_failures(request)) is None:
+            failures = request.failures = Failures()
+            self._requests.discard(request)
+        failures.at_s, failures.generated_tokens = self._clock(), len(request.generated)
         # Workers go down together, and one that never had the order cannot have died of it.
         if (
-            leg.worker.orders_received < leg.number
+            assignment.worker.orders_received < assignment.number
             and failures.count
             and not failures.was_misdirected
         ):
             failures.was_misdirected = True
             return True
         failures.count += 1
-        failures.workers_downed += leg.worker.is_unresponsive
+        failures.workers_downed += assignment.worker.is_unresponsive
         if failures.workers_downed >= _SUSPECT_AFTER:
-            self._jobs.add(job)
+            self._requests.add(request)
         if failures.workers_downed >= MAX_FAILURES:
             if len(self._barred_until_s) >= _MOST_BARRED:
                 del self._barred_until_s[next(iter(self._barred_until_s))]
-            self._barred_until_s[_fingerprint(job.template)] = self._clock() + _BARRED_S
+            self._barred_until_s[_fingerprint(request.template)] = self._clock() + _BARRED_S
         return failures.count < MAX_FAILURES
 
-    def discard(self, job: Job) -> None:
-        self._jobs.discard(job)
+    def discard(self, request: RequestState) -> None:
+        self._requests.discard(request)
 
-    def workers_to_avoid(self, job: Job, workers: Iterable[WorkerView]) -> set[str]:
+    def workers_to_avoid(self, request: RequestState, workers: Iterable[WorkerView]) -> set[str]:
         """The ids of those where another failure would not show whose fault it was."""
-        failures = recent_failures(job)
-        if failures is None or not (failures.was_misdirected or job in self):
+        failures = recent_failures(request)
+        if failures is None or not (failures.was_misdirected or request in self):
             return set()
         avoid = {worker.id for worker in workers if worker.heard_at_s <= failures.at_s}
-        if job in self:
-            avoid |= {each.leg.worker.id for each in self._jobs if each.leg and each in self}
+        if request in self:
+            avoid |= {
+                each.assignment.worker.id
+                for each in self._requests
+                if each.assignment and each in self
+            }
         return avoid
 
     def is_barred(self, order: WorkOrder) -> bool:
@@ -70,9 +74,9 @@ class Suspects:
         return self._clock() < self._barred_until_s.get(_fingerprint(order), -1)
 
 
-def recent_failures(job: Job) -> Failures | None:
-    failures = job.failures
-    if failures is None or len(job.generated) >= failures.generated_tokens + _PROGRESS_TOKENS:
+def recent_failures(request: RequestState) -> Failures | None:
+    failures = request.failures
+    if failures is None or len(request.generated) >= failures.generated_tokens + _PROGRESS_TOKENS:
         return None
     return failures
 

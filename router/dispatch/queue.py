@@ -1,17 +1,17 @@
-"""Jobs that no worker has room for. They wait here, where they pin no KV."""
+"""Requests that no worker has room for. They wait here, where they pin no KV."""
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from router.dispatch.request_state import Job
+from router.dispatch.request_state import RequestState
 from router.dispatch.shares import Shares
 
 
 class _Line(NamedTuple):
-    """Jobs that are let in first come, first served."""
+    """Requests that are let in first come, first served."""
 
-    # Jobs of one kind can use the same workers, so none of them passes another that is stuck.
+    # Requests of one kind can use the same workers, so none of them passes another that is stuck.
     kind: Hashable
     is_new: bool
     priority: int
@@ -26,59 +26,59 @@ class _Place:
     deadline_s: float
 
 
-class WaitingRoom:
+class RequestQueue:
     def __init__(self, shares: Shares) -> None:
         self.tokens = 0
         self._shares = shares
-        self._places: dict[Job, _Place] = {}
-        self._lines: dict[_Line, dict[Job, None]] = {}
+        self._places: dict[RequestState, _Place] = {}
+        self._lines: dict[_Line, dict[RequestState, None]] = {}
         self._totals: dict[Hashable, tuple[int, int]] = {}
 
     def __len__(self) -> int:
         return len(self._places)
 
     def waiting_for(self, kind: Hashable) -> tuple[int, int]:
-        """How many jobs, and their tokens."""
+        """How many requests, and their tokens."""
         return self._totals.get(kind, (0, 0))
 
-    def add(self, job: Job, kind: Hashable, now_s: float, wait_s: float) -> None:
-        order = job.template
-        line = _Line(kind, not job.generated, order.priority, order.tenant)
-        place = self._places[job] = _Place(line, order.prompt_tokens, now_s, now_s + wait_s)
-        self._lines.setdefault(line, {})[job] = None
+    def add(self, request: RequestState, kind: Hashable, now_s: float, wait_s: float) -> None:
+        order = request.template
+        line = _Line(kind, not request.generated, order.priority, order.tenant)
+        place = self._places[request] = _Place(line, order.prompt_tokens, now_s, now_s + wait_s)
+        self._lines.setdefault(line, {})[request] = None
         self._count(kind, 1, place.tokens)
 
-    def discard(self, job: Job) -> None:
-        if (place := self._places.pop(job, None)) is not None:
-            del self._lines[place.line][job]
+    def discard(self, request: RequestState) -> None:
+        if (place := self._places.pop(request, None)) is not None:
+            del self._lines[place.line][request]
             if not self._lines[place.line]:
                 del self._lines[place.line]
             self._count(place.line.kind, -1, -place.tokens)
 
-    def overdue(self, now_s: float) -> list[Job]:
-        return [job for job, place in self._places.items() if place.deadline_s <= now_s]
+    def overdue(self, now_s: float) -> list[RequestState]:
+        return [request for request, place in self._places.items() if place.deadline_s <= now_s]
 
-    def next_up(self) -> tuple[Job, float]:
-        """The job that `let_in` would try first, and since when it has waited."""
-        job = next(iter(self._lines[min(self._lines, key=self._rank)]))
-        return job, self._places[job].since_s
+    def next_up(self) -> tuple[RequestState, float]:
+        """The request that `let_in` would try first, and since when it has waited."""
+        request = next(iter(self._lines[min(self._lines, key=self._rank)]))
+        return request, self._places[request].since_s
 
-    def let_in(self, try_start: Callable[[Job], bool]) -> None:
+    def let_in(self, try_start: Callable[[RequestState], bool]) -> None:
         """Broken streams first; then by priority; then the tenant that has least in use."""
         stuck: set[Hashable] = set()
         while lines := [line for line in self._lines if line.kind not in stuck]:
             line = min(lines, key=self._rank)
-            job = next(iter(self._lines[line]))
-            if try_start(job):
-                self.discard(job)
+            request = next(iter(self._lines[line]))
+            if try_start(request):
+                self.discard(request)
             else:
                 stuck.add(line.kind)
 
     def _rank(self, line: _Line) -> tuple[bool, int, int]:
         return line.is_new, -line.priority, self._shares.tokens(line.tenant)
 
-    def _count(self, kind: Hashable, jobs: int, tokens: int) -> None:
+    def _count(self, kind: Hashable, requests: int, tokens: int) -> None:
         self.tokens += tokens
-        had_jobs, had_tokens = self._totals.pop(kind, (0, 0))
-        if had_jobs + jobs:
-            self._totals[kind] = had_jobs + jobs, had_tokens + tokens
+        had_requests, had_tokens = self._totals.pop(kind, (0, 0))
+        if had_requests + requests:
+            self._totals[kind] = had_requests + requests, had_tokens + tokens

@@ -8,7 +8,7 @@ import asyncio
 from collections.abc import Callable
 
 from protocol.step_costs import LONG_PROMPT_TOKENS
-from router.dispatch.queue import WaitingRoom
+from router.dispatch.queue import RequestQueue
 from router.fleet.fleet import Fleet
 
 # Requests a quarter of a second apart in age then differ by about a round trip to a worker.
@@ -16,10 +16,10 @@ _LONGEST_PAUSE_S = 0.04
 _NO_PAUSE_AT_AGE_S = 10
 
 
-class Turnstile:
+class QueueBackoff:
     def __init__(
         self,
-        waiting: WaitingRoom,
+        waiting: RequestQueue,
         fleet: Fleet,
         clock: Callable[[], float],
         let_in: Callable[[], None],
@@ -40,8 +40,8 @@ class Turnstile:
         worker = next(iter(self._fleet.workers.values()), None)
         if worker is None or worker.report.routers < 2 or not self._waiting:
             return 0
-        job, since_s = self._waiting.next_up()
-        if job.generated or job.template.prompt_tokens < LONG_PROMPT_TOKENS:
+        request, since_s = self._waiting.next_up()
+        if request.generated or request.template.prompt_tokens < LONG_PROMPT_TOKENS:
             return 0
         return _LONGEST_PAUSE_S * (1 - (self._clock() - since_s) / _NO_PAUSE_AT_AGE_S)
 

@@ -2,7 +2,7 @@
 
 from protocol.errors import RequestError
 from protocol.features import required_features
-from router.dispatch.request_state import Job
+from router.dispatch.request_state import RequestState
 from router.fleet.fleet import Fleet
 
 _LONGEST_RETRY_S = 60
@@ -40,15 +40,15 @@ def too_long(prompt_tokens: int | str, max_tokens: int, context_tokens: int) -> 
     )
 
 
-def explain_unplaceable(job: Job, fleet: Fleet, context_tokens: int) -> RequestError:
-    order, workers = job.template, [group.hello for group in fleet.groups.values()]
+def explain_unplaceable(request: RequestState, fleet: Fleet, context_tokens: int) -> RequestError:
+    order, workers = request.template, [group.hello for group in fleet.groups.values()]
     if workers:
         for feature, parameter in required_features(order).items():
             if not any(feature in worker.features for worker in workers):
                 message = f"the {workers[0].layout.engine} engine does not support {parameter}"
                 return RequestError(message, param=parameter, code="unsupported_parameter")
         if order.prompt_tokens + order.sampling.max_tokens > context_tokens:
-            max_tokens = 0 if job.is_open_ended else order.sampling.max_tokens
+            max_tokens = 0 if request.is_open_ended else order.sampling.max_tokens
             return too_long(order.prompt_tokens, max_tokens, context_tokens)
     message = "no worker is ready for this request" if workers else fleet.explain_unready()
     return RequestError(message, status=503, code="not_ready")

@@ -11,9 +11,9 @@ FinishReason = Literal["stop", "length"]
 
 
 class Listener(Protocol):
-    """Gets tokens, then one call of `on_finish` or `on_error`, unless it cancels the job first.
+    """Gets tokens, then one call of `on_finish` or `on_error`, unless it cancels the request first.
 
-    If `on_token` or `on_finish` raises an exception, the job ends with a call of `on_error`.
+    If `on_token` or `on_finish` raises an exception, the request ends with a call of `on_error`.
     """
 
     def on_token(self, token: int, logprobs: pb.TokenLogprobs | None) -> None: ...
@@ -39,14 +39,14 @@ class Trace:
 
 
 @dataclass(slots=True, eq=False)
-class Leg:
-    """One order of a job, on one worker."""
+class Assignment:
+    """One order of a request, on one worker."""
 
     worker: WorkerView
     order_id: int
     # Its place among the orders sent to that worker.
     number: int
-    hand_off: bool
+    prefill_only: bool
     # The worker whose KV it is to fetch.
     source: WorkerView | None
     # What the worker's index shows on our word alone, until the order's first token.
@@ -55,7 +55,7 @@ class Leg:
 
 @dataclass(frozen=True, slots=True)
 class HeldKv:
-    leg: Leg
+    assignment: Assignment
     ticket: bytes
 
 
@@ -72,7 +72,7 @@ class Failures:
 
 
 @dataclass(slots=True, eq=False)
-class Job:
+class RequestState:
     # The first order, less its id. `max_tokens` of 0 stands for whatever the worker has room for.
     template: pb.WorkOrder
     listener: Listener
@@ -92,12 +92,12 @@ class Job:
     # The name and revision of the model that drew its first token.
     model: tuple[str, str] | None = None
     # The order that tokens come from.
-    leg: Leg | None = None
-    # The decode worker's order, while a prefill worker's is `leg`.
-    next_leg: Leg | None = None
+    assignment: Assignment | None = None
+    # The decode worker's order, while a prefill worker's is `assignment`.
+    next_assignment: Assignment | None = None
     # From the hand-off until the decode worker's first token.
     held: HeldKv | None = None
-    # Workers that have just refused or failed this job.
+    # Workers that have just refused or failed this request.
     avoid: set[str] = field(default_factory=set)
     # Since it last made progress.
     failures: Failures | None = None

@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any
 
-from router.dispatch.request_state import Job
+from router.dispatch.request_state import RequestState
 
 # A light user has less than one part in this many of what a heavy one has.
 _LIGHT_USE = 2
@@ -13,21 +13,21 @@ _HEAVY_USE = 4
 
 class Shares:
     def __init__(self) -> None:
-        self._jobs: set[Job] = set()
+        self._requests: set[RequestState] = set()
         self._tokens: Counter[str] = Counter()
         self._priorities: Counter[int] = Counter()
 
-    def add(self, job: Job) -> None:
-        if job not in self._jobs:
-            self._jobs.add(job)
-            self._tokens[job.template.tenant] += _size_tokens(job)
-            self._priorities[job.template.priority] += 1
+    def add(self, request: RequestState) -> None:
+        if request not in self._requests:
+            self._requests.add(request)
+            self._tokens[request.template.tenant] += _size_tokens(request)
+            self._priorities[request.template.priority] += 1
 
-    def discard(self, job: Job) -> None:
-        if job in self._jobs:
-            self._jobs.remove(job)
-            _subtract(self._tokens, job.template.tenant, _size_tokens(job))
-            _subtract(self._priorities, job.template.priority, 1)
+    def discard(self, request: RequestState) -> None:
+        if request in self._requests:
+            self._requests.remove(request)
+            _subtract(self._tokens, request.template.tenant, _size_tokens(request))
+            _subtract(self._priorities, request.template.priority, 1)
 
     def tokens(self, tenant: str) -> int:
         return self._tokens[tenant]
@@ -35,19 +35,19 @@ class Shares:
     def is_heavy(self, tenant: str) -> bool:
         return _HEAVY_USE * self._tokens[tenant] > self._tokens.total()
 
-    def goes_first(self, job: Job) -> bool:
+    def goes_first(self, request: RequestState) -> bool:
         """Whether the queue is mostly of requests that this one will be let past."""
-        order = job.template
-        if not self._jobs:
+        order = request.template
+        if not self._requests:
             return False
         if self._tokens.keys() == {order.tenant} and self._priorities.keys() == {order.priority}:
             return False
         behind = sum(n for priority, n in self._priorities.items() if priority < order.priority)
         if behind or order.priority < min(self._priorities):
-            return 2 * behind > len(self._jobs)
+            return 2 * behind > len(self._requests)
         # What the tenant behind a typical token has in use. Among many equals, none goes first.
         typical_tokens = sum(each * each for each in self._tokens.values()) / self._tokens.total()
-        return _LIGHT_USE * (self._tokens[order.tenant] + _size_tokens(job)) < typical_tokens
+        return _LIGHT_USE * (self._tokens[order.tenant] + _size_tokens(request)) < typical_tokens
 
 
 def _subtract(counts: Counter[Any], key: object, amount: int) -> None:
@@ -55,6 +55,6 @@ def _subtract(counts: Counter[Any], key: object, amount: int) -> None:
         counts[key] = left
 
 
-def _size_tokens(job: Job) -> int:
+def _size_tokens(request: RequestState) -> int:
     # A stream takes a slot and a share of each step, however short its prompt.
-    return job.template.prompt_tokens + 256
+    return request.template.prompt_tokens + 256

@@ -68,10 +68,10 @@ class Fleet:
             return worker
         group = self._group_of[worker] = self.groups.setdefault(group_key(hello), Group(hello))
         self._absent.discard(hello.pool)
-        worker.pace = group.pace
+        worker.step_costs = group.step_costs
         group.add(worker)
         if len(group.members) == 1:
-            group.update_pace()
+            group.update_step_costs()
             self._warn_of_mismatch(hello)
         return worker
 
@@ -104,7 +104,7 @@ class Fleet:
             if worker.silent_s > SILENT_AFTER_S and worker.state != "silent":
                 self._set_state(worker, "silent")
         for group in self.groups.values():
-            group.update_pace()
+            group.update_step_costs()
         self._log_readiness()
 
     def _log_readiness(self) -> None:

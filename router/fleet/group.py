@@ -6,8 +6,8 @@ from itertools import chain
 from statistics import fmean
 
 from protocol import worker_pb2 as pb
-from protocol.step_costs import assumed_pace
-from router.fleet.sparse_index import Landmarks
+from protocol.step_costs import assumed_step_costs
+from router.fleet.sparse_index import SparseIndex
 from router.fleet.worker_view import WorkerView
 
 _VAST_WORKERS = 128
@@ -38,13 +38,13 @@ class Group:
         # Only the fields that all its members have in common.
         self.hello = _shared_part(hello)
         self.features = frozenset(hello.features)
-        self.pace = assumed_pace()
+        self.step_costs = assumed_step_costs()
         self.members: list[WorkerView] = []
         self.ready: list[WorkerView] = []
         # The KV capacity of the ready members together.
         self.ready_blocks = 0
         self._responsive: list[WorkerView] = []
-        self._landmarks = Landmarks()
+        self._sparse_index = SparseIndex()
 
     @property
     def is_vast(self) -> bool:
@@ -53,12 +53,12 @@ class Group:
 
     def add(self, worker: WorkerView) -> None:
         self.members.append(worker)
-        self._landmarks.add(worker)
+        self._sparse_index.add(worker)
         self.review()
 
     def remove(self, worker: WorkerView) -> None:
         self.members.remove(worker)
-        self._landmarks.remove(worker)
+        self._sparse_index.remove(worker)
         self.review()
 
     def review(self) -> None:
@@ -67,12 +67,16 @@ class Group:
         self.ready_blocks = sum(each.hello.total_blocks for each in self.ready)
         self._responsive = [each for each in self.members if not each.is_unresponsive]
 
-    def update_pace(self) -> None:
-        """One pace for all: the noise between equal workers would outweigh a cached prefix."""
-        paces = [each.report.pace for each in self.members if each.report.HasField("pace")]
-        if paces:
-            for field in self.pace.DESCRIPTOR.fields:
-                setattr(self.pace, field.name, fmean([getattr(p, field.name) for p in paces]))
+    def update_step_costs(self) -> None:
+        """All get the same costs: noise between equal workers would outweigh a cached prefix."""
+        all_costs = [
+            each.report.step_costs for each in self.members if each.report.HasField("step_costs")
+        ]
+        if all_costs:
+            for field in self.step_costs.DESCRIPTOR.fields:
+                setattr(
+                    self.step_costs, field.name, fmean([getattr(p, field.name) for p in all_costs])
+                )
 
     def deepest_holders(
         self, keys: Sequence[int], rng: random.Random
@@ -100,7 +104,7 @@ class Group:
     def _worth_asking(self, keys: Sequence[int], rng: random.Random) -> list[WorkerView]:
         if not self.is_vast:
             return self._responsive
-        for workers in chain(self._landmarks.holders_by_depth(keys), [self._responsive]):
+        for workers in chain(self._sparse_index.holders_by_depth(keys), [self._responsive]):
             if len(workers) > _ASKED_WORKERS:
                 workers = rng.sample(workers, _ASKED_WORKERS)
             # A host tier may be left with a prefix's end alone.

@@ -15,7 +15,7 @@ _LOW_BITS = 0b111
 _BINARY_DIGITS = bytes.maketrans(b"01", b"\0\1")
 
 
-class Landmarks:
+class SparseIndex:
     def __init__(self) -> None:
         # A bit for each worker: the garbage collector does not walk a dict of integers.
         self._holders: dict[int, int] = {}

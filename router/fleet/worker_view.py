@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 from protocol import worker_pb2 as pb
-from protocol.step_costs import assumed_pace
+from protocol.step_costs import assumed_step_costs
 from router.fleet.prefix_index import PrefixIndex
 
 State = Literal["ready", "draining", "leaving", "stuck", "silent", "lost", "incompatible"]
@@ -44,7 +44,7 @@ class WorkerView:
         self.state: State = "ready"
         self.silent_s = 0.0
         self.heard_at_s = 0.0
-        self.pace = assumed_pace()
+        self.step_costs = assumed_step_costs()
         self._in_flight: deque[Booking] = deque()
         self._booked = Booking(0, 0, 0, 0, 0)
         self.orders_received = 0

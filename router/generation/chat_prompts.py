@@ -9,7 +9,7 @@ from protocol.worker_pb2 import FEATURE_LARK, Grammar
 from router.api.settings import ApiSettings
 from router.generation.grammars import call_constraint, read_constraint
 from router.generation.messages import for_template, text_of
-from router.generation.request import ChatBody
+from router.generation.request import ChatRequest
 from router.generation.tools import ToolUse, read_tool_use
 from router.served_model import Catalog
 from router.text.chat_template import Conversation
@@ -50,11 +50,11 @@ class ChatPrompts:
             map(codec.tokenizer.token_to_id, markers)
         )
 
-    def tokens(self, body: ChatBody, limit_tokens: int) -> list[int]:
+    def tokens(self, body: ChatRequest, limit_tokens: int) -> list[int]:
         conversation = self._conversation(body, read_tool_use(body))
         return self._codec.encode_chat(conversation, limit_tokens)[0].tokens.tolist()
 
-    def build(self, body: ChatBody, limit_tokens: int, scope: CacheScope | None) -> ChatPrompt:
+    def build(self, body: ChatRequest, limit_tokens: int, scope: CacheScope | None) -> ChatPrompt:
         use, constraint = read_tool_use(body), read_constraint(body)
         encoded, text = self._codec.encode_chat(self._conversation(body, use), limit_tokens, scope)
         shape = self._thought_shape(text, body)
@@ -96,7 +96,7 @@ class ChatPrompts:
         param = constraint.param if constraint else None
         return ChatPrompt(encoded, shape if is_parsed else None, grammar, param)
 
-    def _thought_shape(self, prompt_text: str, body: ChatBody) -> ReplyShape:
+    def _thought_shape(self, prompt_text: str, body: ChatRequest) -> ReplyShape:
         tags = self._thought_tags
         if tags is None:
             return _PLAIN_REPLY
@@ -110,7 +110,7 @@ class ChatPrompts:
             return _PLAIN_REPLY
         return ReplyShape(tags, starts_in_thought=ending.endswith(tags.opener))
 
-    def _conversation(self, body: ChatBody, use: ToolUse | None) -> Conversation:
+    def _conversation(self, body: ChatRequest, use: ToolUse | None) -> Conversation:
         variables: dict[str, object] = {}
         if effort := body.reasoning_effort:
             variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"}

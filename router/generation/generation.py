@@ -1,4 +1,4 @@
-"""A request's replies as an HTTP handler sees them: text that arrives in pieces."""
+"""A request's replies as an HTTP handler sees them: text that arrives in deltas."""
 
 import asyncio
 from bisect import bisect_left
@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 from protocol.errors import RequestError
 from protocol.worker_pb2 import TokenLogprobs, WorkOrder
 from router.dispatch.dispatcher import Dispatcher
-from router.dispatch.request_state import FinishReason, Job
+from router.dispatch.request_state import FinishReason, RequestState
 from router.observability.metrics.counts import Counts
 from router.observability.metrics.histogram import BOUNDS_S
 from router.tenants.usage import Usage
@@ -37,7 +37,7 @@ class Scored(NamedTuple):
         return cls(token, offset_chars, logprobs.logprob, top)
 
 
-class Piece:
+class Delta:
     """What one choice has gained since it was last read."""
 
     __slots__ = ("finish_reason", "index", "parts", "scores", "text")
@@ -48,7 +48,7 @@ class Piece:
         self.text = ""
         self.parts: list[Part] = []
         self.scores: list[Scored] = []
-        # Set on the choice's last piece.
+        # Set on the choice's last delta.
         self.finish_reason: FinishReason | Literal["tool_calls"] | None = None
 
 
@@ -82,7 +82,7 @@ class Reply:
         choices_per_prompt: int,
         max_unread_tokens: int | None,
     ) -> None:
-        """With no `max_unread_tokens` there is one read, of a whole piece for each choice."""
+        """With no `max_unread_tokens` there is one read, of a whole delta for each choice."""
         self.dispatcher = dispatcher
         self.tenant_usage = tenant_usage
         self.counts = counts
@@ -92,17 +92,17 @@ class Reply:
         self.max_unread_tokens = max_unread_tokens
         self.unread_tokens = 0
         self._unfinished = len(choices)
-        # The last piece of every choice has been read.
+        # The last delta of every choice has been read.
         self.is_read = False
         self.generations = [Generation(self, *each) for each in enumerate(choices)]
         self._by_prompt = [
             self.generations[start : start + choices_per_prompt]
             for start in range(0, len(choices), choices_per_prompt)
         ]
-        self.prompt_tokens = sum(each[0].job.template.prompt_tokens for each in self._by_prompt)
-        # If set, it is told of a stream's new piece, and the reader is left asleep.
-        self.on_piece: Callable[[], None] | None = None
-        self._pieces: list[Piece] = []
+        self.prompt_tokens = sum(each[0].state.template.prompt_tokens for each in self._by_prompt)
+        # If set, it is told of a stream's new delta, and the reader is left asleep.
+        self.on_delta: Callable[[], None] | None = None
+        self._deltas: list[Delta] = []
         self._error: RequestError | None = None
         self._has_been_read = False
         self._reader: asyncio.Future[None] | None = None
@@ -115,21 +115,21 @@ class Reply:
                 await asyncio.sleep(0)
             if self._error is not None:
                 return
-            generation.job.may_be_refused = not generation.index
-            self.dispatcher.submit(generation.job)
+            generation.state.may_be_refused = not generation.index
+            self.dispatcher.submit(generation.state)
 
-    async def read(self) -> list[Piece]:
+    async def read(self) -> list[Delta]:
         """Wait for news. An error is raised after the text before it, unless none has been read."""
-        while self._error is None and not (self._pieces if self.streamed else not self._unfinished):
+        while self._error is None and not (self._deltas if self.streamed else not self._unfinished):
             self._reader = asyncio.get_running_loop().create_future()
             await self._reader
-        if self._error is not None and not (self._pieces and self._has_been_read):
+        if self._error is not None and not (self._deltas and self._has_been_read):
             raise self._error
         self._has_been_read, self.is_read = True, not self._unfinished
         return self._take()
 
-    def take_past_reader(self) -> list[Piece]:
-        """The new pieces, if the reader is asleep. The last ones wake it, as an error does."""
+    def take_past_reader(self) -> list[Delta]:
+        """The new deltas, if the reader is asleep. The last ones wake it, as an error does."""
         return [] if self._reader is None or self._reader.done() else self._take()
 
     def wake(self) -> None:
@@ -144,18 +144,18 @@ class Reply:
         if not self._unfinished:
             return
         for generation in self.generations:
-            self.dispatcher.cancel(generation.job)
+            self.dispatcher.cancel(generation.state)
 
     def usage(self) -> Usage:
         """So far. A prompt counts once, if it gave a token or its client left a worker with it."""
         was_left = self._error is None or self._error.status in _CLIENT_FAULTS
         usage = Usage()
         for generations in self._by_prompt:
-            jobs = [each.job for each in generations if each.job.generated]
-            if jobs or (was_left and generations[0].job.was_started):
-                usage.prompt_tokens += generations[0].job.template.prompt_tokens
+            states = [each.state for each in generations if each.state.generated]
+            if states or (was_left and generations[0].state.was_started):
+                usage.prompt_tokens += generations[0].state.template.prompt_tokens
                 # Its other choices find in the cache what the first one had to compute.
-                usage.cached_tokens += min((job.cached_tokens for job in jobs), default=0)
+                usage.cached_tokens += min((state.cached_tokens for state in states), default=0)
             usage.completion_tokens += sum(each.tokens for each in generations)
             usage.reasoning_tokens += sum(each.reasoning_tokens for each in generations)
         return usage
@@ -163,18 +163,18 @@ class Reply:
     def close(self) -> None:
         """Once stopped. Breaks the cycles, or each prompt would stay until a full collection."""
         for generation in self.generations:
-            del generation.job
+            del generation.state
         self.generations, self._by_prompt = [], []
 
     # ---- From generations ----
 
-    def new_piece(self, index: int) -> Piece:
-        self._pieces.append(piece := Piece(index))
-        if self.on_piece is not None:
-            self.on_piece()
+    def new_delta(self, index: int) -> Delta:
+        self._deltas.append(delta := Delta(index))
+        if self.on_delta is not None:
+            self.on_delta()
         elif self.streamed:
             self.wake()
-        return piece
+        return delta
 
     def finish_choice(self) -> None:
         self._unfinished -= 1
@@ -186,22 +186,22 @@ class Reply:
             self._error = error
             self.wake()
 
-    def _take(self) -> list[Piece]:
-        pieces, self._pieces, self.unread_tokens = self._pieces, [], 0
-        for piece in pieces:
-            self.generations[piece.index].unread = None
-        return pieces
+    def _take(self) -> list[Delta]:
+        deltas, self._deltas, self.unread_tokens = self._deltas, [], 0
+        for delta in deltas:
+            self.generations[delta.index].unread = None
+        return deltas
 
 
 class Generation:
     """Listens to the job of one choice."""
 
     def __init__(self, reply: Reply, index: int, choice: Choice) -> None:
-        self.job = Job(choice.order, self, keys=choice.block_keys)
+        self.state = RequestState(choice.order, self, keys=choice.block_keys)
         self.index = index
         self.tokens = 0
         self.reasoning_tokens = 0
-        self.unread: Piece | None = None
+        self.unread: Delta | None = None
         # On the monotonic clock, and 0 until there is a token.
         self.first_token_s = self.last_token_s = 0.0
         self.queue_s = 0.0
@@ -213,7 +213,7 @@ class Generation:
         self._chars = 0
 
     def on_token(self, token: int, logprobs: TokenLogprobs | None) -> None:
-        reply, choice, piece = self._reply, self._choice, self._piece()
+        reply, choice, delta = self._reply, self._choice, self._delta()
         now_s = monotonic()
         if self.last_token_s:
             # `Histogram.observe`, without a call for each token.
@@ -231,25 +231,25 @@ class Generation:
             return
         text = choice.detokenizer.push(token)
         if logprobs is not None:
-            piece.scores.append(Scored.of(token, self._chars, logprobs))
+            delta.scores.append(Scored.of(token, self._chars, logprobs))
             self._chars += len(text)
         stopped = False
         if choice.stops is not None and self.tokens > self._min_tokens:
             text = choice.stops.push(text)
             stopped = choice.stops.matched
         if (parser := choice.parser) is None:
-            piece.text += text
+            delta.text += text
         else:
             was_thinking = parser.thinking
-            parser.push(text, piece.parts)
+            parser.push(text, delta.parts)
             self.reasoning_tokens += was_thinking or parser.thinking
             stopped = stopped or parser.complete
         reply.unread_tokens += 1
         if stopped:
-            reply.dispatcher.cancel(self.job)
+            reply.dispatcher.cancel(self.state)
             self._finish("", "stop")
         elif reply.max_unread_tokens is not None and reply.unread_tokens > reply.max_unread_tokens:
-            reply.dispatcher.cancel(self.job)
+            reply.dispatcher.cancel(self.state)
             message = f"the client fell more than {reply.max_unread_tokens} tokens behind"
             reply.fail(RequestError(message, status=408, code="slow_client"))
 
@@ -264,7 +264,7 @@ class Generation:
         self._reply.fail(error)
 
     def _note_first_token(self, now_s: float) -> None:
-        reply, trace = self._reply, self.job.trace
+        reply, trace = self._reply, self.state.trace
         self.first_token_s = now_s
         # Whatever was not work was waiting, here or on the worker.
         worked_s = (trace.prefill_ms + trace.transfer_ms) / 1e3
@@ -272,17 +272,17 @@ class Generation:
         reply.counts.count_first_token(trace, now_s - reply.arrived_s, self.queue_s)
 
     def _finish(self, text: str, reason: FinishReason) -> None:
-        piece, parser = self._piece(), self._choice.parser
+        delta, parser = self._delta(), self._choice.parser
         if parser is None:
-            piece.text += text
+            delta.text += text
         else:
-            parser.push(text, piece.parts, last=True)
+            parser.push(text, delta.parts, last=True)
         # Only now, or a client would be told that a reply whose parser raised had finished.
         has_calls = parser is not None and parser.calls
-        piece.finish_reason = "tool_calls" if has_calls and reason == "stop" else reason
+        delta.finish_reason = "tool_calls" if has_calls and reason == "stop" else reason
         self._reply.finish_choice()
 
-    def _piece(self) -> Piece:
+    def _delta(self) -> Delta:
         if self.unread is None:
-            self.unread = self._reply.new_piece(self.index)
+            self.unread = self._reply.new_delta(self.index)
         return self.unread

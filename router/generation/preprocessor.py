@@ -18,7 +18,7 @@ from router.generation.grammars import read_constraint
 from router.generation.options import Options
 from router.generation.orders import OrderBuilder
 from router.generation.prompt_caches import PromptCaches
-from router.generation.request import ChatBody, CompletionBody
+from router.generation.request import ChatRequest, CompletionRequest
 from router.observability.metrics.counts import Counts
 from router.served_model import Catalog
 from router.settings import RouterSpec
@@ -43,7 +43,7 @@ _CONTEXT_TOKENS = 8
 _ECHO_COPIES = 2
 
 
-class Plan(Struct, frozen=True):
+class PreparedRequest(Struct, frozen=True):
     reply: Reply
     model: str
     vocabulary: Vocabulary
@@ -52,7 +52,7 @@ class Plan(Struct, frozen=True):
     grammar_param: str | None
 
 
-class Planner:
+class Preprocessor:
     def __init__(
         self,
         spec: RouterSpec,
@@ -70,7 +70,7 @@ class Planner:
         self._dispatcher = dispatcher
         self._counts = counts
 
-    def chat(self, body: ChatBody, tenant: Tenant, claim: Claim) -> Plan:
+    def chat(self, body: ChatRequest, tenant: Tenant, claim: Claim) -> PreparedRequest:
         top_logprobs = (body.top_logprobs or 0) if body.logprobs else None
         shared = self.orders.shared(body, tenant, top_logprobs)
         max_tokens = body.max_completion_tokens or body.max_tokens or 0
@@ -94,9 +94,9 @@ class Planner:
         for order in self.orders.for_prompt(shared, body, tokens, max_tokens):
             choices.append(choice := self._choice(order, keys, body, hidden, context))
             choice.parser = ReplyParser(shape) if shape else None
-        return self._plan(body, tenant, choices, [], prompt.grammar_param)
+        return self._prepared(body, tenant, choices, [], prompt.grammar_param)
 
-    def completion(self, body: CompletionBody, tenant: Tenant, claim: Claim) -> Plan:
+    def completion(self, body: CompletionRequest, tenant: Tenant, claim: Claim) -> PreparedRequest:
         shared = self.orders.shared(body, tenant, body.logprobs)
         shared.sampling.prompt_logprobs = bool(body.echo) and body.logprobs is not None
         if (constraint := read_constraint(body)) is not None:
@@ -120,9 +120,13 @@ class Planner:
                 hidden, context = self._codec.vocabulary.hidden, tokens[-_CONTEXT_TOKENS:]
                 choices.append(choice := self._choice(order, keys, body, hidden, context))
                 choice.silent = body.max_tokens == 0
-        return self._plan(body, tenant, choices, echoes, constraint.param if constraint else None)
+        return self._prepared(
+            body, tenant, choices, echoes, constraint.param if constraint else None
+        )
 
-    def _encode(self, prompt: str | list[int], body: CompletionBody, shared: WorkOrder) -> Prompt:
+    def _encode(
+        self, prompt: str | list[int], body: CompletionRequest, shared: WorkOrder
+    ) -> Prompt:
         if not isinstance(prompt, str):
             self.orders.check_vocabulary(prompt, "prompt")
             return Prompt(array("I", prompt), [])
@@ -136,11 +140,11 @@ class Planner:
         except TooMuchText as error:
             raise self._too_much_text(error, "prompt") from None
 
-    def _decode(self, tokens: "array[int]", body: CompletionBody) -> str:
+    def _decode(self, tokens: "array[int]", body: CompletionRequest) -> str:
         skip_special = body.skip_special_tokens is not False
         return self._codec.vocabulary.decode(tokens.tolist(), skip_special=skip_special)
 
-    def _completion_tokens(self, body: CompletionBody, prompt_tokens: int) -> int:
+    def _completion_tokens(self, body: CompletionRequest, prompt_tokens: int) -> int:
         if body.max_tokens is not None:
             return max(1, body.max_tokens)
         room_tokens = max(0, self._spec.max_context_tokens - prompt_tokens)
@@ -188,14 +192,14 @@ class Planner:
             choice.stops = StopStrings(stops, keep_match=bool(body.include_stop_str_in_output))
         return choice
 
-    def _plan(
+    def _prepared(
         self,
         body: Options,
         tenant: Tenant,
         choices: list[Choice],
         echoes: list[str],
         grammar_param: str | None,
-    ) -> Plan:
+    ) -> PreparedRequest:
         reply = Reply(
             self._dispatcher,
             choices,
@@ -205,7 +209,7 @@ class Planner:
             max_unread_tokens=self._spec.api.max_unread_tokens if body.stream else None,
         )
         model = body.model or self._spec.served_name
-        return Plan(reply, model, self._codec.vocabulary, echoes, grammar_param)
+        return PreparedRequest(reply, model, self._codec.vocabulary, echoes, grammar_param)
 
 
 def _claim_choices(claim: Claim, body: Options, each_bytes: int) -> None:

@@ -34,7 +34,7 @@ class ChatOptions(Options, kw_only=True):
     chat_template: Refused = None
 
 
-class ChatBody(ChatOptions, kw_only=True):
+class ChatRequest(ChatOptions, kw_only=True):
     messages: Annotated[list[Message], Meta(min_length=1)]
     max_tokens: PositiveTokenCount | None = None
     max_completion_tokens: PositiveTokenCount | None = None
@@ -64,7 +64,7 @@ class ChatBody(ChatOptions, kw_only=True):
             raise RequestError(message, param="continue_final_message")
 
 
-class CompletionBody(Options, kw_only=True):
+class CompletionRequest(Options, kw_only=True):
     prompt: str | list[TokenCount | str | list[TokenCount]]
     max_tokens: TokenCount | None = None
     logprobs: TopCount | None = None

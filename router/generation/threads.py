@@ -30,7 +30,7 @@ T = TypeVar("T")
 Departure = Callable[[], Coroutine[Any, Any, None]]
 
 
-class Preparer:
+class PreprocessingThreads:
     def __init__(self, *, is_shared: bool = False) -> None:
         self.budget = Budget(
             "bodies waiting to be tokenised", MAX_WAITING_BYTES, is_shared=is_shared

@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 
 from protocol.errors import RequestError
 from router.generation.options import Json
-from router.generation.request import ChatBody
+from router.generation.request import ChatRequest
 from router.http.body import naming_the_field
 
 # With any of these, `properties` may not list all of an object's keys.
@@ -64,7 +64,7 @@ class ToolUse:
         return {"anyOf": calls, "$defs": definitions}
 
 
-def read_tool_use(body: ChatBody) -> ToolUse | None:
+def read_tool_use(body: ChatRequest) -> ToolUse | None:
     """None if the request offers no tool."""
     offered, choice, param = body.tools or [], body.tool_choice, "tools"
     if body.functions and not offered:

@@ -12,7 +12,7 @@ import msgspec
 from protocol.errors import RequestError
 from router.generation.budget import Budget, Claim
 from router.http.connection import ARRIVED_KEY
-from router.http.context import Call, client_gone
+from router.http.context import RequestContext, client_gone
 
 # A million tokens of escaped text fit.
 MAX_BODY_BYTES = 16 << 20
@@ -81,41 +81,43 @@ class JsonGauge:
         self._depth += 2 * opened - len(steps)
 
 
-async def read_body(call: Call, budget: Budget, timeout_s: float) -> Body:
-    stated = call.header(b"content-length") or ""
+async def read_body(context: RequestContext, budget: Budget, timeout_s: float) -> Body:
+    stated = context.header(b"content-length") or ""
     stated_bytes = int(stated) if stated.isdecimal() else 0
     if stated_bytes > MAX_BODY_BYTES:
         raise _too_large(f"{MAX_BODY_BYTES >> 20} MiB")
-    if call.scope.get(ARRIVED_KEY):
-        return await _receive_body(call, budget, stated_bytes)
+    if context.scope.get(ARRIVED_KEY):
+        return await _receive_body(context, budget, stated_bytes)
     try:
         async with asyncio.timeout(timeout_s):
-            return await _receive_body(call, budget, stated_bytes)
+            return await _receive_body(context, budget, stated_bytes)
     except TimeoutError:
         late = f"the body did not arrive within {timeout_s:g} s"
         raise RequestError(late, status=408, code="slow_client") from None
 
 
-async def _receive_body(call: Call, budget: Budget, stated_bytes: int) -> Body:
+async def _receive_body(context: RequestContext, budget: Budget, stated_bytes: int) -> Body:
     gauge = JsonGauge()
-    chunk, has_more = await _receive_chunk(call, gauge, 0)
+    chunk, has_more = await _receive_chunk(context, gauge, 0)
     if not has_more:
         # Nothing is held while the client is waited for, so stalled uploads cannot keep this out.
         return Body(chunk, gauge.objects)
-    with Claim(budget, call.tenant_name) as claim:
+    with Claim(budget, context.tenant_name) as claim:
         # Only bytes that have come are counted, or a few headers could take the whole budget.
         budget.check(claim, stated_bytes)
         data = bytearray(chunk)
         while has_more:
             claim.resize(len(data))
-            chunk, has_more = await _receive_chunk(call, gauge, len(data))
+            chunk, has_more = await _receive_chunk(context, gauge, len(data))
             data += chunk
         return Body(bytes(data), gauge.objects)
 
 
-async def _receive_chunk(call: Call, gauge: JsonGauge, received_bytes: int) -> tuple[bytes, bool]:
+async def _receive_chunk(
+    context: RequestContext, gauge: JsonGauge, received_bytes: int
+) -> tuple[bytes, bool]:
     """The next part of the body, and whether more will follow."""
-    message = await call.receive()
+    message = await context.receive()
     if message["type"] != "http.request":
         raise client_gone()
     chunk = message.get("body", b"")

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from typing import Any
 
 # Where a request's scope has its wire, if its server offers one.
-WIRE_KEY = "baton.wire"
+CONNECTION_KEY = "baton.wire"
 # True there once the whole body has come, so that reading it needs no deadline.
 ARRIVED_KEY = "baton.arrived"
 
 
-class Wire:
+class ClientConnection:
     """Stands between the HTTP server and its transport, and is the transport to the server."""
 
     def __init__(self, transport: asyncio.Transport) -> None:

@@ -17,7 +17,7 @@ def client_gone() -> RequestError:
     return RequestError("the client has gone", status=499)
 
 
-class Call(Request):
+class RequestContext(Request):
     # Set before the handler runs, on every route that needs a key.
     tenant: Tenant
 

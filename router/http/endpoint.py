@@ -15,14 +15,14 @@ from starlette.types import Receive, Scope, Send
 
 from protocol.errors import RequestError
 from protocol.logs import log_event
-from router.http.context import Call, client_gone
+from router.http.context import RequestContext, client_gone
 from router.http.reply_format import error_body
 from router.http.responses import ErrorFormat, error_response, send_response
-from router.observability.request_log import Records
+from router.observability.request_log import RequestLog
 from router.tenants.directory import Directory
 
 # Returns None if it has sent the response itself.
-Handler = Callable[[Call], Awaitable[Response | None]]
+Handler = Callable[[RequestContext], Awaitable[Response | None]]
 
 
 @dataclass(frozen=True)
@@ -43,49 +43,49 @@ class Operation:
 
 
 class Endpoint:
-    def __init__(self, operation: Operation, directory: Directory, records: Records) -> None:
+    def __init__(self, operation: Operation, directory: Directory, request_log: RequestLog) -> None:
         self._operation = operation
         self._route = operation.template
         self._methods = ("GET", "HEAD") if operation.method == "GET" else ("POST",)
         self._directory = directory
-        self._records = records
+        self._request_log = request_log
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        call = Call(scope, receive, send)
+        context = RequestContext(scope, receive, send)
         try:
-            if (response := await self._respond(call)) is not None:
-                await send_response(call, response)
+            if (response := await self._respond(context)) is not None:
+                await send_response(context, response)
         except asyncio.CancelledError:
             # This is how Serve tells of a disconnect.
-            call.error = call.error or client_gone()
+            context.error = context.error or client_gone()
             raise
         finally:
             # Probes, scrapes and an open status page would drown the rest.
             access = self._operation.access
-            if access == "tenant" or (access == "admin" and call.error):
-                self._records.add(call, self._route)
-            if call.reply is not None:
-                call.reply.close()
+            if access == "tenant" or (access == "admin" and context.error):
+                self._request_log.add(context, self._route)
+            if context.reply is not None:
+                context.reply.close()
 
-    async def _respond(self, call: Call) -> Response | None:
+    async def _respond(self, context: RequestContext) -> Response | None:
         operation = self._operation
         try:
-            if call.method not in self._methods:
+            if context.method not in self._methods:
                 raise RequestError(f"this route takes {operation.method}", status=405)
             if operation.access != "anyone":
-                call.tenant = self._directory.authenticate(call.header(b"authorization"))
-                call.tenant_name = call.tenant.name
-                if operation.access == "admin" and not call.tenant.admin:
+                context.tenant = self._directory.authenticate(context.header(b"authorization"))
+                context.tenant_name = context.tenant.name
+                if operation.access == "admin" and not context.tenant.admin:
                     raise RequestError("this needs an admin's key", status=403, code="not_admin")
-            return await operation.handler(call)
+            return await operation.handler(context)
         except RequestError as error:
-            call.error = forget_frames(error)
+            context.error = forget_frames(error)
         except Exception as error:
-            call.error = internal_error(error, call)
-        if call.responding:
+            context.error = internal_error(error, context)
+        if context.responding:
             return None
-        response = error_response(call.error, operation.error_format)
-        if call.error.status == 405:
+        response = error_response(context.error, operation.error_format)
+        if context.error.status == 405:
             response.headers["allow"] = ", ".join(self._methods)
         return response
 
@@ -96,10 +96,10 @@ def forget_frames(error: RequestError) -> RequestError:
     return error
 
 
-def internal_error(error: Exception, call: Call) -> RequestError:
+def internal_error(error: Exception, context: RequestContext) -> RequestError:
     """Logs where it happened, but not its message, which may quote a prompt."""
     frames = "".join(traceback.format_tb(error.__traceback__))
-    fields = {"request_id": call.request_id, "type": type(error).__name__, "traceback": frames}
+    fields = {"request_id": context.request_id, "type": type(error).__name__, "traceback": frames}
     log_event(logging.ERROR, "internal error", fields)
     error.__traceback__ = None
     return RequestError("internal error", status=500)

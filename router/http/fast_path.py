@@ -13,19 +13,21 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from uvicorn.config import HTTP_PROTOCOLS
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from router.http.connection import ARRIVED_KEY, WIRE_KEY, Wire
+from router.http.connection import ARRIVED_KEY, CONNECTION_KEY, ClientConnection
 
 _REQUEST_ID = b"x-request-id"
 _DRAIN_POLL_S = 0.1
 
 
-class Shortcut:
+class FastPath:
     def __init__(self, find_app: Callable[[str], ASGIApp | None]) -> None:
         """`find_app` is given the path of a POST, and gives None to leave it to the server."""
         self.find_app = find_app
         self.open_requests = 0
         # For uvicorn's option `http`.
-        self.protocol: type[asyncio.Protocol] = type("Protocol", (_Connection,), {"shortcut": self})
+        self.protocol: type[asyncio.Protocol] = type(
+            "Protocol", (_HttpProtocol,), {"shortcut": self}
+        )
 
     def install(self) -> None:
         """For the servers that this process starts from now on: Serve passes on no such option."""
@@ -38,14 +40,14 @@ class Shortcut:
             await asyncio.sleep(_DRAIN_POLL_S)
 
     async def serve(self, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
-        wire, request_id = scope[WIRE_KEY], _request_id_header(scope["headers"])
+        connection, request_id = scope[CONNECTION_KEY], _request_id_header(scope["headers"])
 
         def send_with_id(message: Message) -> Awaitable[None]:
             if message["type"] == "http.response.start":
                 message["headers"] = [*message["headers"], request_id]
                 # Otherwise the server waits before it writes, and the next write may be another's.
-                if wire.is_writable:
-                    wire.hold_next()
+                if connection.is_writable:
+                    connection.hold_next()
             return send(message)
 
         self.open_requests += 1
@@ -55,18 +57,18 @@ class Shortcut:
             self.open_requests -= 1
 
 
-class _Connection(HttpToolsProtocol):
-    shortcut: Shortcut
+class _HttpProtocol(HttpToolsProtocol):
+    fast_path: FastPath
 
     def connection_made(self, transport: Any) -> None:
-        self._wire = Wire(transport)
+        self._connection = ClientConnection(transport)
         self._servers_app: Any = self.config.loaded_app
         self.app = self._route
-        super().connection_made(self._wire)  # type: ignore[arg-type]
+        super().connection_made(self._connection)  # type: ignore[arg-type]
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
-        self._wire.lose()
+        self._connection.lose()
         # It refers to us, and the cycle would keep the last request's body.
         self.app = self._servers_app
 
@@ -76,19 +78,19 @@ class _Connection(HttpToolsProtocol):
         super().on_message_complete()
 
     def pause_writing(self) -> None:
-        self._wire.is_writable = False
+        self._connection.is_writable = False
         super().pause_writing()
 
     def resume_writing(self) -> None:
-        self._wire.is_writable = not self._wire.is_lost
+        self._connection.is_writable = not self._connection.is_lost
         super().resume_writing()
 
     def _route(self, scope: Any, receive: Any, send: Any) -> Any:
-        app = self.shortcut.find_app(scope["path"]) if scope["method"] == "POST" else None
+        app = self.fast_path.find_app(scope["path"]) if scope["method"] == "POST" else None
         if app is None:
             return self._servers_app(scope, receive, send)
-        scope[WIRE_KEY] = self._wire
-        return self.shortcut.serve(app, scope, receive, send)
+        scope[CONNECTION_KEY] = self._connection
+        return self.fast_path.serve(app, scope, receive, send)
 
 
 def _request_id_header(headers: list[tuple[bytes, bytes]]) -> tuple[bytes, bytes]:

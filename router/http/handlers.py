@@ -9,19 +9,19 @@ from starlette.responses import Response
 from protocol.errors import RequestError
 from router.api.settings import ApiSettings
 from router.generation.budget import Budget, Claim
-from router.generation.threads import Preparer
+from router.generation.threads import PreprocessingThreads
 from router.http.body import MAX_ARRIVING_BYTES, parse_body, read_body
-from router.http.context import Call
+from router.http.context import RequestContext
 from router.http.endpoint import Handler
 from router.http.reply_format import ReplyFormat
 from router.http.responses import json_response, send_whole
-from router.http.streaming import Delivery, Outbox
+from router.http.streaming import Outbox, ReplyWriter
 
 B = TypeVar("B")
 T = TypeVar("T")
 
 
-class Serving:
+class Handlers:
     """Makes handlers from functions of a parsed body, which block and may run in any thread."""
 
     def __init__(self, settings: ApiSettings, *, is_shared: bool) -> None:
@@ -33,57 +33,67 @@ class Serving:
             int(settings.request_memory_mib * 2**20),
             is_shared=is_shared,
         )
-        self._preparer = Preparer(is_shared=is_shared)
+        self._threads = PreprocessingThreads(is_shared=is_shared)
         self._outbox = Outbox()
 
     def answering(self, kind: type[B], answer: Callable[[B], Any]) -> Handler:
-        def respond(body: B, _call: Call, claim: Claim) -> Response:
+        def respond(body: B, _context: RequestContext, claim: Claim) -> Response:
             response = json_response(answer(body))
             claim.resize(len(response.body))
             return response
 
-        async def handle(call: Call, claim: Claim) -> None:
-            await send_whole(call, await self._prepare(call, claim, kind, respond), self._timeout_s)
+        async def handle(context: RequestContext, claim: Claim) -> None:
+            await send_whole(
+                context, await self._prepare(context, claim, kind, respond), self._timeout_s
+            )
 
         return partial(self._admit, handle)
 
     def generating(
-        self, kind: type[B], prepare: Callable[[B, Call, Claim], ReplyFormat]
+        self, kind: type[B], prepare: Callable[[B, RequestContext, Claim], ReplyFormat]
     ) -> Handler:
-        async def handle(call: Call, claim: Claim) -> None:
-            reply_format = await self._prepare(call, claim, kind, prepare)
-            reply_format.traced = call.header(b"x-baton-trace") in ("1", "true")
+        async def handle(context: RequestContext, claim: Claim) -> None:
+            reply_format = await self._prepare(context, claim, kind, prepare)
+            reply_format.traced = context.header(b"x-baton-trace") in ("1", "true")
             reply = reply_format.reply
             try:
-                call.tenant.reserve(reply.prompt_tokens)
+                context.tenant.reserve(reply.prompt_tokens)
             except RequestError:
                 reply.close()
                 raise
-            call.reply = reply
+            context.reply = reply
             try:
-                await Delivery(call, reply_format, self._outbox, self._timeout_s).run()
+                await ReplyWriter(context, reply_format, self._outbox, self._timeout_s).run()
             finally:
-                call.usage = reply.usage()
-                call.tenant.settle(reply.prompt_tokens, call.usage)
+                context.usage = reply.usage()
+                context.tenant.settle(reply.prompt_tokens, context.usage)
 
         return partial(self._admit, handle)
 
-    async def _admit(self, handle: Callable[[Call, Claim], Awaitable[None]], call: Call) -> None:
-        call.tenant.enter()
+    async def _admit(
+        self, handle: Callable[[RequestContext, Claim], Awaitable[None]], context: RequestContext
+    ) -> None:
+        context.tenant.enter()
         try:
-            with Claim(self._under_way, call.tenant_name) as claim:
-                await handle(call, claim)
+            with Claim(self._under_way, context.tenant_name) as claim:
+                await handle(context, claim)
         finally:
-            call.tenant.leave()
+            context.tenant.leave()
 
     async def _prepare(
-        self, call: Call, claim: Claim, kind: type[B], prepare: Callable[[B, Call, Claim], T]
+        self,
+        context: RequestContext,
+        claim: Claim,
+        kind: type[B],
+        prepare: Callable[[B, RequestContext, Claim], T],
     ) -> T:
-        body = await read_body(call, self._arriving, self._timeout_s)
+        body = await read_body(context, self._arriving, self._timeout_s)
 
         def work() -> T:
             # A reply may keep parts of its body, such as the tools, for as long as it lasts.
             claim.resize(body.parsed_bytes)
-            return prepare(parse_body(body.data, kind), call, claim)
+            return prepare(parse_body(body.data, kind), context, claim)
 
-        return await self._preparer.prepare(work, body, call.tenant_name, call.wait_for_disconnect)
+        return await self._threads.prepare(
+            work, body, context.tenant_name, context.wait_for_disconnect
+        )

@@ -6,9 +6,9 @@ from typing import Any
 import msgspec
 
 from protocol.errors import RequestError
-from router.generation.generation import Piece
+from router.generation.generation import Delta
 from router.generation.options import Json
-from router.generation.preprocessor import Plan
+from router.generation.preprocessor import PreparedRequest
 
 __all__ = ["Json", "ReplyFormat", "encode_line", "error_body", "error_message", "event"]
 
@@ -49,19 +49,19 @@ def error_body(error: RequestError) -> Json:
 
 
 class ReplyFormat(ABC):
-    """Writes one request's reply: `whole`, or else `events` as pieces come and then an ending."""
+    """Writes one request's reply: `whole`, or else `events` as deltas come and then an ending."""
 
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
-        self.reply = plan.reply
+    def __init__(self, prepared: PreparedRequest) -> None:
+        self.prepared = prepared
+        self.reply = prepared.reply
         self.traced = False
 
     @abstractmethod
-    def whole(self, pieces: list[Piece]) -> Json:
-        """From one piece for each choice, in any order."""
+    def whole(self, deltas: list[Delta]) -> Json:
+        """From one delta for each choice, in any order."""
 
     @abstractmethod
-    def events(self, piece: Piece) -> bytes: ...
+    def events(self, delta: Delta) -> bytes: ...
 
     def ending(self) -> bytes:
         return b""
@@ -72,7 +72,7 @@ class ReplyFormat(ABC):
 
     def rename(self, error: RequestError) -> None:
         """Workers know a grammar, and not which parameter asked for it."""
-        param = self.plan.grammar_param
+        param = self.prepared.grammar_param
         if param is None or error.status != 400:
             return
         if error.param in ("response_format", "tool_choice"):
@@ -85,5 +85,5 @@ class ReplyFormat(ABC):
         """To merge into the object that finishes a choice."""
         if not self.traced:
             return {}
-        trace = msgspec.to_builtins(self.reply.generations[index].job.trace)
+        trace = msgspec.to_builtins(self.reply.generations[index].state.trace)
         return {"baton": {k: round(v, 3) if k.endswith("_ms") else v for k, v in trace.items()}}

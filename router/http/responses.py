@@ -10,8 +10,8 @@ import msgspec
 from starlette.responses import Response
 
 from protocol.errors import RequestError
-from router.http.connection import ARRIVED_KEY, WIRE_KEY
-from router.http.context import Call
+from router.http.connection import ARRIVED_KEY, CONNECTION_KEY
+from router.http.context import RequestContext
 from router.http.reply_format import Json, error_body
 
 ErrorFormat = Callable[[RequestError], Json]
@@ -27,51 +27,51 @@ def json_response(
     return Response(_encode(content), status, headers, media_type="application/json")
 
 
-async def send_response(call: Call, response: Response) -> None:
+async def send_response(context: RequestContext, response: Response) -> None:
     """If the request's body is still arriving, the rest of it is then read and thrown away.
 
     Many clients read no answer until they have sent everything. The server would discard the body
     too, but with no deadline, and so eagerly that a flood of refused uploads stalls every stream.
     """
-    wire = call.scope.get(WIRE_KEY)
-    if wire is None or call.scope.get(ARRIVED_KEY) or response.status_code == 408:
-        await response(call.scope, call.receive, call.send)
+    connection = context.scope.get(CONNECTION_KEY)
+    if connection is None or context.scope.get(ARRIVED_KEY) or response.status_code == 408:
+        await response(context.scope, context.receive, context.send)
         return
-    await _send_head(call, response)
-    await call.send({"type": "http.response.body", "body": response.body, "more_body": True})
+    await _send_head(context, response)
+    await context.send({"type": "http.response.body", "body": response.body, "more_body": True})
     with suppress(TimeoutError):
         async with asyncio.timeout(LINGER_S):
-            while (await call.receive()).get("more_body"):
+            while (await context.receive()).get("more_body"):
                 pass
-    await call.send({"type": "http.response.body"})
-    if not call.scope.get(ARRIVED_KEY):
-        wire.close()
+    await context.send({"type": "http.response.body"})
+    if not context.scope.get(ARRIVED_KEY):
+        connection.close()
 
 
-async def send_whole(call: Call, response: Response, timeout_s: float) -> None:
+async def send_whole(context: RequestContext, response: Response, timeout_s: float) -> None:
     """A large body goes as fast as the client reads, so that it is held only while it is counted.
 
     The server would take it all at once, and keep it for as long as the connection stays open.
     """
-    call.responding = True
+    context.responding = True
     body = response.body
     if len(body) <= _SLICE_BYTES:
-        await response(call.scope, call.receive, call.send)
+        await response(context.scope, context.receive, context.send)
         return
-    await _send_head(call, response)
+    await _send_head(context, response)
     for start in range(0, len(body), _SLICE_BYTES):
         end = start + _SLICE_BYTES
         part = {"type": "http.response.body", "body": body[start:end], "more_body": end < len(body)}
         try:
             async with asyncio.timeout(timeout_s):
-                await call.send(part)
+                await context.send(part)
         except TimeoutError:
             raise not_reading(timeout_s) from None
 
 
-async def _send_head(call: Call, response: Response) -> None:
+async def _send_head(context: RequestContext, response: Response) -> None:
     status, headers = response.status_code, response.raw_headers
-    await call.send({"type": "http.response.start", "status": status, "headers": headers})
+    await context.send({"type": "http.response.start", "status": status, "headers": headers})
 
 
 def not_reading(timeout_s: float) -> RequestError:

@@ -9,7 +9,7 @@ from starlette.responses import Response
 
 from protocol.errors import RequestError
 from protocol.logs import log
-from router.http.context import Call
+from router.http.context import RequestContext
 from router.http.endpoint import Handler, Operation
 
 _POLL_S = 0.05
@@ -21,7 +21,7 @@ class Shutdown:
     def __init__(self) -> None:
         self._has_begun = False
         # Each open request, and what interrupts it while it has no reply to end.
-        self._open: dict[int, tuple[Call, asyncio.Timeout]] = {}
+        self._open: dict[int, tuple[RequestContext, asyncio.Timeout]] = {}
 
     def guard(self, operations: Sequence[Operation]) -> list[Operation]:
         """Every POST does work. The other routes, such as the metrics, answer to the end."""
@@ -41,26 +41,26 @@ class Shutdown:
         if not self._open:
             return
         log.warning("ending %d request(s) that did not finish in %g s", len(self._open), timeout_s)
-        for call, interruption in list(self._open.values()):
-            if call.reply is None:
+        for context, interruption in list(self._open.values()):
+            if context.reply is None:
                 interruption.reschedule(0)
             else:
-                call.reply.abandon(_unfinished())
+                context.reply.abandon(_unfinished())
         await self._wait_for_requests(_WRITE_ERRORS_S)
 
     def _guarded(self, handler: Handler) -> Handler:
-        async def handle(call: Call) -> Response | None:
+        async def handle(context: RequestContext) -> Response | None:
             self.refuse_if_begun()
             try:
                 async with asyncio.timeout(None) as interruption:
-                    self._open[id(call)] = call, interruption
-                    return await handler(call)
+                    self._open[id(context)] = context, interruption
+                    return await handler(context)
             except TimeoutError:
                 if interruption.expired():
                     raise _unfinished() from None
                 raise
             finally:
-                del self._open[id(call)]
+                del self._open[id(context)]
 
         return handle
 

@@ -9,9 +9,9 @@ from starlette.types import Message
 
 from protocol.errors import RequestError
 from protocol.logs import log_internal_error
-from router.generation.generation import Piece
-from router.http.connection import WIRE_KEY, Wire
-from router.http.context import Call, client_gone
+from router.generation.generation import Delta
+from router.http.connection import CONNECTION_KEY, ClientConnection
+from router.http.context import RequestContext, client_gone
 from router.http.endpoint import forget_frames, internal_error
 from router.http.reply_format import ReplyFormat
 from router.http.responses import json_response, not_reading, send_whole
@@ -32,9 +32,9 @@ class Outbox:
     """Writes to the streams that a frame has brought tokens for, as soon as it has been read."""
 
     def __init__(self) -> None:
-        self._due: list[tuple[Wire, Callable[[], bytes]]] = []
+        self._due: list[tuple[ClientConnection, Callable[[], bytes]]] = []
 
-    def add(self, stream: tuple[Wire, Callable[[], bytes]]) -> None:
+    def add(self, stream: tuple[ClientConnection, Callable[[], bytes]]) -> None:
         """Its wire, and what gives its news."""
         if not self._due:
             asyncio.get_running_loop().call_soon(self._write_all)
@@ -43,17 +43,17 @@ class Outbox:
     def _write_all(self) -> None:
         due, self._due = self._due, []
         # All the news first: each system call leaves the processor's caches cold.
-        for wire, data in [(wire, take_news()) for wire, take_news in due]:
+        for connection, data in [(connection, take_news()) for connection, take_news in due]:
             if data:
                 try:
-                    wire.write_chunk(data)
+                    connection.write_chunk(data)
                 except Exception as error:
                     # Its client cannot be told in any other way, and the others await their news.
                     log_internal_error(error)
-                    wire.abort()
+                    connection.abort()
 
 
-class Delivery:
+class ReplyWriter:
     """Nothing is sent before the first token, so that a refusal can still be an HTTP status.
 
     The request's task writes a stream's beginning and end, and whatever has to wait for the client.
@@ -61,15 +61,15 @@ class Delivery:
     """
 
     def __init__(
-        self, call: Call, reply_format: ReplyFormat, outbox: Outbox, timeout_s: float
+        self, context: RequestContext, reply_format: ReplyFormat, outbox: Outbox, timeout_s: float
     ) -> None:
-        self._call = call
+        self._context = context
         self._format = reply_format
         self._reply = reply_format.reply
         self._outbox = outbox
         self._timeout_s = timeout_s
-        self._wire: Wire | None = call.scope.get(WIRE_KEY)
-        sampling = self._reply.generations[0].job.template.sampling
+        self._connection: ClientConnection | None = context.scope.get(CONNECTION_KEY)
+        sampling = self._reply.generations[0].state.template.sampling
         self._scored = sampling.HasField("top_logprobs")
         self._unwritten_prompt_scores = self._reply.prompt_tokens * sampling.prompt_logprobs
 
@@ -77,13 +77,13 @@ class Delivery:
         reply = self._reply
         stop_watching = self._watch_for_disconnect()
         try:
-            await reply.start(self._call.arrived_s)
-            pieces = await reply.read()
+            await reply.start(self._context.arrived_s)
+            deltas = await reply.read()
             if reply.streamed:
-                await self._stream(pieces)
+                await self._stream(deltas)
             else:
-                whole = await self._write(lambda p: json_response(self._format.whole(p)), pieces)
-                await send_whole(self._call, whole, self._timeout_s)
+                whole = await self._write(lambda p: json_response(self._format.whole(p)), deltas)
+                await send_whole(self._context, whole, self._timeout_s)
         except RequestError as error:
             self._format.rename(error)
             raise
@@ -91,79 +91,79 @@ class Delivery:
             raise not_reading(self._timeout_s) from None
         finally:
             stop_watching()
-            reply.on_piece = None
+            reply.on_delta = None
             reply.stop()
 
     def _watch_for_disconnect(self) -> Callable[[], object]:
-        if (wire := self._wire) is None:
+        if (connection := self._connection) is None:
             return asyncio.create_task(self._abandon_on_disconnect()).cancel
-        if wire.is_lost:
+        if connection.is_lost:
             self._abandon()
-        wire.on_lost = self._abandon
-        return partial(setattr, wire, "on_lost", None)
+        connection.on_lost = self._abandon
+        return partial(setattr, connection, "on_lost", None)
 
     async def _abandon_on_disconnect(self) -> None:
-        await self._call.wait_for_disconnect()
+        await self._context.wait_for_disconnect()
         self._abandon()
 
     def _abandon(self) -> None:
         self._reply.abandon(client_gone())
 
-    async def _stream(self, pieces: list[Piece]) -> None:
+    async def _stream(self, deltas: list[Delta]) -> None:
         reply, events = self._reply, self._events
-        self._call.responding = True
+        self._context.responding = True
         await self._send(
             {"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)}
         )
         try:
             while True:
                 last = reply.is_read
-                data = await self._write(events, pieces) if self._scored else events(pieces)
+                data = await self._write(events, deltas) if self._scored else events(deltas)
                 if last:
                     break
                 await self._send({"type": "http.response.body", "body": data, "more_body": True})
-                if self._wire is not None and not self._scored:
-                    reply.on_piece = partial(self._outbox.add, (self._wire, self._take_news))
-                pieces = await reply.read()
+                if self._connection is not None and not self._scored:
+                    reply.on_delta = partial(self._outbox.add, (self._connection, self._take_news))
+                deltas = await reply.read()
             data += self._format.ending()
         except TimeoutError:
             raise
         except Exception as error:
             reply.stop()
             if not isinstance(error, RequestError):
-                error = internal_error(error, self._call)
-            self._call.error = forget_frames(error)
+                error = internal_error(error, self._context)
+            self._context.error = forget_frames(error)
             data = self._format.failure(error)
         await self._send({"type": "http.response.body", "body": data})
 
     def _take_news(self) -> bytes:
-        reply, wire = self._reply, self._wire
-        if wire is None or not wire.is_writable:
+        reply, connection = self._reply, self._connection
+        if connection is None or not connection.is_writable:
             reply.wake()
-        elif pieces := reply.take_past_reader():
+        elif deltas := reply.take_past_reader():
             try:
-                return self._events(pieces)
+                return self._events(deltas)
             except Exception as error:
-                reply.abandon(internal_error(error, self._call))
+                reply.abandon(internal_error(error, self._context))
         return b""
 
-    def _events(self, pieces: list[Piece]) -> bytes:
-        if len(pieces) == 1:
-            return self._format.events(pieces[0])
-        return b"".join(map(self._format.events, pieces))
+    def _events(self, deltas: list[Delta]) -> bytes:
+        if len(deltas) == 1:
+            return self._format.events(deltas[0])
+        return b"".join(map(self._format.events, deltas))
 
     async def _send(self, message: Message) -> None:
-        if self._wire is not None and self._wire.is_writable:
+        if self._connection is not None and self._connection.is_writable:
             # It will not wait, and a timer would cost more than the send.
-            await self._call.send(message)
+            await self._context.send(message)
             return
         async with asyncio.timeout(self._timeout_s):
-            await self._call.send(message)
+            await self._context.send(message)
 
-    async def _write(self, write: Callable[[list[Piece]], T], pieces: list[Piece]) -> T:
-        scores = self._unwritten_prompt_scores + sum(len(piece.scores) for piece in pieces)
+    async def _write(self, write: Callable[[list[Delta]], T], deltas: list[Delta]) -> T:
+        scores = self._unwritten_prompt_scores + sum(len(delta.scores) for delta in deltas)
         if scores <= _MAX_INLINE_SCORES:
-            return write(pieces)
-        if all(generation.job.generated for generation in self._reply.generations):
+            return write(deltas)
+        if all(generation.state.generated for generation in self._reply.generations):
             self._unwritten_prompt_scores = 0
-        return await asyncio.to_thread(write, pieces)
+        return await asyncio.to_thread(write, deltas)

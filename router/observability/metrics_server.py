@@ -12,7 +12,7 @@ from protocol.errors import SetupError
 PORTS_TRIED = 30
 
 
-class OwnPort:
+class MetricsServer:
     def __init__(self, app: ASGIApp) -> None:
         config = uvicorn.Config(
             app, lifespan="off", ws="none", proxy_headers=False, log_config=None, access_log=False

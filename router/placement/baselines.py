@@ -8,7 +8,7 @@ from itertools import count
 from router.fleet.group import Group
 from router.fleet.worker_view import WorkerView
 from router.placement.placement import Holders, Placement, allowed
-from router.placement.request import Need
+from router.placement.request import PlacementRequest
 from router.settings import Policy
 
 
@@ -18,13 +18,13 @@ class Baseline(Placement, ABC):
     fetches_prefixes = False
 
     @abstractmethod
-    def _pick(self, need: Need, workers: list[WorkerView]) -> WorkerView: ...
+    def _pick(self, request: PlacementRequest, workers: list[WorkerView]) -> WorkerView: ...
 
     def _shortlist(
-        self, need: Need, groups: Sequence[Group], holders: Holders
+        self, request: PlacementRequest, groups: Sequence[Group], holders: Holders
     ) -> dict[Group, list[WorkerView]]:
-        group_of = {worker: group for group in groups for worker in allowed(group.ready, need)}
-        worker = self._pick(need, list(group_of))
+        group_of = {worker: group for group in groups for worker in allowed(group.ready, request)}
+        worker = self._pick(request, list(group_of))
         return {group_of[worker]: [worker]}
 
 
@@ -33,12 +33,12 @@ class RoundRobin(Baseline):
     def _turns(self) -> "dict[str, count[int]]":
         return {"prefill": count(), "decode": count()}
 
-    def _pick(self, need: Need, workers: list[WorkerView]) -> WorkerView:
+    def _pick(self, request: PlacementRequest, workers: list[WorkerView]) -> WorkerView:
         return workers[next(self._turns[workers[0].hello.role]) % len(workers)]
 
 
 class LeastLoaded(Baseline):
-    def _pick(self, need: Need, workers: list[WorkerView]) -> WorkerView:
+    def _pick(self, request: PlacementRequest, workers: list[WorkerView]) -> WorkerView:
         self._rng.shuffle(workers)
         return min(workers, key=lambda worker: worker.requests)
 

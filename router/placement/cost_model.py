@@ -1,4 +1,4 @@
-"""Predicts what one request would cost on given workers, from their load and measured pace.
+"""Predicts what one request would cost on given workers, from their load and measured step costs.
 
 A cost is in seconds of latency, summed over this request and all that it would delay.
 """
@@ -11,8 +11,8 @@ from protocol.step_costs import DUE_SOON_S, attention_of, decode_step_s, prefill
 from protocol.worker_pb2 import FEATURE_FETCH
 from router.fleet.links import Links
 from router.fleet.worker_view import WorkerView
-from router.placement.request import Need
-from router.placement.route import Route, Stop
+from router.placement.request import PlacementRequest
+from router.placement.route import Route, Target
 from router.settings import SloSettings
 
 # A prefill also delays the streams that will start on its worker before it ends.
@@ -47,8 +47,8 @@ class Prefix:
     """The longest prefix of a request that some worker has."""
 
     blocks: int = 0
-    lender: WorkerView | None = None
-    # How many blocks the lender has, and will have once the prompts that it was sent are computed.
+    kv_source: WorkerView | None = None
+    # How many blocks the KV source has, and will have once it has computed its prompts.
     stored_blocks: int = 0
     coming_blocks: int = 0
 
@@ -57,7 +57,7 @@ class Prefix:
 class Prefill:
     """The prompt, computed on one worker."""
 
-    stop: Stop
+    target: Target
     wait_s: float
     own_s: float
     compute_s: float
@@ -65,52 +65,55 @@ class Prefill:
     cost_s: float
 
 
-class Forecast:
+class CostModel:
     def __init__(
         self,
-        need: Need,
+        request: PlacementRequest,
         block_tokens: int,
         links: Links,
         slo: SloSettings,
         mean_reply_tokens: float,
     ) -> None:
-        self._need = need
+        self._request = request
         self._block_tokens = block_tokens
         self._links = links
         self._slo = slo
         self._mean_reply_tokens = mean_reply_tokens
-        self._blocks = blocks_for(need.tokens + 1, block_tokens)
+        self._blocks = blocks_for(request.tokens + 1, block_tokens)
         # Of the last worker asked. Most have the same: a system prompt.
         self._cached_blocks = 0
 
     def prefill(self, worker: WorkerView, prefix: Prefix) -> Prefill:
-        pace, stop = worker.pace, self._stop(worker)
-        fetch_s = self._restore_s(stop) + self._choose_fetch(stop, prefix)
-        start = max(stop.held_blocks, stop.lent_blocks) * self._block_tokens
-        stop.tokens = self._need.tokens - start
-        stop.attention = attention_of(start, stop.tokens)
-        compute_s = prefill_s(pace, stop.tokens, stop.attention)
-        step_tokens, step_s = worker.hello.step_tokens, decode_step_s(pace, worker.context_tokens)
-        own_s = fetch_s + compute_s + math.ceil(stop.tokens / step_tokens) * pace.step_s
+        step_costs, target = worker.step_costs, self._target(worker)
+        fetch_s = self._restore_s(target) + self._choose_fetch(target, prefix)
+        start = max(target.held_blocks, target.source_blocks) * self._block_tokens
+        target.tokens = self._request.tokens - start
+        target.attention = attention_of(start, target.tokens)
+        compute_s = prefill_s(step_costs, target.tokens, target.attention)
+        step_tokens, step_s = (
+            worker.hello.step_tokens,
+            decode_step_s(step_costs, worker.context_tokens),
+        )
+        own_s = fetch_s + compute_s + math.ceil(target.tokens / step_tokens) * step_costs.step_s
         wait_s = (
             _queue_s(worker)
             + worker.queued_tokens / step_tokens * step_s
-            + math.ceil(stop.tokens / step_tokens) * (step_s - pace.step_s)
+            + math.ceil(target.tokens / step_tokens) * (step_s - step_costs.step_s)
         )
         # Whether it waits or passes, the whole queue is a cost: to itself or to those it passes.
         queue_s = wait_s
         if worker.report.deferrable_tokens and self._slo.due_in_s(own_s) <= DUE_SOON_S:
             passed_tokens = max(0, worker.report.deferrable_tokens - step_tokens)
             wait_s *= 1 - passed_tokens / max(passed_tokens + 1, worker.queued_tokens)
-        objective_s = self._slo.first_token_s(pace.step_s + self._compute_s(worker, 0))
+        objective_s = self._slo.first_token_s(step_costs.step_s + self._compute_s(worker, 0))
         used = 0.0
         if objective_s is not None:
             # A prompt that is too long to be on time is still not to be kept waiting.
             used = wait_s / (objective_s - own_s if own_s < objective_s else objective_s)
         cost_s = own_s + queue_s * _urgency(used, _FIRST_TOKEN_MARGIN)
         cost_s += (queue_s + own_s) ** 2 / _LONG_WAIT_S
-        cost_s += self._duplicate_s(stop, prefix.blocks) + self._adapter_s(worker)
-        return Prefill(stop, wait_s, own_s, compute_s, used > _FIRST_TOKEN_MARGIN, cost_s)
+        cost_s += self._duplicate_s(target, prefix.blocks) + self._adapter_s(worker)
+        return Prefill(target, wait_s, own_s, compute_s, used > _FIRST_TOKEN_MARGIN, cost_s)
 
     def local(self, worker: WorkerView, prefix: Prefix) -> Route:
         prefill = self.prefill(worker, prefix)
@@ -121,34 +124,40 @@ class Forecast:
         spoils_streams = pause_ms > _MOST_PAUSE_SHARE * (self._slo.tpot_ms or math.inf)
         return Route(
             prefill=None,
-            decode=prefill.stop,
+            decode=prefill.target,
             wait_s=prefill.wait_s,
             own_s=prefill.own_s,
-            room_wait_s=self._room_wait_s(prefill.stop),
+            room_wait_s=self._room_wait_s(prefill.target),
             is_late=prefill.is_late or self._is_slow(worker, prefill.compute_s),
             cost_s=prefill.cost_s + self._stream_price(worker) * stream_s,
             spoils_streams=spoils_streams,
         )
 
     def remote(self, prefill: Prefill, worker: WorkerView, prefix: Prefix) -> Route:
-        stop, holder = self._stop(worker), prefill.stop.worker
+        target, holder = self._target(worker), prefill.target.worker
         route = Route(
-            prefill.stop, stop, prefill.wait_s, prefill.own_s, 0, prefill.is_late, prefill.cost_s
+            prefill.target,
+            target,
+            prefill.wait_s,
+            prefill.own_s,
+            0,
+            prefill.is_late,
+            prefill.cost_s,
         )
-        if self._need.reply_tokens == 1:
+        if self._request.reply_tokens == 1:
             return route
         first_token_s = prefill.wait_s + prefill.own_s
-        lacking_tokens = self._need.tokens - stop.cached_blocks * self._block_tokens
+        lacking_tokens = self._request.tokens - target.cached_blocks * self._block_tokens
         hand_off_s = self._links.transfer_s(holder, worker, lacking_tokens)
-        last_chunk_tokens = min(prefill.stop.tokens, holder.hello.step_tokens)
+        last_chunk_tokens = min(prefill.target.tokens, holder.hello.step_tokens)
         can_follow = FEATURE_FETCH in worker.hello.features
         if can_follow and lacking_tokens - last_chunk_tokens >= _LEAST_FETCH_TOKENS:
-            stop.lender, stop.lent_blocks = holder, len(self._need.keys)
-            stop.lender_is_computing = True
+            target.kv_source, target.source_blocks = holder, len(self._request.keys)
+            target.source_is_computing = True
             last_s = self._links.transfer_s(holder, worker, last_chunk_tokens)
             hand_off_s = max(last_s, hand_off_s - first_token_s)
-        route.room_wait_s = self._room_wait_s(stop)
-        if route.room_wait_s and self._need.leaves_reserve:
+        route.room_wait_s = self._room_wait_s(target)
+        if route.room_wait_s and self._request.leaves_reserve:
             # It is not to start on the hope of room, which it would then take from the reserve.
             route.room_wait_s += first_token_s
         route.is_late |= self._is_slow(worker, hand_off_s)
@@ -156,57 +165,61 @@ class Forecast:
         route.cost_s += (
             hand_off_s
             + self._stream_price(worker) * slowed_s
-            + self._duplicate_s(stop, prefix.blocks)
+            + self._duplicate_s(target, prefix.blocks)
             + self._adapter_s(worker)
         )
         return route
 
     def reader(self, worker: WorkerView) -> Route:
         """For KV that is waiting to be read."""
-        stop = self._stop(worker)
+        target = self._target(worker)
         cost_s = self._streaming_s(worker, _queue_s(worker)) + self._adapter_s(worker)
-        return Route(None, stop, 0, 0, self._room_wait_s(stop), False, cost_s)
+        return Route(None, target, 0, 0, self._room_wait_s(target), False, cost_s)
 
-    def _stop(self, worker: WorkerView) -> Stop:
-        cached_blocks = worker.index.cached_blocks(self._need.keys, self._cached_blocks)
+    def _target(self, worker: WorkerView) -> Target:
+        cached_blocks = worker.index.cached_blocks(self._request.keys, self._cached_blocks)
         self._cached_blocks = cached_blocks
-        held_blocks = worker.index.held_blocks(self._need.keys, cached_blocks)
-        return Stop(worker, cached_blocks, held_blocks, self._blocks - cached_blocks)
+        held_blocks = worker.index.held_blocks(self._request.keys, cached_blocks)
+        return Target(worker, cached_blocks, held_blocks, self._blocks - cached_blocks)
 
-    def _restore_s(self, stop: Stop) -> float:
-        tokens = (stop.held_blocks - stop.cached_blocks) * self._block_tokens
-        return tokens * stop.worker.pace.restore_token_s
+    def _restore_s(self, target: Target) -> float:
+        tokens = (target.held_blocks - target.cached_blocks) * self._block_tokens
+        return tokens * target.worker.step_costs.restore_token_s
 
     def _adapter_s(self, worker: WorkerView) -> float:
-        adapter = self._need.adapter
+        adapter = self._request.adapter
         return _ADAPTER_LOAD_S if adapter and adapter not in worker.report.loaded_adapters else 0
 
-    def _choose_fetch(self, stop: Stop, prefix: Prefix) -> float:
+    def _choose_fetch(self, target: Target, prefix: Prefix) -> float:
         """Have it fetch the prefix, if that is sooner than computing it. Returns the time taken."""
-        worker, lender = stop.worker, prefix.lender
-        if lender is None or lender is worker or not self._links.is_usable(lender, worker):
+        worker, kv_source = target.worker, prefix.kv_source
+        if kv_source is None or kv_source is worker or not self._links.is_usable(kv_source, worker):
             return 0
         for blocks in (prefix.coming_blocks, prefix.stored_blocks):
-            tokens = (blocks - stop.held_blocks) * self._block_tokens
+            tokens = (blocks - target.held_blocks) * self._block_tokens
             if tokens < _LEAST_FETCH_TOKENS:
                 break
-            saved_s = self._compute_s(worker, stop.held_blocks) - self._compute_s(worker, blocks)
-            transfer_s = self._links.transfer_s(lender, worker, tokens)
+            saved_s = self._compute_s(worker, target.held_blocks) - self._compute_s(worker, blocks)
+            transfer_s = self._links.transfer_s(kv_source, worker, tokens)
             is_coming = blocks > prefix.stored_blocks
-            wait_s = _queue_s(lender) if is_coming else 0
+            wait_s = _queue_s(kv_source) if is_coming else 0
             if transfer_s < saved_s and wait_s < saved_s * _FOLLOW_ALLOWANCE:
-                stop.lender, stop.lent_blocks, stop.lender_is_computing = lender, blocks, is_coming
+                target.kv_source, target.source_blocks, target.source_is_computing = (
+                    kv_source,
+                    blocks,
+                    is_coming,
+                )
                 return wait_s + transfer_s
         return 0
 
     def _compute_s(self, worker: WorkerView, known_blocks: int) -> float:
         start = known_blocks * self._block_tokens
-        tokens = self._need.tokens - start
-        return prefill_s(worker.pace, tokens, attention_of(start, tokens))
+        tokens = self._request.tokens - start
+        return prefill_s(worker.step_costs, tokens, attention_of(start, tokens))
 
-    def _duplicate_s(self, stop: Stop, prefix_blocks: int) -> float:
-        tokens = max(0, prefix_blocks - stop.held_blocks) * self._block_tokens
-        return _DUPLICATE_PRICE * tokens * stop.worker.pace.prefill_token_s
+    def _duplicate_s(self, target: Target, prefix_blocks: int) -> float:
+        tokens = max(0, prefix_blocks - target.held_blocks) * self._block_tokens
+        return _DUPLICATE_PRICE * tokens * target.worker.step_costs.prefill_token_s
 
     def _streaming_s(self, worker: WorkerView, queue_s: float) -> float:
         """What the reply's own steps take, and what its context adds to the other streams'.
@@ -214,14 +227,14 @@ class Forecast:
         Objectives are for the time a token, so its own are counted as for a reply of mean length:
         a short reply has few tokens over which to spread the prompts that are queued there.
         """
-        need, pace = self._need, worker.pace
-        if (gaps := need.reply_tokens - 1) <= 0:
+        request, step_costs = self._request, worker.step_costs
+        if (gaps := request.reply_tokens - 1) <= 0:
             return 0
-        token_s = max(pace.context_token_s, pace.step_s / _TOKENS_WORTH_A_STEP)
+        token_s = max(step_costs.context_token_s, step_costs.step_s / _TOKENS_WORTH_A_STEP)
         queued_steps = max(1, worker.queued_tokens / worker.hello.step_tokens)
-        gap_s = pace.step_s + token_s * (worker.context_tokens + need.tokens)
+        gap_s = step_costs.step_s + token_s * (worker.context_tokens + request.tokens)
         gap_s += queue_s / max(gaps, queued_steps)
-        return self._mean_reply_tokens * gap_s + gaps * token_s * need.tokens * worker.requests
+        return self._mean_reply_tokens * gap_s + gaps * token_s * request.tokens * worker.requests
 
     def _stream_price(self, worker: WorkerView) -> float:
         """Of a second of its streams' time."""
@@ -232,29 +245,31 @@ class Forecast:
         """Whether its streams would miss the objective, with this one and a pause that long."""
         if self._slo.tpot_ms is None or not worker.requests:
             return False
-        pace, tokens = worker.pace, self._need.tokens
+        step_costs, tokens = worker.step_costs, self._request.tokens
         objective_s = self._slo.tpot_ms / 1e3
-        if decode_step_s(pace, tokens) > objective_s:
+        if decode_step_s(step_costs, tokens) > objective_s:
             return False
-        gap_s = _token_gap_s(worker) + tokens * pace.context_token_s
+        gap_s = _token_gap_s(worker) + tokens * step_costs.context_token_s
         return gap_s + (_queue_s(worker) + pause_s) / self._mean_reply_tokens > (
             objective_s * _TOKEN_MARGIN
         )
 
-    def _room_wait_s(self, stop: Stop) -> float:
-        worker, hello = stop.worker, stop.worker.hello
+    def _room_wait_s(self, target: Target) -> float:
+        worker, hello = target.worker, target.worker.hello
         if not worker.requests:
             return 0
         growth_blocks = worker.requests * self._mean_reply_tokens / 2 / self._block_tokens
         headroom_blocks = min(growth_blocks, int(_MOST_HEADROOM * hello.total_blocks))
         slots = hello.max_sequences
-        if self._need.leaves_reserve:
+        if self._request.leaves_reserve:
             # Its own replies, which may be longer than most, must not grow into the reserve.
-            growth_blocks = (worker.requests + 1) * self._need.reply_tokens / 2 / self._block_tokens
+            growth_blocks = (
+                (worker.requests + 1) * self._request.reply_tokens / 2 / self._block_tokens
+            )
             headroom_blocks = growth_blocks + _RESERVE * hello.total_blocks
             slots -= math.ceil(_RESERVE * slots)
         lacking = max(
-            (stop.new_blocks + headroom_blocks - worker.free_blocks) / hello.total_blocks,
+            (target.new_blocks + headroom_blocks - worker.free_blocks) / hello.total_blocks,
             (worker.requests + 1 - slots) / hello.max_sequences,
             0,
         )
@@ -272,8 +287,8 @@ def _urgency(used: float, margin: float) -> float:
 
 
 def _token_gap_s(worker: WorkerView) -> float:
-    return max(worker.report.token_gap_s, decode_step_s(worker.pace, worker.context_tokens))
+    return max(worker.report.token_gap_s, decode_step_s(worker.step_costs, worker.context_tokens))
 
 
 def _queue_s(worker: WorkerView) -> float:
-    return prefill_s(worker.pace, worker.queued_tokens, worker.queued_attention)
+    return prefill_s(worker.step_costs, worker.queued_tokens, worker.queued_attention)

@@ -7,9 +7,9 @@ from protocol.worker_pb2 import FEATURE_FETCH
 from router.fleet.fleet import Fleet
 from router.fleet.group import Group
 from router.fleet.worker_view import WorkerView
-from router.placement.cost_model import Forecast, Prefill, Prefix
+from router.placement.cost_model import CostModel, Prefill, Prefix
 from router.placement.reply_lengths import ReplyLengths
-from router.placement.request import Need
+from router.placement.request import PlacementRequest
 from router.placement.route import Route
 from router.settings import SloSettings, Split
 
@@ -38,38 +38,40 @@ class Placement:
         self._block_tokens = block_tokens
         self._rng = rng
 
-    def decoders(self, need: Need) -> list[Group]:
+    def decoders(self, request: PlacementRequest) -> list[Group]:
         """The decode groups that can serve the request; failing those, any that can."""
         fitting = [
             group
-            for group in self._able(need)
-            if need.context_tokens <= group.hello.max_context_tokens
+            for group in self._able(request)
+            if request.context_tokens <= group.hello.max_context_tokens
         ]
         return [group for group in fitting if group.hello.role == "decode"] or fitting
 
-    def prefill_workers(self, need: Need) -> int:
+    def prefill_workers(self, request: PlacementRequest) -> int:
         """How many workers share the computing of such prompts."""
-        able = self._able(need)
+        able = self._able(request)
         counts = [
             sum(len(group.ready) for group in able if group.hello.role == role)
             for role in ("prefill", "decode")
         ]
         return {"always": counts[0], "never": counts[1], "auto": 0}[self._split] or sum(counts)
 
-    def route(self, need: Need) -> Route | None:
+    def route(self, request: PlacementRequest) -> Route | None:
         """None if no ready worker can serve the request."""
-        if not (decoders := self.decoders(need)):
+        if not (decoders := self.decoders(request)):
             return None
-        forecast = self._forecast(need)
-        holders = {g: g.deepest_holders(need.keys, self._rng) for g in self._fleet.groups.values()}
-        listed = self._shortlist(need, decoders, holders)
+        cost_model = self._cost_model(request)
+        holders = {
+            g: g.deepest_holders(request.keys, self._rng) for g in self._fleet.groups.values()
+        }
+        listed = self._shortlist(request, decoders, holders)
         routes: list[Route] = []
-        if self._split != "never" and need.may_split and decoders[0].hello.role == "decode":
-            routes = self._remote_routes(need, forecast, holders, listed)
+        if self._split != "never" and request.may_split and decoders[0].hello.role == "decode":
+            routes = self._remote_routes(request, cost_model, holders, listed)
         if not routes or self._split == "auto":
             for group, workers in listed.items():
-                prefix = self._prefix(need, group, holders)
-                routes += [forecast.local(worker, prefix) for worker in workers]
+                prefix = self._prefix(request, group, holders)
+                routes += [cost_model.local(worker, prefix) for worker in workers]
         shortest = min(group.hello.max_context_tokens for group in decoders)
         for route in routes:
             if route.decode.worker.hello.max_context_tokens > shortest:
@@ -78,13 +80,13 @@ class Placement:
         best.least_wait_s = min(r.wait_s for r in routes if r.room_wait_s == best.room_wait_s)
         return best
 
-    def reader(self, need: Need, holder: WorkerView) -> Route | None:
+    def reader(self, request: PlacementRequest, holder: WorkerView) -> Route | None:
         """A worker to decode from KV that `holder` has ready. None if none can read it."""
-        groups = [g for g in self.decoders(need) if g.hello.layout == holder.hello.layout]
-        listed = self._shortlist(need, groups, {}) if groups else {}
-        forecast = self._forecast(need)
+        groups = [g for g in self.decoders(request) if g.hello.layout == holder.hello.layout]
+        listed = self._shortlist(request, groups, {}) if groups else {}
+        cost_model = self._cost_model(request)
         routes = [
-            forecast.reader(worker)
+            cost_model.reader(worker)
             for workers in listed.values()
             for worker in workers
             if self._fleet.links.is_usable(holder, worker)
@@ -92,55 +94,55 @@ class Placement:
         return min(routes, key=Route.rank, default=None)
 
     def _shortlist(
-        self, need: Need, groups: Sequence[Group], holders: Holders
+        self, request: PlacementRequest, groups: Sequence[Group], holders: Holders
     ) -> dict[Group, list[WorkerView]]:
         """The workers worth a forecast, shuffled so that routers do not break ties alike."""
         listed = {}
         for group in groups:
-            ready = allowed(group.ready, need)
+            ready = allowed(group.ready, request)
             most = _SAMPLED_IN_VAST_GROUP if group.is_vast else _SAMPLED_WORKERS
             workers = self._rng.sample(ready, min(len(ready), most))
             if len(workers) < len(ready) and group in holders:
                 best = holders[group][1]
                 sampled = self._rng.sample(best, min(len(best), _SAMPLED_HOLDERS))
-                workers += [each for each in allowed(sampled, need) if each.state == "ready"]
+                workers += [each for each in allowed(sampled, request) if each.state == "ready"]
             listed[group] = workers
         return listed
 
     def _remote_routes(
         self,
-        need: Need,
-        forecast: Forecast,
+        request: PlacementRequest,
+        cost_model: CostModel,
         holders: Holders,
         listed: dict[Group, list[WorkerView]],
     ) -> list[Route]:
         """From the best prefill worker that has a link to any of the listed decode workers."""
-        groups = [group for group in self._able(need) if group.hello.role == "prefill"]
+        groups = [group for group in self._able(request) if group.hello.role == "prefill"]
         prefills: list[Prefill] = []
-        for group, workers in (self._shortlist(need, groups, holders) if groups else {}).items():
-            prefix = self._prefix(need, group, holders)
-            prefills += [forecast.prefill(worker, prefix) for worker in workers]
+        for group, workers in (self._shortlist(request, groups, holders) if groups else {}).items():
+            prefix = self._prefix(request, group, holders)
+            prefills += [cost_model.prefill(worker, prefix) for worker in workers]
         shortest = min((group.hello.max_context_tokens for group in groups), default=0)
         for prefill in prefills:
-            if prefill.stop.worker.hello.max_context_tokens > shortest:
+            if prefill.target.worker.hello.max_context_tokens > shortest:
                 prefill.cost_s += _LONG_POOL_PRICE_S
         # The copy that a hand-off makes is not priced, but a second one among decode workers is.
         decode_prefix = Prefix(max(holders[group][0] for group in listed))
         any_reader = next(iter(listed.values()))[0]
 
         def rank(prefill: Prefill) -> tuple[bool, bool, float]:
-            stop = prefill.stop
-            link_s = self._fleet.links.transfer_s(stop.worker, any_reader, need.tokens)
+            target = prefill.target
+            link_s = self._fleet.links.transfer_s(target.worker, any_reader, request.tokens)
             return (
-                stop.new_blocks > stop.worker.free_blocks,
+                target.new_blocks > target.worker.free_blocks,
                 prefill.is_late,
                 prefill.cost_s + link_s,
             )
 
         for prefill in sorted(prefills, key=rank):
-            holder = prefill.stop.worker
+            holder = prefill.target.worker
             routes = [
-                forecast.remote(prefill, worker, decode_prefix)
+                cost_model.remote(prefill, worker, decode_prefix)
                 for group, workers in listed.items()
                 if group.hello.layout == holder.hello.layout
                 for worker in workers
@@ -150,30 +152,32 @@ class Placement:
                 return routes
         return []
 
-    def _prefix(self, need: Need, reader: Group, holders: Holders) -> Prefix:
+    def _prefix(self, request: PlacementRequest, reader: Group, holders: Holders) -> Prefix:
         prefix = Prefix(holders[reader][0])
         if not self.fetches_prefixes or FEATURE_FETCH not in reader.features:
             return prefix
         for group, (held_blocks, workers) in holders.items():
             if workers and group.hello.layout == reader.hello.layout:
                 # At random among equals, so that no one link carries a popular prefix.
-                for lender in self._rng.sample(workers, min(len(workers), _SAMPLED_HOLDERS)):
+                for kv_source in self._rng.sample(workers, min(len(workers), _SAMPLED_HOLDERS)):
                     # It lends only what is on its device.
-                    blocks = lender.index.cached_blocks(need.keys, guess=held_blocks)
-                    stored_blocks = lender.index.stored_blocks(need.keys, blocks)
+                    blocks = kv_source.index.cached_blocks(request.keys, guess=held_blocks)
+                    stored_blocks = kv_source.index.stored_blocks(request.keys, blocks)
                     if (blocks, stored_blocks) > (prefix.coming_blocks, prefix.stored_blocks):
-                        prefix.lender = lender
+                        prefix.kv_source = kv_source
                         prefix.coming_blocks, prefix.stored_blocks = blocks, stored_blocks
         return prefix
 
-    def _able(self, need: Need) -> list[Group]:
+    def _able(self, request: PlacementRequest) -> list[Group]:
         groups = self._fleet.groups.values()
-        return [group for group in groups if need.is_met_by(group) and allowed(group.ready, need)]
+        return [
+            group for group in groups if request.is_met_by(group) and allowed(group.ready, request)
+        ]
 
-    def _forecast(self, need: Need) -> Forecast:
+    def _cost_model(self, request: PlacementRequest) -> CostModel:
         links, mean_tokens = self._fleet.links, self.replies.mean_tokens
-        return Forecast(need, self._block_tokens, links, self._slo, mean_tokens)
+        return CostModel(request, self._block_tokens, links, self._slo, mean_tokens)
 
 
-def allowed(workers: list[WorkerView], need: Need) -> list[WorkerView]:
-    return [each for each in workers if each.id not in need.avoid] if need.avoid else workers
+def allowed(workers: list[WorkerView], request: PlacementRequest) -> list[WorkerView]:
+    return [each for each in workers if each.id not in request.avoid] if request.avoid else workers

@@ -8,7 +8,7 @@ from protocol.worker_pb2 import Feature
 from router.fleet.group import Group
 
 
-class Need(Struct, frozen=True):
+class PlacementRequest(Struct, frozen=True):
     # The prompt, and whatever has been generated.
     tokens: int
     # The context that its decode worker must have.

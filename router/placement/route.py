@@ -6,7 +6,7 @@ from router.fleet.worker_view import WorkerView
 
 
 @dataclass(slots=True)
-class Stop:
+class Target:
     """One worker's part in a route."""
 
     worker: WorkerView
@@ -17,17 +17,17 @@ class Stop:
     # What it would have to compute.
     tokens: int = 0
     attention: int = 0
-    # From where it would fetch the first `lent_blocks`, less those that it has.
-    lender: WorkerView | None = None
-    lent_blocks: int = 0
-    lender_is_computing: bool = False
+    # From where it would fetch the first `source_blocks`, less those that it has.
+    kv_source: WorkerView | None = None
+    source_blocks: int = 0
+    source_is_computing: bool = False
 
 
 @dataclass(slots=True)
 class Route:
     # None if the decode worker computes the prompt itself.
-    prefill: Stop | None
-    decode: Stop
+    prefill: Target | None
+    decode: Target
     # Until the first token: behind other prompts, and then for its own.
     wait_s: float
     own_s: float

@@ -11,7 +11,7 @@ from router.text.allowance import spend_on, stop_if_withdrawn
 from router.text.chat_template import ChatTemplate, Conversation
 from router.text.control_tokens import ControlTokens, TooManySpellings
 from router.text.prompt_cache import CacheScope, Prompt
-from router.text.split_points import ANCHOR, Seams
+from router.text.split_points import ANCHOR, SplitPoints
 from router.text.vocabulary import Vocabulary
 
 # Tokenising takes a hundred times the text's memory. So a text that has more than this for each
@@ -61,7 +61,7 @@ class Codec:
             if token is not None and token < limits.vocab_size
         )
         self._control_tokens = ControlTokens(self.tokenizer, self.chat_template.source)
-        self.seams = Seams(self.tokenizer)
+        self.split_points = SplitPoints(self.tokenizer)
         self._part_chars = part_chars
         self._anchor_tokens = len(_encode(self.tokenizer, [ANCHOR])[0])
         self._special_ends = _special_ends(self.tokenizer)
@@ -97,7 +97,7 @@ class Codec:
     ) -> Prompt:
         ends = self._special_ends if add_special_tokens else ([], [])
         is_cut = scope is not None or len(text) > _SLICE_CHARS
-        parts = self.seams.split(text, self._part_chars) if is_cut else [text]
+        parts = self.split_points.split(text, self._part_chars) if is_cut else [text]
         if ends is None or len(parts) == 1:
             spend_on([text])
             return Prompt(array("I", _encode(tokenizer, [text], add_special_tokens)[0]), [])

@@ -91,7 +91,7 @@ class CacheScope(Struct, frozen=True):
     ) -> Prompt:
         """`encode_from` gives the tokens of each part from that one on; `way` says how it does."""
         cache, scope = self.cache, (self.cache_salt, self.adapter, self.block_tokens, way)
-        # The last part ends where its text does, and not at a seam.
+        # The last part ends where its text does, and not at a split point.
         path = cache.find(scope, parts[:-1])
         tokens = array("I", b"".join([entry.packed_tokens for entry in path]))
         keys = array("Q", b"".join([entry.packed_keys for entry in path])).tolist()

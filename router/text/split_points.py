@@ -2,7 +2,7 @@
 
 A seam lies between a letter and a space, a line break or a full-width stop. It holds if each step
 of the tokeniser looks only at what is near, and no token can span it. A tokeniser with a step that
-is not known here has no seams, and its texts stay whole.
+is not known here has no split points, and its texts stay whole.
 """
 
 import re
@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, models
 
 from router.text.steps import Step, steps_of
 
-# Stands for what went before a seam, as tokenisers treat the start of a text in ways of their own.
+# Stands for what went before a split point, as tokenisers treat the start of a text specially.
 ANCHOR = "a"
 # Letters that Unicode's composed forms leave as they are: Latin, Greek, Cyrillic, Hebrew, Arabic,
 # kana, Han and Hangul.
@@ -36,7 +36,7 @@ _SPACE_MARK = "\N{LOWER ONE EIGHTH BLOCK}"
 _FAR_SIGHTED = re.compile(r"\(\?<|(?<![\[{])\^|(?<!\\)\$|\\[AbBGKzZ]")
 
 
-class Seams:
+class SplitPoints:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.stops = _safe_stops(tokenizer)
         self._pattern = re.compile(f"{_LETTER}(?=[{self.stops}])" if self.stops else "(?!)")
@@ -113,9 +113,9 @@ def _always_ends_a_word(tokenizer: Tokenizer, stop: str) -> bool:
         return False
     letters = [chr(code) for each in _LETTER_RANGES for code in each] + ["s", "of"]
     for lead, letter, rest in product(("", "I ", "'"), letters, ("", "the", "A", "1", stop)):
-        seam = len(_normalized(tokenizer, lead + letter))
+        split_point = len(_normalized(tokenizer, lead + letter))
         text = _normalized(tokenizer, lead + letter + stop + rest)
-        if any(a < seam < b for _, (a, b) in tokenizer.pre_tokenizer.pre_tokenize_str(text)):
+        if any(a < split_point < b for _, (a, b) in tokenizer.pre_tokenizer.pre_tokenize_str(text)):
             return False
     return True
 

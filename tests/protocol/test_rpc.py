@@ -32,7 +32,7 @@ async def test_a_stream_with_the_wrong_secret_is_refused(connect, word_model):
 
 async def test_a_call_with_no_secret_cannot_end_a_lease(connect, word_model):
     worker = await connect(worker_spec(word_model, "prefill"))
-    held = await worker.run(make_order(random_prompt(20), hand_off=True))
+    held = await worker.run(make_order(random_prompt(20), prefill_only=True))
     lease = LeaseName(worker_id=worker.server.worker_id, order_id=held.order_id)
     # The blocking client: the asyncio one loses the status when its write crosses the refusal.
     with (
@@ -62,9 +62,9 @@ async def test_garbage_on_the_port_harms_no_stream(connect, word_model):
         writer.write(start + rng.randbytes(5000))
         writer.close()
     order = make_order(random_prompt(20), temperature=1, top_k=5, stop_token_ids=[3])
-    order.due_in_ms, order.awaits_hand_over = 5, True
-    hand_over = pb.HandOver(order_id=order.order_id, token_id=5)
-    commands = pb.Commands(commands=[{"start": order}, {"hand_over": hand_over}])
+    order.due_in_ms, order.awaits_kv = 5, True
+    kv_ready = pb.KvReady(order_id=order.order_id, token_id=5)
+    commands = pb.Commands(commands=[{"start": order}, {"kv_ready": kv_ready}])
     async with ACCESS.open_channel(worker.server.address) as channel:
         for _ in range(150):
             call = channel.stream_stream("/baton.v1.Worker/Connect")(metadata=ACCESS.metadata)

@@ -106,7 +106,7 @@ class Scenario:
             ["kill", "freeze", "hang", "drain", "fail", "link", "cut", "break", "router"]
         )
         self.seen[kind] += 1
-        busy = [call.job.leg.worker.id for call in self.calls if call.job.leg]
+        busy = [call.state.assignment.worker.id for call in self.calls if call.state.assignment]
         victim = rng.choice(
             [each for each in busy if each in cluster.workers] or [*cluster.workers]
         )

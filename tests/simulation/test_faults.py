@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from cluster.tools.simulation.network import SimulatedPeer
-from router.dispatch.assignments import Legs
+from router.dispatch.assignments import Assignments
 from router.fleet.worker_view import WorkerView
 from tests.simulation.scenario import run_seed
 from worker.engines.paged.inbound import Inbound
@@ -50,9 +50,9 @@ def blocks_reused_under_a_copy(monkeypatch):
 
     def fetch_unprotected(inbound, sequence, ticket):
         fetch(inbound, sequence, ticket)
-        errand = inbound._errands[sequence]
-        inbound._pool.release(errand.into)
-        errand.into = _NotReleased(errand.into)
+        kv_load = inbound._kv_loads[sequence]
+        inbound._pool.release(kv_load.into)
+        kv_load.into = _NotReleased(kv_load.into)
 
     monkeypatch.setattr(Inbound, "_fetch", fetch_unprotected)
 
@@ -63,7 +63,11 @@ class _NotReleased(list):
 
 
 def order_not_cancelled(monkeypatch):
-    monkeypatch.setattr(Legs, "cancel", lambda legs, job, leg: leg and legs.close(job, leg))
+    monkeypatch.setattr(
+        Assignments,
+        "cancel",
+        lambda assignments, state, assignment: assignment and assignments.close(state, assignment),
+    )
 
 
 def dead_router_not_cleared(monkeypatch):

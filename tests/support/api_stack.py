@@ -69,9 +69,9 @@ class ApiStack(Stack):
         )
         submit = self.router.dispatcher.submit
 
-        def record(job):
-            self.orders.append(job.template)
-            submit(job)
+        def record(state):
+            self.orders.append(state.template)
+            submit(state)
 
         self.router.dispatcher.submit = record
         return self

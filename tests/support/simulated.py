@@ -14,7 +14,7 @@ from protocol import worker_pb2 as pb
 from protocol.logs import silenced
 from protocol.model import ModelSource
 from protocol.tokens import pack_tokens
-from router.dispatch.request_state import Job
+from router.dispatch.request_state import RequestState
 from router.settings import RouterSettings, RouterSpec, SloSettings
 from router.tenants.settings import TenantSettings
 from tests.support.workers import is_idle
@@ -151,17 +151,17 @@ class Call:
 
     def __init__(self, router, prompt, order, expected):
         self.router, self.prompt, self.expected = router, prompt, expected
-        self.job = Job(order, self)
+        self.state = RequestState(order, self)
         self.sent_s = now_s()
         self.times_s = []
         self.error = None
         self.faults = []
         self.ended = asyncio.Event()
-        router.dispatcher.submit(self.job)
+        router.dispatcher.submit(self.state)
 
     @property
     def trace(self):
-        return self.job.trace
+        return self.state.trace
 
     @property
     def longest_gap_s(self):
@@ -183,7 +183,7 @@ class Call:
 
     def leave(self):
         if not self.ended.is_set():
-            self.router.dispatcher.cancel(self.job)
+            self.router.dispatcher.cancel(self.state)
             self._end()
 
     async def done(self):

@@ -27,9 +27,9 @@ class Reply:
 
 
 class Stack:
-    def __init__(self, *specs, api=None, tenants=(), slo=None, shortcut=True, **settings):
-        """Without `shortcut` a reply goes through ASGI, as it does behind Serve's own proxy."""
-        self._shortcut = shortcut
+    def __init__(self, *specs, api=None, tenants=(), slo=None, fast_path=True, **settings):
+        """Without `fast_path` a reply goes through ASGI, as it does behind Serve's own proxy."""
+        self._fast_path = fast_path
         self._specs = specs
         self._settings = RouterSettings(**settings)
         self._sections = {
@@ -58,7 +58,7 @@ class Stack:
         # Connections inherit its options. Without this one, each reply waits 40 ms for an ACK.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        http = self.router.shortcut.protocol if self._shortcut else "auto"
+        http = self.router.fast_path.protocol if self._fast_path else "auto"
         self._server = uvicorn.Server(uvicorn.Config(self.router.app, http=http, log_config=None))
         self._serving = asyncio.create_task(self._server.serve([listener]))
         self.http = aiohttp.ClientSession(self.url)

@@ -49,12 +49,12 @@ def random_prompt(length, seed=0):
     return [rng.randrange(30, 500) for _ in range(length)]
 
 
-def make_order(prompt, generated=(), *, hand_off=False, ticket=b"", cache_salt="", **sampling):
+def make_order(prompt, generated=(), *, prefill_only=False, ticket=b"", cache_salt="", **sampling):
     return pb.WorkOrder(
         order_id=next(_order_ids),
         packed_tokens=pack_tokens([*prompt, *generated]),
         prompt_tokens=len(prompt),
-        hand_off=hand_off,
+        prefill_only=prefill_only,
         ticket=ticket,
         cache_salt=cache_salt,
         sampling=pb.Sampling(**{"max_tokens": 12} | sampling),
@@ -129,7 +129,7 @@ class WorkerClient:
 
 async def hand_off(prefill, decode, prompt, **options):
     """The two orders of a split request, sent as a router would."""
-    first = await prefill.run(make_order(prompt, hand_off=True, **options))
+    first = await prefill.run(make_order(prompt, prefill_only=True, **options))
     assert first.ending.reason == pb.Ending.HANDED_OFF
     rest = await decode.run(make_order(prompt, first.tokens, ticket=first.ending.ticket, **options))
     if not rest.starts[0].transferred_tokens:

@@ -79,7 +79,7 @@ async def test_another_router_gets_a_snapshot_events_and_load_but_no_tokens(work
 
 
 async def test_a_router_that_goes_away_leaves_no_order_and_no_lease(worker):
-    await worker.run(make_order(random_prompt(40), hand_off=True))
+    await worker.run(make_order(random_prompt(40), prefill_only=True))
     running = worker.start(make_order([1], max_tokens=4000))
     await eventually(lambda: running.tokens)
     assert (worker.load.leases, worker.load.active_requests) == (1, 1)

@@ -62,10 +62,10 @@ class Engine(Protocol):
 
         Unless cancelled, the order gets one `OrderStart` with its first token, then exactly one
         `Ending` with or after its last. An order that fails may get the `Ending` alone.
-        With `hand_off`, it ends as HANDED_OFF after one token, unless that token finishes it.
+        With `prefill_only`, it ends as HANDED_OFF after one token, unless that token finishes it.
         A ticket that cannot be used is a cache miss: the engine computes what it lacks.
 
-        Only an engine with FEATURE_FETCH gets an order with a `lender`, or one that awaits a
+        Only an engine with FEATURE_FETCH gets an order with a `kv_source`, or one that awaits a
         hand-over. That one is submitted again, with one more token and a ticket, when it comes.
         """
 

@@ -1,9 +1,9 @@
-"""Fits a worker's `Pace` to the steps that it has run lately."""
+"""Fits a worker's `StepCosts` to the steps that it has run lately."""
 
 import math
 
-from protocol.step_costs import assumed_pace
-from protocol.worker_pb2 import Pace
+from protocol.step_costs import assumed_step_costs
+from protocol.worker_pb2 import StepCosts
 
 # In seconds of the work measured, so that what was learnt outlasts a spell with none.
 _FIT_MEMORY_S = 20
@@ -13,9 +13,9 @@ _GAP_MEMORY_STEPS = 100
 _MOST_SURPRISE = 4
 
 
-class PaceMeter:
+class StepCostMeter:
     def __init__(self) -> None:
-        assumed = assumed_pace()
+        assumed = assumed_step_costs()
         self._decode = _Fit(assumed.step_s, assumed.context_token_s)
         self._prefill = _Fit(assumed.prefill_token_s, assumed.attention_s)
         self._restore = _Fit(assumed.restore_token_s, 0)
@@ -23,8 +23,8 @@ class PaceMeter:
         self._pause_s = 0.0
 
     @property
-    def pace(self) -> Pace:
-        return Pace(
+    def step_costs(self) -> StepCosts:
+        return StepCosts(
             step_s=self._decode.a,
             context_token_s=self._decode.b,
             prefill_token_s=self._prefill.a,

@@ -7,7 +7,7 @@ from itertools import combinations
 
 from cluster.hardware import Gpu
 from cluster.tools.doctor.finding import Finding
-from worker.engines.trtllm.checkpoint import Checkpoint
+from worker.engines.trtllm.checkpoint import CheckpointInfo
 from worker.server import WorkerSpec
 
 _GIB = 1 << 30
@@ -44,7 +44,7 @@ def check_nvlink(spec: WorkerSpec, gpus: Sequence[Gpu]) -> Iterator[Finding]:
 
 
 def check_precision(
-    spec: WorkerSpec, checkpoint: Checkpoint, gpus: Sequence[Gpu]
+    spec: WorkerSpec, checkpoint: CheckpointInfo, gpus: Sequence[Gpu]
 ) -> Iterator[Finding]:
     listing = _nvidia_smi("--query-gpu=index,compute_cap", "--format=csv,noheader")
     stated = {int(index): float(cc) for index, cc in re.findall(r"(\d+), (\d+\.\d+)", listing)}

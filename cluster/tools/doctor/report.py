@@ -14,7 +14,7 @@ from cluster.tools.doctor.nixl_loop import check_nixl_loops
 from cluster.tools.doctor.trtllm_fit import check_trtllm_fit
 from protocol.errors import SetupError
 from worker.engines.registry import resolve_engine
-from worker.engines.trtllm.checkpoint import Checkpoint
+from worker.engines.trtllm.checkpoint import CheckpointInfo
 
 
 def run_doctor(config: Config) -> bool:
@@ -69,7 +69,7 @@ def _check_trtllm_pools(blueprint: Blueprint, gpus: Sequence[Gpu]) -> Iterator[F
     for spec in blueprint.pools:
         engine = spec.engine
         if engine.name == "trtllm" and engine.gpus and gpus:
-            checkpoint = Checkpoint.read(engine.model.folder())
+            checkpoint = CheckpointInfo.read(engine.model.folder())
             gpu_bytes = int(min(gpu.free_bytes for gpu in gpus) * min(engine.gpus, 1))
             yield check_trtllm_fit(spec, checkpoint, gpu_bytes)
             yield from check_precision(spec, checkpoint, gpus)

@@ -7,7 +7,7 @@ from huggingface_hub import HfApi
 
 from cluster.tools.doctor.finding import Finding
 from protocol.model import WEIGHT_FILES
-from worker.engines.trtllm.checkpoint import Checkpoint
+from worker.engines.trtllm.checkpoint import CheckpointInfo
 from worker.server import WorkerSpec
 from worker.settings import EngineSpec
 
@@ -16,7 +16,7 @@ _GIB = 1 << 30
 _WORKING_BYTES = 4 * _GIB
 
 
-def check_trtllm_fit(spec: WorkerSpec, checkpoint: Checkpoint, gpu_bytes: int) -> Finding:
+def check_trtllm_fit(spec: WorkerSpec, checkpoint: CheckpointInfo, gpu_bytes: int) -> Finding:
     engine, topic = spec.engine, f"pools.{spec.pool_name}"
     pool = engine.pool
     if not (all_weight_bytes := _weight_bytes(engine)):

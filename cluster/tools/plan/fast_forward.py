@@ -13,8 +13,8 @@ from kvtransfer.exchange import Exchange
 from protocol.worker_pb2 import TokenLogprobs
 from worker.engines.interface import Report
 from worker.engines.paged.engine import PagedEngine
-from worker.engines.paged.runner import Chunk, Drawn, History, RunnerInfo, StepWork
-from worker.engines.paged.scheduler import Plan, Scheduler
+from worker.engines.paged.runner import Chunk, Drawn, RunnerInfo, StepWork, TokenHistory
+from worker.engines.paged.scheduler import Scheduler, StepPlan
 from worker.engines.paged.stepper import lead_s
 from worker.engines.sim.host import SimHostMemory
 from worker.engines.sim.sizes import pool_blocks, token_bytes
@@ -52,7 +52,7 @@ class _TimedRunner:
         memory = _NoMemory(pool_blocks(spec), token_bytes(spec) * spec.block_tokens)
         return RunnerInfo(memory, "none", vocab_size=1 << 32, host=SimHostMemory.of(spec, None))
 
-    async def prepare(self, history: History) -> None:
+    async def prepare(self, history: TokenHistory) -> None:
         pass
 
     async def run(self, chunks: Sequence[Chunk]) -> Drawn:
@@ -63,8 +63,8 @@ class _TimedRunner:
         pass
 
 
-class _CoastingScheduler(Scheduler):
-    def longest_stride(self, plan: Plan, most_steps: int) -> int:
+class _FastForwardScheduler(Scheduler):
+    def longest_stride(self, plan: StepPlan, most_steps: int) -> int:
         """How many times the planned step can run with nothing else happening."""
         if self._prefilling or len(plan.sequences) > self.pool.free_blocks:
             return 1
@@ -72,11 +72,13 @@ class _CoastingScheduler(Scheduler):
         # No sequence then needs more than the one block that admission leaves for it.
         steps = min(most_steps, self._block_tokens, unheard_tokens // len(plan.sequences))
         for sequence in plan.sequences:
-            is_starting = sequence.start is not None or sequence.hand_off
+            is_starting = sequence.start is not None or sequence.prefill_only
             steps = min(steps, 1 if is_starting else sequence.max_length - len(sequence.tokens))
         return max(1, steps)
 
-    def coast(self, plan: Plan, steps: int) -> list[tuple[int, int, TokenLogprobs | None]]:
+    def fast_forward(
+        self, plan: StepPlan, steps: int
+    ) -> list[tuple[int, int, TokenLogprobs | None]]:
         """The tokens of that many runs of the planned step, which is still to be applied."""
         tokens = Report().tokens
         for sequence in plan.sequences if steps else ():
@@ -97,22 +99,22 @@ class _CoastingScheduler(Scheduler):
         return bool(self._waiting)
 
 
-class CoastingEngine(PagedEngine):
+class FastForwardEngine(PagedEngine):
     """Like `builtin`, it plans each step before the last has ended, so a late order misses it."""
 
-    scheduler_type = _CoastingScheduler
-    _scheduler: _CoastingScheduler
+    scheduler_type = _FastForwardScheduler
+    _scheduler: _FastForwardScheduler
 
     def __init__(self, spec: EngineSpec, exchange: Exchange) -> None:
         super().__init__(spec, exchange, _TimedRunner(spec))
-        self._ahead: Plan | None = None
+        self._ahead: StepPlan | None = None
         # Whether something has happened since `_ahead` was planned that the next plan may show.
         self._is_outdated = False
 
-    def _plan(self) -> Plan | None:
+    def _plan(self) -> StepPlan | None:
         return self._ahead or self._scheduler.plan()
 
-    async def _step(self, plan: Plan) -> Report:
+    async def _step(self, plan: StepPlan) -> Report:
         timing, work = self._spec.timing, StepWork.of(plan.chunks)
         step_s, steps = max(timing.step_s(work), 1e-9), 1
         if not work.prefill_tokens and not (self._ahead and self._is_outdated):
@@ -124,7 +126,7 @@ class CoastingEngine(PagedEngine):
         self._timer.begin(work)
         began_s = self._clock()
         steps = await self._until_next_plan(steps, step_s)
-        earlier_tokens = self._scheduler.coast(plan, steps - 1)
+        earlier_tokens = self._scheduler.fast_forward(plan, steps - 1)
         self._has_work.clear()
         self._ahead = self._scheduler.plan()
         await asyncio.sleep(began_s + steps * step_s - self._clock())

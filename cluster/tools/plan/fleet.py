@@ -9,7 +9,7 @@ from typing import Protocol
 
 from cluster.autoscaling.rules import Rules, Size
 from cluster.autoscaling.scaler import DECISION_INTERVAL_S, Scaler, Verdict
-from cluster.tools.plan.fast_forward import CoastingEngine
+from cluster.tools.plan.fast_forward import FastForwardEngine
 from cluster.tools.plan.layout import Layout
 from cluster.tools.simulation.members import SimulatedRouter, SimulatedWorker
 from cluster.tools.simulation.network import Network
@@ -121,7 +121,7 @@ class SimulatedFleet:
     async def _add(self, name: str) -> None:
         worker_id = f"{name}-{next(self._numbers[name])}"
         spec = self._specs[name]
-        worker = SimulatedWorker(worker_id, spec, CoastingEngine, self._network, self._rng)
+        worker = SimulatedWorker(worker_id, spec, FastForwardEngine, self._network, self._rng)
         await worker.start()
         self._running[name].append(worker)
 

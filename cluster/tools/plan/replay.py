@@ -18,7 +18,7 @@ from protocol.errors import RequestError
 from protocol.logs import silenced
 from protocol.tokens import pack_tokens
 from router.dispatch.dispatcher import Dispatcher
-from router.dispatch.request_state import FinishReason, Job
+from router.dispatch.request_state import FinishReason, RequestState
 from router.placement.placement import Placement
 
 _CONNECT_S = 0.5
@@ -93,15 +93,15 @@ class _Client:
             sampling=pb.Sampling(max_tokens=request.output_tokens),
         )
         await asyncio.sleep(_HTTP_S)
-        dispatcher.submit(job := Job(order, self))
+        dispatcher.submit(state := RequestState(order, self))
         await self._ended.wait()
-        worker = dispatcher.workers.get(job.trace.decode_worker or "")
+        worker = dispatcher.workers.get(state.trace.decode_worker or "")
         await asyncio.sleep(_HTTP_S + _TOKEN_WRITE_S * (worker.requests if worker else 0))
         outcome = self._outcome
         outcome.ended_s = self._clock()
-        outcome.prompt_tokens, outcome.output_tokens = request.prompt_tokens, len(job.generated)
-        outcome.cached_tokens = job.cached_tokens
-        outcome.was_split = job.trace.prefill_worker is not None
+        outcome.prompt_tokens, outcome.output_tokens = request.prompt_tokens, len(state.generated)
+        outcome.cached_tokens = state.cached_tokens
+        outcome.was_split = state.trace.prefill_worker is not None
         return outcome
 
     def on_token(self, token: int, logprobs: pb.TokenLogprobs | None) -> None:

@@ -9,7 +9,7 @@ from starlette.responses import Response
 
 from protocol.errors import RequestError
 from router.control.interface import ControlPlane
-from router.http.context import Call
+from router.http.context import RequestContext
 from router.http.endpoint import Handler, Operation
 from router.http.reply_format import Json
 from router.http.responses import json_response
@@ -67,14 +67,14 @@ class MonitoringRoutes:
             ),
         ]
 
-    def own_port_operations(self) -> list[Operation]:
+    def metrics_server_operations(self) -> list[Operation]:
         """For the port that leads to this router and no other."""
         return [self._scrape, _for_admins(_HISTORY_PATH, "For other routers", self._own_history)]
 
-    async def _metrics(self, _call: Call) -> Response:
+    async def _metrics(self, _context: RequestContext) -> Response:
         return Response(await self._exposition.render(), media_type=CONTENT_TYPE)
 
-    async def _targets(self, _call: Call) -> Response:
+    async def _targets(self, _context: RequestContext) -> Response:
         return json_response(
             [
                 {"targets": [each["metrics_address"]], "labels": {"router": each["id"]}}
@@ -83,13 +83,13 @@ class MonitoringRoutes:
             ]
         )
 
-    async def _own_history(self, call: Call) -> Response:
-        return json_response(self._history.recent(_seconds(call)))
+    async def _own_history(self, context: RequestContext) -> Response:
+        return json_response(self._history.recent(_seconds(context)))
 
-    async def _activity(self, call: Call) -> Response:
-        seconds, routers = _seconds(call), await self._control_plane.routers()
+    async def _activity(self, context: RequestContext) -> Response:
+        seconds, routers = _seconds(context), await self._control_plane.routers()
         # All routers know the same tenants, so the caller's key opens the others too.
-        key = call.headers.get("authorization", "") if call.tenant_name else ""
+        key = context.headers.get("authorization", "") if context.tenant_name else ""
         async with aiohttp.ClientSession(
             headers={"Authorization": key}, timeout=aiohttp.ClientTimeout(total=_PEER_TIMEOUT_S)
         ) as session:
@@ -105,19 +105,19 @@ def _for_admins(path: str, summary: str, handler: Handler) -> Operation:
     return Operation("GET", path, summary, handler, access="admin")
 
 
-async def _page(_call: Call) -> Response:
+async def _page(_context: RequestContext) -> Response:
     html, policy = status_page()
     return Response(html, headers={"content-security-policy": policy}, media_type="text/html")
 
 
-async def _redirect_to_page(_call: Call) -> Response:
+async def _redirect_to_page(_context: RequestContext) -> Response:
     # The location is relative, for the sake of a proxy that adds a prefix. The body is for curl.
     body = "This is Baton. The status page is at /status, and /openapi.json lists the routes.\n"
     return Response(body, 307, {"location": "status"}, media_type="text/plain")
 
 
-def _seconds(call: Call) -> int:
-    text = call.query_params.get("seconds", str(SUMMARY_S))
+def _seconds(context: RequestContext) -> int:
+    text = context.query_params.get("seconds", str(SUMMARY_S))
     if not (text.isdecimal() and len(text) < 9 and SUMMARY_S <= int(text) <= KEPT_S):
         message = f"seconds must be a whole number from {SUMMARY_S} to {KEPT_S}"
         raise RequestError(message, param="seconds")

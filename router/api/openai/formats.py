@@ -10,10 +10,10 @@ import msgspec
 from protocol.tokens import order_tokens
 from protocol.worker_pb2 import TokenLogprobs
 from router.api.openai.logprobs import chat_logprobs, completion_logprobs
-from router.generation.generation import Piece, Scored
+from router.generation.generation import Delta, Scored
 from router.generation.options import Json, Options, StreamOptions
-from router.generation.preprocessor import Plan
-from router.generation.request import ChatBody, CompletionBody
+from router.generation.preprocessor import PreparedRequest
+from router.generation.request import ChatRequest, CompletionRequest
 from router.http.reply_format import ReplyFormat, encode_line, event
 from router.text.detokenizer import Detokenizer
 from router.text.reply_parser import Part
@@ -27,8 +27,8 @@ class ChoicesFormat(ReplyFormat):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, plan: Plan, body: Options, *, scored: bool) -> None:
-        super().__init__(plan)
+    def __init__(self, prepared: PreparedRequest, body: Options, *, scored: bool) -> None:
+        super().__init__(prepared)
         self._scored = scored
         options = body.stream_options or StreamOptions()
         self._ends_with_usage = bool(options.include_usage)
@@ -37,36 +37,36 @@ class ChoicesFormat(ReplyFormat):
             "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
             "object": self.chunk_object,
             "created": int(time.time()),
-            "model": plan.model,
+            "model": prepared.model,
         }
         self._begun: set[int] = set()
         # For each choice whose chunks differ only in their text, what comes before and after it.
         self._frames: dict[int, list[bytes]] = {}
 
-    def whole(self, pieces: list[Piece]) -> Json:
-        pieces.sort(key=lambda piece: piece.index)
+    def whole(self, deltas: list[Delta]) -> Json:
+        deltas.sort(key=lambda delta: delta.index)
         return self._head | {
             "object": self.whole_object,
-            "choices": [self._choice(piece, first=True) for piece in pieces],
+            "choices": [self._choice(delta, first=True) for delta in deltas],
             "usage": self._usage(),
             **self._trace(0),
         }
 
-    def events(self, piece: Piece) -> bytes:
-        frame = self._frames.get(piece.index)
-        if frame is not None and piece.finish_reason is None and not piece.parts:
-            return encode_line(piece.text).join(frame) if piece.text else b""
-        first = piece.index not in self._begun
-        if not (first or piece.text or piece.parts or piece.scores or piece.finish_reason):
+    def events(self, delta: Delta) -> bytes:
+        frame = self._frames.get(delta.index)
+        if frame is not None and delta.finish_reason is None and not delta.parts:
+            return encode_line(delta.text).join(frame) if delta.text else b""
+        first = delta.index not in self._begun
+        if not (first or delta.text or delta.parts or delta.scores or delta.finish_reason):
             return b""
-        chunk = self._chunk(self._choice(piece, first=first))
-        if piece.finish_reason is not None:
-            chunk |= self._trace(piece.index)
+        chunk = self._chunk(self._choice(delta, first=first))
+        if delta.finish_reason is not None:
+            chunk |= self._trace(delta.index)
         elif first and not (self._scored or self._usage_in_chunks):
-            plain = {"index": piece.index, **self._text_delta(msgspec.Raw(_GAP))}
+            plain = {"index": delta.index, **self._text_delta(msgspec.Raw(_GAP))}
             plain |= {"logprobs": None, "finish_reason": None}
-            self._frames[piece.index] = event(self._chunk(plain)).split(_GAP)
-        self._begun.add(piece.index)
+            self._frames[delta.index] = event(self._chunk(plain)).split(_GAP)
+        self._begun.add(delta.index)
         return event(chunk)
 
     def ending(self) -> bytes:
@@ -76,7 +76,7 @@ class ChoicesFormat(ReplyFormat):
         return event(self._head | {"choices": [], "usage": self._usage()}) + done
 
     @abstractmethod
-    def _choice(self, piece: Piece, *, first: bool) -> Json: ...
+    def _choice(self, delta: Delta, *, first: bool) -> Json: ...
 
     @abstractmethod
     def _text_delta(self, text: object) -> Json: ...
@@ -107,32 +107,32 @@ class ChatFormat(ChoicesFormat):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, plan: Plan, body: ChatBody) -> None:
-        super().__init__(plan, body, scored=bool(body.logprobs))
+    def __init__(self, prepared: PreparedRequest, body: ChatRequest) -> None:
+        super().__init__(prepared, body, scored=bool(body.logprobs))
         self._uses_functions = bool(body.functions and not body.tools)
         self._calls = [0] * len(self.reply.generations)
 
     def _text_delta(self, text: object) -> Json:
         return {"delta": {"content": text}}
 
-    def _choice(self, piece: Piece, *, first: bool) -> Json:
-        message = self._message(piece.index, piece.parts or [Part("content", piece.text)])
+    def _choice(self, delta: Delta, *, first: bool) -> Json:
+        message = self._message(delta.index, delta.parts or [Part("content", delta.text)])
         if first:
             calls = "tool_calls" in message or "function_call" in message
             message = {"role": "assistant", "content": None if calls else ""} | message
         logprobs = None
         if self._scored:
             logprobs = {
-                "content": chat_logprobs(piece.scores, self.plan.vocabulary),
+                "content": chat_logprobs(delta.scores, self.prepared.vocabulary),
                 "refusal": None,
             }
-        reason: str | None = piece.finish_reason
+        reason: str | None = delta.finish_reason
         if reason == "tool_calls" and self._uses_functions:
             reason = "function_call"
         content = {"delta": message} if self.reply.streamed else {"message": message}
         if not self.reply.streamed:
             message["refusal"] = None
-        return {"index": piece.index, **content, "logprobs": logprobs, "finish_reason": reason}
+        return {"index": delta.index, **content, "logprobs": logprobs, "finish_reason": reason}
 
     def _message(self, index: int, parts: list[Part]) -> Json:
         message: Json = {}
@@ -165,39 +165,39 @@ class CompletionFormat(ChoicesFormat):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, plan: Plan, body: CompletionBody) -> None:
-        super().__init__(plan, body, scored=body.logprobs is not None)
+    def __init__(self, prepared: PreparedRequest, body: CompletionRequest) -> None:
+        super().__init__(prepared, body, scored=body.logprobs is not None)
         self._n = body.n or 1
-        self._echoes = plan.echoes
+        self._echoes = prepared.echoes
 
     def _text_delta(self, text: object) -> Json:
         return {"text": text}
 
-    def _choice(self, piece: Piece, *, first: bool) -> Json:
-        echo = self._echoes[piece.index // self._n] if self._echoes else ""
+    def _choice(self, delta: Delta, *, first: bool) -> Json:
+        echo = self._echoes[delta.index // self._n] if self._echoes else ""
         logprobs = None
         if self._scored:
-            scores = [s._replace(offset_chars=s.offset_chars + len(echo)) for s in piece.scores]
+            scores = [s._replace(offset_chars=s.offset_chars + len(echo)) for s in delta.scores]
             scores_prompt = first and bool(self._echoes)
             if scores_prompt:
-                scores = self._prompt_scores(piece.index, echo) + scores
-            logprobs = completion_logprobs(scores, self.plan.vocabulary)
+                scores = self._prompt_scores(delta.index, echo) + scores
+            logprobs = completion_logprobs(scores, self.prepared.vocabulary)
             if scores_prompt:
                 # Nothing comes before the first token to predict it.
                 logprobs["token_logprobs"][0] = logprobs["top_logprobs"][0] = None
         return {
-            "index": piece.index,
-            "text": echo + piece.text if first else piece.text,
+            "index": delta.index,
+            "text": echo + delta.text if first else delta.text,
             "logprobs": logprobs,
-            "finish_reason": piece.finish_reason,
+            "finish_reason": delta.finish_reason,
         }
 
     def _prompt_scores(self, index: int, echo: str) -> list[Scored]:
-        job, vocabulary = self.reply.generations[index].job, self.plan.vocabulary
+        state, vocabulary = self.reply.generations[index].state, self.prepared.vocabulary
         detokenizer = Detokenizer(vocabulary, vocabulary.hidden)
         scores, offset_chars = [], 0
-        prompt = order_tokens(job.template)[: job.template.prompt_tokens]
-        for token, logprobs in zip(prompt, [TokenLogprobs(), *job.prompt_logprobs], strict=True):
+        prompt = order_tokens(state.template)[: state.template.prompt_tokens]
+        for token, logprobs in zip(prompt, [TokenLogprobs(), *state.prompt_logprobs], strict=True):
             scores.append(Scored.of(token, offset_chars, logprobs))
             offset_chars += len(detokenizer.push(token))
             # A special token is in the echo if the client spelled it, and not if it was added.

@@ -7,8 +7,8 @@ from msgspec import Meta, Struct
 from protocol.errors import RequestError
 from router.generation.messages import Message
 from router.generation.options import Json, TokenCount
-from router.generation.preprocessor import Planner
-from router.generation.request import ChatBody, ToolList
+from router.generation.preprocessor import Preprocessor
+from router.generation.request import ChatRequest, ToolList
 from router.served_model import Catalog
 from router.text.codec import Codec, TooManyTokens, TooMuchText
 
@@ -32,12 +32,12 @@ class DetokenizeBody(Struct):
 
 class Tokenizing:
     def __init__(
-        self, codec: Codec, catalog: Catalog, planner: Planner, max_context_tokens: int
+        self, codec: Codec, catalog: Catalog, preprocessor: Preprocessor, max_context_tokens: int
     ) -> None:
         self._codec = codec
         self._catalog = catalog
-        self._planner = planner
-        self._limit_tokens = planner.max_tokenized_tokens
+        self._preprocessor = preprocessor
+        self._limit_tokens = preprocessor.max_tokenized_tokens
         self._max_context_tokens = max_context_tokens
 
     def tokenize(self, body: TokenizeBody) -> Json:
@@ -61,7 +61,7 @@ class Tokenizing:
         self._catalog.adapter(body.model)
         if len(body.tokens) > self._limit_tokens:
             raise self._too_many("tokens")
-        self._planner.orders.check_vocabulary(body.tokens, "tokens")
+        self._preprocessor.orders.check_vocabulary(body.tokens, "tokens")
         return {"prompt": self._codec.vocabulary.decode(body.tokens)}
 
     def _tokens(self, body: TokenizeBody) -> list[int]:
@@ -71,14 +71,14 @@ class Tokenizing:
             return prompt.tokens.tolist()
         if body.prompt is not None or body.messages is None:
             raise RequestError("send either prompt or messages", param="prompt")
-        chat = ChatBody(
+        chat = ChatRequest(
             messages=body.messages,
             tools=body.tools,
             add_generation_prompt=body.add_generation_prompt,
             continue_final_message=body.continue_final_message,
             chat_template_kwargs=body.chat_template_kwargs,
         )
-        return self._planner.chat_prompts.tokens(chat, self._limit_tokens)
+        return self._preprocessor.chat_prompts.tokens(chat, self._limit_tokens)
 
     def _too_many(self, param: str) -> RequestError:
         return RequestError(f"this route takes up to {self._limit_tokens} tokens", param=param)

@@ -14,7 +14,7 @@ from router.generation.options import (
     ResponseFormat,
     unsupported,
 )
-from router.generation.request import ChatBody, ChatOptions
+from router.generation.request import ChatOptions, ChatRequest
 
 # What the chat request calls a parameter, and what this one does.
 PARAM_NAMES = {"messages": "input", "prompt": "input", "response_format": "text"}
@@ -63,7 +63,7 @@ class ResponsesBody(ChatOptions, kw_only=True):
     def scored(self) -> bool:
         return bool(self.top_logprobs) or "message.output_text.logprobs" in (self.include or [])
 
-    def as_chat(self) -> ChatBody:
+    def as_chat(self) -> ChatRequest:
         if self.n not in (None, 1):
             raise unsupported("n", " on this route")
         fields: dict[str, Any] = {f: getattr(self, f) for f in ChatOptions.__struct_fields__}
@@ -74,7 +74,7 @@ class ResponsesBody(ChatOptions, kw_only=True):
             fields["response_format"] = ResponseFormat(
                 given.type, JsonSchema(given.schema, given.strict)
             )
-        return ChatBody(
+        return ChatRequest(
             messages=self._messages(),
             max_tokens=self.max_output_tokens,
             logprobs=self.scored,

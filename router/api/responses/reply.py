@@ -7,9 +7,9 @@ from protocol.errors import RequestError
 from router.api.openai.formats import new_call_id
 from router.api.openai.logprobs import chat_logprobs
 from router.api.responses.body import PARAM_NAMES, ResponsesBody
-from router.generation.generation import Piece
+from router.generation.generation import Delta
 from router.generation.options import Json
-from router.generation.preprocessor import Plan
+from router.generation.preprocessor import PreparedRequest
 from router.http.reply_format import ReplyFormat, encode_line, error_body
 from router.text.reply_parser import Part
 
@@ -23,10 +23,10 @@ _ITEM_OF_PART = {"content": "message", "reasoning": "reasoning"}
 
 
 class ResponsesFormat(ReplyFormat):
-    def __init__(self, plan: Plan, body: ResponsesBody) -> None:
-        super().__init__(plan)
+    def __init__(self, prepared: PreparedRequest, body: ResponsesBody) -> None:
+        super().__init__(prepared)
         self._output: list[Json] = []
-        self._response = _new_response(plan.model, body) | {"output": self._output}
+        self._response = _new_response(prepared.model, body) | {"output": self._output}
         self._written: list[bytes] = []
         self._sequence_number = 0
         # The item that is being written, and its text and log probabilities so far.
@@ -36,19 +36,19 @@ class ResponsesFormat(ReplyFormat):
         # Of tokens whose text is still held back.
         self._early_logprobs: list[Json] = []
 
-    def whole(self, pieces: list[Piece]) -> Json:
-        self.events(pieces[0])
+    def whole(self, deltas: list[Delta]) -> Json:
+        self.events(deltas[0])
         return self._response
 
-    def events(self, piece: Piece) -> bytes:
+    def events(self, delta: Delta) -> bytes:
         if not self._sequence_number:
             self._emit("response.created", response=self._response)
             self._emit("response.in_progress", response=self._response)
-        self._early_logprobs += chat_logprobs(piece.scores, self.plan.vocabulary)
-        for part in piece.parts or ([Part("content", piece.text)] if piece.text else []):
+        self._early_logprobs += chat_logprobs(delta.scores, self.prepared.vocabulary)
+        for part in delta.parts or ([Part("content", delta.text)] if delta.text else []):
             self._add(part)
-        if piece.finish_reason is not None:
-            self._finish("incomplete" if piece.finish_reason == "length" else "completed")
+        if delta.finish_reason is not None:
+            self._finish("incomplete" if delta.finish_reason == "length" else "completed")
         return self._take_events()
 
     def failure(self, error: RequestError) -> bytes:

@@ -6,10 +6,10 @@ import msgspec
 from msgspec import Struct
 
 from protocol.errors import RequestError
-from router.generation.generation import Piece
+from router.generation.generation import Delta
 from router.generation.options import Json, unsupported
-from router.generation.preprocessor import Plan
-from router.generation.request import CompletionBody
+from router.generation.preprocessor import PreparedRequest
+from router.generation.request import CompletionRequest
 from router.http.body import JsonGauge, naming_the_field, parse_embedded
 from router.http.reply_format import ReplyFormat, error_message, event
 
@@ -59,7 +59,7 @@ def triton_error(error: RequestError) -> Json:
     return {"error": error_message(error)}
 
 
-def as_completion(body: Json, model: str, *, stream: bool) -> tuple[CompletionBody, str]:
+def as_completion(body: Json, model: str, *, stream: bool) -> tuple[CompletionRequest, str]:
     """The request that means the same, and the text that goes before the reply."""
     given = _flattened(body)
     with naming_the_field():
@@ -90,7 +90,7 @@ def as_completion(body: Json, model: str, *, stream: bool) -> tuple[CompletionBo
         fields |= {"ignore_eos": True, "stop_token_ids": [extras.end_id] * (extras.end_id >= 0)}
     fields |= {"prompt": extras.text_input, "model": model, "stream": stream, "echo": False}
     with naming_the_field():
-        completion = msgspec.convert(fields, CompletionBody, strict=False, str_keys=True)
+        completion = msgspec.convert(fields, CompletionRequest, strict=False, str_keys=True)
     if completion.n not in (None, 1):
         raise unsupported("n", " above 1 on this route")
     repeats_input = not stream and not extras.exclude_input_in_output
@@ -110,18 +110,18 @@ def _flattened(body: Json) -> Json:
 
 
 class TritonFormat(ReplyFormat):
-    def __init__(self, plan: Plan, lead_text: str) -> None:
-        super().__init__(plan)
-        self._head = {"model_name": plan.model, "model_version": VERSION}
+    def __init__(self, prepared: PreparedRequest, lead_text: str) -> None:
+        super().__init__(prepared)
+        self._head = {"model_name": prepared.model, "model_version": VERSION}
         self._lead_text = lead_text
 
-    def whole(self, pieces: list[Piece]) -> Json:
-        return self._head | {"text_output": self._lead_text + pieces[0].text} | self._trace(0)
+    def whole(self, deltas: list[Delta]) -> Json:
+        return self._head | {"text_output": self._lead_text + deltas[0].text} | self._trace(0)
 
-    def events(self, piece: Piece) -> bytes:
-        if piece.finish_reason is not None:
-            return event(self.whole([piece]))
-        return event(self._head | {"text_output": piece.text}) if piece.text else b""
+    def events(self, delta: Delta) -> bytes:
+        if delta.finish_reason is not None:
+            return event(self.whole([delta]))
+        return event(self._head | {"text_output": delta.text}) if delta.text else b""
 
     def failure(self, error: RequestError) -> bytes:
         return event(triton_error(error))

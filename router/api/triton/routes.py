@@ -17,21 +17,21 @@ from router.api.triton.generate import (
 )
 from router.generation.budget import Claim
 from router.generation.options import Json
-from router.generation.preprocessor import Planner
-from router.http.context import Call
+from router.generation.preprocessor import Preprocessor
+from router.http.context import RequestContext
 from router.http.endpoint import Operation
-from router.http.handlers import Serving
+from router.http.handlers import Handlers
 from router.http.responses import json_response
 from router.served_model import Catalog
 
 
 class TritonRoutes:
     def __init__(
-        self, catalog: Catalog, planner: Planner, serving: Serving, status: StatusRoutes
+        self, catalog: Catalog, preprocessor: Preprocessor, handlers: Handlers, status: StatusRoutes
     ) -> None:
         self._catalog = catalog
-        self._planner = planner
-        self._serving = serving
+        self._preprocessor = preprocessor
+        self._handlers = handlers
         self._status = status
         self._server = {"name": "baton", "version": baton_version(), "extensions": ["generate"]}
 
@@ -39,8 +39,8 @@ class TritonRoutes:
         get = partial(Operation, "GET", error_format=triton_error)
         probe = partial(get, access="anyone")
         post = partial(Operation, "POST", body=GenerateBody, error_format=triton_error)
-        whole = self._serving.generating(Json, partial(self._generate, stream=False))
-        stream = self._serving.generating(Json, partial(self._generate, stream=True))
+        whole = self._handlers.generating(Json, partial(self._generate, stream=False))
+        stream = self._handlers.generating(Json, partial(self._generate, stream=True))
         events = ("text/event-stream",)
         # A name may hold slashes, so the longer paths go first.
         models = ["/v2/models/{name:path}/versions/{version}", "/v2/models/{name:path}"]
@@ -57,27 +57,31 @@ class TritonRoutes:
             get("/v2", "Describe the server", self._describe_server),
         ]
 
-    def _generate(self, body: Json, call: Call, claim: Claim, *, stream: bool) -> TritonFormat:
-        completion, lead_text = as_completion(body, self._model(call), stream=stream)
-        return TritonFormat(self._planner.completion(completion, call.tenant, claim), lead_text)
+    def _generate(
+        self, body: Json, context: RequestContext, claim: Claim, *, stream: bool
+    ) -> TritonFormat:
+        completion, lead_text = as_completion(body, self._model(context), stream=stream)
+        return TritonFormat(
+            self._preprocessor.completion(completion, context.tenant, claim), lead_text
+        )
 
-    async def _ready(self, call: Call) -> Response:
+    async def _ready(self, context: RequestContext) -> Response:
         try:
-            self._model(call)
+            self._model(context)
         except RequestError:
             # This route needs no key, so it does not list the names that there are.
             raise RequestError("this model is not served here", status=404) from None
-        return await self._status.ready(call)
+        return await self._status.ready(context)
 
-    async def _describe_model(self, call: Call) -> Response:
-        return json_response(model_metadata(self._model(call)))
+    async def _describe_model(self, context: RequestContext) -> Response:
+        return json_response(model_metadata(self._model(context)))
 
-    async def _describe_server(self, _call: Call) -> Response:
+    async def _describe_server(self, _context: RequestContext) -> Response:
         return json_response(self._server)
 
-    def _model(self, call: Call) -> str:
-        name: str = call.path_params["name"]
+    def _model(self, context: RequestContext) -> str:
+        name: str = context.path_params["name"]
         self._catalog.adapter(name)
-        if call.path_params.get("version", VERSION) != VERSION:
+        if context.path_params.get("version", VERSION) != VERSION:
             raise RequestError(f"the model's only version is {VERSION}", status=404)
         return name

@@ -15,7 +15,7 @@ from opentelemetry.trace import SpanKind, StatusCode, format_trace_id, set_span_
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from router.generation.generation import Generation, Reply
-from router.http.context import Call
+from router.http.context import RequestContext
 from router.observability.metrics.counts import outcome_of
 from router.observability.tracing.otlp import OtlpExporter
 
@@ -44,7 +44,7 @@ class Tracing:
         self._tracer = self._provider.get_tracer("baton")
         self._propagator = TraceContextTextMapPropagator()
 
-    def record(self, call: Call, route: str) -> str | None:
+    def record(self, context: RequestContext, route: str) -> str | None:
         """Returns the trace's id, if the request is sampled."""
         now_s, now_ns = time.monotonic(), time.time_ns()
 
@@ -52,18 +52,18 @@ class Tracing:
             return now_ns - int((now_s - at_s) * 1e9)
 
         span = self._tracer.start_span(
-            f"{call.method} {route}",
-            self._propagator.extract(call.headers),
+            f"{context.method} {route}",
+            self._propagator.extract(context.headers),
             SpanKind.SERVER,
-            start_time=unix_ns(call.arrived_s),
+            start_time=unix_ns(context.arrived_s),
         )
         if not span.is_recording():
             return None
-        span.set_attributes(_known(self._facts(call, route)))
-        if call.error is not None and call.error.status >= 500:
+        span.set_attributes(_known(self._facts(context, route)))
+        if context.error is not None and context.error.status >= 500:
             span.set_status(StatusCode.ERROR)
         inside = set_span_in_context(span)
-        for stage in _stages(call.arrived_s, call.reply, now_s) if call.reply else ():
+        for stage in _stages(context.arrived_s, context.reply, now_s) if context.reply else ():
             self._tracer.start_span(
                 stage.name,
                 inside,
@@ -77,19 +77,19 @@ class Tracing:
         """Blocks while the last spans are sent."""
         self._provider.shutdown()
 
-    def _facts(self, call: Call, route: str) -> Facts:
+    def _facts(self, context: RequestContext, route: str) -> Facts:
         facts: Facts = {
-            "http.request.method": call.method,
+            "http.request.method": context.method,
             "http.route": route,
             "gen_ai.request.model": self._model,
-            "baton.request_id": call.request_id,
-            "baton.tenant": call.tenant_name,
-            "baton.outcome": outcome_of(call.error),
+            "baton.request_id": context.request_id,
+            "baton.tenant": context.tenant_name,
+            "baton.outcome": outcome_of(context.error),
         }
-        if call.usage is not None:
-            facts["gen_ai.usage.input_tokens"] = call.usage.prompt_tokens
-            facts["gen_ai.usage.output_tokens"] = call.usage.completion_tokens
-            facts["baton.cached_tokens"] = call.usage.cached_tokens
+        if context.usage is not None:
+            facts["gen_ai.usage.input_tokens"] = context.usage.prompt_tokens
+            facts["gen_ai.usage.output_tokens"] = context.usage.completion_tokens
+            facts["baton.cached_tokens"] = context.usage.cached_tokens
         return facts
 
 
@@ -102,7 +102,11 @@ def _stages(arrived_s: float, reply: Reply, now_s: float) -> Iterator[_Stage]:
 
 
 def _stages_of_choice(generation: Generation, started_s: float, now_s: float) -> Iterator[_Stage]:
-    trace, first_s, last_s = generation.job.trace, generation.first_token_s, generation.last_token_s
+    trace, first_s, last_s = (
+        generation.state.trace,
+        generation.first_token_s,
+        generation.last_token_s,
+    )
     if not first_s:
         yield _Stage("queue", started_s, now_s, {})
         return

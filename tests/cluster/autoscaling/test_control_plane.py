@@ -9,8 +9,8 @@ from ray.exceptions import RpcError
 
 from cluster.autoscaling.controller import Controller
 from cluster.autoscaling.rules import PoolShape, Rules, Size
-from cluster.ray.registry import RayBoard
-from router.control.client import Briefing, Liaison, RouterEntry
+from cluster.ray.registry import RayRegistry
+from router.control.client import ControlPlaneClient, ControlPlaneSpec, RouterEntry
 from router.control.interface import PoolTarget, Scaling
 from router.control.serve_messages import problem_in
 from tests.cluster.autoscaling.test_scaler import report
@@ -49,65 +49,65 @@ def store():
 
 
 @pytest.fixture
-def board(store):
-    return RayBoard("baton", store, lambda: store.now_s)
+def registry(store):
+    return RayRegistry("baton", store, lambda: store.now_s)
 
 
-def test_an_entry_lapses_unless_it_is_posted_again(board, store):
-    board.post("workers", "dead", b"a")
+def test_an_entry_lapses_unless_it_is_posted_again(registry, store):
+    registry.post("workers", "dead", b"a")
     for store.now_s in range(10):
-        board.post("workers", "live", b"b")
-        entries = board.entries("workers")
+        registry.post("workers", "live", b"b")
+        entries = registry.entries("workers")
         assert store.now_s > 2 or entries == [b"a", b"b"]
     assert entries == [b"b"]
     assert len(store.values) == 1
 
 
-def test_decisions_outlast_the_controller_and_new_settings_need_no_new_one(board):
-    board.pin("rules", RULES.notice({}))
-    board.post("routers", "r", msgspec.json.encode(RouterEntry({"id": "r"}, report(prefill=3))))
-    assert Controller(board).step(0, SIZES) == {"prefill": 4, "decode": 1}
-    board.pin("rules", RULES.notice({"max_gpus": 3}))
-    assert Controller(board).step(0, SIZES) == {"prefill": 2, "decode": 1}
-    scaling = msgspec.json.decode(board.notice("scaling"), type=Scaling)
+def test_decisions_outlast_the_controller_and_new_settings_need_no_new_one(registry):
+    registry.pin("rules", RULES.notice({}))
+    registry.post("routers", "r", msgspec.json.encode(RouterEntry({"id": "r"}, report(prefill=3))))
+    assert Controller(registry).step(0, SIZES) == {"prefill": 4, "decode": 1}
+    registry.pin("rules", RULES.notice({"max_gpus": 3}))
+    assert Controller(registry).step(0, SIZES) == {"prefill": 2, "decode": 1}
+    scaling = msgspec.json.decode(registry.notice("scaling"), type=Scaling)
     assert [each.to_replicas for each in scaling.decisions] == [4, 2]
 
 
 async def test_a_router_finds_workers_names_what_is_missing_and_outlasts_the_store(
-    board, store, word_model
+    registry, store, word_model
 ):
-    Controller(board).step(0, SIZES | {"prefill": Size(3, 3, 3, 1)})
-    briefing = Briefing(RULES.kinds(), "auto", Scaling(), RULES.notice)
-    liaison = Liaison(board, briefing, lambda: {"prefill": UNSCHEDULED})
+    Controller(registry).step(0, SIZES | {"prefill": Size(3, 3, 3, 1)})
+    control_spec = ControlPlaneSpec(RULES.kinds(), "auto", Scaling(), RULES.notice)
+    control_plane = ControlPlaneClient(registry, control_spec, lambda: {"prefill": UNSCHEDULED})
     async with Stack(worker_spec(word_model, "decode")) as stack:
         stack.workers.append(worker := await start_worker(worker_spec(word_model, "prefill")))
-        board.post("workers", "new", worker.address.encode())
-        await liaison.start({"id": "r"}, stack.router.dispatcher, stack.router.connections)
+        registry.post("workers", "new", worker.address.encode())
+        await control_plane.start({"id": "r"}, stack.router.dispatcher, stack.router.connections)
         assert worker.worker_id in stack.router.dispatcher.workers
-        await eventually(lambda: "prefill" in liaison.scaling().targets)
-        await eventually(lambda: liaison.scaling().targets["prefill"].problem)
-        await eventually(lambda: board.entries("routers"))
+        await eventually(lambda: "prefill" in control_plane.scaling().targets)
+        await eventually(lambda: control_plane.scaling().targets["prefill"].problem)
+        await eventually(lambda: registry.entries("routers"))
         store.is_down = True
         await asyncio.sleep(0.6)
         assert len((await stack.greedy([40, 41])).tokens) == 8
-        assert await liaison.routers() == [{"id": "r"}]
-        assert liaison.scaling().targets["prefill"].problem == (
+        assert await control_plane.routers() == [{"id": "r"}]
+        assert control_plane.scaling().targets["prefill"].problem == (
             'no node has room for 2 replica(s) needing {"GPU": 1, "accelerator_type:H100": 0.001}.'
         )
         store.is_down = False
-        await liaison.close()
-    assert board.entries("routers") == []
+        await control_plane.close()
+    assert registry.entries("routers") == []
 
 
-async def test_an_upgrade_whose_new_workers_cannot_come_is_named(board, word_model):
+async def test_an_upgrade_whose_new_workers_cannot_come_is_named(registry, word_model):
     fixed = Scaling({"decode": PoolTarget(1, 1, 1)})
-    briefing = Briefing(RULES.kinds(), "auto", fixed, RULES.notice)
-    liaison = Liaison(board, briefing, lambda: {"decode": UNSCHEDULED})
+    control_spec = ControlPlaneSpec(RULES.kinds(), "auto", fixed, RULES.notice)
+    control_plane = ControlPlaneClient(registry, control_spec, lambda: {"decode": UNSCHEDULED})
     async with Stack(worker_spec(word_model, "decode")) as stack:
-        board.post("workers", "old", stack.workers[0].address.encode())
-        await liaison.start({"id": "r"}, stack.router.dispatcher, stack.router.connections)
-        await eventually(lambda: liaison.scaling().targets["decode"].problem)
-        await liaison.close()
+        registry.post("workers", "old", stack.workers[0].address.encode())
+        await control_plane.start({"id": "r"}, stack.router.dispatcher, stack.router.connections)
+        await eventually(lambda: control_plane.scaling().targets["decode"].problem)
+        await control_plane.close()
 
 
 def test_labels_are_named_once_whether_or_not_serve_names_them():

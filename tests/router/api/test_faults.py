@@ -15,8 +15,8 @@ from protocol.errors import RequestError
 from protocol.logs import log
 from protocol.worker_pb2 import WorkOrder
 from router.api.openai.formats import ChatFormat
-from router.dispatch.request_state import Job
-from router.generation.threads import Preparer
+from router.dispatch.request_state import RequestState
+from router.generation.threads import PreprocessingThreads
 from router.http.body import MAX_BODY_BYTES, Body
 from router.text.codec import Codec
 from tests.support.api_stack import HELLO, ApiStack, sse_data
@@ -30,7 +30,7 @@ LONG_STREAM = {"prompt": "a", "max_tokens": 4000, "n": 4, "stream": True}
 def logged(caplog, monkeypatch):
     monkeypatch.setattr(log, "propagate", True)
     caplog.set_level(logging.INFO, log.name)
-    return lambda: [record.getMessage() for record in caplog.records if record.name == log.name]
+    return lambda: [record.getMessage() for record in caplog.request_log if record.name == log.name]
 
 
 async def send_and_read_nothing(stack, body, missing_bytes=0):
@@ -54,10 +54,10 @@ async def read_to_the_end(client):
     return text
 
 
-@pytest.mark.parametrize("shortcut", [True, False])
-async def test_a_client_that_falls_behind_loses_its_work_and_is_told(word_model, shortcut):
+@pytest.mark.parametrize("fast_path", [True, False])
+async def test_a_client_that_falls_behind_loses_its_work_and_is_told(word_model, fast_path):
     api = {"max_unread_tokens": 200}
-    async with ApiStack(word_model, step_ms=1, api=api, shortcut=shortcut) as stack:
+    async with ApiStack(word_model, step_ms=1, api=api, fast_path=fast_path) as stack:
         client = await send_and_read_nothing(stack, LONG_STREAM)
         await eventually(lambda: stack.load("decode").active_requests)
         assert len((await stack.greedy([7], 50)).tokens) == 50
@@ -68,10 +68,10 @@ async def test_a_client_that_falls_behind_loses_its_work_and_is_told(word_model,
     assert sum(len(event["choices"][0]["text"].split()) for event in events[:-1]) < 4000
 
 
-@pytest.mark.parametrize("shortcut", [True, False])
-async def test_a_client_that_reads_nothing_is_cut_off(word_model, logged, shortcut):
+@pytest.mark.parametrize("fast_path", [True, False])
+async def test_a_client_that_reads_nothing_is_cut_off(word_model, logged, fast_path):
     api = {"client_timeout_s": 0.3, "access_log": True}
-    async with ApiStack(word_model, step_ms=5, api=api, shortcut=shortcut) as stack:
+    async with ApiStack(word_model, step_ms=5, api=api, fast_path=fast_path) as stack:
         client = await send_and_read_nothing(stack, LONG_STREAM)
         await eventually(lambda: any("outcome=slow_client" in line for line in logged()))
         await stack.wait_until_idle()
@@ -81,11 +81,11 @@ async def test_a_client_that_reads_nothing_is_cut_off(word_model, logged, shortc
         assert events[-1] == "[DONE]"
 
 
-@pytest.mark.parametrize("shortcut", [True, False])
+@pytest.mark.parametrize("fast_path", [True, False])
 @pytest.mark.parametrize("stream", [True, False])
-async def test_a_client_that_goes_stops_its_work(word_model, logged, shortcut, stream):
+async def test_a_client_that_goes_stops_its_work(word_model, logged, fast_path, stream):
     async with ApiStack(
-        word_model, step_ms=20, api={"access_log": True}, shortcut=shortcut
+        word_model, step_ms=20, api={"access_log": True}, fast_path=fast_path
     ) as stack:
         client = await send_and_read_nothing(stack, LONG_STREAM | {"stream": stream})
         await eventually(lambda: stack.load("decode").active_requests)
@@ -125,7 +125,7 @@ async def test_other_requests_are_served_while_huge_prompts_are_tokenised(word_m
 
 
 async def test_a_tenants_backlog_of_bodies_is_bounded_and_holds_up_no_other_tenant():
-    preparer, may_go_on, order = Preparer(is_shared=True), threading.Event(), []
+    threads, may_go_on, order = PreprocessingThreads(is_shared=True), threading.Event(), []
     body = Body(bytes(MAX_BODY_BYTES), objects=1)
 
     def prepare(tenant):
@@ -133,7 +133,7 @@ async def test_a_tenants_backlog_of_bodies_is_bounded_and_holds_up_no_other_tena
             may_go_on.wait(DEADLINE_S)
             order.append(tenant)
 
-        return asyncio.create_task(preparer.prepare(work, body, tenant, asyncio.Event().wait))
+        return asyncio.create_task(threads.prepare(work, body, tenant, asyncio.Event().wait))
 
     # Seven of these are more than half of the 192 MiB that large bodies may have.
     *served, refused, other = map(prepare, "aaaaaaaab")
@@ -146,17 +146,17 @@ async def test_a_tenants_backlog_of_bodies_is_bounded_and_holds_up_no_other_tena
 
 
 async def test_a_request_frees_its_prompt_without_the_cycle_collector(word_model):
-    def jobs():
-        return sum(type(each) is Job for each in gc.get_objects())
+    def states():
+        return sum(type(each) is RequestState for each in gc.get_objects())
 
     async with ApiStack(word_model) as stack:
         gc.disable()
         try:
-            before = jobs()
+            before = states()
             for stream in (False, True):
                 await stack.post("/v1/completions", {"prompt": "a", "n": 2, "stream": stream})
             await stack.wait_until_idle()
-            assert jobs() == before
+            assert states() == before
         finally:
             gc.enable()
 

@@ -5,8 +5,8 @@ import itertools
 
 import pytest
 
-from router.dispatch.assignments import Legs
-from router.http.connection import Wire
+from router.dispatch.assignments import Assignments
+from router.http.connection import ClientConnection
 from router.text.detokenizer import Detokenizer
 from router.text.reply_parser import ReplyParser
 from tests.support.api_stack import HELLO, WEATHER, ApiStack
@@ -60,14 +60,16 @@ async def test_a_listener_that_raises_ends_its_own_request(methods, caplog):
 
 
 @pytest.mark.parametrize(
-    ("method", "waits"), [("start", False), ("start", True), ("hand_over", False)]
+    ("method", "waits"), [("start", False), ("start", True), ("kv_ready", False)]
 )
 @in_virtual_time
 async def test_a_request_that_cannot_be_sent_on_ends_alone(method, waits, monkeypatch):
     cluster, others, streams = await busy_cluster(max_sequences=3 if waits else 64)
     if waits:
         others += [cluster.call(random_prompt(100, seed), 200) for seed in range(20, 24)]
-    fail_when(monkeypatch, Legs, method, lambda _, job, *__: job.template.tenant == "culprit")
+    fail_when(
+        monkeypatch, Assignments, method, lambda _, state, *__: state.template.tenant == "culprit"
+    )
     call = cluster.call(random_prompt(100, 9), order=CULPRIT)
     assert bool(cluster.routers[0].dispatcher.waiting_requests) == waits
     others.append(cluster.call(random_prompt(100, 10)))
@@ -75,11 +77,13 @@ async def test_a_request_that_cannot_be_sent_on_ends_alone(method, waits, monkey
     assert (await call.done()).error.status == 500
 
 
-@pytest.mark.parametrize("at_hand_over", [False, True])
+@pytest.mark.parametrize("when_kv_is_ready", [False, True])
 @in_virtual_time
-async def test_an_order_that_the_engine_cannot_take_ends_alone(at_hand_over, monkeypatch, caplog):
+async def test_an_order_that_the_engine_cannot_take_ends_alone(
+    when_kv_is_ready, monkeypatch, caplog
+):
     def is_culprit(_, order, __):
-        return order.tenant == "culprit" and (not at_hand_over or order.ticket)
+        return order.tenant == "culprit" and (not when_kv_is_ready or order.ticket)
 
     cluster, others, streams = await busy_cluster()
     fail_when(monkeypatch, Scheduler, "add", is_culprit)
@@ -112,7 +116,9 @@ async def test_a_client_is_told_of_an_error_in_making_its_text(
         workers = dict(dispatcher.workers)
         other = asyncio.create_task(stack.greedy("good day", 150))
         await eventually(lambda: stack.load("decode").context_tokens > 5)
-        spared = next(iter(dispatcher._legs.job_of.values())).listener._choice.detokenizer
+        spared = next(
+            iter(dispatcher._assignments.request_of.values())
+        ).listener._choice.detokenizer
         calls = itertools.count()
         fail_when(
             monkeypatch,
@@ -141,7 +147,7 @@ async def test_a_connection_that_cannot_be_written_to_costs_no_other_its_text(
     async with ApiStack(word_model, step_ms=2) as stack:
         expected = await read(stack)
         writes = itertools.count()
-        fail_when(monkeypatch, Wire, "write_chunk", lambda *_: next(writes) == 100)
+        fail_when(monkeypatch, ClientConnection, "write_chunk", lambda *_: next(writes) == 100)
         texts = await asyncio.gather(*(read(stack) for _ in range(4)), return_exceptions=True)
         assert [each for each in texts if isinstance(each, str)] == [expected] * 3
         await stack.wait_until_idle()

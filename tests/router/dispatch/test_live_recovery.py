@@ -75,7 +75,7 @@ async def test_an_overloaded_cluster_says_429_and_when_to_come_back(word_model):
     async with Stack(slow, max_wait_s=1) as stack:
         first = asyncio.create_task(stack.complete(random_prompt(3000)))
         (view,) = stack.router.dispatcher.workers.values()
-        await eventually(lambda: view.queued_tokens * view.pace.prefill_token_s > 10)
+        await eventually(lambda: view.queued_tokens * view.step_costs.prefill_token_s > 10)
         with pytest.raises(openai.RateLimitError) as refusal:
             # A short one would be let past the first.
             await stack.complete(random_prompt(3000, seed=1))

@@ -31,7 +31,7 @@ async def test_a_stream_goes_on_without_its_decode_worker(fault, most_gap_s, sam
     undo = getattr(cluster, fault)(victim)
     await call.succeeded()
     assert call.longest_gap_s < most_gap_s
-    assert (call.trace.migrations, call.job.cached_tokens) == (1, 0)
+    assert (call.trace.migrations, call.state.cached_tokens) == (1, 0)
     assert call.trace.decode_worker.startswith("decode")
     if undo:
         undo()
@@ -112,7 +112,7 @@ async def test_a_prefill_worker_can_go_at_any_stage(at_s, others, fault):
     # The prompt takes 0.24 s to compute, and its last chunk 0.03 s to move.
     cluster = await Cluster(split="always", link_gb_per_s=8e-6).start("prefill", "decode", *others)
     call = cluster.call(random_prompt(2000))
-    victim = call.job.leg.worker.id
+    victim = call.state.assignment.worker.id
     await asyncio.sleep(at_s)
     undo = getattr(cluster, fault)(victim)
     await call.succeeded()
@@ -127,7 +127,7 @@ async def test_a_prefill_worker_can_go_at_any_stage(at_s, others, fault):
 async def test_a_decode_worker_can_go_while_its_prompt_is_computed(fault):
     cluster = await Cluster(split="always").start("prefill", "decode", "decode")
     call = cluster.call(random_prompt(2000))
-    victim = call.job.next_leg.worker.id
+    victim = call.state.next_assignment.worker.id
     cluster.kill(victim) if fault == "kill" else cluster.spawn(cluster.drain(victim))
     await call.succeeded()
     assert call.trace.decode_worker != victim
@@ -258,7 +258,7 @@ async def test_a_client_can_leave_at_any_stage(at_s):
     call = cluster.call(random_prompt(2000), 1000)
     await asyncio.sleep(at_s)
     call.leave()
-    cluster.routers[0].dispatcher.cancel(call.job)
+    cluster.routers[0].dispatcher.cancel(call.state)
     await cluster.settle(within_s=1.5)
     await call.done()
 
@@ -269,8 +269,8 @@ async def test_a_first_token_that_ends_the_request_frees_both_workers(ends_by):
     cluster = await Cluster(split="always").start("prefill", "decode")
     call = await cluster.call(random_prompt(2000), 1).succeeded()
     if ends_by == "stop token":
-        call = await cluster.call(call.prompt, stop_token_ids=call.job.generated).succeeded()
-    assert (len(call.job.generated), call.trace.decode_worker) == (1, None)
+        call = await cluster.call(call.prompt, stop_token_ids=call.state.generated).succeeded()
+    assert (len(call.state.generated), call.trace.decode_worker) == (1, None)
     await cluster.settle(within_s=1.5)
 
 

@@ -92,5 +92,5 @@ def test_holders_follow_every_kind_of_change():
                 workers[at] = join(fleet, f"new {turn}", host_keys=rng.choice([keys, []]))
         holders = {w for w in workers if keys[0] in w.index.keys or keys[0] in w.index.host_keys}
         (group,) = fleet.groups.values()
-        assert set().union(*group._landmarks.holders_by_depth(keys)) == holders, turn
+        assert set().union(*group._sparse_index.holders_by_depth(keys)) == holders, turn
         assert set(deepest(fleet, keys)[1]) == holders, turn

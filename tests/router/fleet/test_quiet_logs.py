@@ -8,7 +8,7 @@ from tests.support.workers import random_prompt
 
 
 def warnings(caplog):
-    return [each.message for each in caplog.records if each.levelname == "WARNING"]
+    return [each.message for each in caplog.request_log if each.levelname == "WARNING"]
 
 
 async def split_cluster(**settings):
@@ -36,7 +36,7 @@ async def test_a_cancellation_that_reaches_the_decode_worker_late_is_no_failed_t
     call = cluster.call(random_prompt(500))
     await until(lambda: call.times_s)
     await asyncio.sleep(0.005)
-    assert call.job.held is not None
+    assert call.state.held is not None
     mend = cluster.cut(cluster.routers[0].id, "decode-1")
     call.leave()
     # The lease has ended, so the decode worker sets out to compute the prompt itself.

@@ -11,8 +11,7 @@ import pytest
 
 from protocol.errors import RequestError
 from router.generation.budget import SMALL_BYTES, Budget, Claim
-from router.http import handlers as serving
-from router.http import responses
+from router.http import handlers, responses
 from router.http.body import MAX_BODY_BYTES, Body
 from router.text.codec import Codec
 from tests.support.api_stack import HELLO, ApiStack
@@ -31,8 +30,8 @@ def budgets(monkeypatch):
         made.append(Budget(*args, **options))
         return made[-1]
 
-    monkeypatch.setattr(serving, "Budget", make)
-    monkeypatch.setattr(serving, "MAX_ARRIVING_BYTES", 16 * MIB)
+    monkeypatch.setattr(handlers, "Budget", make)
+    monkeypatch.setattr(handlers, "MAX_ARRIVING_BYTES", 16 * MIB)
     return made
 
 
@@ -58,15 +57,15 @@ def test_large_claims_leave_room_for_small_ones_and_a_refused_one_keeps_its_size
         large.grow(1)
 
 
-@pytest.mark.parametrize("shortcut", [True, False])
+@pytest.mark.parametrize("fast_path", [True, False])
 @pytest.mark.parametrize("is_chunked", [True, False])
 async def test_stalled_uploads_are_bounded_and_keep_no_small_request_out(
-    word_model, budgets, is_chunked, shortcut
+    word_model, budgets, is_chunked, fast_path
 ):
     data, framing = SPACES.encode(), f"content-length: {len(SPACES) + 2}"
     if is_chunked:
         data, framing = b"%x\r\n%b\r\n" % (len(data), data), "transfer-encoding: chunked"
-    async with ApiStack(word_model, shortcut=shortcut) as stack:
+    async with ApiStack(word_model, fast_path=fast_path) as stack:
         arriving = budgets[0]
         stalled = [await send(stack, "/v1/completions", data, framing) for _ in range(2)]
         await eventually(lambda: arriving.used_bytes == 2 * len(SPACES))
@@ -167,8 +166,8 @@ async def test_too_much_text_is_refused_and_freed_without_the_cycle_collector(
             gc.enable()
 
 
-@pytest.mark.parametrize("shortcut", [True, False])
-async def test_text_is_not_tokenised_for_a_client_that_has_left(word_model, budgets, shortcut):
+@pytest.mark.parametrize("fast_path", [True, False])
+async def test_text_is_not_tokenised_for_a_client_that_has_left(word_model, budgets, fast_path):
     may_go_on, encode, begun, finished = threading.Event(), Codec.encode, [], []
 
     def held_up(codec, text, *args, **options):
@@ -181,7 +180,7 @@ async def test_text_is_not_tokenised_for_a_client_that_has_left(word_model, budg
     def body(word):
         return json.dumps({"prompt": f"{word} " * 150_000}).encode()
 
-    async with ApiStack(word_model, shortcut=shortcut) as stack:
+    async with ApiStack(word_model, fast_path=fast_path) as stack:
         under_way = budgets[1]
         with mock.patch.object(Codec, "encode", held_up):
             _, running = await send(stack, "/tokenize", body("x"))

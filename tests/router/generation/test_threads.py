@@ -3,7 +3,7 @@ import threading
 
 import pytest
 
-from router.generation.threads import Preparer
+from router.generation.threads import PreprocessingThreads
 from router.http.body import Body
 from router.text.allowance import spend_on, spend_on_copies, spend_on_ids
 
@@ -27,5 +27,5 @@ async def test_only_quick_work_stays_on_the_loop(body, spend, stays):
         spend()
         return threading.current_thread()
 
-    thread = await Preparer().prepare(work, body, "tenant", asyncio.Event().wait)
+    thread = await PreprocessingThreads().prepare(work, body, "tenant", asyncio.Event().wait)
     assert (thread is threading.current_thread()) == stays

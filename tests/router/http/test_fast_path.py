@@ -10,7 +10,7 @@ import uvloop
 from uvicorn.protocols.http.httptools_impl import RequestResponseCycle
 
 from router.api.openai.formats import CompletionFormat
-from router.http.connection import Wire
+from router.http.connection import ClientConnection
 from tests.support.api_stack import ApiStack, sse_data
 from tests.support.stack import MODEL
 from tests.support.waiting import eventually
@@ -26,15 +26,18 @@ def text_of(events, index=0):
 
 async def test_a_stream_is_the_same_with_few_sends_as_with_one_for_each_step(word_model):
     texts, sends = {}, {}
-    for shortcut in (True, False):
+    for fast_path in (True, False):
         spy = mock.patch.object(
             RequestResponseCycle, "send", autospec=True, side_effect=RequestResponseCycle.send
         )
-        async with ApiStack(word_model, step_ms=5, shortcut=shortcut) as stack:
+        async with ApiStack(word_model, step_ms=5, fast_path=fast_path) as stack:
             with spy as send:
                 body = STREAM | {"n": 2, "temperature": 1, "seed": 1}
                 _, events = await stack.post("/v1/completions", body)
-        texts[shortcut], sends[shortcut] = [text_of(events, 0), text_of(events, 1)], send.call_count
+        texts[fast_path], sends[fast_path] = (
+            [text_of(events, 0), text_of(events, 1)],
+            send.call_count,
+        )
         assert events[-1] == "[DONE]"
     assert texts[True] == texts[False]
     assert sends[True] == 3 < sends[False]
@@ -50,7 +53,9 @@ async def test_a_frames_tokens_are_written_with_no_other_frame_and_no_timer(word
         first, *middle, last = [each for each in held if each[1].token_ids]
         on_frame(*first)
         response = await asking
-        with mock.patch.object(Wire, "write_chunk", lambda _, data: written.append(data.decode())):
+        with mock.patch.object(
+            ClientConnection, "write_chunk", lambda _, data: written.append(data.decode())
+        ):
             for worker, frame in middle:
                 on_frame(worker, frame)
                 await asyncio.sleep(0)
@@ -77,7 +82,7 @@ async def test_a_request_id_comes_back_or_is_made_up(word_model, path):
 async def test_draining_waits_for_the_last_byte_of_a_stream(word_model):
     async with ApiStack(word_model, step_ms=10) as stack:
         response = await stack.http.post("/v1/completions", json=STREAM)
-        await stack.router.shortcut.drain()
+        await stack.router.fast_path.drain()
         await stack.router.connections.close()
         assert sse_data(await response.text())[-1] == "[DONE]"
 
@@ -110,7 +115,7 @@ async def test_pipelined_requests_are_answered_in_turn(word_model):
         writer.write(request(20, b"host: a") + request(7, b"connection: close"))
         _, *responses = (await reader.read()).decode().split("HTTP/1.1 200 OK")
         writer.close()
-        await eventually(lambda: not stack.router.shortcut.open_requests)
+        await eventually(lambda: not stack.router.fast_path.open_requests)
     lines = [[line for line in each.splitlines() if line.startswith("data")] for each in responses]
     assert [len(text_of(sse_data("\n".join(each))).split()) for each in lines] == [20, 7]
 
@@ -120,12 +125,12 @@ def test_a_write_is_dropped_between_a_connections_end_and_the_news_of_it():
         ours, theirs = socket.socketpair()
         loop = asyncio.get_running_loop()
         transport, _ = await loop.connect_accepted_socket(asyncio.Protocol, ours)
-        wire = Wire(transport)
+        connection = ClientConnection(transport)
         theirs.close()
-        wire.write_chunk(b"finds it broken")
-        assert wire.is_closing()
-        wire.write_chunk(b"more")
-        wire.write(b"the end")
+        connection.write_chunk(b"finds it broken")
+        assert connection.is_closing()
+        connection.write_chunk(b"more")
+        connection.write(b"the end")
 
     # The loop of a replica, some releases of which would raise an error.
     uvloop.run(write_to_nobody())

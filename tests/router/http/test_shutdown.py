@@ -45,9 +45,9 @@ async def test_open_requests_finish_while_new_ones_are_refused(word_model):
         assert len(stack.orders) == 2
 
 
-@pytest.mark.parametrize("shortcut", [True, False])
-async def test_what_does_not_finish_in_time_ends_with_its_protocols_error(word_model, shortcut):
-    async with ApiStack(word_model, step_ms=20, shortcut=shortcut) as stack:
+@pytest.mark.parametrize("fast_path", [True, False])
+async def test_what_does_not_finish_in_time_ends_with_its_protocols_error(word_model, fast_path):
+    async with ApiStack(word_model, step_ms=20, fast_path=fast_path) as stack:
         with stack.saying("a " * 2000):
             posts = await begin(
                 stack,
@@ -71,7 +71,7 @@ async def test_a_request_whose_body_is_still_arriving_gets_the_error_too(word_mo
         reader, writer = await asyncio.open_connection(*stack.listener.getsockname())
         writer.write(b"POST /v1/completions HTTP/1.1\r\nconnection: close\r\n")
         writer.write(b"content-length: 100\r\n\r\n{")
-        await eventually(lambda: stack.router.shortcut.open_requests)
+        await eventually(lambda: stack.router.fast_path.open_requests)
         await stack.router.shutdown.drain(0.1)
         head, _, body = (await reader.read()).partition(b"\r\n\r\n")
         writer.close()

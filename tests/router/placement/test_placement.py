@@ -30,11 +30,11 @@ async def test_a_later_turn_stays_where_its_history_is():
     cluster = await Cluster().start("prefill", *["decode"] * 4)
     for seed in range(5):
         first = await cluster.call(random_prompt(1000, seed), 40).succeeded()
-        history = first.prompt + first.job.generated
+        history = first.prompt + first.state.generated
         later = await cluster.call(history + random_prompt(20)).succeeded()
         assert later.trace.decode_worker == first.trace.decode_worker
         assert (later.trace.prefill_worker, later.trace.transferred_tokens) == (None, 0)
-        assert later.job.cached_tokens == 1024
+        assert later.state.cached_tokens == 1024
     await cluster.settle()
 
 
@@ -163,8 +163,8 @@ async def test_with_no_prefill_worker_decode_workers_do_it_all():
 async def test_a_prefill_worker_fetches_a_history_from_the_decode_worker():
     cluster = await Cluster(split="always").start("prefill", "decode")
     first = await cluster.call(random_prompt(100), 1000).succeeded()
-    later = await cluster.call(first.prompt + first.job.generated + random_prompt(50)).succeeded()
-    assert later.job.cached_tokens == 1088
+    later = await cluster.call(first.prompt + first.state.generated + random_prompt(50)).succeeded()
+    assert later.state.cached_tokens == 1088
     assert cluster.computed_tokens() == 100 + 1150 - 1088
     await cluster.settle()
 
@@ -181,7 +181,7 @@ async def test_a_prefix_is_fetched_from_a_busy_peer_if_that_is_sooner(link, fetc
         await asyncio.sleep(0.1)
         call = await cluster.call(stem + random_prompt(10)).succeeded()
         assert call.trace.decode_worker != (await busy.succeeded()).trace.decode_worker
-    assert call.job.cached_tokens == call.trace.transferred_tokens == (2000 if fetches else 0)
+    assert call.state.cached_tokens == call.trace.transferred_tokens == (2000 if fetches else 0)
     await cluster.settle()
 
 
@@ -217,7 +217,7 @@ async def test_a_router_sees_the_load_and_the_caches_that_another_has_made():
     await until(lambda: len(second.dispatcher.workers) == 4)
     assert now_s() - began_s < 0.01
     later = await cluster.call([*stem, 40], router=second).succeeded()
-    assert (later.trace.prefill_worker, later.job.cached_tokens) == (
+    assert (later.trace.prefill_worker, later.state.cached_tokens) == (
         first.trace.prefill_worker,
         992,
     )

@@ -75,7 +75,7 @@ def test_only_a_tokeniser_that_keeps_words_apart_is_cut_between_them(kind, codec
         (hard_text(rng, 2) + rng.choice(["the", "sun"]), hard_text(rng, 3)) for _ in range(500)
     ]
     keeps_apart = all(ids(f"{a} {b}") == ids(a) + ids(f"a {b}")[len(ids("a")) :] for a, b in halves)
-    assert (" " in codec.seams.stops) == keeps_apart == (kind not in SEAMLESS)
+    assert (" " in codec.split_points.stops) == keeps_apart == (kind not in SEAMLESS)
 
 
 @pytest.mark.parametrize("capacity_bytes", [8000, 1 << 24])

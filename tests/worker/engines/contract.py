@@ -50,9 +50,9 @@ class EngineContract:
 
     async def test_a_first_token_that_ends_the_order_is_not_handed_off(self, prefill):
         prompt = random_prompt(20)
-        limited = await prefill.run(make_order(prompt, hand_off=True, max_tokens=1))
+        limited = await prefill.run(make_order(prompt, prefill_only=True, max_tokens=1))
         stopped = await prefill.run(
-            make_order(prompt, hand_off=True, stop_token_ids=limited.tokens)
+            make_order(prompt, prefill_only=True, stop_token_ids=limited.tokens)
         )
         assert (limited.ending.reason, stopped.ending.reason) == (pb.Ending.LENGTH, pb.Ending.STOP)
         assert stopped.tokens == limited.tokens
@@ -103,7 +103,7 @@ class EngineContract:
         decode = await connect(spec_for("decode", transfer=transfer))
         prompt = random_prompt(40)
         tokens = (await prefill.run(make_order(prompt))).tokens
-        first = await prefill.run(make_order(prompt, hand_off=True))
+        first = await prefill.run(make_order(prompt, prefill_only=True))
         if fault == "holder gone":
             await prefill.server.close()
         else:
@@ -114,12 +114,12 @@ class EngineContract:
         await decode.wait_until_idle()
 
     async def test_cancelling_at_any_stage_leaves_nothing_behind(self, prefill, decode):
-        first = await prefill.run(make_order(random_prompt(50), hand_off=True))
+        first = await prefill.run(make_order(random_prompt(50), prefill_only=True))
         ticket = first.ending.ticket
         reading = decode.start(make_order(random_prompt(50), first.tokens, ticket=ticket))
         decode.send(pb.Command(cancel=reading.order_id))
         prefill.send(pb.Command(release=first.order_id))
-        queued = prefill.start(make_order(random_prompt(300), hand_off=True))
+        queued = prefill.start(make_order(random_prompt(300), prefill_only=True))
         prefill.send(pb.Command(cancel=queued.order_id))
         running = decode.start(make_order(random_prompt(20), max_tokens=1000))
         await eventually(lambda: running.tokens)

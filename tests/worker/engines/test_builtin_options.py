@@ -75,7 +75,7 @@ async def test_a_reply_is_the_same_however_it_is_served(workers, options):
     assert len(whole.tokens) == len(whole.logprobs) > 30
     assert whole.tokens != (await prefill.run(order_for({}))).tokens
 
-    first = await prefill.run(order_for(options, hand_off=True))
+    first = await prefill.run(order_for(options, prefill_only=True))
     rest = await decode.run(order_for(options, first.tokens, ticket=first.ending.ticket))
     assert rest.starts[0].transferred_tokens == len(PROMPT)
     assert_same(whole, first, rest)
@@ -95,13 +95,13 @@ async def test_an_order_that_awaits_its_first_token_counts_it(workers):
     options = OPTIONS["regex"]
     whole = await prefill.run(order_for(options))
     awaiting = order_for(options)
-    awaiting.awaits_hand_over = True
+    awaiting.awaits_kv = True
     rest = asyncio.create_task(decode.run(awaiting))
-    first = await prefill.run(order_for(options, hand_off=True))
-    hand_over = pb.HandOver(
+    first = await prefill.run(order_for(options, prefill_only=True))
+    kv_ready = pb.KvReady(
         order_id=awaiting.order_id, token_id=first.tokens[0], ticket=first.ending.ticket
     )
-    decode.send(pb.Command(hand_over=hand_over))
+    decode.send(pb.Command(kv_ready=kv_ready))
     assert_same(whole, first, await rest)
 
 
@@ -109,7 +109,7 @@ async def test_a_cached_prompt_is_scored_whole_by_the_worker_that_hands_it_off(w
     prefill, decode = workers
     scored = {"prompt_logprobs": True}
     whole = await prefill.run(order_for(scored))
-    first = await prefill.run(order_for(scored, hand_off=True))
+    first = await prefill.run(order_for(scored, prefill_only=True))
     rest = await decode.run(order_for(scored, first.tokens, ticket=first.ending.ticket))
     assert len(first.starts[0].prompt_logprobs) == len(PROMPT) - 1
     assert first.starts[0].prompt_logprobs == whole.starts[0].prompt_logprobs

@@ -28,7 +28,7 @@ _UNSUPPORTED_KEYS = (
 _INITS_THAT_CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq")
 
 
-class Delta(NamedTuple):
+class LoraDelta(NamedTuple):
     """What an adapter adds to one module: `scale` times its B, times its A."""
 
     # In the file, less `.lora_A.weight`.
@@ -45,7 +45,7 @@ class Delta(NamedTuple):
 class Adapter:
     path: Path
     rank: int
-    deltas: list[Delta]
+    deltas: list[LoraDelta]
     # Cached KV goes by the adapter's name, so its file must stay the one that was checked.
     modified_ns: int
 
@@ -80,7 +80,7 @@ class Adapter:
             scale = _alpha(files, module) / (math.sqrt(rank) if config.get("use_rslora") else rank)
             if not math.isfinite(scale):
                 raise SetupError(f"{key}: lora_alpha or alpha_pattern is not finite")
-            deltas[stem] = Delta(stem, layer, product, part, first_row, scale)
+            deltas[stem] = LoraDelta(stem, layer, product, part, first_row, scale)
         if not deltas:
             raise SetupError(f"{key}: {path} has no tensors")
         return cls(path, files.rank, list(deltas.values()), path.stat().st_mtime_ns)

@@ -6,7 +6,7 @@ from typing import Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from worker.engines.builtin.linear import Product, Scaled
+from worker.engines.builtin.linear import Linear, Scaled
 from worker.engines.builtin.lora import AdapterBank
 from worker.engines.builtin.sampling import Draws
 from worker.engines.builtin.weights import Weights
@@ -64,7 +64,7 @@ class Network:
         adapters = self._adapters
         unchosen = adapters.unchosen(step.adapter_slots) if adapters else None
 
-        def multiply(product: Product, rows: Scaled) -> Scaled:
+        def multiply(product: Linear, rows: Scaled) -> Scaled:
             out = product.multiply(rows)
             if adapters is None or unchosen is None:
                 return out

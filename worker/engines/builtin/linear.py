@@ -48,7 +48,7 @@ class Scaled(NamedTuple):
         return Scaled(values, row_scales, self.column_scales)
 
 
-class Product(Protocol):
+class Linear(Protocol):
     @property
     def weight(self) -> Tensor: ...
 
@@ -60,7 +60,7 @@ class Product(Protocol):
 
 
 @dataclass(frozen=True, eq=False)
-class Linear:
+class UnquantizedLinear:
     weight: Tensor
     bias: Tensor | None = None
     is_fp8 = False

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from worker.engines.builtin.adapter_shapes import AdapterSet
 from worker.engines.builtin.architecture import Architecture
-from worker.engines.builtin.linear import Product, Scaled
+from worker.engines.builtin.linear import Linear, Scaled
 from worker.engines.builtin.upload import upload
 from worker.engines.builtin.weights import Weights
 
@@ -40,7 +40,7 @@ class AdapterBank:
             zeros = weights.embedding.new_zeros
             halves = _Halves(zeros(*ranks, columns), zeros(sum(modules.values()), *ranks))
             self._halves[layer, name] = halves
-        self._by_product: dict[Product, _Halves] = {
+        self._by_product: dict[Linear, _Halves] = {
             getattr(weights.layers[layer], name): halves
             for (layer, name), halves in self._halves.items()
         }
@@ -80,7 +80,7 @@ class AdapterBank:
         """A mask of the slots that are not each row's own."""
         return (slots[:, None] != self._slot_numbers)[:, :, None]
 
-    def add(self, product: Product, rows: Scaled, out: Scaled, unchosen: Tensor) -> Scaled:
+    def add(self, product: Linear, rows: Scaled, out: Scaled, unchosen: Tensor) -> Scaled:
         """`out` is the product of `rows`, and may be overwritten."""
         if (halves := self._by_product.get(product)) is None:
             return out

@@ -27,7 +27,7 @@ from worker.engines.builtin.sizing import GIB, Footprint, Precision
 from worker.engines.builtin.upload import upload_indices
 from worker.engines.builtin.weight_sources import Checkpoint, RandomWeights, WeightSource
 from worker.engines.builtin.weights import Weights, load_weights
-from worker.engines.paged.runner import Chunk, Drawn, History
+from worker.engines.paged.runner import Chunk, Drawn, TokenHistory
 from worker.settings import EngineSpec
 
 
@@ -162,7 +162,7 @@ class BuiltinRunner:
         options = Sampling(
             temperature=1, min_p=0.1, presence_penalty=1, logit_bias={0: 1}, top_logprobs=1
         )
-        history = History(WorkOrder(prompt_tokens=1, sampling=options), [0])
+        history = TokenHistory(WorkOrder(prompt_tokens=1, sampling=options), [0])
         self.run([Chunk([0], 0, [0], options, [0], history)])
 
 

@@ -10,7 +10,14 @@ from protocol import worker_pb2 as pb
 from protocol.errors import SetupError
 from protocol.logs import log
 from worker.engines.draft_files import draft_spec
-from worker.engines.paged.runner import AdapterMemory, Chunk, DraftModel, Drawn, History, RunnerInfo
+from worker.engines.paged.runner import (
+    AdapterMemory,
+    Chunk,
+    DraftModel,
+    Drawn,
+    RunnerInfo,
+    TokenHistory,
+)
 from worker.settings import EngineSpec
 
 if TYPE_CHECKING:
@@ -42,12 +49,12 @@ class ThreadedRunner:
     async def open(self) -> RunnerInfo:
         return await asyncio.get_running_loop().run_in_executor(self._thread, self._load)
 
-    async def prepare(self, history: History) -> None:
-        from worker.engines.builtin.options.rows import Options  # It imports torch.
+    async def prepare(self, history: TokenHistory) -> None:
+        from worker.engines.builtin.options.rows import RowOptions  # It imports torch.
 
         assert self._grammars is not None
         guide = await self._grammars.guide(history)
-        history.state = Options(history.order.sampling, guide)
+        history.state = RowOptions(history.order.sampling, guide)
 
     async def run(self, chunks: Sequence[Chunk]) -> Drawn:
         return await self._run(self._model, chunks)

@@ -6,20 +6,20 @@ import torch
 from torch import Tensor
 
 from worker.engines.builtin.architecture import Architecture
-from worker.engines.builtin.linear import Fp8Linear, Linear, Product, Scaled, quantize
+from worker.engines.builtin.linear import Fp8Linear, Linear, Scaled, UnquantizedLinear, quantize
 from worker.engines.builtin.weight_sources import WeightSource
 
 
 @dataclass(frozen=True)
 class Layer:
     attention_norm: Tensor
-    qkv: Product
+    qkv: Linear
     # [2, head_dim]: the norm weights of query heads, then of key heads.
     qk_norm: Tensor | None
-    output: Product
+    output: Linear
     mlp_norm: Tensor
-    gate_up: Product
-    down: Product
+    gate_up: Linear
+    down: Linear
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Weights:
     embedding: Tensor
     layers: list[Layer]
     final_norm: Tensor
-    head: Linear
+    head: UnquantizedLinear
     # For each layer, what its keys and its values are divided by if they are kept in FP8.
     kv_scales: list[tuple[float, float]]
 
@@ -50,13 +50,13 @@ def load_weights(
             source.fill(f"{module}.{suffix}", part)
         return out
 
-    def product(prefix: str, name: str, has_bias: bool) -> Product:
+    def product(prefix: str, name: str, has_bias: bool) -> Linear:
         modules, columns = model.products[name]
         rows = {f"{prefix}.{module}": count for module, count in modules.items()}
         bias = stacked(rows, "bias") if has_bias else None
         stored = {each: source.fp8(f"{each}.weight", (n, columns)) for each, n in rows.items()}
         if not to_fp8 and not any(stored.values()):
-            return Linear.packed(stacked(rows, "weight", columns), bias)
+            return UnquantizedLinear.packed(stacked(rows, "weight", columns), bias)
         parts = [
             stored[each] or quantize(stacked({each: n}, "weight", columns))
             for each, n in rows.items()
@@ -84,7 +84,7 @@ def load_weights(
         embedding=embedding,
         layers=[layer(prefix) for prefix in prefixes],
         final_norm=stacked({"model.norm": hidden}, "weight"),
-        head=Linear.packed(
+        head=UnquantizedLinear.packed(
             embedding if tied else stacked({"lm_head": model.vocab_size}, "weight", hidden)
         ),
         kv_scales=[(_kv_scale(source, p, "k"), _kv_scale(source, p, "v")) for p in prefixes],

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from worker.engines.interface import Report
 
 
-class Outbox:
+class ReportBuffer:
     """The library wakes every order of a step in the same turn of the event loop."""
 
     def __init__(self, send: Callable[[Report], None]) -> None:

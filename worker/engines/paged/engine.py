@@ -17,7 +17,7 @@ from worker.engines.paged.host_tier import Save
 from worker.engines.paged.inbound import Borrow, Fetch, Restore
 from worker.engines.paged.lending import Lending
 from worker.engines.paged.runner import GrammarError, HostMemory, Runner
-from worker.engines.paged.scheduler import Plan, Scheduler
+from worker.engines.paged.scheduler import Scheduler, StepPlan
 from worker.engines.paged.sequence import TokenSequence
 from worker.engines.paged.step_timer import StepTimer
 from worker.engines.paged.stepper import Stepper
@@ -116,7 +116,7 @@ class PagedEngine:
         self._stepper.add_to(load)
         load.loaded_adapters.extend(self._adapters.loaded)
         load.restored_tokens = self._restored_tokens
-        load.pace.CopyFrom(self._timer.meter.pace)
+        load.step_costs.CopyFrom(self._timer.meter.step_costs)
         load.token_gap_s = self._timer.meter.token_gap_s(load.context_tokens)
         if self._failure is not None or self._timer.stalled_s:
             load.state = Load.STUCK
@@ -139,7 +139,7 @@ class PagedEngine:
             while True:
                 self._has_work.clear()
                 plan = self._plan()
-                self._start_errands()
+                self._start_kv_loads()
                 if plan is None:
                     self._timer.meter.forget_gaps()
                     await self._has_work.wait()
@@ -148,10 +148,10 @@ class PagedEngine:
         except Exception as error:
             self._fail(error)
 
-    def _plan(self) -> Plan | None:
+    def _plan(self) -> StepPlan | None:
         return self._stepper.plan()
 
-    async def _step(self, plan: Plan) -> Report:
+    async def _step(self, plan: StepPlan) -> Report:
         return await self._stepper.step(plan)
 
     def _fail(self, error: Exception) -> None:
@@ -175,7 +175,7 @@ class PagedEngine:
         self._report(report)
 
     def _changed(self) -> None:
-        self._start_errands()
+        self._start_kv_loads()
         self._has_work.set()
         self._publish(Report(block_changes=self._scheduler.pool.take_changes()))
 
@@ -203,15 +203,15 @@ class PagedEngine:
 
     # ---- KV on its way ----
 
-    def _start_errands(self) -> None:
-        for errand in self._scheduler.take_errands():
-            match errand:
+    def _start_kv_loads(self) -> None:
+        for kv_load in self._scheduler.take_kv_loads():
+            match kv_load:
                 case Borrow():
-                    self._spawn(self._borrow(errand))
+                    self._spawn(self._borrow(kv_load))
                 case Fetch():
-                    self._spawn(self._fetch(errand))
+                    self._spawn(self._fetch(kv_load))
                 case Restore():
-                    self._spawn(self._restore(errand))
+                    self._spawn(self._restore(kv_load))
         if (save := self._scheduler.host.take_save()) is not None:
             self._spawn(self._save(save))
 
@@ -241,9 +241,9 @@ class PagedEngine:
     async def _borrow(self, borrow: Borrow) -> None:
         ticket = None
         try:
-            ticket = await self._exchange.borrow(borrow.lender, borrow.keys, borrow.skip_blocks)
+            ticket = await self._exchange.borrow(borrow.kv_source, borrow.keys, borrow.skip_blocks)
         except Exception as error:  # whatever went wrong, the order can still be computed here
-            self._note_fault(borrow, f"worker {borrow.lender.worker_id} lent no KV: {error}")
+            self._note_fault(borrow, f"worker {borrow.kv_source.worker_id} lent no KV: {error}")
         used = self._scheduler.inbound.lent(borrow, ticket)
         self._changed()
         if ticket is not None and ticket.blocks and not used:
@@ -262,11 +262,11 @@ class PagedEngine:
             self._scheduler.inbound.fetched(fetch, pulled.transport, pulled.copy_s, self._clock())
         self._changed()
 
-    def _note_fault(self, errand: Borrow | Fetch, fault: str) -> None:
+    def _note_fault(self, kv_load: Borrow | Fetch, fault: str) -> None:
         """It is logged only if the order goes on to give a token. When a client leaves, the router
         ends the lease too, and a transfer can fail for that before the order is cancelled here."""
-        if self._scheduler.inbound.is_awaited(errand):
-            self._transfer_faults[errand.sequence.order_id] = fault
+        if self._scheduler.inbound.is_awaited(kv_load):
+            self._transfer_faults[kv_load.sequence.order_id] = fault
 
     def _offer(self, lease_id: int, tokens: int, blocks: list[int]) -> bytes:
         on_end = partial(self._release_blocks, blocks)

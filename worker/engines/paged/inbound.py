@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from protocol.block_keys import blocks_for
 from protocol.transfer_pb2 import Ticket
-from protocol.worker_pb2 import Lender
+from protocol.worker_pb2 import KvSource
 from worker.engines.paged.block_pool import BlockPool
 from worker.engines.paged.host_tier import HostTier
 from worker.engines.paged.sequence import TokenSequence
@@ -13,10 +13,10 @@ from worker.engines.paged.sequence import TokenSequence
 
 @dataclass(slots=True, eq=False)
 class Borrow:
-    """A lender to ask for a ticket."""
+    """A KV source to ask for a ticket."""
 
     sequence: TokenSequence
-    lender: Lender
+    kv_source: KvSource
     keys: list[int]
     skip_blocks: int
 
@@ -41,12 +41,12 @@ class Restore:
     into: list[int]
 
 
-Errand = Borrow | Fetch | Restore
+KvLoad = Borrow | Fetch | Restore
 
 
 class Inbound:
-    """Each sequence takes what its ticket leads to, or else what the host tier and then its lender
-    have. It does no I/O: `take_errands` says what to do, and other calls how it went."""
+    """Each sequence takes what its ticket leads to, or else what the host tier and then its KV
+    source have. It does no I/O: `take_kv_loads` says what to do, and other calls how it went."""
 
     def __init__(
         self,
@@ -59,49 +59,49 @@ class Inbound:
         self._host = host
         self._block_tokens = block_tokens
         self._on_done = on_done
-        # With what each is waiting for; None stands for a hand-over.
-        self._errands: dict[TokenSequence, Errand | None] = {}
-        self._new_errands: list[Errand] = []
+        # With what each is waiting for; None stands for a `KvReady`.
+        self._kv_loads: dict[TokenSequence, KvLoad | None] = {}
+        self._new_kv_loads: list[KvLoad] = []
 
     def __len__(self) -> int:
-        return len(self._errands)
+        return len(self._kv_loads)
 
     def __iter__(self) -> Iterator[TokenSequence]:
-        return iter(self._errands)
+        return iter(self._kv_loads)
 
-    def take_errands(self) -> list[Errand]:
-        errands, self._new_errands = self._new_errands, []
-        return errands
+    def take_kv_loads(self) -> list[KvLoad]:
+        kv_loads, self._new_kv_loads = self._new_kv_loads, []
+        return kv_loads
 
-    def is_awaited(self, errand: Errand) -> bool:
-        return self._errands.get(errand.sequence) is errand
+    def is_awaited(self, kv_load: KvLoad) -> bool:
+        return self._kv_loads.get(kv_load.sequence) is kv_load
 
     def discard(self, sequence: TokenSequence) -> None:
-        self._errands.pop(sequence, None)
+        self._kv_loads.pop(sequence, None)
 
     def advance(self, sequence: TokenSequence) -> None:
-        """Take a sequence that has no copy under way to its next errand, or to `on_done`."""
+        """Take a sequence that has no copy under way to its next KV load, or to `on_done`."""
         ticket, sequence.ticket = sequence.ticket, None
-        lender, have_blocks = sequence.lender, sequence.committed_blocks
-        keys = sequence.reusable_keys()[: lender.blocks] if lender else []
+        kv_source, have_blocks = sequence.kv_source, sequence.committed_blocks
+        keys = sequence.reusable_keys()[: kv_source.blocks] if kv_source else []
         if ticket is not None and ticket.tokens > sequence.computed:
             self._fetch(sequence, ticket)
         elif host_blocks := self._host.claim(sequence.reusable_keys(), have_blocks):
             into = sequence.blocks[have_blocks : have_blocks + len(host_blocks)]
             self._pool.retain(into)
             self._begin(Restore(sequence, host_blocks, into))
-        elif lender is not None and len(keys) > have_blocks:
-            self._begin(Borrow(sequence, lender, keys, have_blocks))
-        elif sequence.awaits_hand_over:
-            self._errands[sequence] = None
+        elif kv_source is not None and len(keys) > have_blocks:
+            self._begin(Borrow(sequence, kv_source, keys, have_blocks))
+        elif sequence.awaits_kv:
+            self._kv_loads[sequence] = None
         else:
-            sequence.lender = None
+            sequence.kv_source = None
             self.discard(sequence)
             self._on_done(sequence)
 
-    def handed_over(self, sequence: TokenSequence) -> None:
-        """Its ticket leads to more than an answer from its lender could, so that is not awaited."""
-        if sequence in self._errands and isinstance(self._errands[sequence], Borrow | None):
+    def on_kv_ready(self, sequence: TokenSequence) -> None:
+        """Its ticket leads to more than its KV source could offer, so no answer is awaited."""
+        if sequence in self._kv_loads and isinstance(self._kv_loads[sequence], Borrow | None):
             self.advance(sequence)
 
     def fetched(self, fetch: Fetch, transport: str, copy_s: float, now_s: float) -> None:
@@ -113,7 +113,7 @@ class Inbound:
         start.transferred_tokens += fetch.ticket.tokens - sequence.computed
         start.transport = transport
         start.copy_ms += copy_s * 1e3
-        if not sequence.awaits_hand_over:
+        if not sequence.awaits_kv:
             start.transfer_ms += sequence.end_stage_ms(now_s)
         sequence.computed = fetch.ticket.tokens
         sequence.commit(self._pool)
@@ -133,7 +133,7 @@ class Inbound:
         self._pool.release(restore.into)
 
     def lent(self, borrow: Borrow, ticket: Ticket | None) -> bool:
-        """The lender's answer; None if it gave none. False if the ticket will not be used."""
+        """The KV source's answer; None if it gave none. False if the ticket will not be used."""
         if not self.is_awaited(borrow):
             return False
         sequence = borrow.sequence
@@ -142,8 +142,8 @@ class Inbound:
         if ticket is None:
             sequence.give_up_on_sources()
         # One that is computing is asked again while it gets on, or while nothing else can be done.
-        elif not (borrow.lender.is_computing and (usable or sequence.awaits_hand_over)):
-            sequence.lender = None
+        elif not (borrow.kv_source.is_computing and (usable or sequence.awaits_kv)):
+            sequence.kv_source = None
         sequence.ticket = ticket if usable else None
         self.advance(sequence)
         return usable
@@ -154,6 +154,6 @@ class Inbound:
         self._pool.retain(into)
         self._begin(Fetch(sequence, ticket, skip_blocks, into))
 
-    def _begin(self, errand: Errand) -> None:
-        self._errands[errand.sequence] = errand
-        self._new_errands.append(errand)
+    def _begin(self, kv_load: KvLoad) -> None:
+        self._kv_loads[kv_load.sequence] = kv_load
+        self._new_kv_loads.append(kv_load)

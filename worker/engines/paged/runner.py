@@ -17,7 +17,7 @@ def pending_token(draw: int) -> int:
 
 
 @dataclass(slots=True, eq=False)
-class History:
+class TokenHistory:
     """For an order that asks for more than a plain draw. It lasts as long as the order does."""
 
     order: WorkOrder
@@ -43,7 +43,7 @@ class Chunk:
     sampling: Sampling | None
     # Tokens that the draw must not give.
     banned_tokens: Sequence[int] = ()
-    history: History | None = None
+    history: TokenHistory | None = None
     adapter_slot: int = NO_ADAPTER
 
 
@@ -139,7 +139,7 @@ class Runner(Protocol):
     async def open(self) -> RunnerInfo:
         """Load the model and warm up. Raises SetupError for what an operator can mend."""
 
-    async def prepare(self, history: History) -> None:
+    async def prepare(self, history: TokenHistory) -> None:
         """Compile an order's grammar, while steps go on. Raises GrammarError."""
 
     async def run(self, chunks: Sequence[Chunk]) -> Drawn:

@@ -16,9 +16,9 @@ from protocol.worker_pb2 import Ending, Load, TokenLogprobs, WorkOrder
 from worker.engines.interface import Report
 from worker.engines.paged.block_pool import BlockPool
 from worker.engines.paged.host_tier import HostTier
-from worker.engines.paged.inbound import Errand, Fetch, Inbound
+from worker.engines.paged.inbound import Fetch, Inbound, KvLoad
 from worker.engines.paged.runner import NO_ADAPTER, Chunk, Drawn
-from worker.engines.paged.sequence import Demand, TokenSequence
+from worker.engines.paged.sequence import SchedulerLoad, TokenSequence
 from worker.engines.paged.turns import Turns
 from worker.settings import Batching
 
@@ -29,7 +29,7 @@ _WORTH_SHARING_TOKENS = 256
 
 
 @dataclass(slots=True)
-class Plan:
+class StepPlan:
     sequences: list[TokenSequence] = field(default_factory=list)
     chunks: list[Chunk] = field(default_factory=list)
     draws: int = 0
@@ -69,13 +69,13 @@ class Scheduler:
         self._turns = Turns()
         self._sequences: dict[int, TokenSequence] = {}
         # Each sequence is in one of these three. Running ones are oldest first.
-        self._waiting: dict[TokenSequence, Demand] = {}
+        self._waiting: dict[TokenSequence, SchedulerLoad] = {}
         self.inbound = Inbound(self.pool, self.host, block_tokens, self._run)
         self._running: dict[TokenSequence, None] = {}
         # Those of the running that owe more than the token that they drew last.
         self._prefilling: dict[TokenSequence, None] = {}
-        self._waiting_total = Demand()
-        self._steps: deque[Plan] = deque()
+        self._waiting_total = SchedulerLoad()
+        self._steps: deque[StepPlan] = deque()
         self._context_tokens = 0
         self._computed_prompt_tokens = 0
         self._preemptions = 0
@@ -83,11 +83,11 @@ class Scheduler:
     def add(self, order: WorkOrder, ticket: Ticket | None) -> TokenSequence:
         """The order must fit the pool by itself, and the ticket cover fewer than all its tokens."""
         if (sequence := self._sequences.get(order.order_id)) is not None:
-            self._hand_over(sequence, order, ticket)
+            self._on_kv_ready(sequence, order, ticket)
             return sequence
         sequence = TokenSequence(order, ticket, self._block_tokens, self._clock())
         self._sequences[sequence.order_id] = sequence
-        self._context_tokens += 0 if sequence.hand_off else sequence.length
+        self._context_tokens += 0 if sequence.prefill_only else sequence.length
         self._enqueue(sequence)
         return sequence
 
@@ -128,11 +128,11 @@ class Scheduler:
 
     # ---- Fetching ----
 
-    def take_errands(self) -> list[Errand]:
+    def take_kv_loads(self) -> list[KvLoad]:
         """What KV to bring in now. It needs no part of a step, so it waits for none."""
         if any(each.has_source for each in self._waiting):
-            self._fill(Plan(), budget_tokens=0)
-        return self.inbound.take_errands()
+            self._fill(StepPlan(), budget_tokens=0)
+        return self.inbound.take_kv_loads()
 
     def fetch_failed(self, fetch: Fetch) -> None:
         """A cache miss. The sequence gets other blocks, as the copy may still write to these."""
@@ -142,22 +142,24 @@ class Scheduler:
             self.inbound.discard(sequence)
             self._requeue(sequence)
 
-    def _hand_over(self, sequence: TokenSequence, order: WorkOrder, ticket: Ticket | None) -> None:
+    def _on_kv_ready(
+        self, sequence: TokenSequence, order: WorkOrder, ticket: Ticket | None
+    ) -> None:
         sequence.tokens.append(order_tokens(order)[-1])
-        sequence.lender, sequence.awaits_hand_over = None, False
+        sequence.kv_source, sequence.awaits_kv = None, False
         if sequence.start is not None and not sequence.start.transfer_failed:
             sequence.ticket = ticket
         # Until now it was the prefill that the client waited for.
         sequence.end_stage_ms(self._clock())
-        self.inbound.handed_over(sequence)
+        self.inbound.on_kv_ready(sequence)
 
     # ---- Stepping ----
 
-    def plan(self) -> Plan | None:
+    def plan(self) -> StepPlan | None:
         """The next step, if there is work for one that need not wait for the step under way."""
         if self._steps and not self._can_plan_ahead():
             return None
-        plan = Plan()
+        plan = StepPlan()
         # Streams first, so that a long prompt slows them but never stalls them.
         for sequence in list(self._running):
             if sequence.planned and not sequence.unplanned_tokens:
@@ -244,7 +246,7 @@ class Scheduler:
             report.starts.append(sequence.start)
             sequence.start = None
         report.tokens.append((sequence.order_id, token, logprobs))
-        self._context_tokens += not sequence.hand_off
+        self._context_tokens += not sequence.prefill_only
         if (reason := sequence.append(token)) is None:
             return
         ending = Ending(order_id=sequence.order_id, reason=reason)
@@ -257,7 +259,7 @@ class Scheduler:
 
     # ---- Admitting ----
 
-    def _fill(self, plan: Plan, budget_tokens: int) -> None:
+    def _fill(self, plan: StepPlan, budget_tokens: int) -> None:
         """Spend the budget on prompts in their turn. None gets blocks while one ahead waits."""
         has_room = True
         spent_tokens = 0
@@ -309,7 +311,7 @@ class Scheduler:
         # One that can fetch the prefix does not wait for it to be computed.
         others = self.inbound if sequence.has_source else (*self._prefilling, *self.inbound)
         return index < len(keys) and any(
-            not other.awaits_hand_over
+            not other.awaits_kv
             and other.committed_blocks <= index
             and other.keys()[index : index + 1] == [keys[index]]
             for other in others
@@ -320,29 +322,29 @@ class Scheduler:
         if sequence.owed_tokens > 1:
             self._prefilling[sequence] = None
 
-    def _demand(self, sequence: TokenSequence, cached_blocks: int) -> Demand:
+    def _demand(self, sequence: TokenSequence, cached_blocks: int) -> SchedulerLoad:
         host_blocks = len(self.host.match(sequence.reusable_keys(), cached_blocks))
         known_tokens = (cached_blocks + host_blocks) * self._block_tokens
-        if sequence.awaits_hand_over or (sequence.is_streaming and sequence in self.inbound):
+        if sequence.awaits_kv or (sequence.is_streaming and sequence in self.inbound):
             known_tokens = len(sequence.tokens)
         elif sequence.ticket is not None:
             known_tokens = max(known_tokens, sequence.ticket.tokens)
-        elif sequence.lender is not None:
-            known_tokens = max(known_tokens, sequence.lender.blocks * self._block_tokens)
+        elif sequence.kv_source is not None:
+            known_tokens = max(known_tokens, sequence.kv_source.blocks * self._block_tokens)
         tokens = max(0, len(sequence.tokens) - known_tokens)
         new_blocks = blocks_for(sequence.length, self._block_tokens) - cached_blocks
-        return Demand(tokens, attention_of(known_tokens, tokens), new_blocks)
+        return SchedulerLoad(tokens, attention_of(known_tokens, tokens), new_blocks)
 
     def _enqueue(self, sequence: TokenSequence) -> None:
         keys = sequence.reusable_keys()
         expected_blocks = 0 if sequence.was_admitted else min(sequence.expected_blocks, len(keys))
         demand = self._demand(sequence, max(len(self.pool.match(keys)), expected_blocks))
         self._waiting[sequence] = demand
-        self._waiting_total = Demand(*map(int.__add__, self._waiting_total, demand))
+        self._waiting_total = SchedulerLoad(*map(int.__add__, self._waiting_total, demand))
 
     def _dequeue(self, sequence: TokenSequence) -> None:
         if (demand := self._waiting.pop(sequence, None)) is not None:
-            self._waiting_total = Demand(*map(int.__sub__, self._waiting_total, demand))
+            self._waiting_total = SchedulerLoad(*map(int.__sub__, self._waiting_total, demand))
 
     def _requeue(self, sequence: TokenSequence) -> None:
         self._free(sequence)
@@ -360,7 +362,7 @@ class Scheduler:
     def _end(self, sequence: TokenSequence) -> None:
         sequence.ended = True
         del self._sequences[sequence.order_id]
-        self._context_tokens -= 0 if sequence.hand_off else sequence.length
+        self._context_tokens -= 0 if sequence.prefill_only else sequence.length
         self._dequeue(sequence)
         self.inbound.discard(sequence)
         self._running.pop(sequence, None)

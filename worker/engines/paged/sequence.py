@@ -7,12 +7,12 @@ from protocol.block_keys import block_keys, root_key
 from protocol.features import required_features
 from protocol.tokens import order_tokens
 from protocol.transfer_pb2 import Ticket
-from protocol.worker_pb2 import FEATURE_SEED, Ending, Lender, OrderStart, WorkOrder
+from protocol.worker_pb2 import FEATURE_SEED, Ending, KvSource, OrderStart, WorkOrder
 from worker.engines.paged.block_pool import BlockPool
-from worker.engines.paged.runner import NO_ADAPTER, Chunk, History, pending_token
+from worker.engines.paged.runner import NO_ADAPTER, Chunk, TokenHistory, pending_token
 
 
-class Demand(NamedTuple):
+class SchedulerLoad(NamedTuple):
     """What a sequence will cost, going by the cache as it was when it began to wait."""
 
     tokens: int = 0
@@ -33,15 +33,15 @@ class TokenSequence:
         self.tokens = order_tokens(order)
         self.prompt_tokens = order.prompt_tokens
         self.max_length = order.prompt_tokens + order.sampling.max_tokens
-        self.hand_off = order.hand_off
+        self.prefill_only = order.prefill_only
         self.priority = order.priority
         self.tenant = order.tenant
         self.due_s = now_s + order.due_in_ms / 1e3
         self.expected_blocks = order.expected_blocks
         # Where KV can be had. Each is cleared once it has been tried.
         self.ticket = ticket
-        self.lender: Lender | None = order.lender if order.lender.blocks else None
-        self.awaits_hand_over = order.awaits_hand_over
+        self.kv_source: KvSource | None = order.kv_source if order.kv_source.blocks else None
+        self.awaits_kv = order.awaits_kv
         self.adapter_slot = NO_ADAPTER
         self.is_prepared = not (order.adapter or order.HasField("grammar"))
         self.computed = 0
@@ -57,7 +57,7 @@ class TokenSequence:
         self.start: OrderStart | None = OrderStart(order_id=order.order_id)
         self.stage_began_s = now_s
         is_plain = required_features(order).keys() <= {FEATURE_SEED}
-        self.history = None if is_plain else History(order, self.tokens)
+        self.history = None if is_plain else TokenHistory(order, self.tokens)
         self._sampling = order.sampling
         self._stop_tokens = tuple(order.sampling.stop_token_ids)
         self._min_length = order.prompt_tokens + order.sampling.min_tokens
@@ -67,8 +67,8 @@ class TokenSequence:
 
     @property
     def length(self) -> int:
-        """With the token that a hand-over will bring."""
-        return len(self.tokens) + self.awaits_hand_over
+        """With the token that a `KvReady` will bring."""
+        return len(self.tokens) + self.awaits_kv
 
     @property
     def owed_tokens(self) -> int:
@@ -82,7 +82,7 @@ class TokenSequence:
     @property
     def later_tokens(self) -> int:
         """The most that it may be given after its next token."""
-        return 0 if self.hand_off else self.max_length - len(self.tokens) - 1
+        return 0 if self.prefill_only else self.max_length - len(self.tokens) - 1
 
     @property
     def is_streaming(self) -> bool:
@@ -92,13 +92,13 @@ class TokenSequence:
     @property
     def has_source(self) -> bool:
         """Whether its KV is to come from another worker, for which it needs no part of a step."""
-        return self.ticket is not None or self.lender is not None or self.awaits_hand_over
+        return self.ticket is not None or self.kv_source is not None or self.awaits_kv
 
     def give_up_on_sources(self) -> None:
         """After a failed transfer. A ticket from the same worker would only cost another wait."""
         assert self.start is not None
         self.start.transfer_failed = True
-        self.ticket = self.lender = None
+        self.ticket = self.kv_source = None
 
     def keys(self) -> list[int]:
         """A key for each full block of the tokens so far."""
@@ -145,7 +145,7 @@ class TokenSequence:
             return Ending.STOP
         if len(self.tokens) >= self.max_length:
             return Ending.LENGTH
-        return Ending.HANDED_OFF if self.hand_off else None
+        return Ending.HANDED_OFF if self.prefill_only else None
 
     def end_stage_ms(self, now_s: float) -> float:
         """The time since the order arrived or this was last called."""

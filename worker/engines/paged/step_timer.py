@@ -1,4 +1,4 @@
-"""Times a runner's steps: for its pace, and to tell a slow step from one that will never end."""
+"""Times a runner's steps: to fit their costs, and to tell a slow step from one that never ends."""
 
 import math
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from collections.abc import Callable
 from protocol.block_keys import blocks_for
 from worker.engines.paged.runner import Chunk, Runner, StepWork
 from worker.engines.stall import stall_limit_s
-from worker.engines.step_cost_meter import PaceMeter
+from worker.engines.step_cost_meter import StepCostMeter
 
 # A probe this long is more work than overhead. It is all that a CPU is asked for.
 _LONG_PROBE_S = 0.03
@@ -15,7 +15,7 @@ _FIRST_PROBE_TOKENS = 16
 
 class StepTimer:
     def __init__(self, clock: Callable[[], float]) -> None:
-        self.meter = PaceMeter()
+        self.meter = StepCostMeter()
         self._clock = clock
         self._began_s = 0.0
         self._stalled_from_s = math.inf
@@ -26,7 +26,7 @@ class StepTimer:
         return max(0, self._clock() - self._stalled_from_s)
 
     async def calibrate(self, runner: Runner, block_tokens: int, most_tokens: int) -> None:
-        """A first pace, so that no request is placed by a guess. Nothing may be cached yet."""
+        """Measures costs, so that no request is placed by a guess. Nothing may be cached yet."""
 
         async def probe(tokens: int) -> tuple[StepWork, float]:
             chunks = [Chunk([0] * tokens, 0, [0] * blocks_for(tokens, block_tokens), None)]

@@ -7,7 +7,7 @@ from statistics import median_low
 from protocol.worker_pb2 import Load
 from worker.engines.interface import Report
 from worker.engines.paged.runner import Drawn, Runner, RunnerInfo, StepWork
-from worker.engines.paged.scheduler import Plan, Scheduler
+from worker.engines.paged.scheduler import Scheduler, StepPlan
 from worker.engines.paged.speculation.speculator import Speculator
 from worker.engines.paged.step_timer import StepTimer
 from worker.settings import EngineSpec
@@ -41,14 +41,14 @@ class Stepper:
         self._overlaps = model.overlaps
         self._timer = timer
         self._speculator = Speculator.of(spec, scheduler.pool, runner, model, timer)
-        self._ahead: tuple[Plan, asyncio.Task[Drawn]] | None = None
+        self._ahead: tuple[StepPlan, asyncio.Task[Drawn]] | None = None
         self._launches_s = deque([0.0], _RECENT_STEPS)
 
-    def plan(self) -> Plan | None:
+    def plan(self) -> StepPlan | None:
         """The step to pass to `step` next. It may be under way already."""
         return self._ahead[0] if self._ahead else self._scheduler.plan()
 
-    async def step(self, plan: Plan) -> Report:
+    async def step(self, plan: StepPlan) -> Report:
         work, speculator = StepWork.of(plan.chunks), self._speculator
         if speculator and not self._ahead and speculator.has_drafts(plan, work):
             return self._scheduler.apply(await speculator.run(plan, work))
@@ -68,7 +68,7 @@ class Stepper:
             load.drafted_tokens = self._speculator.drafted_tokens
             load.accepted_draft_tokens = self._speculator.accepted_tokens
 
-    async def _run_and_queue_next(self, plan: Plan, work: StepWork, expected_s: float) -> Drawn:
+    async def _run_and_queue_next(self, plan: StepPlan, work: StepWork, expected_s: float) -> Drawn:
         _, running = self._ahead or self._launch(plan)
         self._ahead = None
         try:
@@ -81,7 +81,7 @@ class Stepper:
             raise
 
     async def _queue_next(
-        self, running: asyncio.Task[Drawn], plan: Plan, work: StepWork, expected_s: float
+        self, running: asyncio.Task[Drawn], plan: StepPlan, work: StepWork, expected_s: float
     ) -> None:
         wait_s = expected_s - lead_s(expected_s, median_low(self._launches_s))
         await asyncio.wait([running], timeout=wait_s)
@@ -90,5 +90,5 @@ class Stepper:
         if not must_wait and (ahead := self._scheduler.plan()):
             self._ahead = self._launch(ahead)
 
-    def _launch(self, plan: Plan) -> tuple[Plan, asyncio.Task[Drawn]]:
+    def _launch(self, plan: StepPlan) -> tuple[StepPlan, asyncio.Task[Drawn]]:
         return plan, asyncio.create_task(self._runner.run(plan.chunks))

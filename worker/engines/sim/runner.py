@@ -4,7 +4,14 @@ import asyncio
 from collections.abc import Sequence
 
 from protocol.model import ModelLimits
-from worker.engines.paged.runner import Chunk, Drawn, GrammarError, History, RunnerInfo, StepWork
+from worker.engines.paged.runner import (
+    Chunk,
+    Drawn,
+    GrammarError,
+    RunnerInfo,
+    StepWork,
+    TokenHistory,
+)
 from worker.engines.sim.host import SimHostMemory
 from worker.engines.sim.model import SimModel
 from worker.engines.sim.sizes import pool_blocks
@@ -33,7 +40,7 @@ class SimRunner:
     async def open(self) -> RunnerInfo:
         return RunnerInfo(self._model.memory, "uint64", self._vocab_size, host=self._host)
 
-    async def prepare(self, history: History) -> None:
+    async def prepare(self, history: TokenHistory) -> None:
         raise GrammarError("the sim engine does not support grammars")
 
     async def run(self, chunks: Sequence[Chunk]) -> Drawn:

@@ -23,7 +23,7 @@ _MODULES = {
 
 
 @dataclass(frozen=True)
-class Adapter:
+class LibraryAdapter:
     # From the name alone: the id is part of a block's identity, so all pools must agree on it.
     id: int
     folder: Path
@@ -31,14 +31,14 @@ class Adapter:
     modules: frozenset[str]
 
 
-def load_adapters(spec: EngineSpec) -> dict[str, Adapter]:
+def load_adapters(spec: EngineSpec) -> dict[str, LibraryAdapter]:
     adapters = {files.name: _load(files) for files in find_adapters(spec)}
     if len({adapter.id for adapter in adapters.values()}) < len(adapters):
         raise SetupError("adapters: two names have the same hash; rename one")
     return adapters
 
 
-def lora_config(adapters: Mapping[str, Adapter], most_loaded: int) -> dict[str, Any]:
+def lora_config(adapters: Mapping[str, LibraryAdapter], most_loaded: int) -> dict[str, Any]:
     """A mapping, as the class has moved between releases. `lora_dir` takes only one adapter."""
     modules = {module for adapter in adapters.values() for module in adapter.modules}
     return {
@@ -50,7 +50,7 @@ def lora_config(adapters: Mapping[str, Adapter], most_loaded: int) -> dict[str, 
     }
 
 
-def _load(files: AdapterFiles) -> Adapter:
+def _load(files: AdapterFiles) -> LibraryAdapter:
     name, config = files.name, files.config
     targets = config.get("target_modules")
     # A string is a pattern, which may match any of them.
@@ -60,4 +60,6 @@ def _load(files: AdapterFiles) -> Adapter:
         raise SetupError(
             f"adapters.{name} changes {min(unknown)}; only {', '.join(_MODULES)} are supported"
         )
-    return Adapter(xxh32_intdigest(name.encode()) // 2 + 1, files.folder, files.rank, modules)
+    return LibraryAdapter(
+        xxh32_intdigest(name.encode()) // 2 + 1, files.folder, files.rank, modules
+    )

@@ -21,7 +21,7 @@ _REMEMBER_S = 5.0
 
 
 @dataclass(frozen=True, eq=False)
-class Prompt:
+class IndexedPrompt:
     data: bytes
     # The root key, then a key for each full block.
     chain: list[int]
@@ -37,26 +37,28 @@ class BlockIndex:
         self._keys_of: dict[int | str, Sequence[int]] = {}
         self._holders: Counter[int] = Counter()
         self._changes: dict[int, bool] = {}
-        self._prompts: set[Prompt] = set()
-        self._ended: deque[tuple[float, Prompt]] = deque()
+        self._prompts: set[IndexedPrompt] = set()
+        self._ended: deque[tuple[float, IndexedPrompt]] = deque()
         self._next_event = 0
         self._window_tokens = 0
 
     def __len__(self) -> int:
         return len(self._holders)
 
-    def expect(self, order: WorkOrder) -> Prompt:
+    def expect(self, order: WorkOrder) -> IndexedPrompt:
         """Note an order whose blocks may be stored. Pass the result to `retire` when it ends."""
         root = root_key(order.cache_salt, order.adapter)
         tokens = order_tokens(order)
-        prompt = Prompt(tokens.tobytes(), [root, *block_keys(tokens, self._block_tokens, root)])
+        prompt = IndexedPrompt(
+            tokens.tobytes(), [root, *block_keys(tokens, self._block_tokens, root)]
+        )
         self._prompts.add(prompt)
         return prompt
 
-    def retire(self, prompt: Prompt) -> None:
+    def retire(self, prompt: IndexedPrompt) -> None:
         self._ended.append((self._clock() + _REMEMBER_S, prompt))
 
-    def cached_tokens(self, prompt: Prompt, input_tokens: int) -> int:
+    def cached_tokens(self, prompt: IndexedPrompt, input_tokens: int) -> int:
         """How much of the prompt's first `input_tokens` is cached. The last token never is."""
         blocks = 0
         reusable = (input_tokens - 1) // self._block_tokens
@@ -133,7 +135,7 @@ class BlockIndex:
         ]
         return fitting[0] if len(fitting) == 1 else None
 
-    def _later_positions(self, prompt: Prompt, data: bytes) -> Iterator[int]:
+    def _later_positions(self, prompt: IndexedPrompt, data: bytes) -> Iterator[int]:
         block_bytes = self._block_tokens * TOKEN_BYTES
         offset = prompt.data.find(data[:block_bytes], block_bytes)
         while offset > 0:

@@ -14,7 +14,7 @@ _KV_VALUE_BYTES = {"float32": 4, "fp8": 1, "nvfp4": 0.5625}
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class CheckpointInfo:
     layers: int
     heads: int
     kv_heads: int

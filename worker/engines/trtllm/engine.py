@@ -13,14 +13,14 @@ from protocol.logs import log
 from protocol.step_costs import attention_of
 from protocol.tokens import order_length
 from protocol.worker_pb2 import Ending, Load, WorkOrder
-from worker.engines.external.report_buffer import Outbox
+from worker.engines.external.report_buffer import ReportBuffer
 from worker.engines.external.threads import DaemonThread
 from worker.engines.interface import EngineInfo, Report
 from worker.engines.stall import stall_limit_s
 from worker.engines.trtllm.block_index import BlockIndex
 from worker.engines.trtllm.order_run import OrderRun
 from worker.engines.trtllm.runtime import Runtime
-from worker.engines.trtllm.step_estimator import Pacing
+from worker.engines.trtllm.step_estimator import StepEstimator
 from worker.settings import EngineSpec
 
 # As often as routers are sent events and load.
@@ -38,7 +38,7 @@ _FIRST_OUTPUT_GRACE_S = 20.0
 class TrtllmEngine:
     """Each order is a task on the event loop. One thread makes the library's blocking calls."""
 
-    _outbox: Outbox
+    _report_buffer: ReportBuffer
 
     def __init__(self, spec: EngineSpec, exchange: Exchange) -> None:
         self._spec = spec
@@ -47,7 +47,7 @@ class TrtllmEngine:
         self._runtime: Runtime | None = None
         self._index = BlockIndex(spec.block_tokens, time.monotonic)
         self._runs: dict[int, tuple[OrderRun, asyncio.Task[None]]] = {}
-        self._pacing = Pacing(time.monotonic)
+        self._step_estimator = StepEstimator(time.monotonic)
         self._poller: asyncio.Task[None] | None = None
         self._failure: Exception | None = None
         self._total_blocks = 0
@@ -60,7 +60,7 @@ class TrtllmEngine:
 
     async def start(self, report: Callable[[Report], None]) -> EngineInfo:
         spec = self._spec
-        self._outbox = Outbox(partial(self._publish, report))
+        self._report_buffer = ReportBuffer(partial(self._publish, report))
         self._runtime = runtime = await self._thread.call(
             partial(Runtime, spec, self._exchange.settings)
         )
@@ -79,7 +79,7 @@ class TrtllmEngine:
         )
 
     def submit(self, order: WorkOrder) -> None:
-        report = self._outbox.report()
+        report = self._report_buffer.report()
         if self._failure is not None or self._runtime is None:
             report.endings.append(_failed(order.order_id))
             return
@@ -87,19 +87,19 @@ class TrtllmEngine:
             self._busy_since_s = time.monotonic()
         prompt = self._index.expect(order)
         cached_tokens = self._index.cached_tokens(prompt, order_length(order) - bool(order.ticket))
-        run = OrderRun(order, cached_tokens, self._runtime, self._exchange, self._outbox)
-        self._pacing.add(run)
+        run = OrderRun(order, cached_tokens, self._runtime, self._exchange, self._report_buffer)
+        self._step_estimator.add(run)
         task = asyncio.create_task(self._run(run))
         task.add_done_callback(lambda _: self._index.retire(prompt))
         self._runs[order.order_id] = run, task
 
     def cancel(self, order_id: int) -> None:
-        self._outbox.retract(order_id)
+        self._report_buffer.retract(order_id)
         if order_id in self._runs:
             self._forget(order_id).cancel()
 
     def load(self) -> Load:
-        meter = self._pacing.meter
+        meter = self._step_estimator.meter
         load = Load(
             active_requests=len(self._runs),
             used_blocks=min(max(self._used_blocks, self._leased_blocks), self._total_blocks),
@@ -108,14 +108,14 @@ class TrtllmEngine:
             computed_prompt_tokens=self._computed_prompt_tokens,
             drafted_tokens=self._drafted_tokens,
             accepted_draft_tokens=self._accepted_draft_tokens,
-            pace=meter.pace,
+            step_costs=meter.step_costs,
         )
         self._exchange.meter.add_to(load)
         # Counted here, as the library's statistics lag a burst by a step and a poll.
         streams = prompts = 0
         for run, _ in self._runs.values():
             load.computed_prompt_tokens += run.computed_prompt_tokens
-            load.context_tokens += 0 if run.order.hand_off else run.length
+            load.context_tokens += 0 if run.order.prefill_only else run.length
             streams += run.started
             prompts += not (run.started or run.awaits_kv)
             if not run.started:
@@ -163,11 +163,11 @@ class TrtllmEngine:
 
     @property
     def _silent_s(self) -> float:
-        return time.monotonic() - max(self._outbox.last_output_s, self._busy_since_s)
+        return time.monotonic() - max(self._report_buffer.last_output_s, self._busy_since_s)
 
     def _publish(self, send: Callable[[Report], None], report: Report) -> None:
         if report.tokens:
-            self._pacing.note_output([run for run, _ in self._runs.values()])
+            self._step_estimator.note_output([run for run, _ in self._runs.values()])
         send(report)
 
     async def _run(self, run: OrderRun) -> None:
@@ -177,16 +177,16 @@ class TrtllmEngine:
             self._fail(error)
         else:
             self._forget(ending.order_id)
-            self._outbox.report().endings.append(ending)
+            self._report_buffer.report().endings.append(ending)
 
     def _forget(self, order_id: int) -> asyncio.Task[None]:
         run, task = self._runs.pop(order_id)
         self._computed_prompt_tokens += run.computed_prompt_tokens
-        self._pacing.forget(run)
+        self._step_estimator.forget(run)
         if not self._runs:
             # An idle library takes no steps, so its last statistics would stand for ever.
             self._used_blocks = 0
-            self._pacing.meter.forget_gaps()
+            self._step_estimator.meter.forget_gaps()
         return task
 
     def _fail(self, error: Exception) -> None:
@@ -196,7 +196,7 @@ class TrtllmEngine:
             self._failure = error
         for order_id in list(self._runs):
             self._forget(order_id).cancel()
-            self._outbox.report().endings.append(_failed(order_id))
+            self._report_buffer.report().endings.append(_failed(order_id))
 
     def _offer(self, order_id: int, tokens: int, state: bytes) -> bytes:
         blocks = blocks_for(tokens, self._spec.block_tokens) if state else 0
@@ -208,7 +208,7 @@ class TrtllmEngine:
         """The library frees the blocks once they are read or time out; it cannot be told to."""
         self._leased_blocks -= blocks
         self._copies_end_s = time.monotonic() + LAST_COPY_S
-        self._outbox.report()
+        self._report_buffer.report()
 
     async def _read_capacity(self, runtime: Runtime) -> int:
         """From the first KV event. Without block reuse there is none, and statistics serve."""
@@ -229,13 +229,13 @@ class TrtllmEngine:
             while True:
                 polled = await self._thread.call(runtime.poll)
                 if changes := self._index.apply(polled.events):
-                    self._outbox.report().block_changes.update(changes)
+                    self._report_buffer.report().block_changes.update(changes)
                 self._drafted_tokens += polled.drafted_tokens
                 self._accepted_draft_tokens += polled.accepted_draft_tokens
                 if polled.kv_stats and self._runs:
                     free_blocks = polled.kv_stats["freeNumBlocks"]
                     self._used_blocks = max(self._total_blocks - free_blocks, 0)
-                    self._outbox.report()
+                    self._report_buffer.report()
                 await asyncio.sleep(POLL_INTERVAL_S)
         except Exception as error:
             self._fail(error)

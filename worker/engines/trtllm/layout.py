@@ -1,11 +1,11 @@
 """What two TensorRT-LLM workers must agree on to exchange KV. Parallel degrees may differ."""
 
 from protocol.worker_pb2 import KvLayout
-from worker.engines.trtllm.checkpoint import Checkpoint
+from worker.engines.trtllm.checkpoint import CheckpointInfo
 from worker.settings import EngineSpec
 
 
-def kv_layout(spec: EngineSpec, checkpoint: Checkpoint) -> KvLayout:
+def kv_layout(spec: EngineSpec, checkpoint: CheckpointInfo) -> KvLayout:
     """Each detail is named after the key that sets it, so that a mismatch names the key."""
     pool = spec.pool
     details: dict[str, str] = {"weights": spec.weights}

@@ -7,7 +7,7 @@ from typing import Any
 
 from kvtransfer.settings import TransferSettings
 from worker.engines.adapter_files import fetch_folder
-from worker.engines.trtllm.adapters import Adapter, lora_config
+from worker.engines.trtllm.adapters import LibraryAdapter, lora_config
 from worker.engines.trtllm.engine_args import merge
 from worker.engines.trtllm.library import Library
 from worker.settings import EngineSpec, SpeculationSettings
@@ -20,7 +20,7 @@ def llm_args(
     spec: EngineSpec,
     folder: Path,
     transfer: TransferSettings,
-    adapters: Mapping[str, Adapter],
+    adapters: Mapping[str, LibraryAdapter],
     library: Library,
 ) -> dict[str, Any]:
     """Blocks while a draft model downloads."""

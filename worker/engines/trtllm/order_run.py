@@ -10,13 +10,13 @@ from kvtransfer.exchange import Exchange, parse_ticket
 from protocol.logs import log
 from protocol.tokens import order_tokens
 from protocol.worker_pb2 import FEATURE_LOGIT_BIAS, Ending, OrderStart, WorkOrder
-from worker.engines.external.report_buffer import Outbox
+from worker.engines.external.report_buffer import ReportBuffer
 from worker.engines.trtllm.hand_off_state import context_params, encode_state, generation_params
 from worker.engines.trtllm.library import one_line
 from worker.engines.trtllm.llm_args import hold_s
 from worker.engines.trtllm.request import LibraryRequest
 from worker.engines.trtllm.runtime import Runtime
-from worker.engines.trtllm.sampling import Leg, token_logprobs
+from worker.engines.trtllm.sampling import RequestPhase, token_logprobs
 
 # Takes an order's id, the tokens that its KV covers and the library's state; returns a ticket.
 Offer = Callable[[int, int, bytes], bytes]
@@ -37,7 +37,7 @@ class OrderRun:
         cached_tokens: int,
         runtime: Runtime,
         exchange: Exchange,
-        outbox: Outbox,
+        report_buffer: ReportBuffer,
     ) -> None:
         """`cached_tokens` is an estimate: the library tells late, and never for a transfer."""
         self.order = order
@@ -46,7 +46,7 @@ class OrderRun:
         self.computed_prompt_tokens = 0
         self._runtime = runtime
         self._exchange = exchange
-        self._outbox = outbox
+        self._report_buffer = report_buffer
         self._tokens = order_tokens(order).tolist()
         self.given_tokens = len(self._tokens)
         self._stops = frozenset(order.sampling.stop_token_ids)
@@ -70,7 +70,7 @@ class OrderRun:
         try:
             if refusal := self._runtime.abilities.refusal(self.order):
                 raise OrderError(Ending.REJECTED, refusal)
-            if self.order.hand_off and self._tokens_left > 1:
+            if self.order.prefill_only and self._tokens_left > 1:
                 state = await self._prefill()
                 if not self._stopped:
                     ending.reason = Ending.HANDED_OFF
@@ -113,7 +113,7 @@ class OrderRun:
             return b""
         params = context_params(self._runtime.library, self.order.order_id)
         request = await self._serve(
-            Leg(list(self._tokens), 1, self._generated, self._stops_are_banned, params)
+            RequestPhase(list(self._tokens), 1, self._generated, self._stops_are_banned, params)
         )
         try:
             return b"" if self._stopped else encode_state(request.output.disaggregated_params)
@@ -127,31 +127,31 @@ class OrderRun:
         if self._guided:
             # A grammar starts with its request, so the reply so far must be drawn again.
             prompt = self._tokens[: self.order.prompt_tokens]
-            await self._serve(Leg(prompt, self._generated + max_tokens, drawn_before=0))
+            await self._serve(RequestPhase(prompt, self._generated + max_tokens, drawn_before=0))
             return
         # The library's min_tokens holds back the main stop token at best. A bias bans them all,
         # but for the whole of a request, so it is used only where it must be.
         ban_stops = self._stops_are_banned and (self._drew_early_stop or max_tokens == 1)
         if ban_stops:
             max_tokens = min(max_tokens, self.order.sampling.min_tokens - self._generated)
-        await self._serve(Leg(list(self._tokens), max_tokens, self._generated, ban_stops))
+        await self._serve(RequestPhase(list(self._tokens), max_tokens, self._generated, ban_stops))
 
     async def _decode_from_ticket(self) -> None:
         """Returns with no token if the KV cannot be had."""
         try:
-            if (leg := await self._claim_ticket()) is None:
+            if (phase := await self._claim_ticket()) is None:
                 return
-            request = await self._receive(leg)
+            request = await self._receive(phase)
         except TransferError as error:
             log.warning("KV transfer failed, so the prompt is computed again: %s", error)
             self._start.transfer_failed = True
             return
-        self._record_transfer(request, len(leg.inputs))
-        await self._stream(request, leg)
+        self._record_transfer(request, len(phase.inputs))
+        await self._stream(request, phase)
 
     # ---- Receiving KV ----
 
-    async def _claim_ticket(self) -> Leg | None:
+    async def _claim_ticket(self) -> RequestPhase | None:
         ticket = parse_ticket(self.order.ticket)
         if not ticket.engine_state:
             return None
@@ -166,11 +166,13 @@ class OrderRun:
         peer = await self._exchange.pair(ticket)
         if not await peer.release(ticket.lease):
             raise TransferError("the lease has ended")
-        return Leg(inputs, len(drawn) + self._tokens_left, self._generated, hand_off=params)
+        return RequestPhase(
+            inputs, len(drawn) + self._tokens_left, self._generated, hand_off=params
+        )
 
-    async def _receive(self, leg: Leg) -> LibraryRequest:
+    async def _receive(self, phase: RequestPhase) -> LibraryRequest:
         settings = self._exchange.settings
-        request = self._submit(leg)
+        request = self._submit(phase)
         try:
             async with asyncio.timeout(settings.timeout_s):
                 await request.begun()
@@ -200,25 +202,25 @@ class OrderRun:
 
     # ---- Reading a request ----
 
-    def _submit(self, leg: Leg) -> LibraryRequest:
+    def _submit(self, phase: RequestPhase) -> LibraryRequest:
         try:
-            return LibraryRequest(self._runtime.generate(self.order, leg))
+            return LibraryRequest(self._runtime.generate(self.order, phase))
         except (ValueError, self._runtime.library.api.RequestError) as error:
             raise OrderError(Ending.REJECTED, f"the engine refused: {one_line(error)}") from None
 
-    async def _serve(self, leg: Leg) -> LibraryRequest:
-        request = self._submit(leg)
-        await self._stream(request, leg)
+    async def _serve(self, phase: RequestPhase) -> LibraryRequest:
+        request = self._submit(phase)
+        await self._stream(request, phase)
         return request
 
-    async def _stream(self, request: LibraryRequest, leg: Leg) -> None:
+    async def _stream(self, request: LibraryRequest, phase: RequestPhase) -> None:
         # The first token of a hand-off comes again, as does the reply so far under a grammar.
-        repeats = self._tokens[len(leg.inputs) :][::-1]
+        repeats = self._tokens[len(phase.inputs) :][::-1]
         try:
             await request.begun()
-            while self._take_tokens(request, leg, repeats):
+            while self._take_tokens(request, phase, repeats):
                 if request.finished:
-                    self._check_finish(request, leg)
+                    self._check_finish(request, phase)
                     return
                 await request.advance()
         except self._runtime.library.api.RequestError as error:
@@ -230,25 +232,29 @@ class OrderRun:
         finally:
             request.abort()
 
-    def _take_tokens(self, request: LibraryRequest, leg: Leg, repeats: list[int]) -> bool:
+    def _take_tokens(
+        self, request: LibraryRequest, phase: RequestPhase, repeats: list[int]
+    ) -> bool:
         """False once no more is wanted of this request."""
         for token, logprobs in request.take_tokens():
             if repeats:
                 if token != repeats.pop():
                     raise OrderError(Ending.FAILED, "the reply so far could not be continued")
-            elif not self._take_token(token, logprobs, request, leg):
+            elif not self._take_token(token, logprobs, request, phase):
                 return False
         return True
 
-    def _take_token(self, token: int, logprobs: Any, request: LibraryRequest, leg: Leg) -> bool:
+    def _take_token(
+        self, token: int, logprobs: Any, request: LibraryRequest, phase: RequestPhase
+    ) -> bool:
         # The finish reason will not do: on a request's last token, "length" hides a stop token.
         stops = token in self._stops
-        if stops and self._stops_are_banned and not leg.ban_stops:
+        if stops and self._stops_are_banned and not phase.ban_stops:
             self._drew_early_stop = True
             return False
-        report = self._outbox.report()
+        report = self._report_buffer.report()
         if not self.started:
-            report.starts.append(self._complete_start(request, leg))
+            report.starts.append(self._complete_start(request, phase))
         sampling = self.order.sampling
         scored = token_logprobs(logprobs, token, sampling) if logprobs else None
         report.tokens.append((self.order.order_id, token, scored))
@@ -256,20 +262,20 @@ class OrderRun:
         self._stopped = stops
         return not stops and self._tokens_left > 0
 
-    def _check_finish(self, request: LibraryRequest, leg: Leg) -> None:
+    def _check_finish(self, request: LibraryRequest, phase: RequestPhase) -> None:
         """The library has ended a request that had no stop token."""
         stop_token_ids = self.order.sampling.stop_token_ids
         reason = request.output.finish_reason
         if reason == "stop" and stop_token_ids:
             # The C++ runtime leaves the main stop token out.
-            self._take_token(stop_token_ids[0], None, request, leg)
-        elif len(self._tokens) < len(leg.inputs) + leg.max_tokens:
+            self._take_token(stop_token_ids[0], None, request, phase)
+        elif len(self._tokens) < len(phase.inputs) + phase.max_tokens:
             raise OrderError(Ending.FAILED, f"the engine ended the request early ({reason})")
 
-    def _complete_start(self, request: LibraryRequest, leg: Leg) -> OrderStart:
+    def _complete_start(self, request: LibraryRequest, phase: RequestPhase) -> OrderStart:
         start = self._start
         if not start.transferred_tokens:
-            start.cached_tokens = min(request.cached_tokens, len(leg.inputs) - 1)
+            start.cached_tokens = min(request.cached_tokens, len(phase.inputs) - 1)
             self.computed_prompt_tokens = max(self.order.prompt_tokens - start.cached_tokens, 0)
             if (timing := request.timing) is not None:
                 queue_s = (timing.first_scheduled_time - timing.arrival_time).total_seconds()

@@ -11,7 +11,7 @@ from pathlib import Path
 from protocol.errors import SetupError
 from protocol.layout import layout_mismatch
 from worker.engines.trtllm.built_folder import check_built_folder
-from worker.engines.trtllm.checkpoint import Checkpoint
+from worker.engines.trtllm.checkpoint import CheckpointInfo
 from worker.engines.trtllm.engine_args import check_engine_args
 from worker.engines.trtllm.layout import kv_layout
 from worker.settings import EngineSpec
@@ -29,7 +29,7 @@ def require_library() -> None:
 
 def check_pools(pools: Mapping[str, EngineSpec]) -> None:
     """Raises SetupError, naming the pool and the key."""
-    checkpoints = {name: Checkpoint.read(spec.model.folder()) for name, spec in pools.items()}
+    checkpoints = {name: CheckpointInfo.read(spec.model.folder()) for name, spec in pools.items()}
     for name, spec in pools.items():
         try:
             check_pool(spec, checkpoints[name])
@@ -43,7 +43,7 @@ def check_pools(pools: Mapping[str, EngineSpec]) -> None:
             raise SetupError(f"pools {one} and {other} cannot exchange KV: {fault}")
 
 
-def check_pool(spec: EngineSpec, checkpoint: Checkpoint) -> None:
+def check_pool(spec: EngineSpec, checkpoint: CheckpointInfo) -> None:
     pool = spec.pool
     check_engine_args(pool.engine_args)
     if fault := _parallel_fault(spec, checkpoint) or _settings_fault(spec):
@@ -52,7 +52,7 @@ def check_pool(spec: EngineSpec, checkpoint: Checkpoint) -> None:
         check_built_folder(spec, Path(pool.engine_dir))
 
 
-def _parallel_fault(spec: EngineSpec, checkpoint: Checkpoint) -> str | None:
+def _parallel_fault(spec: EngineSpec, checkpoint: CheckpointInfo) -> str | None:
     pool = spec.pool
     degree = pool.tensor_parallel
     # With attention data parallelism every GPU has all the heads.

@@ -14,12 +14,12 @@ from protocol.model import ModelLimits
 from protocol.worker_pb2 import Sampling, WorkOrder
 from worker.engines.trtllm.abilities import Abilities
 from worker.engines.trtllm.adapters import load_adapters
-from worker.engines.trtllm.checkpoint import Checkpoint
+from worker.engines.trtllm.checkpoint import CheckpointInfo
 from worker.engines.trtllm.layout import kv_layout
 from worker.engines.trtllm.library import Library, one_line
 from worker.engines.trtllm.llm_args import llm_args
 from worker.engines.trtllm.preflight import check_pool
-from worker.engines.trtllm.sampling import Leg, sampling_params
+from worker.engines.trtllm.sampling import RequestPhase, sampling_params
 from worker.settings import EngineSpec
 
 _NIXL_BACKEND_VARIABLE = "TRTLLM_NIXL_KVCACHE_BACKEND"
@@ -46,7 +46,7 @@ class Runtime:
             configure_ucx()
         self.library = library = Library.load()
         llm_class = library.llm_class(built=bool(spec.pool.engine_dir))
-        checkpoint = Checkpoint.read(spec.model.folder())
+        checkpoint = CheckpointInfo.read(spec.model.folder())
         check_pool(spec, checkpoint)
         folder = spec.model.folder(weights=spec.weights != "random" and not spec.pool.engine_dir)
         self.vocab_size = ModelLimits.read(folder).vocab_size
@@ -69,9 +69,9 @@ class Runtime:
         The first request creates the queues of events and statistics, and ties them to its loop.
         """
         order = WorkOrder(prompt_tokens=1, sampling=Sampling(max_tokens=2))
-        self.generate(order, Leg([0], max_tokens=2, drawn_before=0)).result()
+        self.generate(order, RequestPhase([0], max_tokens=2, drawn_before=0)).result()
 
-    def generate(self, order: WorkOrder, leg: Leg) -> Any:
+    def generate(self, order: WorkOrder, phase: RequestPhase) -> Any:
         """The library's result, to be iterated on the calling thread's loop."""
         api = self.library.api
         lora_request = None
@@ -81,11 +81,11 @@ class Runtime:
         # A digest, as the library limits a salt's length.
         salt = hashlib.sha256(order.cache_salt.encode()).hexdigest() if order.cache_salt else None
         return self._llm.generate_async(
-            leg.inputs,
-            sampling_params=sampling_params(api, order, leg, self.vocab_size),
+            phase.inputs,
+            sampling_params=sampling_params(api, order, phase, self.vocab_size),
             lora_request=lora_request,
-            streaming=getattr(leg.hand_off, "request_type", None) != "context_only",
-            disaggregated_params=leg.hand_off,
+            streaming=getattr(phase.hand_off, "request_type", None) != "context_only",
+            disaggregated_params=phase.hand_off,
             cache_salt=salt,
         )
 

@@ -14,7 +14,7 @@ _BANNED_BIAS = -3e4
 
 
 @dataclass(frozen=True)
-class Leg:
+class RequestPhase:
     """One request to the library. Most orders take just one."""
 
     inputs: list[int]
@@ -26,28 +26,28 @@ class Leg:
     hand_off: Any = None
 
 
-def sampling_params(api: Any, order: WorkOrder, leg: Leg, vocab_size: int) -> Any:
+def sampling_params(api: Any, order: WorkOrder, phase: RequestPhase, vocab_size: int) -> Any:
     """New for each request, as the library mutates it."""
     sampling = order.sampling
     stops = list(sampling.stop_token_ids)
-    generated = len(leg.inputs) - order.prompt_tokens
+    generated = len(phase.inputs) - order.prompt_tokens
     values: dict[str, Any] = {
-        "max_tokens": leg.max_tokens,
+        "max_tokens": phase.max_tokens,
         "detokenize": False,
         # Left unset, the library would add the model's own end-of-sequence tokens.
         "end_id": stops[0] if stops else 0,
         "ignore_eos": not stops,
         "stop_token_ids": stops[1:] or None,
         "include_stop_str_in_output": True,
-        "return_perf_metrics": leg.hand_off is not None,
+        "return_perf_metrics": phase.hand_off is not None,
     }
     if stops and sampling.min_tokens > generated:
-        values["min_tokens"] = min(sampling.min_tokens - generated, leg.max_tokens)
-    values |= _draw(sampling, leg, vocab_size) | _penalties(order)
+        values["min_tokens"] = min(sampling.min_tokens - generated, phase.max_tokens)
+    values |= _draw(sampling, phase, vocab_size) | _penalties(order)
     if sampling.HasField("top_logprobs"):
         # 1.2 reads 0 as none at all.
         values["logprobs"] = max(sampling.top_logprobs, 1)
-    bias = dict(sampling.logit_bias) | dict.fromkeys(stops if leg.ban_stops else (), _BANNED_BIAS)
+    bias = dict(sampling.logit_bias) | dict.fromkeys(stops if phase.ban_stops else (), _BANNED_BIAS)
     if bias:
         values["embedding_bias"] = _bias_tensor(bias, vocab_size)
     if order.HasField("grammar"):
@@ -67,7 +67,7 @@ def token_logprobs(entry: Mapping[int, Any], token: int, sampling: Sampling) -> 
     )
 
 
-def _draw(sampling: Sampling, leg: Leg, vocab_size: int) -> dict[str, Any]:
+def _draw(sampling: Sampling, phase: RequestPhase, vocab_size: int) -> dict[str, Any]:
     if is_greedy(sampling):
         return {"temperature": 0.0, "top_k": 1}
     return {
@@ -76,7 +76,7 @@ def _draw(sampling: Sampling, leg: Leg, vocab_size: int) -> dict[str, Any]:
         "top_p": sampling.top_p or 1.0,
         "top_k": sampling.top_k if sampling.top_k < vocab_size else 0,
         "min_p": sampling.min_p or None,
-        "seed": _seed(sampling.seed, leg.drawn_before),
+        "seed": _seed(sampling.seed, phase.drawn_before),
     }
 
 

@@ -1,15 +1,15 @@
-"""The library's pace, from when its tokens come. That needs none of its statistics."""
+"""The library's step costs, from when its tokens come. That needs none of its statistics."""
 
 from collections.abc import Callable, Sequence
 
 from protocol.step_costs import attention_of
-from worker.engines.step_cost_meter import PaceMeter
+from worker.engines.step_cost_meter import StepCostMeter
 from worker.engines.trtllm.order_run import OrderRun
 
 
-class Pacing:
+class StepEstimator:
     def __init__(self, clock: Callable[[], float]) -> None:
-        self.meter = PaceMeter()
+        self.meter = StepCostMeter()
         self._clock = clock
         # Runs whose prompt is being computed, or was until the output that is on its way.
         self._prefilling: set[OrderRun] = set()
@@ -27,7 +27,7 @@ class Pacing:
     def forget(self, run: OrderRun) -> None:
         if not run.started:
             self._prefilling.discard(run)
-        elif not run.order.hand_off:
+        elif not run.order.prefill_only:
             self._last_output_s = None
 
     def note_output(self, runs: Sequence[OrderRun]) -> None:

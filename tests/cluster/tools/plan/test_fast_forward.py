@@ -3,7 +3,7 @@
 import asyncio
 import random
 
-from cluster.tools.plan.fast_forward import CoastingEngine
+from cluster.tools.plan.fast_forward import FastForwardEngine
 from cluster.tools.simulation.members import SimulatedWorker
 from cluster.tools.simulation.network import Network
 from cluster.tools.simulation.virtual_time import simulate
@@ -13,7 +13,9 @@ from tests.support.workers import make_order
 
 async def started_engine(**pool):
     (spec,) = layout(pool=pool).pools()
-    engine = SimulatedWorker("worker", spec, CoastingEngine, Network(50), random.Random(0)).engine
+    engine = SimulatedWorker(
+        "worker", spec, FastForwardEngine, Network(50), random.Random(0)
+    ).engine
     reports = []
     await engine.start(reports.append)
     return engine, reports

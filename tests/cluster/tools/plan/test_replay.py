@@ -3,7 +3,7 @@
 import pytest
 
 from cluster.config.file import parse_config
-from cluster.tools.plan import fast_forward as coasting
+from cluster.tools.plan import fast_forward
 from cluster.tools.plan.goodput import find_goodput
 from cluster.tools.plan.layout import Layout, UnloadedTimes
 from cluster.tools.plan.replay import replay
@@ -53,7 +53,7 @@ def test_strides_give_the_figures_of_single_steps(monkeypatch, pool):
         return summarise(replay(cluster, Workload(1000, 300).requests(60, per_s=2.5)), None)
 
     strided = run()
-    monkeypatch.setattr(coasting, "_LONGEST_STRIDE_S", 0)
+    monkeypatch.setattr(fast_forward, "_LONGEST_STRIDE_S", 0)
     stepped = run()
     assert strided.completed == stepped.completed == 60
     assert strided.ttft_ms.mean == pytest.approx(stepped.ttft_ms.mean, rel=0.05)

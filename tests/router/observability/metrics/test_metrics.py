@@ -10,7 +10,7 @@ import aiohttp
 import pytest
 
 from protocol.errors import SetupError
-from router.observability import metrics_server as own_port
+from router.observability import metrics_server
 from router.observability.metrics.histogram import BOUNDS_S, Histogram, quantile_s
 from tests.support.api_stack import bearer
 from tests.support.observed import TENANTS, ObservedStack, two_routers
@@ -114,10 +114,12 @@ async def test_activity_refuses_a_span_that_is_not_kept(word_model):
 
 
 async def test_a_router_with_no_free_port_says_which_it_tried(monkeypatch):
-    monkeypatch.setattr(own_port, "PORTS_TRIED", 1)
+    monkeypatch.setattr(metrics_server, "PORTS_TRIED", 1)
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         with pytest.raises(
             SetupError, match=f"metrics_port: ports {port} to {port} are all in use"
         ):
-            await own_port.OwnPort(lambda scope, receive, send: None).open("127.0.0.1", port)
+            await metrics_server.MetricsServer(lambda scope, receive, send: None).open(
+                "127.0.0.1", port
+            )

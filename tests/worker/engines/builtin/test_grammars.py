@@ -18,7 +18,7 @@ from tests.support.word_model import save_word_tokenizer
 from tests.worker.engines.builtin.replies import EOS, Bench, guided
 from worker.engines.builtin.grammar import masks
 from worker.engines.builtin.grammar.compiler import MAX_GRAMMAR_BYTES, GrammarCompiler
-from worker.engines.paged.runner import GrammarError, History
+from worker.engines.paged.runner import GrammarError, TokenHistory
 
 SCHEMA = {
     "type": "object",
@@ -55,7 +55,7 @@ def texts(bench, tokenizer):
 
 
 def history_of(order):
-    return History(order, order_tokens(order))
+    return TokenHistory(order, order_tokens(order))
 
 
 def chained_refs(length):

@@ -13,11 +13,11 @@ from tests.support.tiny_models import reference_logits
 from tests.support.workers import make_order, random_prompt
 from tests.worker.engines.builtin.replies import Bench
 from worker.engines.builtin.options.penalties import Penalties
-from worker.engines.builtin.options.rows import Options, Row
+from worker.engines.builtin.options.rows import Row, RowOptions
 from worker.engines.builtin.sampling import Draws, sample
 from worker.engines.builtin.sizing import SLICE_ROWS
-from worker.engines.builtin.weights import Linear
-from worker.engines.paged.runner import Chunk, History
+from worker.engines.builtin.weights import UnquantizedLinear
+from worker.engines.paged.runner import Chunk, TokenHistory
 from worker.settings import Batching
 
 PROMPT = random_prompt(30)
@@ -119,14 +119,14 @@ async def test_a_prompt_preempted_half_way_is_scored_once(bench):
 
 
 async def test_a_long_chunk_is_scored_a_slice_at_a_time(bench, monkeypatch):
-    rows, multiply = [], Linear.__call__
+    rows, multiply = [], UnquantizedLinear.__call__
 
     def counting(self, hidden):
         if len(self.weight) == bench.info.vocab_size:
             rows.append(len(hidden))
         return multiply(self, hidden)
 
-    monkeypatch.setattr(Linear, "__call__", counting)
+    monkeypatch.setattr(UnquantizedLinear, "__call__", counting)
     await bench.run(
         make_order(random_prompt(500), top_logprobs=0, prompt_logprobs=True, max_tokens=1)
     )
@@ -147,11 +147,11 @@ async def test_more_orders_than_a_slice(bench):
 
 def test_an_order_that_lost_its_seat_is_counted_afresh():
     penalties = Penalties(max_sequences=2, vocab_size=5, device=torch.device("cpu"))
-    histories = [History(make_order([0], frequency_penalty=1), [0]) for _ in range(3)]
+    histories = [TokenHistory(make_order([0], frequency_penalty=1), [0]) for _ in range(3)]
     for turn in (0, 1, 0, 2, 1, 1, 0, 2):
         history, logits = histories[turn], torch.zeros(1, 5)
         history.tokens.append(turn + 1)
-        penalties.apply(logits, [Row(0, Options.of(history), history, ())])
+        penalties.apply(logits, [Row(0, RowOptions.of(history), history, ())])
         assert (-logits[0]).tolist() == [history.tokens[1:].count(token) for token in range(5)]
 
 

@@ -24,7 +24,7 @@ async def test_an_evicted_prefix_comes_back_while_streams_keep_their_pace():
     await asyncio.sleep(0.1)
     computed_tokens = cluster.computed_tokens()
     again = await cluster.call(random_prompt(1000, 0)).succeeded()
-    assert again.job.cached_tokens == cluster.load(worker).restored_tokens == 992
+    assert again.state.cached_tokens == cluster.load(worker).restored_tokens == 992
     assert cluster.computed_tokens() == computed_tokens + 8
     assert again.times_s[0] - again.sent_s > 0.1
     assert (await stream.succeeded()).longest_gap_s < 0.012
@@ -47,7 +47,7 @@ async def test_a_request_goes_to_the_worker_that_has_it_in_host_memory():
     for first in firsts[:6]:
         again = await cluster.call(first.prompt).succeeded()
         assert again.trace.decode_worker == first.trace.decode_worker
-        assert again.job.cached_tokens == 992
+        assert again.state.cached_tokens == 992
     assert sum(cluster.load(each).restored_tokens for each in cluster.workers) > 3000
 
 
@@ -59,7 +59,7 @@ async def test_a_client_that_leaves_during_a_restore_leaves_nothing_held():
     await asyncio.sleep(0.05)
     call.leave()
     await cluster.settle()
-    assert (await cluster.call(call.prompt).succeeded()).job.cached_tokens == 992
+    assert (await cluster.call(call.prompt).succeeded()).state.cached_tokens == 992
 
 
 def test_a_large_tier_keeps_up_with_a_device_that_has_little_free():

@@ -66,7 +66,7 @@ def alone(prompt, **sampling):
 
 def prefilled(prompt):
     holder = Rig()
-    order_id = holder.add(make_order(prompt, hand_off=True))
+    order_id = holder.add(make_order(prompt, prefill_only=True))
     holder.drain()
     return holder, holder.tokens[order_id], holder.ticket(order_id)
 
@@ -106,7 +106,7 @@ def test_a_fetch_skips_cached_blocks_and_needs_no_step():
     rig.add(make_order(prompt[: BLOCK + 1], max_tokens=1))
     rig.drain()
     order_id = rig.add(make_order(prompt, first), ticket)
-    (fetch,) = rig.scheduler.take_errands()
+    (fetch,) = rig.scheduler.take_kv_loads()
     assert (fetch.skip_blocks, len(fetch.into)) == (1, 3)
     assert rig.step() is None
     rig.copy(fetch, holder)
@@ -123,7 +123,7 @@ def test_blocks_under_a_copy_are_not_reused(outcome):
     _, first, ticket = prefilled(prompt)
     rig = Rig()
     order_id = rig.add(make_order(prompt, first), ticket)
-    (fetch,) = rig.scheduler.take_errands()
+    (fetch,) = rig.scheduler.take_kv_loads()
     if outcome == "cancelled":
         rig.scheduler.cancel(order_id)
     rig.scheduler.fetch_failed(fetch)
@@ -168,7 +168,7 @@ def test_any_mix_of_hand_offs_faults_and_pressure_gives_the_same_tokens(seed):
             prompt = rng.choice(stems)[: rng.randint(1, 24)] + random_prompt(
                 rng.randint(0, 9), seed
             )
-            prompts[holder.add(make_order(prompt, hand_off=True, max_tokens=20))] = prompt
+            prompts[holder.add(make_order(prompt, prefill_only=True, max_tokens=20))] = prompt
 
     def pass_on():
         for order_id in holder.endings.keys() - readers.keys():
@@ -178,7 +178,7 @@ def test_any_mix_of_hand_offs_faults_and_pressure_gives_the_same_tokens(seed):
             readers[order_id] = reader.add(order, ticket)
 
     def end_fetch():
-        fetches.extend(reader.scheduler.take_errands())
+        fetches.extend(reader.scheduler.take_kv_loads())
         if fetches:
             fetch = fetches.pop(rng.randrange(len(fetches)))
             reader.copy(fetch, holder)

@@ -51,9 +51,9 @@ async def test_the_context_is_no_longer_than_the_pool(start):
 
 async def test_a_cancel_takes_back_tokens_that_have_not_gone_out(decode):
     reports = []
-    outbox = decode.server.engine._outbox
-    outbox._send = reports.append
-    outbox.report().tokens += [(1, 5, None), (2, 6, None)]
+    report_buffer = decode.server.engine._report_buffer
+    report_buffer._send = reports.append
+    report_buffer.report().tokens += [(1, 5, None), (2, 6, None)]
     decode.server.engine.cancel(1)
     await eventually(lambda: reports)
     assert reports[0].tokens == [(2, 6, None)]

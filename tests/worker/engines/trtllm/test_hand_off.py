@@ -14,7 +14,7 @@ PROMPT = random_prompt(40)
 
 async def begin(prefill, **options):
     """A handed-off first token, and the order that continues it."""
-    first = await prefill.run(make_order(PROMPT, hand_off=True, **options))
+    first = await prefill.run(make_order(PROMPT, prefill_only=True, **options))
     return first, make_order(PROMPT, first.tokens, ticket=first.ending.ticket, **options)
 
 
@@ -65,13 +65,13 @@ async def test_unread_blocks_stay_pinned_until_a_timeout_that_is_always_set(star
 
 
 async def test_an_order_of_one_token_pins_nothing(prefill):
-    await prefill.run(make_order(PROMPT, hand_off=True, max_tokens=1))
+    await prefill.run(make_order(PROMPT, prefill_only=True, max_tokens=1))
     assert executor_of(prefill).used_blocks() == 0
 
 
 async def test_a_second_stop_token_ends_a_hand_off_although_the_library_says_length(prefill):
     token = (await reference(prefill))[0]
-    first = await prefill.run(make_order(PROMPT, hand_off=True, stop_token_ids=[2, token]))
+    first = await prefill.run(make_order(PROMPT, prefill_only=True, stop_token_ids=[2, token]))
     assert (first.tokens, first.ending.reason) == ([token], pb.Ending.STOP)
 
 
@@ -138,7 +138,7 @@ async def test_a_prompt_beyond_the_transfer_buffer_is_computed_again(start, smal
 
 async def test_a_resumed_stream_can_be_handed_off(prefill, decode):
     tokens = await reference(prefill)
-    first = await prefill.run(make_order(PROMPT, tokens[:4], hand_off=True))
+    first = await prefill.run(make_order(PROMPT, tokens[:4], prefill_only=True))
     rest = await decode.run(make_order(PROMPT, tokens[:5], ticket=first.ending.ticket))
     assert first.tokens + rest.tokens == tokens[4:]
     assert rest.starts[0].transferred_tokens == 44
@@ -148,7 +148,7 @@ async def test_a_resumed_stream_can_be_handed_off(prefill, decode):
 async def test_a_grammar_holds_across_a_hand_off_even_if_it_fails(prefill, decode, link):
     executor_of(decode).link = link
     whole = await prefill.run(guided_order(PROMPT))
-    first = await prefill.run(guided_order(PROMPT, hand_off=True))
+    first = await prefill.run(guided_order(PROMPT, prefill_only=True))
     rest = await decode.run(guided_order(PROMPT, first.tokens, ticket=first.ending.ticket))
     assert first.tokens + rest.tokens == whole.tokens
     assert (len(whole.tokens), rest.ending.reason) == (7, pb.Ending.STOP)

@@ -13,8 +13,8 @@ from protocol.logs import log
 from protocol.model import ModelLimits, load_tokenizer
 from protocol.worker_pb2 import Ending, Grammar
 from worker.engines.builtin.grammar.guide import Guide
-from worker.engines.builtin.grammar.sandbox import TrialProcess, Vocabulary, start_matcher
-from worker.engines.paged.runner import GrammarError, History
+from worker.engines.builtin.grammar.sandbox import GrammarVocabulary, SandboxProcess, start_matcher
+from worker.engines.paged.runner import GrammarError, TokenHistory
 
 MAX_GRAMMAR_BYTES = 2**20
 # Several, so that a costly grammar does not hold up the next.
@@ -30,17 +30,19 @@ class GrammarCompiler:
         limits, tokenizer = ModelLimits.read(folder), load_tokenizer(folder)
         # Either may have tokens that the other lacks.
         size = max(limits.vocab_size, max(tokenizer.get_vocab().values()) + 1)
-        vocabulary = Vocabulary(tokenizer.to_str(), size, next(iter(limits.eos_token_ids), None))
+        vocabulary = GrammarVocabulary(
+            tokenizer.to_str(), size, next(iter(limits.eos_token_ids), None)
+        )
         self._tokenizer = vocabulary.load()
         self._threads = ThreadPoolExecutor(_COMPILERS, thread_name_prefix="grammar")
         # Last in, first out: a second process starts only when two are needed at once.
-        self._trials: LifoQueue[TrialProcess] = LifoQueue()
+        self._sandboxes: LifoQueue[SandboxProcess] = LifoQueue()
         for _ in range(_COMPILERS):
-            self._trials.put(TrialProcess(vocabulary))
+            self._sandboxes.put(SandboxProcess(vocabulary))
         self._matchers: OrderedDict[bytes, Future[LLMatcher]] = OrderedDict()
         self._closed = False
 
-    async def guide(self, history: History) -> Guide:
+    async def guide(self, history: TokenHistory) -> Guide:
         """A guide that has followed the reply so far. Raises GrammarError."""
         key = history.order.grammar.SerializeToString()
         if len(key) > MAX_GRAMMAR_BYTES:
@@ -69,32 +71,32 @@ class GrammarCompiler:
         self._closed = True
         for compiling in self._matchers.values():
             compiling.cancel()
-        self._threads.submit(self._close_trials)
+        self._threads.submit(self._close_sandboxes)
         self._threads.shutdown(wait=False)
 
     def _compile(self, grammar: Grammar, start_by_s: float) -> LLMatcher:
         if time.monotonic() > start_by_s:
             raise GrammarError("too many grammars are waiting to be compiled", Ending.BUSY)
         kind = grammar.WhichOneof("kind") or ""
-        trial = self._trials.get()
+        sandbox = self._sandboxes.get()
         try:
-            verdict = trial.judge(kind, kind and str(getattr(grammar, kind)))
+            verdict = sandbox.judge(kind, kind and str(getattr(grammar, kind)))
         except OSError as error:
             log.error("cannot compile grammars: %s", error)
             raise GrammarError("the worker cannot compile grammars", Ending.FAILED) from None
         finally:
-            self._trials.put(trial)
+            self._sandboxes.put(sandbox)
         if verdict.refusal:
             raise GrammarError(f"the grammar cannot be used: {verdict.refusal}")
         return start_matcher(self._tokenizer, verdict.translation)
 
-    def _catch_up(self, matcher: LLMatcher, history: History) -> Guide:
+    def _catch_up(self, matcher: LLMatcher, history: TokenHistory) -> Guide:
         guide = Guide(matcher.deep_copy(), self._tokenizer, history.order)
         guide.follow(history.tokens)
         if guide.fault:
             raise GrammarError(guide.fault)
         return guide
 
-    def _close_trials(self) -> None:
+    def _close_sandboxes(self) -> None:
         for _ in range(_COMPILERS):
-            self._trials.get().close()
+            self._sandboxes.get().close()

@@ -29,7 +29,7 @@ _STACK_BYTES = 2**20
 _REASON_CHARACTERS = 300
 
 
-class Vocabulary(NamedTuple):
+class GrammarVocabulary(NamedTuple):
     tokenizer_json: str
     size: int
     eos_token: int | None
@@ -45,10 +45,10 @@ class Verdict(NamedTuple):
     refusal: str = ""
 
 
-class TrialProcess:
+class SandboxProcess:
     """Starts on first use, and again after a grammar has killed it. For one thread at a time."""
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
+    def __init__(self, vocabulary: GrammarVocabulary) -> None:
         self._vocabulary = vocabulary
         self._child: subprocess.Popen[bytes] | None = None
 
@@ -116,7 +116,7 @@ def _judge(tokenizer: LLTokenizer, kind: str, source: str) -> Verdict:
 def _serve() -> None:
     # Nothing handles these timers' signals, so they end the process even in native code.
     signal.setitimer(signal.ITIMER_REAL, _COMPILE_WALL_S)
-    tokenizer = Vocabulary(*json.loads(sys.stdin.readline())).load()
+    tokenizer = GrammarVocabulary(*json.loads(sys.stdin.readline())).load()
     answer = Verdict()
     while True:
         signal.setitimer(signal.ITIMER_REAL, 0)

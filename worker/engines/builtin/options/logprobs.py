@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from protocol.worker_pb2 import TokenLogprobs
-from worker.engines.builtin.linear import Linear
+from worker.engines.builtin.linear import UnquantizedLinear
 from worker.engines.builtin.options.rows import MAX_TOP_LOGPROBS, slices
 from worker.engines.builtin.upload import upload_indices
 from worker.engines.paged.runner import Chunk
@@ -37,7 +37,7 @@ def wants_prompt_scores(chunk: Chunk) -> bool:
     return order.sampling.prompt_logprobs and chunk.start < len(tokens) <= order.prompt_tokens
 
 
-def score_prompt(chunk: Chunk, hidden: Tensor, head: Linear) -> list[TokenLogprobs]:
+def score_prompt(chunk: Chunk, hidden: Tensor, head: UnquantizedLinear) -> list[TokenLogprobs]:
     """The prompt tokens that the chunk's rows of `hidden` predict."""
     assert chunk.history is not None
     order, tokens = chunk.history.order, chunk.history.tokens

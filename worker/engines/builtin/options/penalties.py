@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from worker.engines.builtin.options.rows import Options, Penalty, Row
+from worker.engines.builtin.options.rows import Penalty, Row, RowOptions
 from worker.engines.builtin.sampling import LIMIT
 from worker.engines.builtin.upload import upload, upload_indices
 
@@ -36,7 +36,7 @@ class Penalties:
         # Twice a token's count in the reply, plus one if it is in the prompt.
         self._table = torch.empty(max_sequences, vocab_size, dtype=torch.int32, device=device)
         # Least recently used first. Weak, as nothing says when an order has ended.
-        self._seats: OrderedDict[ref[Options], _Seat] = OrderedDict()
+        self._seats: OrderedDict[ref[RowOptions], _Seat] = OrderedDict()
 
     def wants(self, row: Row) -> bool:
         return row.options.penalty != Penalty()
@@ -71,7 +71,7 @@ class Penalties:
         self._table.view(-1).index_add_(0, upload_indices(cells, device), twos)
         return numbers
 
-    def _seat(self, options: Options) -> _Seat:
+    def _seat(self, options: RowOptions) -> _Seat:
         seats, key = self._seats, ref(options)
         if key in seats:
             seats.move_to_end(key)

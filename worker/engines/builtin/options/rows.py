@@ -11,7 +11,7 @@ from protocol.worker_pb2 import Sampling
 from worker.engines.builtin.grammar.guide import Guide
 from worker.engines.builtin.sampling import LIMIT, is_greedy, sharpness_of
 from worker.engines.builtin.sizing import SLICE_ROWS
-from worker.engines.paged.runner import History
+from worker.engines.paged.runner import TokenHistory
 
 # OpenAI's limit. A scored prompt has this many for every token, all in one frame.
 MAX_TOP_LOGPROBS = 20
@@ -24,8 +24,8 @@ class Penalty(NamedTuple):
     frequency: float = 0
 
 
-class Options:
-    """An order's `History.state`. Its numbers are read once, and bounded to fit float32."""
+class RowOptions:
+    """An order's `TokenHistory.state`. Its numbers are read once, and bounded to fit float32."""
 
     def __init__(self, sampling: Sampling, guide: Guide | None = None) -> None:
         self.guide = guide
@@ -45,10 +45,10 @@ class Options:
             self.min_p_gap = -math.log(sampling.min_p) / sharpness_of(sampling)
 
     @classmethod
-    def of(cls, history: History) -> "Options":
+    def of(cls, history: TokenHistory) -> "RowOptions":
         if history.state is None:
             history.state = cls(history.order.sampling)
-        options: Options = history.state
+        options: RowOptions = history.state
         return options
 
     @property
@@ -62,8 +62,8 @@ class Row(NamedTuple):
 
     # Of its logits.
     number: int
-    options: Options
-    history: History
+    options: RowOptions
+    history: TokenHistory
     banned_tokens: Sequence[int]
 
 

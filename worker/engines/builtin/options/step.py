@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from worker.engines.builtin.forward import Backend
-from worker.engines.builtin.linear import Linear
+from worker.engines.builtin.linear import UnquantizedLinear
 from worker.engines.builtin.options.allowed import Grammars, MinP
 from worker.engines.builtin.options.bias import Bias
 from worker.engines.builtin.options.logprobs import score, score_prompt, wants_prompt_scores
 from worker.engines.builtin.options.penalties import Penalties
-from worker.engines.builtin.options.rows import Options, Row, Shaper, slices
+from worker.engines.builtin.options.rows import Row, RowOptions, Shaper, slices
 from worker.engines.builtin.sampling import LIMIT, Draws
 from worker.engines.builtin.upload import upload_indices
 from worker.engines.paged.runner import Chunk, Drawn
@@ -21,7 +21,7 @@ from worker.engines.paged.runner import Chunk, Drawn
 class OptionSampler:
     """Shapes the logits, lets the backend draw as ever, and scores what it drew."""
 
-    def __init__(self, backend: Backend, head: Linear, max_sequences: int) -> None:
+    def __init__(self, backend: Backend, head: UnquantizedLinear, max_sequences: int) -> None:
         self._backend = backend
         self._head = head
         vocab_size, device = len(head.weight), head.weight.device
@@ -41,7 +41,7 @@ class OptionSampler:
             first, end = end, end + len(chunk.tokens)
             if chunk.history is None:
                 continue
-            if fault := Options.of(chunk.history).fault:
+            if fault := RowOptions.of(chunk.history).fault:
                 drawn.faults[place] = fault
             elif wants_prompt_scores(chunk) and (
                 scores := score_prompt(chunk, hidden[first:end], self._head)
@@ -54,7 +54,7 @@ class OptionSampler:
         drawing = [chunks[place] for place in places]
         rows = []
         for number, chunk in enumerate(drawing):
-            if chunk.history is None or (options := Options.of(chunk.history)).fault:
+            if chunk.history is None or (options := RowOptions.of(chunk.history)).fault:
                 continue
             rows.append(Row(number, options, chunk.history, chunk.banned_tokens))
             if options.guide and chunk.banned_tokens:

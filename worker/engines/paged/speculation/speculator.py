@@ -12,7 +12,7 @@ from weakref import WeakSet
 from protocol.block_keys import blocks_for
 from worker.engines.paged.block_pool import BlockPool
 from worker.engines.paged.runner import Chunk, Drawn, Runner, RunnerInfo, StepWork
-from worker.engines.paged.scheduler import Plan
+from worker.engines.paged.scheduler import StepPlan
 from worker.engines.paged.sequence import TokenSequence
 from worker.engines.paged.speculation.draft_model import ModelDrafter
 from worker.engines.paged.speculation.drafter import Drafter
@@ -52,12 +52,12 @@ class Speculator:
             drafter = ModelDrafter(model.draft, model.vocab_size, spec.batching.step_tokens)
         return cls(spec, drafter, DraftPolicy(settings.draft_tokens), pool, runner, timer)
 
-    def has_drafts(self, plan: Plan, work: StepWork) -> bool:
+    def has_drafts(self, plan: StepPlan, work: StepWork) -> bool:
         return self._depth(work) > 0 and any(
             self._takes_drafts(each) and self._drafter.may_guess(each) for each in plan.sequences
         )
 
-    async def run(self, plan: Plan, work: StepWork) -> Drawn:
+    async def run(self, plan: StepPlan, work: StepWork) -> Drawn:
         """For a plan that `has_drafts`. The result is as if for the plan's own chunks."""
         depth = self._depth(work)
         depths = {each: self._make_room(each, depth, work.streams) for each in plan.sequences}
