@@ -26,7 +26,7 @@ class FastPath:
         self.open_requests = 0
         # For uvicorn's option `http`.
         self.protocol: type[asyncio.Protocol] = type(
-            "Protocol", (_HttpProtocol,), {"shortcut": self}
+            "Protocol", (_HttpProtocol,), {"fast_path": self}
         )
 
     def install(self) -> None:
