@@ -18,6 +18,7 @@ from router.api.responses.reply import ResponsesFormat, rename_for_responses
 from router.api.triton.routes import TritonRoutes
 from router.dispatch.dispatcher import Dispatcher
 from router.generation.budget import Claim
+from router.generation.catalog import Catalog
 from router.generation.preprocessor import Preprocessor
 from router.generation.request import ChatRequest, CompletionRequest
 from router.http.context import RequestContext
@@ -26,7 +27,6 @@ from router.http.handlers import Handlers
 from router.http.responses import error_response, json_response
 from router.observability.metrics.counts import Counts
 from router.observability.request_log import RequestLog
-from router.served_model import Catalog
 from router.settings import RouterSpec
 from router.tenants.directory import Directory
 from router.text.codec import Codec

@@ -7,11 +7,11 @@ from msgspec import Struct
 from protocol.errors import RequestError
 from protocol.worker_pb2 import FEATURE_LARK, Grammar
 from router.api.settings import ApiSettings
+from router.generation.catalog import Catalog
 from router.generation.grammars import call_constraint, read_constraint
 from router.generation.messages import for_template, text_of
 from router.generation.request import ChatRequest
 from router.generation.tools import ToolUse, read_tool_use
-from router.served_model import Catalog
 from router.text.chat_template import Conversation
 from router.text.codec import Codec
 from router.text.dialects import (

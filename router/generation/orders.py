@@ -9,8 +9,8 @@ from xxhash import xxh3_64_intdigest
 from protocol import worker_pb2 as pb
 from protocol.errors import RequestError
 from router.dispatch.refusals import too_long
+from router.generation.catalog import Catalog
 from router.generation.options import Options
-from router.served_model import Catalog
 from router.tenants.tenant import Tenant
 from router.text.allowance import spend_on_ids
 from router.text.codec import Codec

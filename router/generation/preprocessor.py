@@ -12,6 +12,7 @@ from protocol.worker_pb2 import WorkOrder
 from router.dispatch.dispatcher import Dispatcher
 from router.dispatch.refusals import too_long
 from router.generation.budget import Claim
+from router.generation.catalog import Catalog
 from router.generation.chat_prompts import ChatPrompts
 from router.generation.generation import Choice, Reply
 from router.generation.grammars import read_constraint
@@ -20,7 +21,6 @@ from router.generation.orders import OrderBuilder
 from router.generation.prompt_caches import PromptCaches
 from router.generation.request import ChatRequest, CompletionRequest
 from router.observability.metrics.counts import Counts
-from router.served_model import Catalog
 from router.settings import RouterSpec
 from router.tenants.tenant import Tenant
 from router.text.allowance import spend_on_copies

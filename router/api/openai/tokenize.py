@@ -5,11 +5,11 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from protocol.errors import RequestError
+from router.generation.catalog import Catalog
 from router.generation.messages import Message
 from router.generation.options import Json, TokenCount
 from router.generation.preprocessor import Preprocessor
 from router.generation.request import ChatRequest, ToolList
-from router.served_model import Catalog
 from router.text.codec import Codec, TooManyTokens, TooMuchText
 
 

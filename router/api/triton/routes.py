@@ -16,13 +16,13 @@ from router.api.triton.generate import (
     triton_error,
 )
 from router.generation.budget import Claim
+from router.generation.catalog import Catalog
 from router.generation.options import Json
 from router.generation.preprocessor import Preprocessor
 from router.http.context import RequestContext
 from router.http.endpoint import Operation
 from router.http.handlers import Handlers
 from router.http.responses import json_response
-from router.served_model import Catalog
 
 
 class TritonRoutes:
