@@ -21,9 +21,9 @@ from protocol.errors import SetupError
 from protocol.rpc import Access
 from protocol.step_costs import attention_of
 from protocol.tokens import pack_tokens
+from worker.engines.external.checkpoint import CheckpointInfo
 from worker.engines.interface import Engine, EngineInfo, Report
 from worker.engines.sim.profile import Profile
-from worker.engines.trtllm.checkpoint import CheckpointInfo
 from worker.engines.trtllm.preflight import require_library
 from worker.server import WorkerServer, WorkerSpec
 from worker.settings import Batching

@@ -3,8 +3,8 @@
 import resource
 import shutil
 
-from cluster.tools.doctor.finding import Finding
 from router.http.open_files import LEAST_OPEN_FILES, RAISE_HARD_LIMIT
+from worker.engines.finding import Finding
 
 _GIB = 1 << 30
 # Docker's default is 64 MiB, in which NCCL cannot connect one worker's GPUs.

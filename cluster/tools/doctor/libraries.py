@@ -8,7 +8,7 @@ from importlib.util import find_spec
 
 from packaging.requirements import Requirement
 
-from cluster.tools.doctor.finding import Finding
+from worker.engines.finding import Finding
 from worker.engines.trtllm.preflight import INSTALL_HINT
 
 _SHOWN = ("ray", "torch", "transformers", "numpy", "protobuf", "grpcio", "nixl", "tensorrt-llm")

@@ -11,11 +11,11 @@ from importlib.util import find_spec
 from typing import Literal
 
 from cluster.hardware import Gpu
-from cluster.tools.doctor.finding import Finding
 from cluster.tools.doctor.loop_peer import ANSWER_PREFIX
 from kvtransfer.errors import TransferError
 from kvtransfer.meter import SLOW_GPU_GB_PER_S, SLOW_HOST_GB_PER_S
 from kvtransfer.settings import Backend, TransferSettings
+from worker.engines.finding import Finding
 
 _TOPIC = "NIXL loop"
 _GPU_TOPIC = "NIXL GPU loop"

@@ -8,13 +8,13 @@ from cluster.config.schema import Config
 from cluster.console import say
 from cluster.hardware import Gpu, available_host_bytes, local_gpus
 from cluster.tools.doctor import host, libraries
-from cluster.tools.doctor.finding import Finding
-from cluster.tools.doctor.gpus import check_nvlink, check_precision, describe_gpus
 from cluster.tools.doctor.nixl_loop import check_nixl_loops
-from cluster.tools.doctor.trtllm_fit import check_trtllm_fit
 from protocol.errors import SetupError
+from worker.engines.external.checkpoint import CheckpointInfo
+from worker.engines.external.gpu_checks import check_nvlink, check_precision, describe_gpus
+from worker.engines.finding import Finding
 from worker.engines.registry import resolve_engine
-from worker.engines.trtllm.checkpoint import CheckpointInfo
+from worker.engines.trtllm.memory_fit import check_trtllm_fit
 
 
 def run_doctor(config: Config) -> bool:

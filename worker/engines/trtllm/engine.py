@@ -14,13 +14,13 @@ from protocol.step_costs import attention_of
 from protocol.tokens import order_length
 from protocol.worker_pb2 import Ending, Load, WorkOrder
 from worker.engines.external.report_buffer import ReportBuffer
+from worker.engines.external.step_estimator import StepEstimator
 from worker.engines.external.threads import DaemonThread
 from worker.engines.interface import EngineInfo, Report
 from worker.engines.stall import stall_limit_s
 from worker.engines.trtllm.block_index import BlockIndex
 from worker.engines.trtllm.order_run import OrderRun
 from worker.engines.trtllm.runtime import Runtime
-from worker.engines.trtllm.step_estimator import StepEstimator
 from worker.settings import EngineSpec
 
 # As often as routers are sent events and load.

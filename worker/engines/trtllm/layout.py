@@ -1,7 +1,7 @@
 """What two TensorRT-LLM workers must agree on to exchange KV. Parallel degrees may differ."""
 
 from protocol.worker_pb2 import KvLayout
-from worker.engines.trtllm.checkpoint import CheckpointInfo
+from worker.engines.external.checkpoint import CheckpointInfo
 from worker.settings import EngineSpec
 
 

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from protocol.errors import SetupError
 from protocol.layout import layout_mismatch
+from worker.engines.external.checkpoint import CheckpointInfo
 from worker.engines.trtllm.built_folder import check_built_folder
-from worker.engines.trtllm.checkpoint import CheckpointInfo
 from worker.engines.trtllm.engine_args import check_engine_args
 from worker.engines.trtllm.layout import kv_layout
 from worker.settings import EngineSpec

@@ -12,9 +12,9 @@ from protocol.errors import SetupError
 from protocol.logs import log
 from protocol.model import ModelLimits
 from protocol.worker_pb2 import Sampling, WorkOrder
+from worker.engines.external.checkpoint import CheckpointInfo
 from worker.engines.trtllm.abilities import Abilities
 from worker.engines.trtllm.adapters import load_adapters
-from worker.engines.trtllm.checkpoint import CheckpointInfo
 from worker.engines.trtllm.layout import kv_layout
 from worker.engines.trtllm.library import Library, one_line
 from worker.engines.trtllm.llm_args import llm_args

@@ -9,9 +9,10 @@ import pytest
 
 from cluster.config.file import parse_config
 from cluster.hardware import Gpu
-from cluster.tools.doctor import gpus, host, libraries, report
+from cluster.tools.doctor import host, libraries, report
 from tests.support.word_model import save_weightless_model
 from tests.trtllm_standin import VARIANTS, installed
+from worker.engines.external import gpu_checks
 
 GIB = 1 << 30
 TOPOLOGY = """\t\x1b[4mGPU0\tGPU1\tNIC0\tCPU Affinity\x1b[0m
@@ -45,7 +46,7 @@ def examine_gpus(tmp_path, monkeypatch):
         (model / "hf_quant_config.json").write_text(json.dumps(exported))
         listings = {"topo": TOPOLOGY.format(link=link)}
         monkeypatch.setattr(
-            gpus, "_nvidia_smi", lambda first, *_: listings.get(first, f"0, {capability}\n")
+            gpu_checks, "_nvidia_smi", lambda first, *_: listings.get(first, f"0, {capability}\n")
         )
         pools = {"decode": {"max_context_tokens": 8192} | pool}
         devices = [Gpu(index, "GPU", 40 * GIB, 40 * GIB) for index in range(2)]

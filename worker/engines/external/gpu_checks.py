@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from itertools import combinations
 
 from cluster.hardware import Gpu
-from cluster.tools.doctor.finding import Finding
-from worker.engines.trtllm.checkpoint import CheckpointInfo
+from worker.engines.external.checkpoint import CheckpointInfo
+from worker.engines.finding import Finding
 from worker.server import WorkerSpec
 
 _GIB = 1 << 30

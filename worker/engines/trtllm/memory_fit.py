@@ -5,9 +5,9 @@ from pathlib import Path
 
 from huggingface_hub import HfApi
 
-from cluster.tools.doctor.finding import Finding
 from protocol.model import WEIGHT_FILES
-from worker.engines.trtllm.checkpoint import CheckpointInfo
+from worker.engines.external.checkpoint import CheckpointInfo
+from worker.engines.finding import Finding
 from worker.server import WorkerSpec
 from worker.settings import EngineSpec
 
