@@ -20,7 +20,7 @@ from protocol.telemetry import TelemetrySettings
 from protocol.transfer_pb2_grpc import add_TransferServicer_to_server
 from protocol.worker_pb2 import Hello
 from protocol.worker_pb2_grpc import add_WorkerServicer_to_server
-from worker.engines.registry import create_engine
+from worker.engines.registry import engine_definition
 from worker.role import Role
 from worker.settings import EngineSpec
 from worker.worker import Worker
@@ -57,7 +57,7 @@ class WorkerServer:
         self.exchange = Exchange(
             self.worker_id, self.address, spec.transfer, open_peer, random.Random()
         )
-        self.engine = create_engine(spec.engine, self.exchange)
+        self.engine = engine_definition(spec.engine.name).create(spec.engine, self.exchange)
         self.worker = Worker(self.engine, role, self.exchange.leases)
         add_TransferServicer_to_server(self.exchange.service, self._server)
         add_WorkerServicer_to_server(WorkerEnd(self.worker.open_session), self._server)

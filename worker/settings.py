@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 import msgspec
 
@@ -11,14 +11,15 @@ from protocol.settings import Count, PositiveFloat, PositiveInt, Settings
 from worker.engines.sim.profile import Profile
 from worker.engines.sim.settings import SimSettings
 
-EngineName = Literal["auto", "trtllm", "builtin", "sim"]
 RoleName = Literal["prefill", "decode"]
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 Weights = Literal["checkpoint", "random"]
 KvDtype = Literal["auto", "fp8", "nvfp4"]
 Quantization = Literal["auto", "fp8"]
+SpeculationMethod = Literal["ngram", "eagle3", "mtp", "draft"]
 
-_TRTLLM_ONLY_KEYS = (
+# The pool keys that not every engine honours. An engine's definition lists those that it does.
+_OPTIONAL_KEYS = (
     "tensor_parallel",
     "pipeline_parallel",
     "expert_parallel",
@@ -26,13 +27,21 @@ _TRTLLM_ONLY_KEYS = (
     "chunked_prefill",
     "engine_dir",
     "engine_args",
+    "adapters",
+    "host_kv_cache_gib",
 )
-# These need a model that is really run.
-_REAL_ENGINE_KEYS = ("kv_dtype", "speculation", "adapters")
+# Engines differ in the values that they support for two more keys, so each value is an option.
+ENGINE_OPTIONS = frozenset(
+    {
+        *_OPTIONAL_KEYS,
+        *(f"kv_dtype: {dtype}" for dtype in get_args(KvDtype) if dtype != "auto"),
+        *(f"speculation.method: {method}" for method in get_args(SpeculationMethod)),
+    }
+)
 
 
 class SpeculationSettings(Settings, frozen=True):
-    method: Literal["ngram", "eagle3", "mtp", "draft"]
+    method: SpeculationMethod
     # How many tokens are proposed at each step.
     draft_tokens: PositiveInt = 3
     # eagle3 and draft: a hub id or a folder.
@@ -48,7 +57,8 @@ class SpeculationSettings(Settings, frozen=True):
 
 class PoolSettings(Settings, frozen=True):
     role: RoleName
-    engine: EngineName | None = None
+    # A name from `worker.engines.registry`, or auto. None stands for the top-level `engine`.
+    engine: str | None = None
     min_replicas: Count = 1
     max_replicas: Count | None = None
     accelerator: str | None = None
@@ -116,18 +126,14 @@ class PoolSettings(Settings, frozen=True):
         unset = PoolSettings(role=self.role)
         return [key for key in keys if getattr(self, key) != getattr(unset, key)]
 
-    def trtllm_only_keys(self) -> list[str]:
-        """What is set, and no other engine honours."""
-        keys = self.set_keys(_TRTLLM_ONLY_KEYS)
-        if self.kv_dtype == "nvfp4":
-            keys.append("kv_dtype: nvfp4")
-        if self.speculation and self.speculation.method in ("eagle3", "mtp"):
-            keys.append(f"speculation.method: {self.speculation.method}")
-        return keys
-
-    def real_engine_keys(self) -> list[str]:
-        """What is set, and `sim` cannot honour."""
-        return self.set_keys(_REAL_ENGINE_KEYS)
+    def engine_options(self) -> list[str]:
+        """Those of `ENGINE_OPTIONS` that this pool uses."""
+        options = self.set_keys(_OPTIONAL_KEYS)
+        if self.kv_dtype != "auto":
+            options.append(f"kv_dtype: {self.kv_dtype}")
+        if self.speculation:
+            options.append(f"speculation.method: {self.speculation.method}")
+        return options
 
 
 @dataclass(frozen=True)
@@ -142,7 +148,8 @@ class Batching:
 class EngineSpec:
     """One pool's engine, with the file's, the pool's and the role's settings merged."""
 
-    name: EngineName
+    # A registered engine, never auto.
+    name: str
     model: ModelSource
     pool: PoolSettings
     batching: Batching

@@ -2,14 +2,16 @@
 
 from cluster.config.schema import Config
 from protocol.errors import SetupError
+from worker.engines.registry import required_engine
 from worker.settings import PoolSettings
 
 
 def worker_gpus(config: Config, pool: PoolSettings) -> float:
-    """What one of its workers takes on a cluster with GPUs."""
+    """How many GPUs one of the pool's workers takes, on a cluster that has GPUs."""
     if pool.gpus_per_worker is not None:
         return pool.gpus_per_worker
-    return 0 if (pool.engine or config.engine) == "sim" else pool.parallel_gpus
+    engine = required_engine(pool.engine or config.engine, pool)
+    return 0 if engine.gpu_use == "never" else pool.parallel_gpus
 
 
 def check_gpu_budget(config: Config) -> None:

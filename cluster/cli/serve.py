@@ -7,12 +7,15 @@ import typer
 from cluster.cli.options import (
     ConfigOption,
 )
+from worker.engines.registry import engine_choices
 
 
 def serve(
     model: Annotated[str | None, typer.Argument(help="A hub id or a folder.")] = None,
     config_file: ConfigOption = None,
-    engine: Annotated[str | None, typer.Option(help="auto, trtllm, builtin or sim.")] = None,
+    engine: Annotated[
+        str | None, typer.Option(help=f"The inference engine: {', '.join(engine_choices())}.")
+    ] = None,
     prefill: Annotated[int | None, typer.Option(help="How many prefill workers.")] = None,
     decode: Annotated[int | None, typer.Option(help="How many decode workers.")] = None,
     split: Annotated[str | None, typer.Option(help="auto, always or never.")] = None,

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from cluster.config.model_files import resolve_model
-from cluster.config.pool_checks import check_pool_settings
+from cluster.config.pool_checks import check_context_limits, check_pool_settings
 from cluster.config.profiles import pool_profile
 from cluster.config.schema import Config
 from decode.role import DecodeRole
@@ -12,21 +12,36 @@ from prefill.role import PrefillRole
 from protocol.errors import SetupError
 from protocol.model import ModelLimits
 from router.settings import RouterSpec
-from worker.engines.registry import resolve_engine
+from worker.engines.definition import EngineDefinition
+from worker.engines.registry import engine_definition, resolve_engine
 from worker.role import Role
 from worker.server import WorkerSpec
-from worker.settings import Batching, EngineName, EngineSpec, PoolSettings, RoleName
+from worker.settings import Batching, EngineSpec, PoolSettings, RoleName
 
 ROLES: dict[RoleName, Role] = {"prefill": PrefillRole(), "decode": DecodeRole()}
-# A CPU needs seconds for even this much, and nothing can join or leave a step under way.
-_CPU_BATCHING = Batching(step_tokens=512, max_sequences=64)
 
 
 @dataclass(frozen=True)
 class Blueprint:
     router: RouterSpec
-    # Only the pools that have workers, or may come to.
+    # Only the pools that have workers, or can scale up to have some.
     pools: list[WorkerSpec]
+
+    def pools_by_engine(self) -> list[tuple[EngineDefinition, dict[str, EngineSpec]]]:
+        """Each engine in use, with its pools by name."""
+        grouped: dict[str, dict[str, EngineSpec]] = {}
+        for spec in self.pools:
+            grouped.setdefault(spec.engine.name, {})[spec.pool_name] = spec.engine
+        return [(engine_definition(name), pools) for name, pools in grouped.items()]
+
+    @property
+    def needs_weights(self) -> bool:
+        """Whether any worker will load the checkpoint's weights."""
+        return any(
+            spec.engine.weights == "checkpoint"
+            and engine_definition(spec.engine.name).needs_weights
+            for spec in self.pools
+        )
 
     @property
     def worker_count(self) -> int:
@@ -34,10 +49,11 @@ class Blueprint:
 
 
 def draw_blueprint(config: Config, gpu_count: int) -> Blueprint:
-    """Settles every `auto` and default, for a cluster with that many GPUs."""
+    """Resolves every `auto` and default, for a cluster with `gpu_count` GPUs."""
     check_pool_settings(config)
     model = resolve_model(config.model, config.revision)
     context_tokens = _context_tokens(config, ModelLimits.read(model.folder()))
+    check_context_limits(config, context_tokens)
     pools = config.deployed_pools()
     engines = {
         name: resolve_engine(pool.engine or config.engine, gpu_count > 0 or _wants_gpu(pool))
@@ -46,16 +62,13 @@ def draw_blueprint(config: Config, gpu_count: int) -> Blueprint:
     gpus = _gpus_per_worker(pools, engines, gpu_count)
     specs = []
     for name, pool in pools.items():
-        if (pool.max_context_tokens or 0) > context_tokens:
-            raise SetupError(f"pools.{name}.max_context_tokens is above {context_tokens}")
-        on_cpu = engines[name] == "builtin" and not gpus[name]
+        definition = engines[name]
+        default_batching = definition.default_batching(ROLES[pool.role].batching, gpus[name])
         engine = EngineSpec(
-            name=engines[name],
+            name=definition.name,
             model=model,
             pool=pool,
-            batching=pool_batching(
-                name, pool, _CPU_BATCHING if on_cpu else ROLES[pool.role].batching
-            ),
+            batching=pool_batching(pool, default_batching),
             max_context_tokens=pool.max_context_tokens or context_tokens,
             block_tokens=config.block_tokens,
             dtype=config.dtype,
@@ -63,7 +76,7 @@ def draw_blueprint(config: Config, gpu_count: int) -> Blueprint:
             weights=config.weights,
             gpus=gpus[name],
             sim=config.sim,
-            profile=pool_profile(config, pool) if engines[name] == "sim" else None,
+            profile=pool_profile(config, pool) if definition.is_simulated else None,
         )
         specs.append(WorkerSpec(name, engine, config.transfer, config.telemetry))
     router = RouterSpec(
@@ -96,31 +109,32 @@ def _wants_gpu(pool: PoolSettings) -> bool:
 
 
 def _gpus_per_worker(
-    pools: dict[str, PoolSettings], engines: dict[str, EngineName], gpu_count: int
+    pools: dict[str, PoolSettings], engines: dict[str, EngineDefinition], gpu_count: int
 ) -> dict[str, float]:
-    """`builtin` pools that ask for nothing get a GPU a worker, or else equal shares of them."""
+    """Where an engine can do without a GPU and its pool asks for none, each worker gets a whole
+    GPU if there are enough, and otherwise an equal share of the spare ones."""
     gpus: dict[str, float] = {}
     for name, pool in pools.items():
         if pool.gpus_per_worker is not None:
             gpus[name] = pool.gpus_per_worker
-        elif engines[name] == "sim":
+        elif engines[name].gpu_use == "never":
             gpus[name] = 0
-        elif engines[name] == "trtllm" or pool.accelerator:
+        elif engines[name].gpu_use == "required" or pool.accelerator:
             gpus[name] = pool.parallel_gpus
     undecided = [name for name in pools if name not in gpus]
     counts = {name: max(1, pool.min_replicas) for name, pool in pools.items()}
     spare_gpus = gpu_count - math.ceil(sum(gpus[name] * counts[name] for name in gpus))
     workers = sum(counts[name] for name in undecided)
-    # With GPUs but none to spare they ask for one, and are told so: a CPU would be a silent trap.
+    # If no GPU is spare, each asks for one and the start is refused. Falling back to the CPU
+    # would be far slower, and nothing would say why.
     share = (
         math.floor(100 / math.ceil(workers / spare_gpus)) / 100 if workers and spare_gpus > 0 else 1
     )
     return gpus | dict.fromkeys(undecided, share if gpu_count else 0)
 
 
-def pool_batching(name: str, pool: PoolSettings, default: Batching) -> Batching:
+def pool_batching(pool: PoolSettings, default: Batching) -> Batching:
+    """The pool's own limits, with defaults that leave a token per step for every sequence."""
     step_tokens = pool.step_tokens or max(default.step_tokens, pool.max_sequences or 0)
     max_sequences = pool.max_sequences or min(default.max_sequences, step_tokens)
-    if max_sequences > step_tokens:
-        raise SetupError(f"pools.{name}.max_sequences is above its step_tokens; each needs a token")
     return Batching(step_tokens, max_sequences)

@@ -1,4 +1,4 @@
-"""Finds what would keep a cluster from starting, before Ray takes its time over it."""
+"""Finds what would keep a cluster from starting, before the slow start of Ray."""
 
 import errno
 import math
@@ -11,16 +11,14 @@ from contextlib import contextmanager
 from importlib import metadata
 
 from cluster.config.blueprint import Blueprint
-from cluster.config.pool_checks import engine_fault
+from cluster.config.pool_checks import check_engine_support
+from cluster.config.schema import Config
 from cluster.hardware import Gpu
 from protocol.errors import SetupError
 from router.tenants.directory import Directory
 from router.text.codec import Codec
-from worker.engines.builtin.architecture import Architecture
-from worker.engines.builtin.sizing import Footprint, check_fit
 from worker.engines.draft_files import draft_spec
-from worker.engines.sim.words import word_tokens
-from worker.engines.trtllm.preflight import check_pools
+from worker.engines.registry import AUTO, engine_definition
 from worker.server import WorkerSpec
 
 _GIB = 1 << 30
@@ -28,24 +26,25 @@ _GIB = 1 << 30
 _RAY_BYTES = 3 * _GIB // 2
 
 
+def check_engines_installed(config: Config) -> None:
+    """Only the engines that are named, since `auto` never chooses one that is missing."""
+    for pool in config.deployed_pools().values():
+        if (name := pool.engine or config.engine) != AUTO:
+            engine_definition(name).check_installed()
+
+
 def check_blueprint(blueprint: Blueprint) -> None:
-    """What is wrong on any machine."""
+    """Raises SetupError for what would fail on any machine."""
     Directory(blueprint.router.tenants, os.environ, time.monotonic)
     folder = blueprint.router.model.folder()
     for spec in blueprint.pools:
         engine = spec.engine
+        definition = engine_definition(engine.name)
+        check_engine_support(spec.pool_name, engine.pool, definition, engine.quantization)
         with _naming(spec):
-            if fault := engine_fault(engine.name, engine.quantization, engine.pool):
-                raise SetupError(fault)
             draft_spec(engine)
-        if engine.name == "builtin":
-            model = Architecture.read(folder)
-            with _naming(spec):
-                Footprint.of(engine, model)
-        elif engine.name == "sim":
-            word_tokens(folder)
-    if pools := {s.pool_name: s.engine for s in blueprint.pools if s.engine.name == "trtllm"}:
-        check_pools(pools)
+    for definition, pools in blueprint.pools_by_engine():
+        definition.check_pools(pools)
     Codec(folder)
 
 
@@ -60,7 +59,7 @@ def check_socat() -> None:
 
 
 def check_gpus(blueprint: Blueprint, gpus: Sequence[Gpu]) -> None:
-    """Packs the workers onto the GPUs, as one that fits nowhere would wait for ever."""
+    """Packs the workers onto the GPUs, because one that fits nowhere would wait for ever."""
     shares = [s.engine.gpus for s in blueprint.pools for _ in range(s.engine.pool.min_replicas)]
     needed = sum(math.ceil(share) for share in shares if share >= 1)
     room: list[float] = []
@@ -76,24 +75,27 @@ def check_gpus(blueprint: Blueprint, gpus: Sequence[Gpu]) -> None:
         )
 
 
-def check_memory(blueprint: Blueprint, gpus: Sequence[Gpu], host_bytes: int) -> None:
+def check_memory(blueprint: Blueprint, gpus: Sequence[Gpu], host_bytes: int) -> list[str]:
+    """Returns the pools that were checked. Some engines cannot tell their needs in advance."""
     needed_bytes = _RAY_BYTES
+    free_gpu_bytes = min((gpu.free_bytes for gpu in gpus), default=0)
+    checked = []
     for spec in blueprint.pools:
         engine = spec.engine
-        if engine.name != "builtin":
-            continue
-        needed_bytes += engine.pool.min_replicas * engine.pool.host_kv_bytes
+        device_bytes = int(free_gpu_bytes * engine.gpus) if engine.gpus else host_bytes
         with _naming(spec):
-            if engine.gpus:
-                check_fit(engine, int(min(gpu.free_bytes for gpu in gpus) * engine.gpus))
-            else:
-                needed_bytes += engine.pool.min_replicas * check_fit(engine, host_bytes)
+            worker_bytes = engine_definition(engine.name).least_memory_bytes(engine, device_bytes)
+        if worker_bytes is not None:
+            checked.append(spec.pool_name)
+            worker_host_bytes = engine.pool.host_kv_bytes + (0 if engine.gpus else worker_bytes)
+            needed_bytes += engine.pool.min_replicas * worker_host_bytes
     if needed_bytes > host_bytes:
         raise SetupError(
             f"Ray and the workers need {needed_bytes / _GIB:.1f} GiB of memory and "
             f"{host_bytes / _GIB:.1f} GiB is available: use fewer workers, a smaller model "
             "or a lower kv_cache_tokens or host_kv_cache_gib"
         )
+    return checked
 
 
 def check_port(host: str, port: int) -> None:

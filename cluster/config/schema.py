@@ -13,8 +13,9 @@ from protocol.telemetry import TelemetrySettings
 from router.api.settings import ApiSettings
 from router.settings import RouterSettings, SloSettings
 from router.tenants.settings import TenantSettings
+from worker.engines.registry import engine_choices
 from worker.engines.sim.settings import SimSettings
-from worker.settings import Dtype, EngineName, PoolSettings, Quantization, Weights
+from worker.settings import Dtype, PoolSettings, Quantization, Weights
 
 _BLOCK_TOKENS = (4, 8, 16, 32, 64, 128, 256, 512)
 # Pool names end up in Serve's deployment names, in worker ids and in file names.
@@ -29,7 +30,7 @@ class Config(Settings, frozen=True):
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     revision: str | None = None
     served_name: str | None = None
-    engine: EngineName = "auto"
+    engine: str = "auto"
     dtype: Dtype = "auto"
     quantization: Quantization = "auto"
     weights: Weights = "checkpoint"
@@ -50,6 +51,11 @@ class Config(Settings, frozen=True):
     def __post_init__(self) -> None:
         if not self.model.strip():
             raise ValueError("model is empty")
+        engines = {f"pools.{name}.engine": pool.engine for name, pool in self.pools.items()}
+        for key, engine in ({"engine": self.engine} | engines).items():
+            if engine is not None and engine not in engine_choices():
+                choices = ", ".join(engine_choices())
+                raise ValueError(f"{key} is {engine!r}, but must be one of: {choices}")
         if self.block_tokens not in _BLOCK_TOKENS:
             raise ValueError("block_tokens must be a power of two from 4 to 512")
         for name in self.pools:

@@ -19,6 +19,7 @@ from cluster.config.model_files import fetch_weights
 from cluster.config.pinning import pin
 from cluster.config.preflight import (
     check_blueprint,
+    check_engines_installed,
     check_gpus,
     check_memory,
     check_port,
@@ -37,7 +38,6 @@ from cluster.embedded.stopping import (
 from cluster.hardware import Gpu, available_host_bytes, local_gpus, usable_cores
 from protocol.errors import SetupError
 from router.http.open_files import open_files_warning, raise_open_files_limit
-from worker.engines.trtllm.preflight import require_library
 
 # The driver writes here why it gave up.
 FAILURE_FILE = "failure.txt"
@@ -54,7 +54,7 @@ def serve(config: Config, *, dry_run: bool = False) -> None:
         if dry_run:
             say("This was a dry run: nothing was started.")
             return
-        if config.weights == "checkpoint" and any(s.engine.name != "sim" for s in blueprint.pools):
+        if blueprint.needs_weights:
             say("Fetching the weights")
             fetch_weights(blueprint.router.model)
         _run(config, blueprint, gpus)
@@ -66,8 +66,7 @@ def _prepare(config: Config, gpus: list[Gpu]) -> Blueprint:
     check_port(config.router.host, config.router.port)
     if config.tls:
         config.tls.check()
-    if any((p.engine or config.engine) == "trtllm" for p in config.deployed_pools().values()):
-        require_library()
+    check_engines_installed(config)
     say(f"Finding {config.model}")
     blueprint = draw_blueprint(config, len(gpus))
     check_blueprint(blueprint)

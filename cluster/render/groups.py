@@ -12,6 +12,7 @@ from cluster.config.schema import Config
 from cluster.render.packing import nodes_to_hold
 from cluster.render.settings import NodeSettings
 from protocol.errors import SetupError
+from worker.engines.registry import required_engine
 from worker.settings import PoolSettings
 
 POOL_LABEL = "baton/pool"
@@ -157,9 +158,12 @@ def _node_owner(config: Config, name: str) -> str:
 def _worker_gpus(config: Config, name: str, pool: PoolSettings, node: NodeSettings) -> float:
     """On nodes that are said to have none, a pool that can do without takes none."""
     has_none = node.gpus == 0
-    needs_some = (pool.engine or config.engine) == "trtllm" or pool.trtllm_only_keys()
+    engine = required_engine(pool.engine or config.engine, pool)
+    needs_some = engine.gpu_use == "required"
     if needs_some and pool.gpus_per_worker == 0:
-        raise SetupError(f"pools.{name}: engine trtllm needs a GPU, and gpus_per_worker is 0")
+        raise SetupError(
+            f"pools.{name}: engine {engine.name} needs a GPU, and gpus_per_worker is 0"
+        )
     if has_none and not (needs_some or pool.accelerator or pool.gpus_per_worker):
         return 0
     return worker_gpus(config, pool)

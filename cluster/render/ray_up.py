@@ -19,6 +19,7 @@ from cluster.render.origin import Origin
 from cluster.render.settings import DeploySettings
 from cluster.render.weights import check_weights_fit
 from protocol.errors import SetupError
+from worker.engines.registry import required_engine
 
 _PROVIDERS = {"aws": providers.aws, "gcp": providers.gcp, "hosts": providers.host_list}
 _HEADING = [
@@ -92,12 +93,11 @@ def _warnings(
 
 def _check_engines(config: Config) -> None:
     for name, pool in config.pools.items():
-        engine = pool.engine or config.engine
-        needs_library = engine == "trtllm" or (engine == "auto" and pool.trtllm_only_keys())
-        if needs_library and not config.deploy.image:
+        dependency = required_engine(pool.engine or config.engine, pool).dependency
+        if dependency and not config.deploy.image:
             raise SetupError(
-                f"pools.{name} needs TensorRT-LLM: set deploy.image to an image built from "
-                "deploy/Dockerfile"
+                f"pools.{name} needs {dependency.title}: set deploy.image to an image "
+                "built from deploy/Dockerfile"
             )
 
 

@@ -10,6 +10,7 @@ from cluster.config.schema import Config
 from cluster.render.groups import NodeGroup
 from protocol.errors import SetupError
 from protocol.model import WEIGHT_FILES, read_model_json
+from worker.engines.registry import required_engine
 
 _HUB_TIMEOUT_S = 5
 _GIB = 1 << 30
@@ -52,8 +53,8 @@ def check_weights_fit(
 ) -> None:
     gpu_gib = _GPU_GIB.get(accelerator or "", math.inf)
     for name, pool in group.pools.items():
-        gpus, is_simulated = pool.gpus_per_worker, (pool.engine or config.engine) == "sim"
-        if size_bytes and gpus and not is_simulated and size_bytes >= gpus * gpu_gib * _GIB:
+        gpus, engine = pool.gpus_per_worker, required_engine(pool.engine or config.engine, pool)
+        if size_bytes and gpus and engine.needs_weights and size_bytes >= gpus * gpu_gib * _GIB:
             raise SetupError(
                 f"pools.{name}: the weights take {size_bytes / _GIB:.0f} GiB, which "
                 f"{gpus:g} {accelerator} cannot hold: choose a larger accelerator, "

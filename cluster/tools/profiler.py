@@ -13,7 +13,12 @@ import msgspec
 
 from cluster.config.blueprint import ROLES, draw_blueprint
 from cluster.config.model_files import fetch_weights
-from cluster.config.preflight import check_blueprint, check_gpus, check_memory
+from cluster.config.preflight import (
+    check_blueprint,
+    check_engines_installed,
+    check_gpus,
+    check_memory,
+)
 from cluster.config.schema import Config
 from cluster.hardware import available_host_bytes, local_gpus, usable_cores
 from protocol import worker_pb2 as pb
@@ -21,10 +26,9 @@ from protocol.errors import SetupError
 from protocol.rpc import Access
 from protocol.step_costs import attention_of
 from protocol.tokens import pack_tokens
-from worker.engines.external.checkpoint import CheckpointInfo
 from worker.engines.interface import Engine, EngineInfo, Report
+from worker.engines.registry import engine_definition
 from worker.engines.sim.profile import Profile
-from worker.engines.trtllm.preflight import require_library
 from worker.server import WorkerServer, WorkerSpec
 from worker.settings import Batching
 
@@ -41,22 +45,22 @@ _LONG_PROMPT_TOKENS = 65_536
 
 
 def measure_profile(config: Config, pool_name: str | None, say: Callable[[str], None]) -> Profile:
-    """Of one worker of that pool, or of the last, with this machine to itself."""
+    """Profiles one worker of the named pool (by default the last), alone on this machine."""
     name = pool_name or list(config.pools)[-1]
     if name not in config.pools:
         raise SetupError(f"there is no pool {name!r}; there is {', '.join(config.pools)}")
     pool = msgspec.structs.replace(config.pools[name], min_replicas=1, max_replicas=None)
-    if (pool.engine or config.engine) == "trtllm":
-        require_library()
+    config = msgspec.structs.replace(config, pools={name: pool})
+    check_engines_installed(config)
     gpus = local_gpus()
-    blueprint = draw_blueprint(msgspec.structs.replace(config, pools={name: pool}), len(gpus))
+    blueprint = draw_blueprint(config, len(gpus))
     check_blueprint(blueprint)
     check_gpus(blueprint, gpus)
     check_memory(blueprint, gpus, available_host_bytes())
     (spec,) = blueprint.pools
-    if spec.engine.name != "sim" and config.weights == "checkpoint":
+    if blueprint.needs_weights:
         fetch_weights(spec.engine.model)
-    if spec.engine.gpus or spec.engine.name == "sim":
+    if spec.engine.gpus or engine_definition(spec.engine.name).is_simulated:
         # A profile serves for both roles.
         batching = Batching(
             pool.step_tokens or max(role.batching.step_tokens for role in ROLES.values()),
@@ -83,21 +87,18 @@ async def _measure(
         decode_ms, context_token_ns = await _time_decode(probe, engine.batching, tokens_per_s)
     finally:
         await server.close()
-    token_bytes = info.layout.block_bytes // engine.block_tokens
-    if engine.name == "trtllm":
-        token_bytes = CheckpointInfo.read(engine.model.folder()).kv_bytes_per_gpu(engine, 1)
-        token_bytes *= engine.pool.parallel_gpus
+    definition = engine_definition(engine.name)
     if min(len(prefill_ms), len(decode_ms)) < 2:
         raise SetupError("the pool's steps, context or KV cache are too small to be profiled")
     return Profile(
         model=model,
         gpu=device,
         engine=f"{engine.name}, KV in {info.layout.kv_dtype}",
-        source="estimate" if engine.name == "sim" else "measured",
+        source="estimate" if definition.is_simulated else "measured",
         gpus_per_worker=engine.gpus or 1,
         max_context_tokens=info.max_context_tokens,
         kv_cache_tokens=probe.pool_tokens,
-        kv_bytes_per_token=max(1, token_bytes),
+        kv_bytes_per_token=max(1, definition.kv_bytes_per_token(engine, info)),
         decode_ms=decode_ms,
         prefill_ms=prefill_ms,
         context_token_ns=round(context_token_ns, 3),

@@ -1,4 +1,4 @@
-"""One thing that the doctor found."""
+"""One result of `baton doctor`. Engines report their own, so it is defined beside them."""
 
 from dataclasses import dataclass
 from typing import Literal, Self

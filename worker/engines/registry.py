@@ -1,29 +1,66 @@
-"""Chooses and builds a pool's engine."""
+"""The engines that a pool can use, by the name that the configuration gives them.
 
-import dataclasses
-from importlib.util import find_spec
+`baton --help` imports this module, so it imports nothing heavy: an engine's definition is loaded
+when it is first asked for.
+"""
 
-from kvtransfer.exchange import Exchange
-from worker.engines.builtin.threaded import ThreadedRunner
-from worker.engines.interface import Engine
-from worker.engines.paged.engine import PagedEngine
-from worker.engines.paged.runner import Runner
-from worker.engines.sim.runner import SimRunner
-from worker.settings import EngineName, EngineSpec
+from collections.abc import Callable
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from worker.engines.definition import EngineDefinition
+    from worker.settings import PoolSettings
+
+AUTO = "auto"
+# Where each engine's `EngineDefinition` subclass is. `auto` prefers the earlier ones.
+ENGINES = {
+    "trtllm": "worker.engines.trtllm.definition:TrtllmDefinition",
+    "builtin": "worker.engines.builtin.definition:BuiltinDefinition",
+    "sim": "worker.engines.sim.definition:SimDefinition",
+}
 
 
-def resolve_engine(name: EngineName, has_gpu: bool) -> EngineName:
-    """The engine that `auto` stands for on this machine; any other name as it is."""
-    if name != "auto":
-        return name
-    return "trtllm" if has_gpu and find_spec("tensorrt_llm") else "builtin"
+def engine_choices() -> list[str]:
+    """The values that the `engine` key and `--engine` accept."""
+    return [AUTO, *sorted(ENGINES)]
 
 
-def create_engine(spec: EngineSpec, exchange: Exchange) -> Engine:
-    spec = dataclasses.replace(spec, name=resolve_engine(spec.name, spec.gpus > 0))
-    if spec.name == "trtllm":
-        from worker.engines.trtllm.engine import TrtllmEngine
+def engine_definition(name: str) -> "EngineDefinition":
+    """The definition of a registered engine. For a name that may be `auto`, see below."""
+    definition: EngineDefinition = resolve_name(ENGINES[name])(name)
+    return definition
 
-        return TrtllmEngine(spec, exchange)
-    runner: Runner = SimRunner.for_spec(spec) if spec.name == "sim" else ThreadedRunner(spec)
-    return PagedEngine(spec, exchange, runner)
+
+def all_engines() -> list["EngineDefinition"]:
+    return [engine_definition(name) for name in ENGINES]
+
+
+def engine_names(where: Callable[["EngineDefinition"], bool]) -> str:
+    """The engines that meet a condition, for a message: "builtin or trtllm"."""
+    return " or ".join(sorted(engine.name for engine in all_engines() if where(engine)))
+
+
+def resolve_engine(name: str, has_gpu: bool) -> "EngineDefinition":
+    """The named engine or, for `auto`, the first one that can run on this machine."""
+    if name != AUTO:
+        return engine_definition(name)
+    return next(
+        engine
+        for engine in _auto_candidates()
+        if (has_gpu or engine.gpu_use != "required") and engine.is_installed()
+    )
+
+
+def required_engine(name: str, pool: "PoolSettings") -> "EngineDefinition":
+    """The engine that a pool's nodes must be able to run, when those nodes cannot be inspected.
+
+    That is the named engine or, for `auto`, the last choice that supports the pool's options.
+    """
+    if name != AUTO:
+        return engine_definition(name)
+    return min(reversed(_auto_candidates()), key=lambda each: len(each.unsupported_options(pool)))
+
+
+def _auto_candidates() -> list["EngineDefinition"]:
+    return [engine for engine in all_engines() if engine.is_auto_candidate]

@@ -29,7 +29,7 @@ _FAILURE_REMEDIES = {
 def check_nixl_loops(
     transfer: TransferSettings, gpus: Sequence[Gpu], *, used: bool
 ) -> Iterator[Finding]:
-    """`used` is False if no pool moves KV with Baton's own NIXL, as TensorRT-LLM brings its own."""
+    """`used` is False if every pool's engine transfers KV itself, without NIXL's Python package."""
     if not used and find_spec("nixl") is None:
         yield Finding("ok", _TOPIC, "skipped: no pool needs NIXL's Python package")
         return

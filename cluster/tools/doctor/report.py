@@ -10,11 +10,10 @@ from cluster.hardware import Gpu, available_host_bytes, local_gpus
 from cluster.tools.doctor import host, libraries
 from cluster.tools.doctor.nixl_loop import check_nixl_loops
 from protocol.errors import SetupError
-from worker.engines.external.checkpoint import CheckpointInfo
-from worker.engines.external.gpu_checks import check_nvlink, check_precision, describe_gpus
 from worker.engines.finding import Finding
-from worker.engines.registry import resolve_engine
-from worker.engines.trtllm.memory_fit import check_trtllm_fit
+from worker.engines.registry import all_engines, resolve_engine
+
+_GIB = 1 << 30
 
 
 def run_doctor(config: Config) -> bool:
@@ -30,11 +29,12 @@ def run_doctor(config: Config) -> bool:
 def examine(config: Config, gpus: Sequence[Gpu]) -> Iterator[Finding]:
     """A failure hides only the checks that depend on it."""
     pools = [pool for pool in config.pools.values() if pool.min_replicas]
-    engines = {resolve_engine(pool.engine or config.engine, bool(gpus)) for pool in pools}
+    resolved = (resolve_engine(pool.engine or config.engine, bool(gpus)) for pool in pools)
+    engines = {engine.name: engine for engine in resolved}.values()
     yield from libraries.check_versions()
-    if "trtllm" in engines:
-        yield from libraries.check_trtllm()
-    yield from describe_gpus(gpus)
+    for engine in engines:
+        yield from engine.diagnose_installation()
+    yield from _describe_gpus(gpus)
     yield host.check_shared_memory(multi_gpu=any(pool.parallel_gpus > 1 for pool in pools))
     yield host.check_open_files()
     if gpus:
@@ -48,29 +48,34 @@ def examine(config: Config, gpus: Sequence[Gpu]) -> Iterator[Finding]:
         workers = ", ".join(f"{each.pool_name} on {each.engine.name}" for each in blueprint.pools)
         yield Finding("ok", "configuration", f"{config.model}: {workers}")
         yield from _check_capacity(blueprint, gpus)
-        yield from _check_trtllm_pools(blueprint, gpus)
+        yield from _check_pools(blueprint, gpus)
     if config.transfer.transport != "grpc":
-        yield from check_nixl_loops(config.transfer, gpus, used=engines != {"trtllm"})
+        uses_nixl = not all(engine.transfers_kv_itself for engine in engines)
+        yield from check_nixl_loops(config.transfer, gpus, used=uses_nixl)
+
+
+def _describe_gpus(gpus: Sequence[Gpu]) -> Iterator[Finding]:
+    if not gpus:
+        names = " and ".join(each.name for each in all_engines() if each.gpu_use != "required")
+        yield Finding("ok", "GPUs", f"none found; {names} workers can use the CPU")
+    for gpu in gpus:
+        memory = f"{gpu.free_bytes / _GIB:.1f} of {gpu.total_bytes / _GIB:.1f} GiB free"
+        yield Finding("ok", f"GPU {gpu.index}", f"{gpu.name}, {memory}")
 
 
 def _check_capacity(blueprint: Blueprint, gpus: Sequence[Gpu]) -> Iterator[Finding]:
     try:
         check_gpus(blueprint, gpus)
-        check_memory(blueprint, gpus, available_host_bytes())
+        sized_pools = check_memory(blueprint, gpus, available_host_bytes())
     except SetupError as error:
         yield Finding.of_error("capacity", error)
     else:
-        builtin = any(spec.engine.name == "builtin" for spec in blueprint.pools)
         detail = f"this machine has room for the {blueprint.worker_count} worker(s)"
-        yield Finding("ok", "capacity", detail + (", with weights and KV" if builtin else ""))
+        yield Finding("ok", "capacity", detail + (", with weights and KV" if sized_pools else ""))
 
 
-def _check_trtllm_pools(blueprint: Blueprint, gpus: Sequence[Gpu]) -> Iterator[Finding]:
-    for spec in blueprint.pools:
-        engine = spec.engine
-        if engine.name == "trtllm" and engine.gpus and gpus:
-            checkpoint = CheckpointInfo.read(engine.model.folder())
-            gpu_bytes = int(min(gpu.free_bytes for gpu in gpus) * min(engine.gpus, 1))
-            yield check_trtllm_fit(spec, checkpoint, gpu_bytes)
-            yield from check_precision(spec, checkpoint, gpus)
-            yield from check_nvlink(spec, gpus)
+def _check_pools(blueprint: Blueprint, gpus: Sequence[Gpu]) -> Iterator[Finding]:
+    free_gpu_bytes = {gpu.index: gpu.free_bytes for gpu in gpus}
+    for engine, pools in blueprint.pools_by_engine():
+        for name, spec in pools.items():
+            yield from engine.diagnose_pool(f"pools.{name}", spec, free_gpu_bytes)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from cluster.config.blueprint import ROLES, pool_batching
+from cluster.config.pool_checks import check_batch_limits
 from cluster.config.profiles import pool_profile
 from cluster.config.schema import Config
 from protocol.model import ModelSource
@@ -36,13 +37,14 @@ class Layout:
         config = self.config
         specs = []
         for name, pool in config.deployed_pools().items():
+            check_batch_limits(name, pool)
             profile = pool_profile(config, pool)
             default_tokens = profile.max_context_tokens if profile else _ANY_CONTEXT_TOKENS
             engine = EngineSpec(
                 name="sim",
                 model=ModelSource(config.model),
                 pool=pool,
-                batching=pool_batching(name, pool, ROLES[pool.role].batching),
+                batching=pool_batching(pool, ROLES[pool.role].batching),
                 max_context_tokens=(
                     pool.max_context_tokens or config.max_context_tokens or default_tokens
                 ),

@@ -30,11 +30,6 @@ class CheckpointInfo:
     @classmethod
     def read(cls, folder: Path) -> Self:
         config = read_model_json(folder / "config.json")
-        if "build_config" in config:
-            raise SetupError(
-                f"model: {folder} was made by trtllm-build; give it as a pool's engine_dir, "
-                "and the checkpoint that it was built from as model"
-            )
         config |= config.get("text_config") or {}
         for key in ("num_hidden_layers", "num_attention_heads", "hidden_size"):
             if not isinstance(config.get(key), int) or config[key] < 1:

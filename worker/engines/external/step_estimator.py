@@ -1,10 +1,30 @@
-"""The library's step costs, from when its tokens come. That needs none of its statistics."""
+"""Estimates a library's step costs from the times at which its tokens arrive."""
 
 from collections.abc import Callable, Sequence
+from typing import Protocol
 
 from protocol.step_costs import attention_of
+from protocol.worker_pb2 import WorkOrder
 from worker.engines.step_cost_meter import StepCostMeter
-from worker.engines.trtllm.order_run import OrderRun
+
+
+class RunningOrder(Protocol):
+    """What the estimator reads of an order that a library is serving."""
+
+    order: WorkOrder
+    # Whether its prompt's KV is still to come from another worker.
+    awaits_kv: bool
+    # How many tokens the library was given, and how many of those were not in its cache.
+    given_tokens: int
+    computed_prompt_tokens: int
+
+    @property
+    def started(self) -> bool:
+        """Whether it has produced a token."""
+
+    @property
+    def length(self) -> int:
+        """The tokens of its prompt and of its output so far."""
 
 
 class StepEstimator:
@@ -12,25 +32,25 @@ class StepEstimator:
         self.meter = StepCostMeter()
         self._clock = clock
         # Runs whose prompt is being computed, or was until the output that is on its way.
-        self._prefilling: set[OrderRun] = set()
+        self._prefilling: set[RunningOrder] = set()
         # Since when prompts have been computed with none finished, less the streams' share.
         self._prefill_began_s = 0.0
         # None unless a stream was running after the last output.
         self._last_output_s: float | None = None
 
-    def add(self, run: OrderRun) -> None:
+    def add(self, run: RunningOrder) -> None:
         if not run.awaits_kv:
             if not self._prefilling:
                 self._prefill_began_s = self._clock()
             self._prefilling.add(run)
 
-    def forget(self, run: OrderRun) -> None:
+    def forget(self, run: RunningOrder) -> None:
         if not run.started:
             self._prefilling.discard(run)
         elif not run.order.prefill_only:
             self._last_output_s = None
 
-    def note_output(self, runs: Sequence[OrderRun]) -> None:
+    def note_output(self, runs: Sequence[RunningOrder]) -> None:
         """Call it once for each step that gave tokens, with the runs that go on."""
         now_s, meter = self._clock(), self.meter
         context_tokens = sum(run.length for run in runs if run.started)

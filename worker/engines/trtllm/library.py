@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from protocol.errors import SetupError
-from worker.engines.trtllm.preflight import INSTALL_HINT, require_library
+from worker.engines.external.errors import one_line
+from worker.engines.trtllm.definition import INSTALL_HINT
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,6 @@ class Library:
     @classmethod
     def load(cls) -> Self:
         """Blocks for up to a minute."""
-        require_library()
         # Newer releases report usage to NVIDIA unless told not to.
         os.environ.setdefault("TRTLLM_NO_USAGE_STATS", "1")
         try:
@@ -66,10 +66,6 @@ class Library:
 
     def logprob(self, value: float, rank: int | None) -> Any:
         return importlib.import_module("tensorrt_llm.executor.result").Logprob(value, rank)
-
-
-def one_line(error: BaseException) -> str:
-    return " ".join(str(error).split())[:400] or type(error).__name__
 
 
 def _weighs_min_p(sampling_params: Any) -> bool:

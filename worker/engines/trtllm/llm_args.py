@@ -7,8 +7,8 @@ from typing import Any
 
 from kvtransfer.settings import TransferSettings
 from worker.engines.adapter_files import fetch_folder
+from worker.engines.external.engine_args import merge
 from worker.engines.trtllm.adapters import LibraryAdapter, lora_config
-from worker.engines.trtllm.engine_args import merge
 from worker.engines.trtllm.library import Library
 from worker.settings import EngineSpec, SpeculationSettings
 

@@ -8,7 +8,6 @@ from huggingface_hub import HfApi
 from protocol.model import WEIGHT_FILES
 from worker.engines.external.checkpoint import CheckpointInfo
 from worker.engines.finding import Finding
-from worker.server import WorkerSpec
 from worker.settings import EngineSpec
 
 _GIB = 1 << 30
@@ -16,19 +15,18 @@ _GIB = 1 << 30
 _WORKING_BYTES = 4 * _GIB
 
 
-def check_trtllm_fit(spec: WorkerSpec, checkpoint: CheckpointInfo, gpu_bytes: int) -> Finding:
-    engine, topic = spec.engine, f"pools.{spec.pool_name}"
-    pool = engine.pool
-    if not (all_weight_bytes := _weight_bytes(engine)):
+def check_memory_fit(topic: str, spec: EngineSpec, gpu_bytes: int) -> Finding:
+    pool, checkpoint = spec.pool, CheckpointInfo.read(spec.model.folder())
+    if not (all_weight_bytes := _weight_bytes(spec)):
         detail = "the size of the weights is unknown"
         return Finding("warn", topic, detail, "download the model, then run this again")
     transceiver = pool.engine_args.get("cache_transceiver_config", {})
-    buffer_tokens = transceiver.get("max_tokens_in_buffer") or engine.max_context_tokens
+    buffer_tokens = transceiver.get("max_tokens_in_buffer") or spec.max_context_tokens
     weight_bytes = all_weight_bytes // pool.parallel_gpus
     # One buffer to send from and one to receive into.
-    buffer_bytes = checkpoint.kv_bytes_per_gpu(engine, 2 * buffer_tokens)
-    kv_tokens = pool.kv_cache_tokens or engine.max_context_tokens
-    kv_bytes = checkpoint.kv_bytes_per_gpu(engine, kv_tokens)
+    buffer_bytes = checkpoint.kv_bytes_per_gpu(spec, 2 * buffer_tokens)
+    kv_tokens = pool.kv_cache_tokens or spec.max_context_tokens
+    kv_bytes = checkpoint.kv_bytes_per_gpu(spec, kv_tokens)
     needed_bytes = weight_bytes + buffer_bytes + kv_bytes + _WORKING_BYTES
     detail = (
         f"each GPU needs about {needed_bytes / _GIB:.1f} GiB (weights {weight_bytes / _GIB:.1f}, "

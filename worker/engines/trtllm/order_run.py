@@ -10,9 +10,9 @@ from kvtransfer.exchange import Exchange, parse_ticket
 from protocol.logs import log
 from protocol.tokens import order_tokens
 from protocol.worker_pb2 import FEATURE_LOGIT_BIAS, Ending, OrderStart, WorkOrder
+from worker.engines.external.errors import one_line
 from worker.engines.external.report_buffer import ReportBuffer
 from worker.engines.trtllm.hand_off_state import context_params, encode_state, generation_params
-from worker.engines.trtllm.library import one_line
 from worker.engines.trtllm.llm_args import hold_s
 from worker.engines.trtllm.request import LibraryRequest
 from worker.engines.trtllm.runtime import Runtime

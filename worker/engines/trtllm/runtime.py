@@ -13,12 +13,13 @@ from protocol.logs import log
 from protocol.model import ModelLimits
 from protocol.worker_pb2 import Sampling, WorkOrder
 from worker.engines.external.checkpoint import CheckpointInfo
+from worker.engines.external.errors import one_line
 from worker.engines.trtllm.abilities import Abilities
 from worker.engines.trtllm.adapters import load_adapters
+from worker.engines.trtllm.definition import TrtllmDefinition
 from worker.engines.trtllm.layout import kv_layout
-from worker.engines.trtllm.library import Library, one_line
+from worker.engines.trtllm.library import Library
 from worker.engines.trtllm.llm_args import llm_args
-from worker.engines.trtllm.preflight import check_pool
 from worker.engines.trtllm.sampling import RequestPhase, sampling_params
 from worker.settings import EngineSpec
 
@@ -44,10 +45,13 @@ class Runtime:
         backend = _choose_nixl_backend(transfer)
         if spec.gpus:
             configure_ucx()
+        definition = TrtllmDefinition(spec.name)
+        definition.check_installed()
         self.library = library = Library.load()
         llm_class = library.llm_class(built=bool(spec.pool.engine_dir))
+        definition.check_model(spec.model.folder())
+        definition.check_pool(spec)
         checkpoint = CheckpointInfo.read(spec.model.folder())
-        check_pool(spec, checkpoint)
         folder = spec.model.folder(weights=spec.weights != "random" and not spec.pool.engine_dir)
         self.vocab_size = ModelLimits.read(folder).vocab_size
         self.layout = kv_layout(spec, checkpoint)

@@ -13,6 +13,8 @@ from cluster.tools.doctor import host, libraries, report
 from tests.support.word_model import save_weightless_model
 from tests.trtllm_standin import VARIANTS, installed
 from worker.engines.external import gpu_checks
+from worker.engines.external.import_check import import_fault
+from worker.engines.trtllm import definition as trtllm_definition
 
 GIB = 1 << 30
 TOPOLOGY = """\t\x1b[4mGPU0\tGPU1\tNIC0\tCPU Affinity\x1b[0m
@@ -37,7 +39,7 @@ def examine_gpus(tmp_path, monkeypatch):
     model = save_weightless_model(
         tmp_path, hidden_size=4096, max_position_embeddings=1 << 17, **shape
     )
-    monkeypatch.setattr(libraries, "_import_fault", lambda: None)
+    monkeypatch.setattr(trtllm_definition, "import_fault", lambda _: None)
 
     def examine(weight_gib=16, link="NV18", capability="9.0", quantisation=None, **pool):
         with (model / "model.safetensors").open("wb") as weights:
@@ -100,10 +102,10 @@ def test_a_missing_library_fails_and_the_other_checks_still_run(word_model, monk
 def test_a_library_that_does_not_import_says_why(tmp_path, monkeypatch):
     path = os.pathsep.join([str(VARIANTS["1.3"]), str(Path(__file__).parents[4])])
     monkeypatch.setenv("PYTHONPATH", path)
-    assert libraries._import_fault() is None
+    assert import_fault("tensorrt_llm.llmapi") is None
     (tmp_path / "tensorrt_llm.py").write_text("raise ImportError('libmpi.so.40 is missing')")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    assert libraries._import_fault() == "ImportError: libmpi.so.40 is missing"
+    assert import_fault("tensorrt_llm.llmapi") == "ImportError: libmpi.so.40 is missing"
 
 
 def test_a_version_conflict_names_both_sides(tmp_path, monkeypatch):

@@ -10,7 +10,7 @@ from protocol.errors import SetupError
 from tests.support.word_model import save_weightless_model
 from tests.support.workers import worker_spec
 from tests.worker.engines.trtllm.helpers import save_built_folder
-from worker.engines.trtllm.preflight import check_pools
+from worker.engines.registry import engine_definition
 from worker.settings import PoolSettings, SpeculationSettings
 
 EXAMPLES = sorted((Path(__file__).parents[4] / "deploy" / "examples").glob("trtllm-*.yaml"))
@@ -24,12 +24,16 @@ def model(tmp_path):
 
 def check(model, prefill=None, decode=None, **fields):
     pools = {"prefill": prefill, "decode": decode}
-    check_pools(
+    engine_definition("trtllm").check_pools(
         {
             role: worker_spec(model, role, "trtllm", pool=pool, **fields).engine
             for role, pool in pools.items()
         }
     )
+
+
+def trtllm_only_keys(pool):
+    return engine_definition("builtin").unsupported_options(pool)
 
 
 def engine_args(**args):
@@ -133,7 +137,7 @@ def test_keys_that_contradict_each_other_are_refused(pool, message):
 def test_a_pool_knows_its_gpus_and_the_keys_that_need_this_engine():
     pool = PoolSettings("decode", tensor_parallel=4, pipeline_parallel=2, step_tokens=64)
     assert pool.parallel_gpus == 8
-    assert pool.trtllm_only_keys() == ["tensor_parallel", "pipeline_parallel"]
+    assert trtllm_only_keys(pool) == ["tensor_parallel", "pipeline_parallel"]
 
 
 def test_the_examples_pass_for_a_model_of_their_shape(tmp_path):
@@ -142,10 +146,10 @@ def test_the_examples_pass_for_a_model_of_their_shape(tmp_path):
     assert len(EXAMPLES) == 2
     for path in EXAMPLES:
         pools = read_config(path).pools
-        check(model, *({k: getattr(p, k) for k in p.trtllm_only_keys()} for p in pools.values()))
+        check(model, *({k: getattr(p, k) for k in trtllm_only_keys(p)} for p in pools.values()))
 
 
 def test_the_checks_import_neither_torch_nor_the_library():
-    program = "import sys, worker.engines.trtllm.preflight; print(*sys.modules)"
+    program = "import sys, worker.engines.trtllm.definition; print(*sys.modules)"
     imported = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     assert not {"torch", "tensorrt_llm"} & set(imported)

@@ -1,13 +1,8 @@
-"""A pool's `engine_args`: which of the library's arguments it may set, and how they are merged."""
+"""The arguments of TensorRT-LLM that a pool's `engine_args` may not set, each with the reason."""
 
-from collections.abc import Mapping
-from typing import Any
-
-from protocol.errors import SetupError
-
-_HAND_OFF = "it would break the hand-off"
+_HAND_OFF = "it would break the KV transfer from prefill to decode"
 _ONE_ACTOR = "a worker runs its own ranks on the GPUs that Ray reserved for it"
-_RESERVED = {
+RESERVED_ARGS = {
     "model": "set model",
     "revision": "set revision",
     "dtype": "set dtype",
@@ -42,23 +37,4 @@ _RESERVED = {
     "skip_tokenizer_init": "guided decoding needs the tokeniser",
 }
 # Replacing one of these as a whole would drop the keys that Baton sets in it.
-_SECTIONS = ("kv_cache_config", "cache_transceiver_config", "speculative_config", "lora_config")
-
-
-def check_engine_args(engine_args: Mapping[str, Any]) -> None:
-    for section in _SECTIONS:
-        if not isinstance(engine_args.get(section, {}), dict):
-            raise SetupError(f"engine_args.{section} must be a mapping")
-    for path, reason in _RESERVED.items():
-        section, _, key = path.rpartition(".")
-        if key in (engine_args.get(section, {}) if section else engine_args):
-            raise SetupError(f"engine_args.{path} is not allowed: {reason}")
-
-
-def merge(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> dict[str, Any]:
-    """`theirs` wins, key by key at every depth."""
-    merged = dict(ours)
-    for key, value in theirs.items():
-        both_sections = isinstance(value, dict) and isinstance(merged.get(key), dict)
-        merged[key] = merge(merged[key], value) if both_sections else value
-    return merged
+SECTIONS = ("kv_cache_config", "cache_transceiver_config", "speculative_config", "lora_config")

@@ -1,0 +1,32 @@
+"""Checks a pool's `engine_args`, and merges them over the arguments that Baton sets."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from protocol.errors import SetupError
+
+
+def check_engine_args(
+    engine_args: Mapping[str, Any], reserved: Mapping[str, str], sections: Iterable[str]
+) -> None:
+    """Raises SetupError for an argument that a pool may not set.
+
+    `reserved` maps each such argument, as "key" or "section.key", to the reason or the remedy.
+    `sections` are the arguments that must be mappings, which include all that `reserved` names.
+    """
+    for section in sections:
+        if not isinstance(engine_args.get(section, {}), dict):
+            raise SetupError(f"engine_args.{section} must be a mapping")
+    for path, reason in reserved.items():
+        section, _, key = path.rpartition(".")
+        if key in (engine_args.get(section, {}) if section else engine_args):
+            raise SetupError(f"engine_args.{path} is not allowed: {reason}")
+
+
+def merge(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> dict[str, Any]:
+    """`theirs` wins, key by key at every depth."""
+    merged = dict(ours)
+    for key, value in theirs.items():
+        both_sections = isinstance(value, dict) and isinstance(merged.get(key), dict)
+        merged[key] = merge(merged[key], value) if both_sections else value
+    return merged
