@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PROTOC := $(BIN)/python -m grpc_tools.protoc -I. protocol/*.proto
 
-.PHONY: serve test test-resolve test-slow test-clients test-fleet test-faults soak test-oldest lint format stubs
+.PHONY: serve test test-unit test-resolve test-slow test-clients test-fleet test-faults soak test-oldest lint format stubs
 
 # make serve ARGS="--engine sim --decode 2"
 serve: .venv/.serve
@@ -11,6 +11,13 @@ serve: .venv/.serve
 # Two processes of one thread each. A file's tests stay together, as they may share a cluster.
 test: .venv/.dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+# The tests of `make test` that need no cluster and no model (see tests/support/needs.py). The hub
+# and its cache are out of reach, so that a test cannot come to depend on a model unnoticed.
+test-unit: .venv/.dev
+	OMP_NUM_THREADS=1 HF_HUB_OFFLINE=1 HF_HUB_CACHE=$(CURDIR)/build/empty-hub-cache \
+	$(BIN)/pytest --numprocesses 2 --dist loadfile \
+		-m 'not (cluster or model or slow or clients or fleet or resolve)' $(ARGS)
 
 # Whether every constraints file and extra can be installed from the package index alone.
 test-resolve: .venv/.dev

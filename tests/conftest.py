@@ -1,6 +1,7 @@
 import pytest
 
 from tests.support.isolation import pytest_pyfunc_call  # noqa: F401 (a hook)
+from tests.support.needs import pytest_itemcollected, pytest_runtest_protocol  # noqa: F401 (hooks)
 from tests.support.word_model import save_weightless_model
 from tests.support.workers import WorkerClient, start_worker
 

@@ -16,6 +16,7 @@ import psutil
 import yaml
 
 from cluster.embedded.environment import free_ports
+from tests.support.needs import require_marker
 from tests.support.waiting import wait_until
 
 BATON = [sys.executable, "-P", "-m", "cluster.cli"]
@@ -29,6 +30,7 @@ def free_port():
 @contextmanager
 def one_cluster_at_a_time():
     """Two starting together starve a small machine, also from different test runs."""
+    require_marker("cluster")
     with Path(tempfile.gettempdir(), f"baton-tests-{os.getuid()}.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield

@@ -10,6 +10,8 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
+from tests.support.needs import require_marker
+
 _COMMON: dict[str, Any] = {
     "vocab_size": 512,
     "max_position_embeddings": 1024,
@@ -42,6 +44,7 @@ _TOKENIZER_TEXT = '{"name": "red river", "tags": [true, false, null], "age": 120
 
 def save_tiny_model(folder: Path, family: str, seed: int = 0, **config_overrides: Any) -> Path:
     """Write config.json and model.safetensors into `folder`, and return it."""
+    require_marker("model")
     settings = copy.deepcopy(_COMMON | _BY_FAMILY[family] | config_overrides)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings))
     generator = torch.Generator().manual_seed(seed)

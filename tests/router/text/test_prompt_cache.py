@@ -16,7 +16,9 @@ LIMIT = 100_000
 BLOCK_TOKENS = 4
 
 
-@pytest.fixture(scope="module", params=["smollm", *SEAMED, *SEAMLESS])
+@pytest.fixture(
+    scope="module", params=[pytest.param("smollm", marks=pytest.mark.model), *SEAMED, *SEAMLESS]
+)
 def kind(request):
     return request.param
 
