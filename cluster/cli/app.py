@@ -2,6 +2,8 @@
 
 import io
 import sys
+from importlib import metadata
+from typing import Annotated
 
 import typer
 
@@ -13,7 +15,7 @@ from cluster.cli.render import render
 from cluster.cli.serve import serve
 from cluster.cli.status import status
 from cluster.cli.verify import verify
-from cluster.console import complain
+from cluster.console import complain, say
 from protocol.errors import SetupError
 
 app = typer.Typer(
@@ -24,6 +26,24 @@ app = typer.Typer(
 )
 for command in (serve, status, doctor, render, plan, profile, bench, verify):
     app.command()(command)
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        say(f"baton {metadata.version('baton-serve')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version and exit."
+        ),
+    ] = False,
+) -> None:
+    """Declares the options that come before a subcommand."""
 
 
 def main() -> None:

@@ -21,7 +21,7 @@ from cluster.config.file import read_config
 from cluster.config.schema import Config
 from cluster.console import say
 from cluster.embedded.environment import REAL_HOME
-from cluster.embedded.launcher import FAILURE_FILE
+from cluster.embedded.launcher import FAILURE_FILE, READY_FILE
 from cluster.embedded.loopback import confine
 from cluster.embedded.processes import adopt_orphans, kill_descendants
 from cluster.embedded.stopping import DEPLOYED_FILE, drain_routers
@@ -165,6 +165,7 @@ def _announce(config: Config) -> None:
         f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json' "
         f"{key}-H 'X-Baton-Trace: 1' -d {shlex.quote(json.dumps(body))}\n"
     )
+    Path(READY_FILE).write_text(url)
 
 
 def _local_host(config: Config) -> str:

@@ -9,6 +9,8 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
+from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
@@ -41,11 +43,17 @@ from router.http.open_files import open_files_warning, raise_open_files_limit
 
 # The driver writes here why it gave up.
 FAILURE_FILE = "failure.txt"
+# The driver writes the cluster's URL here once every worker is ready.
+READY_FILE = "ready.txt"
+_POLL_S = 0.1
 # Ray and HAProxy put sockets deep in the folder, and a socket's path has 107 bytes at most.
 _MAX_TEMP_PATH_CHARS = 8
 
+# Is given the cluster's URL and the name that its model is served under.
+OnReady = Callable[[str, str], None]
 
-def serve(config: Config, *, dry_run: bool = False) -> None:
+
+def serve(config: Config, *, dry_run: bool = False, on_ready: OnReady | None = None) -> None:
     """Run a cluster until a signal stops it. Raises SetupError if it cannot start or go on."""
     interrupt_on_signals()
     try:
@@ -57,7 +65,7 @@ def serve(config: Config, *, dry_run: bool = False) -> None:
         if blueprint.needs_weights:
             say("Fetching the weights")
             fetch_weights(blueprint.router.model)
-        _run(config, blueprint, gpus)
+        _run(config, blueprint, gpus, on_ready)
     except KeyboardInterrupt:
         say_if_heard("Stopped.")
 
@@ -96,7 +104,7 @@ def _with_gpu_shares(config: Config, blueprint: Blueprint) -> Config:
     return replace(config, pools=config.pools | pools)
 
 
-def _run(config: Config, blueprint: Blueprint, gpus: list[Gpu]) -> None:
+def _run(config: Config, blueprint: Blueprint, gpus: list[Gpu], on_ready: OnReady | None) -> None:
     pinned = pin(_with_gpu_shares(config, blueprint), blueprint.router.model)
     threads = max(1, usable_cores() // blueprint.worker_count)
     short = len(tempfile.gettempdir()) <= _MAX_TEMP_PATH_CHARS
@@ -118,6 +126,8 @@ def _run(config: Config, blueprint: Blueprint, gpus: list[Gpu]) -> None:
             start_new_session=True,
         )
         try:
+            if on_ready and (url := _wait_for_url(driver, folder)):
+                on_ready(url, blueprint.router.served_name)
             status = driver.wait()
         except KeyboardInterrupt:
             drain_cluster(driver, folder, config.router.shutdown_timeout_s)
@@ -131,6 +141,16 @@ def _run(config: Config, blueprint: Blueprint, gpus: list[Gpu]) -> None:
         kill_descendants()
         if not keep_logs:
             shutil.rmtree(folder, ignore_errors=True)
+
+
+def _wait_for_url(driver: subprocess.Popen[bytes], folder: Path) -> str | None:
+    """Returns None if the driver exits before the cluster is ready."""
+    ready = folder / READY_FILE
+    while driver.poll() is None:
+        if ready.exists() and (url := ready.read_text()):
+            return url
+        time.sleep(_POLL_S)
+    return None
 
 
 def _python_path() -> str:

@@ -76,6 +76,7 @@ file_mounts:
   ~/baton-node/source/pyproject.toml: ~/baton/pyproject.toml
   ~/baton-node/source/README.md: ~/baton/README.md
   ~/baton-node/source/LICENSE: ~/baton/LICENSE
+  ~/baton-node/source/baton: ~/baton/baton
   ~/baton-node/source/cluster: ~/baton/cluster
   ~/baton-node/source/router: ~/baton/router
   ~/baton-node/source/prefill: ~/baton/prefill
