@@ -11,7 +11,7 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from protocol.model import load_tokenizer
 from router.tenants.settings import TenantSettings
-from tests.support.stack import MODEL, Stack
+from tests.support.stack import MODEL, Stack, plain_http_client
 from tests.support.word_model import EOS
 from tests.support.workers import worker_spec
 from worker.engines.sim.model import SimModel
@@ -65,6 +65,7 @@ class ApiStack(Stack):
             api_key="unused",
             max_retries=0,
             default_headers={"X-Baton-Trace": "1"},
+            http_client=plain_http_client(),
             _strict_response_validation=True,
         )
         submit = self.router.dispatcher.submit

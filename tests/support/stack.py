@@ -2,6 +2,8 @@
 
 import asyncio
 import socket
+import ssl
+from contextlib import suppress
 from dataclasses import dataclass
 
 import aiohttp
@@ -67,6 +69,7 @@ class Stack:
             api_key="unused",
             max_retries=0,
             default_headers={"X-Baton-Trace": "1"},
+            http_client=plain_http_client(),
         )
         for each in self._specs:
             await self.add_worker(each)
@@ -76,8 +79,7 @@ class Stack:
         await self.client.close()
         await self.http.close()
         await self.router.close()
-        self._server.should_exit = True
-        await self._serving
+        await _stop_promptly(self._server, self._serving)
         for worker in self.workers:
             await worker.close()
 
@@ -112,6 +114,25 @@ class Stack:
                 and all(view.free_blocks == view.hello.total_blocks for view in views.values())
             )
         )
+
+
+def plain_http_client():
+    """It trusts no certificate authority, as loading them takes longer than most tests do."""
+    return openai.DefaultAsyncHttpxClient(verify=ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT))
+
+
+async def _stop_promptly(server, serving):
+    """The steps of uvicorn's own shutdown, without the 0.2 s that it sleeps."""
+    serving.cancel()
+    with suppress(asyncio.CancelledError):
+        await serving
+    for listener in server.servers:
+        listener.close()
+    state = server.server_state
+    for connection in list(state.connections):
+        connection.shutdown()
+    await eventually(lambda: not state.connections and not state.tasks)
+    await server.lifespan.shutdown()
 
 
 class StillControlPlane:

@@ -69,6 +69,7 @@ def test_a_pools_settings_win_over_its_roles(draw):
     assert (decode.engine.batching.step_tokens, decode.engine.batching.max_sequences) == (128, 128)
 
 
+@pytest.mark.model
 def test_a_hub_model_is_pinned_to_a_commit():
     revision = resolve_model(SMOLLM, None).revision
     assert len(bytes.fromhex(revision)) == 20

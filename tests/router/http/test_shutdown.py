@@ -73,6 +73,8 @@ async def test_a_request_whose_body_is_still_arriving_gets_the_error_too(word_mo
         writer.write(b"content-length: 100\r\n\r\n{")
         await eventually(lambda: stack.router.fast_path.open_requests)
         await stack.router.shutdown.drain(0.1)
+        # The router would wait 30 s for the rest of the body before it closed the connection.
+        writer.write_eof()
         head, _, body = (await reader.read()).partition(b"\r\n\r\n")
         writer.close()
     assert head.startswith(b"HTTP/1.1 503")

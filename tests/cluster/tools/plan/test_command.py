@@ -157,6 +157,7 @@ def test_a_search_among_many_ratios_closes_in_on_the_best():
     assert len(tried) < 18
 
 
+@pytest.mark.model
 def test_a_profile_of_the_builtin_engine_feeds_the_planner(baton, tmp_path, word_model):
     pool = {"step_tokens": 64, "max_sequences": 4, "kv_cache_tokens": 2048}
     config = {"model": str(word_model), "weights": "random", "pools": {"decode": pool}}
