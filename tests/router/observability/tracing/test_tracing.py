@@ -30,7 +30,7 @@ def json_lines(caplog, monkeypatch):
     monkeypatch.setattr(log, "propagate", True)
     caplog.set_level(logging.INFO, log.name)
     return lambda: [
-        JsonFormatter().format(each) for each in caplog.request_log if each.name == log.name
+        JsonFormatter().format(each) for each in caplog.records if each.name == log.name
     ]
 
 
