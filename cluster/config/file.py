@@ -12,10 +12,12 @@ from msgspec import inspect
 from cluster.config.schema import Config
 from protocol.errors import SetupError
 from protocol.settings import Settings
+from protocol.text_file import decode_text, line_error
 
 S = TypeVar("S", bound=Settings)
 
 MAX_FILE_BYTES = 1 << 20
+_EXCERPT_CHARS = 30
 _ROLES = ("prefill", "decode")
 
 
@@ -42,7 +44,7 @@ def parse_config(document: object) -> Config:
 
 def convert(document: object, settings_type: type[S]) -> S:
     if not isinstance(document, Mapping):
-        raise SetupError("a mapping of keys to values is expected")
+        raise SetupError("the top level must be a mapping of keys to values")
     settings: S = _convert(document, inspect.type_info(settings_type), "")
     return settings
 
@@ -50,10 +52,10 @@ def convert(document: object, settings_type: type[S]) -> S:
 def override(
     config: Config, keys: Mapping[str, Any], router: Mapping[str, Any], workers: Mapping[str, Any]
 ) -> Config:
-    """Apply flags, of which None stands for one not given. `workers` has a count for each role."""
+    """Applies command-line flags, where None means not given. `workers` maps roles to counts."""
     document = msgspec.to_builtins(config)
     if keys.get("model") not in (None, config.model):
-        # That commit belongs to the other model.
+        # The file's revision is a commit of the model that the flag replaces.
         document["revision"] = None
     document |= {key: value for key, value in keys.items() if value is not None}
     document["router"] |= {key: value for key, value in router.items() if value is not None}
@@ -62,7 +64,10 @@ def override(
             continue
         pools = [pool for pool in document["pools"].values() if pool["role"] == role]
         if len(pools) > 1 or (not pools and role in document["pools"]):
-            raise SetupError(f"--{role} cannot tell which pool is meant; set min_replicas instead")
+            raise SetupError(
+                f"--{role} cannot tell which pool is meant; "
+                "set min_replicas for that pool in the configuration file instead"
+            )
         pool = pools[0] if pools else document["pools"].setdefault(role, {"role": role})
         pool |= {"min_replicas": count, "max_replicas": count}
     return parse_config(document)
@@ -75,35 +80,40 @@ def read_yaml(path: Path) -> object:
     except OSError as error:
         raise SetupError(f"cannot read {path}: {error.strerror}") from None
     if len(data) > MAX_FILE_BYTES:
-        raise SetupError(f"{path} is over {MAX_FILE_BYTES >> 20} MiB: not a configuration file")
+        raise SetupError(
+            f"{path} is over {MAX_FILE_BYTES >> 20} MiB, "
+            "the limit for a configuration file or profile"
+        )
+    text = decode_text(path, data)
     try:
-        # Given bytes, the loader detects UTF-16 and skips a byte-order mark.
-        documents = [each for each in yaml.load_all(data, _Loader) if each is not None]
+        documents = [each for each in yaml.load_all(text, _Loader) if each is not None]
     except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise SetupError(f"{path}{line}: {error.problem}{_hint(error, data)}") from None
+        mark = error.problem_mark or error.context_mark
+        line, cause = (mark.line + 1 if mark else 1), str(error.problem)
+        if mark and isinstance(error, yaml.scanner.ScannerError | yaml.parser.ParserError):
+            # As a Python literal, the excerpt shows tabs and no-break spaces.
+            excerpt = text[max(0, mark.index - _EXCERPT_CHARS) : mark.index + 1]
+            cause = f"invalid YAML at the end of {excerpt!r}: {cause}"
+        raise line_error(path, line, cause) from None
     except yaml.reader.ReaderError as error:
-        raise SetupError(f"{path} is not UTF-8 text, at byte {error.position}") from None
+        cause = f"YAML does not allow the control character U+{error.character:04X}"
+        raise line_error(path, text.count("\n", 0, error.position) + 1, cause) from None
     except (RecursionError, ValueError, TypeError) as error:
         raise SetupError(f"{path} cannot be read as YAML: {error}") from None
     if len(documents) > 1:
-        raise SetupError(f"{path} holds {len(documents)} YAML documents, where one is expected")
+        raise SetupError(f"{path} holds {len(documents)} YAML documents, but must hold only one")
     return documents[0] if documents else None
 
 
-def _hint(error: yaml.MarkedYAMLError, data: bytes) -> str:
-    """For what comes with text that is pasted from a page, and is hard to see."""
-    if "'\\t'" in str(error.problem):
-        return " (indent with spaces, not tabs)"
-    if "'`'" in str(error.problem) and b"```" in data:
-        return " (remove the ``` lines)"
-    before, found, _ = data.decode(errors="replace").partition("\N{NO-BREAK SPACE}")
-    line = before.count("\n") + 1
-    return f" (line {line} has a no-break space: type a plain one)" if found else ""
-
-
 class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, of which PyYAML would keep the last without a word, and a loop."""
+    """Refuses recursive anchors, and repeated keys, of which PyYAML silently keeps the last."""
+
+    def scan_to_next_token(self) -> None:
+        # YAML allows tabs inside braces, as in tab-indented JSON, but PyYAML skips only spaces.
+        super().scan_to_next_token()
+        while self.flow_level and self.peek() == "\t":
+            self.forward()
+            super().scan_to_next_token()
 
     def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
         is_alias, mark = self.check_event(yaml.AliasEvent), self.get_mark()
@@ -112,6 +122,11 @@ class _Loader(yaml.SafeLoader):
         if is_alias and node.end_mark is None:
             raise yaml.MarkedYAMLError(problem="an anchor refers to itself", problem_mark=mark)
         return node
+
+    def construct_scalar(self, node: yaml.ScalarNode | yaml.MappingNode) -> str:
+        # JSON escapes a character above U+FFFF as a surrogate pair, which PyYAML leaves unjoined.
+        text = super().construct_scalar(node)
+        return text.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -156,7 +171,7 @@ def _convert(value: object, kind: inspect.Type, path: str) -> Any:
 
 
 def _convert_entry(value: object, kind: inspect.Type, path: str) -> Any:
-    """One value of a mapping whose keys are the user's own."""
+    """Converts one value of a mapping whose keys the user chooses, such as `pools`."""
     if value is None and isinstance(kind, inspect.StructType):
         value = {}
     # YAML has already read `on` as true and `1.10` as 1.1, so what was typed is lost.

@@ -1,33 +1,37 @@
 """Reads the operator's file of NAME=value lines. Run on a node, it prints them as exports."""
 
-import codecs
+import re
 import shlex
 import sys
 from pathlib import Path
 
 from cluster.render.settings import VARIABLE
 from protocol.errors import SetupError
+from protocol.text_file import decode_text, line_error
+
+# As in a shell, a # after white space starts a comment unless it is inside quotes.
+_QUOTED = re.compile(r"""\s*(['"])(.*?)\1(?:\s+#.*)?""")
+_COMMENT = re.compile(r"\s#")
 
 
 def read_secrets(path: Path) -> dict[str, str]:
-    """No error shows a value, and no shell ever expands one."""
+    """Values are taken literally, without shell expansion, and never appear in an error."""
     try:
-        data = path.read_bytes()
-        is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
+        text = decode_text(path, path.read_bytes())
     except OSError as error:
         raise SetupError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeError:
-        raise SetupError(f"{path} is not UTF-8 text") from None
     secrets = {}
     for number, line in enumerate(map(str.strip, text.splitlines()), 1):
         if not line or line.startswith("#"):
             continue
-        name, equals, value = map(str.strip, line.removeprefix("export ").partition("="))
+        name, equals, value = line.removeprefix("export ").partition("=")
+        name = name.strip()
         if not equals or not VARIABLE.fullmatch(name):
-            raise SetupError(f"{path}, line {number}: NAME=value is expected")
-        is_quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
-        secrets[name] = value[1:-1] if is_quoted else value
+            raise line_error(
+                path, number, "NAME=value is expected, or a comment that starts with #"
+            )
+        quoted = _QUOTED.fullmatch(value)
+        secrets[name] = quoted[2] if quoted else _COMMENT.split(value)[0].strip()
     return secrets
 
 

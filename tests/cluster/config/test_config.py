@@ -31,12 +31,18 @@ def read(tmp_path):
         f"---\n# a comment\n{CLEAN}---\n",
         '{"block_tokens": 64, "revision": "1234", "router": {"port": 9000},'
         ' "pools": {"decode": {}}}',
+        '{\n\t"block_tokens":\t64,\n\t"revision": "1234",\n\t"router": {\n\t\t"port": 9000\n\t},\n'
+        '\t"pools": {"decode": {}}\n}',
     ],
 )
 def test_a_file_loads_however_it_was_saved(read, content):
     config = read(content)
     assert config == read(CLEAN)
     assert (config.block_tokens, config.router.port, list(config.pools)) == (64, 9000, ["decode"])
+
+
+def test_a_character_that_json_escapes_as_a_surrogate_pair_is_one_character(read):
+    assert read(r'{"served_name": "\ud83e\udd99"}').served_name == "\N{LLAMA}"
 
 
 def test_an_empty_file_is_the_defaults(read):
@@ -58,14 +64,22 @@ def test_an_empty_file_is_the_defaults(read):
         ("pools: {decode: {min_replicas: 2, max_replicas: 1}}", "pools.decode.max_replicas"),
         ("block_tokens: 33", "power of two"),
         ("model: a\nmodel: b", "line 2: the key 'model' is given twice"),
-        ("router:\n\tport: 1", "not tabs"),
+        (
+            "router:\n\tport: 1",
+            r"line 2: invalid YAML at the end of 'router:\n\t': found character '\t'",
+        ),
         ("pools: {decode: {labels: {fast: on}}}", "pools.decode.labels.fast must be text"),
-        ("```yaml\nmodel: a\n```", "remove the ``` lines"),
-        (b"model:\xc2\xa0a\nengine: sim", "line 1 has a no-break space"),
+        ("```yaml\nmodel: a\n```", "line 1: invalid YAML at the end of '`': found character '`'"),
+        (
+            b"model:\xc2\xa0a\nengine: sim",
+            r"line 2: invalid YAML at the end of 'model:\xa0a\nengine:'",
+        ),
         ("model: a\n---\nmodel: b", "2 YAML documents"),
         ("- a", "must be a mapping"),
         ("model: !!python/name:os.system", "line 1"),
         (b"model: caf\xe9", "not UTF-8"),
+        (b"engine: sim\r\nmodel: caf\xe9\r\n", "line 2: this line is not UTF-8"),
+        ("engine: sim\nmodel: a\x07", "line 2: YAML does not allow the control character U+0007"),
         pytest.param("#" * (MAX_FILE_BYTES + 1), "over 1 MiB", id="huge"),
     ],
 )

@@ -89,7 +89,8 @@ def test_a_broken_row_is_named_by_its_line(tmp_path, monkeypatch, line, cause):
         ("\n", "no request"),
         (gzip.compress(CLEAN.encode())[:-9], "damaged"),
         (f"\n[\n{LINES[0]},\n{{}},\n]", "line 4: .*timestamp"),
-        (f"\n[\n{LINES[0]},\n{LINES[1]}", "line 4: Expecting value"),
+        (f"\n[\n{LINES[0]},\n{LINES[1]}", "line 4: the file ends before its array"),
+        (f"#\n[\n{LINES[0]},\n{{\n1}}]", "line 4: .*not valid JSON .* at line 5, column 1"),
     ],
 )
 def test_a_file_that_cannot_be_replayed_says_why(tmp_path, content, cause):
