@@ -36,11 +36,11 @@ class ModelSource:
 
 @dataclass(frozen=True)
 class ModelLimits:
-    """What every engine's model states in the same way, whatever its architecture."""
+    """The limits that every model's configuration states, whatever its architecture."""
 
     vocab_size: int
     max_context_tokens: int | None
-    # The main one first.
+    # The primary end-of-sequence token comes first.
     eos_token_ids: tuple[int, ...]
 
     @classmethod
@@ -56,9 +56,9 @@ class ModelLimits:
         if not all(isinstance(each, int) for each in eos_token_ids):
             raise SetupError(f"the eos_token_id of the model in {folder} is not a whole number")
         if not isinstance(config.get("vocab_size"), int):
-            raise SetupError(f"{folder / 'config.json'} states no vocab_size")
+            raise SetupError(f"{folder / 'config.json'} states no vocab_size as an integer")
         if not isinstance(config.get("max_position_embeddings"), int | None):
-            raise SetupError(f"{folder / 'config.json'}: max_position_embeddings is not a number")
+            raise SetupError(f"{folder / 'config.json'}: max_position_embeddings is not an integer")
         return cls(
             config["vocab_size"],
             config.get("max_position_embeddings"),
@@ -75,8 +75,10 @@ def read_model_json(path: Path, *, required: bool = True) -> dict[str, Any]:
         if required:
             raise SetupError(f"the model has no {path.name} (looked in {path.parent})") from None
         return {}
-    except (OSError, ValueError) as error:
-        raise SetupError(f"cannot read {path}: {error}") from None
+    except OSError as error:
+        raise SetupError(f"cannot read {path}: {error.strerror}") from None
+    except ValueError as error:
+        raise SetupError(f"cannot read {path}, which is not valid JSON: {error}") from None
     if not isinstance(content, dict):
         raise SetupError(f"{path} must hold a JSON object")
     return content
@@ -89,14 +91,14 @@ def load_tokenizer(folder: Path) -> Tokenizer:
         tokenizer = Tokenizer.from_str(content)
     except Exception as error:  # the library raises nothing narrower
         raise SetupError(f"cannot read {path}: {error}") from None
-    # Left over from training in some checkpoints, and would cut prompts short in silence.
+    # Left over from training in some checkpoints, and would silently truncate prompts.
     tokenizer.no_truncation()
     tokenizer.no_padding()
     return tokenizer
 
 
 def tokenizer_digest(tokenizer: Tokenizer) -> str:
-    """Equal for tokenisers with the same tokens, ids and merges, which split a sample alike.
+    """A hash of the tokeniser's tokens, ids and merges, and of how it splits a sample text.
 
     A digest of the file would change whenever another version of the library saved it.
     """

@@ -20,13 +20,13 @@ from protocol.model import DESCRIPTION_FILES, ModelSource
 
 
 def resolve_model(name: str, revision: str | None) -> ModelSource:
-    """Fetches the small files only, so that a model we cannot run fails before its weights come."""
+    """Downloads only the small files, so that an unsupported model is refused early."""
     folder = Path(name).expanduser()
     if folder.is_dir():
         return ModelSource(str(folder.resolve()))
     if name.startswith((".", "/", "~")) or folder.exists():
         raise SetupError(f"the model {name!r} is not a folder")
-    # Every later look at these files would draw a bar too.
+    # Otherwise every later lookup of these files would draw a progress bar too.
     _show_progress(False)
     with _hub_errors(name, revision):
         snapshot = snapshot_download(name, revision=revision, allow_patterns=DESCRIPTION_FILES)
@@ -41,12 +41,12 @@ def fetch_weights(model: ModelSource) -> None:
     if not any(folder.glob("*.safetensors")) and not any(folder.glob("*.engine")):
         raise SetupError(
             f"the model {model.name!r} has no safetensors weights; "
-            "to run it without any, set weights: random"
+            "to run it with random weights, set weights: random"
         )
 
 
 def _show_progress(show: bool) -> None:
-    # The hub's client warns if it is asked for what its own setting has decided.
+    # The hub's client warns if this call contradicts its environment variable.
     if "HF_HUB_DISABLE_PROGRESS_BARS" not in os.environ:
         (enable_progress_bars if show else disable_progress_bars)()
 

@@ -20,7 +20,7 @@ def shipped_profiles() -> list[str]:
 
 
 def read_profile(name: str) -> Profile:
-    """A shipped profile's name, or a file's path."""
+    """`name` is the name of a profile that ships with Baton, or the path of a file."""
     path = _SHIPPED / f"{name}.json" if name in shipped_profiles() else Path(name).expanduser()
     if not path.exists():
         shipped = ", ".join(shipped_profiles())
@@ -33,7 +33,7 @@ def read_profile(name: str) -> Profile:
 
 
 def format_profile(profile: Profile) -> str:
-    """JSON, with a key on each line."""
+    """The profile as JSON, with one key on each line."""
     fields = msgspec.structs.asdict(profile)
     lines = [f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in fields.items()]
     return "{\n" + ",\n".join(lines) + "\n}\n"
@@ -45,7 +45,7 @@ def pool_profile(config: Config, pool: PoolSettings) -> Profile | None:
 
 
 def with_absolute_profiles(config: Config) -> Config:
-    """For a process with another working folder."""
+    """Makes the paths of profiles absolute, for processes with another working directory."""
 
     def absolute(name: str | None) -> str | None:
         is_file = name and name not in shipped_profiles()

@@ -50,7 +50,7 @@ class Config(Settings, frozen=True):
 
     def __post_init__(self) -> None:
         if not self.model.strip():
-            raise ValueError("model is empty")
+            raise ValueError("model is empty: give a Hugging Face model ID or a folder")
         engines = {f"pools.{name}.engine": pool.engine for name, pool in self.pools.items()}
         for key, engine in ({"engine": self.engine} | engines).items():
             if engine is not None and engine not in engine_choices():
@@ -62,16 +62,18 @@ class Config(Settings, frozen=True):
             if not _POOL_NAME.fullmatch(name):
                 raise ValueError(
                     f"a pool cannot be named {name!r}: use up to 40 letters, digits, - and _, "
-                    "and not 'router'"
+                    "starting with a letter or digit; the name 'router' is reserved"
                 )
         for key, section in self.scaled_sections().items():
             if section.max_replicas is not None and section.max_replicas < section.min_replicas:
-                raise ValueError(f"{key}.max_replicas is below its min_replicas")
+                raise ValueError(
+                    f"{key}.max_replicas is below its min_replicas; raise it or leave it out"
+                )
         if not any(pool.min_replicas for pool in self.pools.values()):
             raise ValueError("there is no worker: give a pool a min_replicas of 1 or more")
 
     def deployed_pools(self) -> dict[str, PoolSettings]:
-        """Those that have workers, or may come to."""
+        """The pools that have workers, or can scale up to have some."""
         return {name: pool for name, pool in self.pools.items() if pool.most_replicas}
 
     def scaled_sections(self) -> dict[str, RouterSettings | PoolSettings]:

@@ -1,4 +1,4 @@
-"""Sends a workload's requests: each at its time, or so many at a time."""
+"""Sends a workload's requests: each at its arrival time, or at a fixed concurrency."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
@@ -14,7 +14,7 @@ async def drive(
     concurrency: int | None = None,
     on_outcome: Callable[[], None] = lambda: None,
 ) -> list[Outcome]:
-    """The outcomes of the counted requests. The others are cancelled once those are all in."""
+    """Returns the outcomes of the counted requests, and cancels the others when those end."""
     clock = asyncio.get_running_loop().time
     outcomes: list[Outcome] = []
     counted = sum(request.is_counted for request in requests)

@@ -12,7 +12,7 @@ class Request:
     parts: tuple[tuple[int, int], ...]
     prompt_tokens: int
     output_tokens: int
-    # False for those that only keep the cluster busy before and after the others.
+    # False for warm-up and cool-down requests, which are left out of the results.
     is_counted: bool = True
 
     def at(self, at_s: float) -> "Request":
@@ -20,7 +20,7 @@ class Request:
 
 
 def text_ids() -> Iterator[int]:
-    """Ids for the texts of one workload. They fit a token, which is what the planner uses."""
+    """Ids for the texts of one workload. They fit in 32 bits: the planner uses them as tokens."""
     return iter(range(1, 1 << 32))
 
 

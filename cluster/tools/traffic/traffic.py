@@ -1,4 +1,4 @@
-"""What to send, from a trace or a description, and how hard."""
+"""The requests to send, from a trace or a synthetic workload, and the load to apply."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,13 +16,13 @@ _RUN_S = 30
 _ROUNDS = 8
 _LEAST_REQUESTS = 32
 _MOST_REQUESTS = 100_000
-# A run that is stretched further is a slip of the finger.
+# A longer run almost certainly comes from a mistyped rate.
 _LONGEST_RUN_S = 14 * 24 * 3600
 
 
 @dataclass(frozen=True)
 class Load:
-    """One of the three. With none, a trace runs as it was recorded."""
+    """At most one field is set. With none, a trace is replayed at its recorded rate."""
 
     rate_rps: float | None = None
     rate_scale: float | None = None
@@ -40,7 +40,7 @@ class Load:
 @dataclass(frozen=True)
 class Traffic:
     source: Path | Workload
-    # Of a trace, the first so many.
+    # How many requests to send. A trace is cut off after this many.
     most_requests: int | None = None
 
     def __str__(self) -> str:
@@ -50,7 +50,7 @@ class Traffic:
 
     @cached_property
     def sample(self) -> list[Request]:
-        """Requests of every size that it has."""
+        """Requests that cover every prompt and output length in this traffic."""
         if isinstance(self.source, Workload):
             return self.source.requests(1, per_s=1)
         return read_trace(self.source)[: self.most_requests]

@@ -17,7 +17,7 @@ _SHARED_PREFIXES = 16
 class Workload:
     prompt_tokens: int
     output_tokens: int
-    # So many of a prompt's leading tokens are one of _SHARED_PREFIXES documents.
+    # The length of each prompt's shared prefix, which is one of _SHARED_PREFIXES documents.
     shared_tokens: int = 0
 
     def __str__(self) -> str:
@@ -25,12 +25,12 @@ class Workload:
         return f"{self.prompt_tokens:,} tokens in{shared}, {self.output_tokens:,} out"
 
     def requests(self, count: int, per_s: float, counted: range | None = None) -> list[Request]:
-        """Always the same ones, and at any rate in the same pattern, so that runs compare."""
+        """Seeded, with the same arrival pattern at every rate, so that runs are comparable."""
         rng, ids = random.Random(0), text_ids()
         counted = counted or range(count)
         documents = [next(ids) for _ in range(_SHARED_PREFIXES)]
         gaps = [rng.expovariate(1) for _ in range(count)]
-        # The counted ones come at just the rate asked for, which chance alone would miss.
+        # Scale the gaps so that the counted requests arrive at exactly the requested rate.
         scale_s = len(counted) / sum(gaps[counted.start : counted.stop]) / per_s
         requests = []
         for index, at in enumerate(accumulate(gaps)):
