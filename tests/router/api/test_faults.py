@@ -30,7 +30,7 @@ LONG_STREAM = {"prompt": "a", "max_tokens": 4000, "n": 4, "stream": True}
 def logged(caplog, monkeypatch):
     monkeypatch.setattr(log, "propagate", True)
     caplog.set_level(logging.INFO, log.name)
-    return lambda: [record.getMessage() for record in caplog.request_log if record.name == log.name]
+    return lambda: [record.getMessage() for record in caplog.records if record.name == log.name]
 
 
 async def send_and_read_nothing(stack, body, missing_bytes=0):

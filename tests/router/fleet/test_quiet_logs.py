@@ -8,7 +8,7 @@ from tests.support.workers import random_prompt
 
 
 def warnings(caplog):
-    return [each.message for each in caplog.request_log if each.levelname == "WARNING"]
+    return [each.message for each in caplog.records if each.levelname == "WARNING"]
 
 
 async def split_cluster(**settings):

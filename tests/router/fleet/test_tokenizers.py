@@ -99,7 +99,7 @@ async def test_a_worker_with_another_tokeniser_gets_no_request(tmp_path, in_plac
             console.print(draw(cluster | {"activity": activity}))
         assert f"! {other.worker_id} gets no requests" in status.get()
         await eventually(lambda: "no worker can take requests" in caplog.text)
-    warnings = [each.message for each in caplog.request_log if each.levelno == logging.WARNING]
+    warnings = [each.message for each in caplog.records if each.levelno == logging.WARNING]
     assert len([each for each in warnings if other.worker_id in each]) == 1
 
 

@@ -153,5 +153,5 @@ async def test_a_router_set_to_listen_beyond_loopback_with_no_key_warns(
     monkeypatch.setattr(log, "propagate", True)
     # The stack listens on loopback whatever this says.
     async with ApiStack(word_model, host="0.0.0.0"):
-        warnings = [each.message for each in caplog.request_log if each.levelno == logging.WARNING]
+        warnings = [each.message for each in caplog.records if each.levelno == logging.WARNING]
     assert any("NO API KEY" in each for each in warnings)
