@@ -13,12 +13,21 @@ from cluster.tools.plan.layout import Layout
 from cluster.tools.plan.replay import replay
 from cluster.tools.traffic.summary import summarise
 from cluster.tools.traffic.traffic import Load, Traffic
+from router.placement.placement import Placement
+
+
+class KvWithoutFetching(Placement):
+    """The `kv` policy on equal terms with Dynamo's rule, which fetches no prefix from a peer."""
+
+    fetches_prefixes = False
+
 
 # Dynamo's default is 1.
 WEIGHTS = (1, 8, 64, 512)
 LATENCIES = ("ttft_mean_ms", "ttft_p99_ms", "tpot_mean_ms", "tpot_p99_ms")
 CASES = {
     "kv": {},
+    "kv, no prefix fetching": {"policy": KvWithoutFetching},
     "kv, 3 routers": {"router": {"min_replicas": 3}},
     # With the 1,048,576 on the GPU, 2,400,000 tokens of 128 KiB.
     "kv, host tier": {"host_gib": (2_400_000 - (1 << 20)) / 8192},
@@ -31,6 +40,7 @@ def run(
     trace: Path,
     rate_scale: float,
     router: dict | None = None,
+    policy: type[Placement] | None = None,
     weight: float = 0,
     host_gib: float | None = None,
 ) -> dict:
@@ -46,7 +56,7 @@ def run(
     outcomes = replay(
         Layout(parse_config(config), link_gb_per_s=50),
         Traffic(trace).requests(Load(rate_scale=rate_scale)),
-        policy=dynamo_rule(weight) if weight else None,
+        policy=dynamo_rule(weight) if weight else policy,
     )
     summary = summarise(outcomes, None)
     ttft, tpot = summary.ttft_ms, summary.tpot_ms
