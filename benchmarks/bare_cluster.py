@@ -123,12 +123,12 @@ async def serve_router(pipe: Connection, model: Path, addresses: list[str]) -> N
         pools={"decode": "decode"},
     )
     router = RouterServer(spec, _ACCESS, _NoControlPlane())
-    router.connections.connect(addresses)
+    router.model.connections.connect(addresses)
     listener = socket.create_server(("127.0.0.1", 0))
     options = {"lifespan": "off", "log_config": None, "access_log": False}
     server = uvicorn.Server(uvicorn.Config(router.app, http=router.fast_path.protocol, **options))
     serving = asyncio.create_task(server.serve([listener]))
-    while not server.started or len(router.dispatcher.workers) < len(addresses):  # noqa: ASYNC110
+    while not server.started or len(router.model.dispatcher.workers) < len(addresses):  # noqa: ASYNC110
         await asyncio.sleep(0.01)
     # Both as in a replica.
     os.environ["TOKENIZERS_PARALLELISM"] = "false"

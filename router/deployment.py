@@ -71,7 +71,7 @@ class RouterDeployment:
         identity = await server.start(
             f"router-{context.replica_id.unique_id}", get_node_ip_address()
         )
-        await control_plane.start(identity, server.dispatcher, server.connections)
+        await control_plane.start(identity, server.model.dispatcher, server.model.connections)
         control_plane.on_shutdown(server.shutdown.drain)
         self._control_plane, self._server = control_plane, server
         watchdog.start_heartbeats()

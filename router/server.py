@@ -2,33 +2,29 @@
 
 import asyncio
 import os
-import random
 import time
 from typing import TYPE_CHECKING
 
 from protocol.logs import log
-from protocol.model import tokenizer_digest
 from protocol.rpc import Access
-from protocol.stream import RouterEnd
 from router.api.admin.monitoring import MonitoringRoutes
 from router.api.admin.status import StatusRoutes
-from router.api.app import Api, post_routing, routing
+from router.api.operations import all_operations
 from router.control.interface import ControlPlane
-from router.dispatch.dispatcher import Dispatcher
-from router.fleet.connections import Connections
-from router.fleet.tokenizers import Tokenizers
+from router.generation.options import Json
 from router.http.fast_path import FastPath
+from router.http.handlers import Handlers
 from router.http.open_files import open_files_warning, raise_open_files_limit
-from router.http.reply_format import Json
+from router.http.routing import post_routing, routing
 from router.http.shutdown import Shutdown
 from router.observability.metrics.counts import Counts
 from router.observability.metrics.exposition import Exposition
 from router.observability.metrics.history import History
 from router.observability.metrics_server import MetricsServer
 from router.observability.request_log import RequestLog
+from router.served_model import ServedModel
 from router.settings import RouterSpec
 from router.tenants.directory import Directory, exposure_warning
-from router.text.codec import Codec
 
 if TYPE_CHECKING:
     from router.observability.tracing.spans import Tracing
@@ -41,12 +37,9 @@ class RouterServer:
             log.warning(warning)
         if warning := open_files_warning(raise_open_files_limit()):
             log.warning(warning)
-        codec = Codec(spec.model.folder())
-        tokenizers = Tokenizers(spec.model, tokenizer_digest(codec.tokenizer))
-        dispatcher = Dispatcher(spec, time.monotonic, random.Random(), tokenizers=tokenizers)
-        self.dispatcher = dispatcher
-        self.connections = Connections(dispatcher, lambda address: RouterEnd(address, access))
         self.counts = counts = Counts()
+        self.model = ServedModel(spec, access, counts)
+        dispatcher = self.model.dispatcher
         self.history = History(counts, directory.tenants, dispatcher)
         self._tracing = tracing = _tracing(spec)
         request_log = RequestLog(
@@ -60,8 +53,8 @@ class RouterServer:
         )
         self.shutdown = Shutdown()
         status = StatusRoutes(spec, dispatcher, control_plane, self.shutdown)
-        api = Api(spec, codec, dispatcher, counts, status, monitoring)
-        operations = self.shutdown.guard(api.operations)
+        handlers = Handlers(spec.api, is_shared=len(spec.tenants) > 1)
+        operations = self.shutdown.guard(all_operations(self.model, handlers, status, monitoring))
         self.app = routing(operations, directory, request_log)
         self.fast_path = FastPath(post_routing(operations, directory, request_log))
         self._metrics_server = MetricsServer(
@@ -76,7 +69,7 @@ class RouterServer:
 
     async def close(self) -> None:
         self.history.close()
-        await self.connections.close()
+        await self.model.close()
         self._metrics_server.close()
         if self._tracing is not None:
             await asyncio.to_thread(self._tracing.close)

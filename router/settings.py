@@ -1,4 +1,4 @@
-"""The `router` and `slo` sections of the configuration file, and what a router is built from."""
+"""The `router`, `api` and `slo` sections of the configuration, and what a router is built from."""
 
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
@@ -8,8 +8,8 @@ import msgspec
 from protocol.model import ModelSource
 from protocol.settings import PositiveFloat, PositiveInt, Settings
 from protocol.telemetry import TelemetrySettings
-from router.api.settings import ApiSettings
 from router.tenants.settings import TenantSettings
+from router.text.dialects import ReasoningName, ToolFormatName
 
 Policy = Literal["kv", "round_robin", "least_loaded"]
 Split = Literal["auto", "always", "never"]
@@ -32,6 +32,23 @@ class RouterSettings(Settings, frozen=True):
     resume_wait_s: PositiveFloat = 120
     # How long open requests may go on after `baton serve` is told to stop. Kubernetes waits 30 s.
     shutdown_timeout_s: Annotated[float, msgspec.Meta(ge=0, le=24 * 3600)] = 25
+
+
+class ApiSettings(Settings, frozen=True):
+    # Other names that clients use for the model, such as Triton's `ensemble`.
+    model_aliases: tuple[str, ...] = ()
+    tool_format: ToolFormatName = "auto"
+    reasoning: ReasoningName = "auto"
+    # How long a client may take to send its body, or leave a reply unread.
+    client_timeout_s: PositiveFloat = 60
+    # How far a stream may run ahead of its client, once the sockets between them are full.
+    max_unread_tokens: PositiveInt = 65536
+    # For the tokens of prompts' beginnings, on each router. Tenants get equal shares.
+    prompt_cache_mib: Annotated[float, msgspec.Meta(ge=0, le=1 << 20)] = 128
+    # For the prompts, grammars and other options of the requests under way, on each router.
+    request_memory_mib: Annotated[float, msgspec.Meta(ge=1, le=1 << 20)] = 512
+    access_log: bool = False
+    metrics_need_admin: bool = False
 
 
 class SloSettings(Settings, frozen=True):

@@ -10,8 +10,7 @@ from kvtransfer.settings import TransferSettings
 from protocol.rpc import TlsSettings
 from protocol.settings import PositiveInt, Settings
 from protocol.telemetry import TelemetrySettings
-from router.api.settings import ApiSettings
-from router.settings import RouterSettings, SloSettings
+from router.settings import ApiSettings, RouterSettings, SloSettings
 from router.tenants.settings import TenantSettings
 from worker.engines.registry import engine_choices
 from worker.engines.sim.settings import SimSettings

@@ -1,1 +1,1 @@
-"""The HTTP routes, and OpenAI's request and reply formats."""
+"""A folder for each protocol, which translates to and from `ServedModel.generate`."""

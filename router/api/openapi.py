@@ -5,9 +5,12 @@ from collections.abc import Sequence
 from importlib.metadata import PackageNotFoundError, version
 
 import msgspec
+from starlette.responses import Response
 
 from router.generation.options import Json
+from router.http.context import RequestContext
 from router.http.endpoint import Operation
+from router.http.responses import json_response
 
 
 def baton_version() -> str:
@@ -17,7 +20,18 @@ def baton_version() -> str:
         return "unknown"
 
 
-def openapi_document(operations: Sequence[Operation]) -> Json:
+def with_openapi(operations: Sequence[Operation]) -> list[Operation]:
+    """Adds the route that describes them all."""
+
+    async def describe(_context: RequestContext) -> Response:
+        return json_response(document)
+
+    own = Operation("GET", "/openapi.json", "This document", describe, access="anyone")
+    document = _document([*operations, own])
+    return [*operations, own]
+
+
+def _document(operations: Sequence[Operation]) -> Json:
     # The root only redirects a browser, so it is no part of the API.
     operations = [each for each in operations if each.path != "/"]
     bodies = list(dict.fromkeys(each.body for each in operations if each.body))

@@ -4,7 +4,7 @@ import threading
 from collections import Counter
 
 from protocol.errors import RequestError
-from router.http.context import client_gone
+from router.generation.errors import client_gone
 
 # Larger requests leave the last quarter of a budget to these. A prompt of 128,000 tokens is one.
 SMALL_BYTES = 2 << 20

@@ -6,12 +6,12 @@ from msgspec import Struct
 
 from protocol.errors import RequestError
 from protocol.worker_pb2 import FEATURE_LARK, Grammar
-from router.api.settings import ApiSettings
 from router.generation.catalog import Catalog
-from router.generation.grammars import call_constraint, read_constraint
+from router.generation.grammars import Constraint, call_constraint, read_constraint
 from router.generation.messages import for_template, text_of
 from router.generation.request import ChatRequest
 from router.generation.tools import ToolUse, read_tool_use
+from router.settings import ApiSettings
 from router.text.chat_template import Conversation
 from router.text.codec import Codec
 from router.text.dialects import (
@@ -28,8 +28,9 @@ from router.text.tool_prompt import with_short_call_ids, with_tools_as_text
 _PLAIN_REPLY = ReplyShape()
 
 
-class ChatPrompt(Struct, frozen=True):
-    encoded: Prompt
+class ReplyRules(Struct, frozen=True):
+    """What constrains a reply, and how it is to be parsed."""
+
     # None if the whole reply is content.
     shape: ReplyShape | None
     grammar: Grammar | None
@@ -50,14 +51,22 @@ class ChatPrompts:
             map(codec.tokenizer.token_to_id, markers)
         )
 
-    def tokens(self, body: ChatRequest, limit_tokens: int) -> list[int]:
-        conversation = self._conversation(body, read_tool_use(body))
+    def tokens(self, request: ChatRequest, limit_tokens: int) -> list[int]:
+        conversation = self._conversation(request, read_tool_use(request))
         return self._codec.encode_chat(conversation, limit_tokens)[0].tokens.tolist()
 
-    def build(self, body: ChatRequest, limit_tokens: int, scope: CacheScope | None) -> ChatPrompt:
-        use, constraint = read_tool_use(body), read_constraint(body)
-        encoded, text = self._codec.encode_chat(self._conversation(body, use), limit_tokens, scope)
-        shape = self._thought_shape(text, body)
+    def build(
+        self, request: ChatRequest, limit_tokens: int, scope: CacheScope | None
+    ) -> tuple[Prompt, ReplyRules]:
+        use, constraint = read_tool_use(request), read_constraint(request)
+        encoded, text = self._codec.encode_chat(
+            self._conversation(request, use), limit_tokens, scope
+        )
+        return encoded, self._rules(self._thought_shape(text, request), use, constraint)
+
+    def _rules(
+        self, shape: ReplyShape, use: ToolUse | None, constraint: Constraint | None
+    ) -> ReplyRules:
         if use is not None and use.callable:
             tool_format = self._tool_format
             if use.required or constraint is not None:
@@ -94,14 +103,14 @@ class ChatPrompts:
                 shape = replace(shape, thought=None, starts_in_thought=False)
         is_parsed = shape.thought or shape.tool_format
         param = constraint.param if constraint else None
-        return ChatPrompt(encoded, shape if is_parsed else None, grammar, param)
+        return ReplyRules(shape if is_parsed else None, grammar, param)
 
-    def _thought_shape(self, prompt_text: str, body: ChatRequest) -> ReplyShape:
+    def _thought_shape(self, prompt_text: str, request: ChatRequest) -> ReplyShape:
         tags = self._thought_tags
         if tags is None:
             return _PLAIN_REPLY
-        if body.continue_final_message:
-            _, opener, rest = text_of(body.messages[-1].content).rpartition(tags.opener)
+        if request.continue_final_message:
+            _, opener, rest = text_of(request.messages[-1].content).rpartition(tags.opener)
             if opener and tags.closer not in rest:
                 return ReplyShape(tags, starts_in_thought=True)
         ending = prompt_text[-100:].rstrip()
@@ -110,18 +119,18 @@ class ChatPrompts:
             return _PLAIN_REPLY
         return ReplyShape(tags, starts_in_thought=ending.endswith(tags.opener))
 
-    def _conversation(self, body: ChatRequest, use: ToolUse | None) -> Conversation:
+    def _conversation(self, request: ChatRequest, use: ToolUse | None) -> Conversation:
         variables: dict[str, object] = {}
-        if effort := body.reasoning_effort:
+        if effort := request.reasoning_effort:
             variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
-        if body.documents:
-            variables["documents"] = body.documents
-        continues = bool(body.continue_final_message)
+        if request.documents:
+            variables["documents"] = request.documents
+        continues = bool(request.continue_final_message)
         conversation = Conversation(
-            for_template(body.messages),
+            for_template(request.messages),
             use.offered if use else None,
-            variables | (body.chat_template_kwargs or {}),
-            add_generation_prompt=body.add_generation_prompt is not False and not continues,
+            variables | (request.chat_template_kwargs or {}),
+            add_generation_prompt=request.add_generation_prompt is not False and not continues,
             continue_final_message=continues,
         )
         if not self._codec.chat_template.takes_tools:

@@ -8,9 +8,10 @@ from tokenizers import Tokenizer
 
 from protocol.errors import RequestError
 from protocol.worker_pb2 import Grammar
-from router.generation.options import Json, Options, StructuredOutputs, unsupported
+from router.generation.errors import unsupported
+from router.generation.options import Json, Options, StructuredOutputs
 from router.generation.tools import ToolUse, moved_schema
-from router.http.body import JsonGauge, parse_embedded
+from router.text.bounded_json import JsonGauge, parse_embedded
 from router.text.dialects import ThoughtTags
 
 MAX_GRAMMAR_BYTES = 512 << 10
@@ -57,14 +58,16 @@ class Constraint:
         return data.decode()
 
 
-def read_constraint(body: Options) -> Constraint | None:
-    asked = _response_format(body)
-    if (given := body.structured_outputs) is not None:
+def read_constraint(request: Options) -> Constraint | None:
+    asked = _response_format(request)
+    if (given := request.structured_outputs) is not None:
         if given.grammar or given.structural_tag:
             raise unsupported("structured_outputs", " with a grammar or a structural tag")
         asked += _constraints(given, "structured_outputs")
-    if body.guided_json is not None or body.guided_regex is not None or body.guided_choice:
-        older = StructuredOutputs(body.guided_json, None, body.guided_regex, body.guided_choice)
+    if request.guided_json is not None or request.guided_regex is not None or request.guided_choice:
+        older = StructuredOutputs(
+            request.guided_json, None, request.guided_regex, request.guided_choice
+        )
         asked += _constraints(older, None)
     if len(asked) > 1:
         message = f"a reply cannot follow both {asked[0].param} and {asked[1].param}"
@@ -93,8 +96,8 @@ def _check_size(size_bytes: int, param: str) -> None:
         raise RequestError(message, param=param)
 
 
-def _response_format(body: Options) -> list[Constraint]:
-    if (given := body.response_format) is None or given.type == "text":
+def _response_format(request: Options) -> list[Constraint]:
+    if (given := request.response_format) is None or given.type == "text":
         return []
     if given.type == "json_object":
         return [Constraint("response_format", {"type": "object"}, is_strict=False)]

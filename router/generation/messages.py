@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from protocol.errors import RequestError
 from router.generation.options import Json
-from router.http.body import JsonGauge, parse_embedded
+from router.text.bounded_json import JsonGauge, parse_embedded
 
 # Templates know two of OpenAI's roles by other names.
 _TEMPLATE_ROLES = {"developer": "system", "function": "tool"}

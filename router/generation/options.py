@@ -1,4 +1,4 @@
-"""The parameters that every generating route shares: OpenAI's, and those that vLLM adds.
+"""The sampling and output options of every request. They have the names that vLLM gives them.
 
 Null means absent, and an unknown field is ignored.
 """
@@ -11,7 +11,7 @@ from typing import Annotated, Any, ClassVar, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from protocol.errors import RequestError
+from router.generation.errors import unsupported
 
 MAX_STOP_STRINGS = 64
 MAX_STOP_CHARS = 1024
@@ -30,16 +30,6 @@ LogitBias = Annotated[
 ]
 # The type of a field that would change the reply, and is read only in order to be refused.
 Refused = Annotated[Any, Meta(description="Not supported.")]
-
-
-def unsupported(param: str, advice: str = "") -> RequestError:
-    message = f"{param} is not supported{advice}"
-    return RequestError(message, param=param, code="unsupported_parameter")
-
-
-class StreamOptions(Struct):
-    include_usage: bool | None = None
-    continuous_usage_stats: bool | None = None
 
 
 class JsonSchema(Struct):
@@ -64,7 +54,6 @@ class StructuredOutputs(Struct):
 class Options(Struct, kw_only=True):
     model: str | None = None
     stream: bool | None = None
-    stream_options: StreamOptions | None = None
     n: Annotated[int, Meta(ge=1, le=MAX_N)] | None = None
     min_tokens: TokenCount | None = None
     temperature: Annotated[float, Meta(ge=0, le=2)] | None = None

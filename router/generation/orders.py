@@ -26,36 +26,38 @@ class OrderBuilder:
         self._max_context_tokens = max_context_tokens
         self._rng = rng
 
-    def shared(self, body: Options, tenant: Tenant, top_logprobs: int | None) -> pb.WorkOrder:
+    def shared(self, request: Options, tenant: Tenant, top_logprobs: int | None) -> pb.WorkOrder:
         """What all of a request's orders have in common."""
-        self.check_vocabulary(body.stop_token_ids or [], "stop_token_ids")
-        self.check_vocabulary(list(body.logit_bias or {}), "logit_bias")
-        eos_token_ids = () if body.ignore_eos else self._codec.eos_token_ids
+        self.check_vocabulary(request.stop_token_ids or [], "stop_token_ids")
+        self.check_vocabulary(list(request.logit_bias or {}), "logit_bias")
+        eos_token_ids = () if request.ignore_eos else self._codec.eos_token_ids
         sampling = pb.Sampling(
-            temperature=1 if body.temperature is None else body.temperature,
-            top_p=body.top_p,
+            temperature=1 if request.temperature is None else request.temperature,
+            top_p=request.top_p,
             # No probability mass still leaves the likeliest token.
-            top_k=1 if body.top_p == 0 else min(max(0, body.top_k or 0), self._vocab_size),
-            min_p=body.min_p,
-            seeded=body.seed is not None,
-            min_tokens=body.min_tokens,
-            stop_token_ids=[*eos_token_ids, *(body.stop_token_ids or [])],
-            presence_penalty=body.presence_penalty,
-            frequency_penalty=body.frequency_penalty,
-            repetition_penalty=None if body.repetition_penalty == 1 else body.repetition_penalty,
-            logit_bias=body.logit_bias,
+            top_k=1 if request.top_p == 0 else min(max(0, request.top_k or 0), self._vocab_size),
+            min_p=request.min_p,
+            seeded=request.seed is not None,
+            min_tokens=request.min_tokens,
+            stop_token_ids=[*eos_token_ids, *(request.stop_token_ids or [])],
+            presence_penalty=request.presence_penalty,
+            frequency_penalty=request.frequency_penalty,
+            repetition_penalty=None
+            if request.repetition_penalty == 1
+            else request.repetition_penalty,
+            logit_bias=request.logit_bias,
             top_logprobs=top_logprobs,
         )
         return pb.WorkOrder(
             sampling=sampling,
-            adapter=self._catalog.adapter(body.model),
+            adapter=self._catalog.adapter(request.model),
             tenant=tenant.name,
-            cache_salt=tenant.cache_salt(body.cache_salt),
-            priority=tenant.priority(body.priority),
+            cache_salt=tenant.cache_salt(request.cache_salt),
+            priority=tenant.priority(request.priority),
         )
 
     def for_prompt(
-        self, shared: pb.WorkOrder, body: Options, tokens: "array[int]", max_tokens: int
+        self, shared: pb.WorkOrder, request: Options, tokens: "array[int]", max_tokens: int
     ) -> list[pb.WorkOrder]:
         """One for each of `n`. A `max_tokens` of 0 stands for whatever there is room for."""
         if not tokens:
@@ -63,15 +65,15 @@ class OrderBuilder:
         room_tokens = self._max_context_tokens - len(tokens)
         if max(1, max_tokens) > room_tokens:
             raise too_long(len(tokens), max_tokens, self._max_context_tokens)
-        if (body.min_tokens or 0) > (max_tokens or room_tokens):
+        if (request.min_tokens or 0) > (max_tokens or room_tokens):
             raise RequestError("min_tokens is above max_tokens", param="min_tokens")
         if self._codec.vocabulary.has_tokens_beyond:
             self.check_vocabulary(tokens, "prompt")
         packed_tokens = tokens.tobytes()
         # Chosen here, so that every worker that serves the request draws the same tokens.
-        seed = self._rng.getrandbits(64) if body.seed is None else body.seed % (1 << 64)
+        seed = self._rng.getrandbits(64) if request.seed is None else request.seed % (1 << 64)
         orders = []
-        for index in range(body.n or 1):
+        for index in range(request.n or 1):
             order = pb.WorkOrder(packed_tokens=packed_tokens, prompt_tokens=len(tokens))
             order.MergeFrom(shared)
             order.sampling.max_tokens = max_tokens

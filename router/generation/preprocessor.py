@@ -1,4 +1,4 @@
-"""From a request's body to a reply that is ready to start. It blocks; any thread may call it."""
+"""Validates, renders and tokenises a request. It blocks, and any thread may call it."""
 
 import random
 from array import array
@@ -9,25 +9,23 @@ from msgspec import Struct
 from protocol.errors import RequestError
 from protocol.order_size import TOKEN_MEMORY_BYTES, order_memory_bytes
 from protocol.worker_pb2 import WorkOrder
-from router.dispatch.dispatcher import Dispatcher
 from router.dispatch.refusals import too_long
 from router.generation.budget import Claim
 from router.generation.catalog import Catalog
 from router.generation.chat_prompts import ChatPrompts
-from router.generation.generation import Choice, Reply
+from router.generation.choice import Choice
 from router.generation.grammars import read_constraint
 from router.generation.options import Options
 from router.generation.orders import OrderBuilder
 from router.generation.prompt_caches import PromptCaches
 from router.generation.request import ChatRequest, CompletionRequest
-from router.observability.metrics.counts import Counts
 from router.settings import RouterSpec
 from router.tenants.tenant import Tenant
 from router.text.allowance import spend_on_copies
 from router.text.codec import Codec, TooManyTokens, TooMuchText
 from router.text.detokenizer import Detokenizer
 from router.text.prompt_cache import Prompt
-from router.text.reply_parser import ReplyParser
+from router.text.reply_parser import ReplyParser, ReplyShape
 from router.text.stop_strings import StopStrings
 from router.text.vocabulary import Vocabulary
 
@@ -44,118 +42,130 @@ _ECHO_COPIES = 2
 
 
 class PreparedRequest(Struct, frozen=True):
-    reply: Reply
+    """A request as work orders, with what is needed to write its reply."""
+
+    # Those of each prompt stand together.
+    choices: list[Choice]
+    choices_per_prompt: int
+    streamed: bool
+    # The name by which the client asked for it.
     model: str
     vocabulary: Vocabulary
     # With `echo`, the text of each prompt.
     echoes: list[str]
+    # The parameter that asked for a grammar, for errors to name.
     grammar_param: str | None
 
 
 class Preprocessor:
-    def __init__(
-        self,
-        spec: RouterSpec,
-        codec: Codec,
-        catalog: Catalog,
-        dispatcher: Dispatcher,
-        counts: Counts,
-    ) -> None:
+    def __init__(self, spec: RouterSpec, codec: Codec, catalog: Catalog) -> None:
         self.chat_prompts = ChatPrompts(codec, catalog, spec.api)
         self.orders = OrderBuilder(codec, catalog, spec.max_context_tokens, random.Random())
         self.max_tokenized_tokens = max(MAX_TOKENIZED_TOKENS, spec.max_context_tokens)
         self._caches = PromptCaches(spec)
         self._spec = spec
         self._codec = codec
-        self._dispatcher = dispatcher
-        self._counts = counts
 
-    def chat(self, body: ChatRequest, tenant: Tenant, claim: Claim) -> PreparedRequest:
-        top_logprobs = (body.top_logprobs or 0) if body.logprobs else None
-        shared = self.orders.shared(body, tenant, top_logprobs)
-        max_tokens = body.max_completion_tokens or body.max_tokens or 0
+    def prepare(
+        self, request: ChatRequest | CompletionRequest, tenant: Tenant, claim: Claim
+    ) -> PreparedRequest:
+        if isinstance(request, ChatRequest):
+            return self._chat(request, tenant, claim)
+        return self._completion(request, tenant, claim)
+
+    def _chat(self, request: ChatRequest, tenant: Tenant, claim: Claim) -> PreparedRequest:
+        top_logprobs = (request.top_logprobs or 0) if request.logprobs else None
+        shared = self.orders.shared(request, tenant, top_logprobs)
+        max_tokens = request.max_tokens or 0
         try:
-            prompt = self.chat_prompts.build(
-                body, self._limit_tokens(body), self._caches.scope(shared)
+            prompt, rules = self.chat_prompts.build(
+                request, self._limit_tokens(request), self._caches.scope(shared)
             )
         except TooManyTokens as error:
             raise self._too_long(error, max_tokens) from None
         except TooMuchText as error:
             raise self._too_much_text(error, "messages") from None
-        if prompt.grammar is not None:
-            shared.grammar.CopyFrom(prompt.grammar)
-        tokens, keys = self._truncated(prompt.encoded, body, max_tokens)
-        _check_size(len(tokens), body)
-        _claim_choices(claim, body, order_memory_bytes(shared) + TOKEN_MEMORY_BYTES * len(tokens))
-        shape = prompt.shape
+        if rules.grammar is not None:
+            shared.grammar.CopyFrom(rules.grammar)
+        tokens, keys = self._truncated(prompt, request, max_tokens)
+        _check_size(len(tokens), request)
+        _claim_choices(
+            claim, request, order_memory_bytes(shared) + TOKEN_MEMORY_BYTES * len(tokens)
+        )
+        shape = rules.shape
         hidden = self.chat_prompts.hidden_from_parser if shape else self._codec.vocabulary.hidden
-        context = tokens[-_CONTEXT_TOKENS:] if body.continue_final_message else []
-        choices = []
-        for order in self.orders.for_prompt(shared, body, tokens, max_tokens):
-            choices.append(choice := self._choice(order, keys, body, hidden, context))
-            choice.parser = ReplyParser(shape) if shape else None
-        return self._prepared(body, tenant, choices, [], prompt.grammar_param)
+        context = tokens[-_CONTEXT_TOKENS:] if request.continue_final_message else []
+        choices = [
+            self._choice(order, keys, request, hidden, context, shape=shape)
+            for order in self.orders.for_prompt(shared, request, tokens, max_tokens)
+        ]
+        return self._prepared(request, choices, [], rules.grammar_param)
 
-    def completion(self, body: CompletionRequest, tenant: Tenant, claim: Claim) -> PreparedRequest:
-        shared = self.orders.shared(body, tenant, body.logprobs)
-        shared.sampling.prompt_logprobs = bool(body.echo) and body.logprobs is not None
-        if (constraint := read_constraint(body)) is not None:
+    def _completion(
+        self, request: CompletionRequest, tenant: Tenant, claim: Claim
+    ) -> PreparedRequest:
+        shared = self.orders.shared(request, tenant, request.logprobs)
+        shared.sampling.prompt_logprobs = bool(request.echo) and request.logprobs is not None
+        if (constraint := read_constraint(request)) is not None:
             shared.grammar.CopyFrom(constraint.grammar())
         choices: list[Choice] = []
-        prompts, total_tokens = body.prompts(), 0
+        prompts, total_tokens = request.prompts(), 0
         # For all prompts at once, so that a request with no room is refused before any work.
-        _claim_choices(claim, body, len(prompts) * order_memory_bytes(shared))
+        _claim_choices(claim, request, len(prompts) * order_memory_bytes(shared))
         echoes: list[str] = []
         for prompt in prompts:
-            whole = self._encode(prompt, body, shared)
-            tokens, keys = self._truncated(whole, body, body.max_tokens or 0)
-            _check_size(total_tokens := total_tokens + len(tokens), body)
+            whole = self._encode(prompt, request, shared)
+            tokens, keys = self._truncated(whole, request, request.max_tokens or 0)
+            _check_size(total_tokens := total_tokens + len(tokens), request)
             echo = ""
-            if body.echo:
+            if request.echo:
                 is_as_sent = isinstance(prompt, str) and len(tokens) == len(whole.tokens)
-                echoes.append(echo := str(prompt) if is_as_sent else self._decode(tokens, body))
-            _claim_choices(claim, body, TOKEN_MEMORY_BYTES * len(tokens) + _ECHO_COPIES * len(echo))
-            max_tokens = self._completion_tokens(body, len(tokens))
-            for order in self.orders.for_prompt(shared, body, tokens, max_tokens):
-                hidden, context = self._codec.vocabulary.hidden, tokens[-_CONTEXT_TOKENS:]
-                choices.append(choice := self._choice(order, keys, body, hidden, context))
-                choice.silent = body.max_tokens == 0
-        return self._prepared(
-            body, tenant, choices, echoes, constraint.param if constraint else None
-        )
+                echoes.append(echo := str(prompt) if is_as_sent else self._decode(tokens, request))
+            _claim_choices(
+                claim, request, TOKEN_MEMORY_BYTES * len(tokens) + _ECHO_COPIES * len(echo)
+            )
+            max_tokens = self._completion_tokens(request, len(tokens))
+            hidden, context = self._codec.vocabulary.hidden, tokens[-_CONTEXT_TOKENS:]
+            choices += [
+                self._choice(
+                    order, keys, request, hidden, context, is_silent=request.max_tokens == 0
+                )
+                for order in self.orders.for_prompt(shared, request, tokens, max_tokens)
+            ]
+        return self._prepared(request, choices, echoes, constraint.param if constraint else None)
 
     def _encode(
-        self, prompt: str | list[int], body: CompletionRequest, shared: WorkOrder
+        self, prompt: str | list[int], request: CompletionRequest, shared: WorkOrder
     ) -> Prompt:
         if not isinstance(prompt, str):
             self.orders.check_vocabulary(prompt, "prompt")
             return Prompt(array("I", prompt), [])
-        special, scope = body.add_special_tokens is not False, self._caches.scope(shared)
+        special, scope = request.add_special_tokens is not False, self._caches.scope(shared)
         try:
             return self._codec.encode(
-                prompt, self._limit_tokens(body), scope, add_special_tokens=special
+                prompt, self._limit_tokens(request), scope, add_special_tokens=special
             )
         except TooManyTokens as error:
-            raise self._too_long(error, body.max_tokens or 0) from None
+            raise self._too_long(error, request.max_tokens or 0) from None
         except TooMuchText as error:
             raise self._too_much_text(error, "prompt") from None
 
-    def _decode(self, tokens: "array[int]", body: CompletionRequest) -> str:
-        skip_special = body.skip_special_tokens is not False
+    def _decode(self, tokens: "array[int]", request: CompletionRequest) -> str:
+        skip_special = request.skip_special_tokens is not False
         return self._codec.vocabulary.decode(tokens.tolist(), skip_special=skip_special)
 
-    def _completion_tokens(self, body: CompletionRequest, prompt_tokens: int) -> int:
-        if body.max_tokens is not None:
-            return max(1, body.max_tokens)
+    def _completion_tokens(self, request: CompletionRequest, prompt_tokens: int) -> int:
+        if request.max_tokens is not None:
+            return max(1, request.max_tokens)
         room_tokens = max(0, self._spec.max_context_tokens - prompt_tokens)
-        return min(max(_DEFAULT_COMPLETION_TOKENS, body.min_tokens or 0), room_tokens)
+        return min(max(_DEFAULT_COMPLETION_TOKENS, request.min_tokens or 0), room_tokens)
 
-    def _limit_tokens(self, body: Options) -> int:
-        truncates = body.truncate_prompt_tokens
+    def _limit_tokens(self, request: Options) -> int:
+        truncates = request.truncate_prompt_tokens
         return self.max_tokenized_tokens if truncates else self._spec.max_context_tokens
 
-    def _truncated(self, prompt: Prompt, body: Options, max_tokens: int) -> Prompt:
-        if not (kept_tokens := body.truncate_prompt_tokens):
+    def _truncated(self, prompt: Prompt, request: Options, max_tokens: int) -> Prompt:
+        if not (kept_tokens := request.truncate_prompt_tokens):
             return prompt
         if kept_tokens == -1:
             kept_tokens = max(1, self._spec.max_context_tokens - max(1, max_tokens))
@@ -180,45 +190,48 @@ class Preprocessor:
         self,
         order: WorkOrder,
         block_keys: list[int],
-        body: Options,
+        request: Options,
         hidden: frozenset[int],
         context: Sequence[int],
+        *,
+        shape: ReplyShape | None = None,
+        is_silent: bool = False,
     ) -> Choice:
         vocabulary = self._codec.vocabulary
-        if body.skip_special_tokens is False:
+        if request.skip_special_tokens is False:
             hidden = vocabulary.unnamed
-        choice = Choice(order, block_keys, Detokenizer(vocabulary, hidden, context))
-        if stops := body.stop_strings:
-            choice.stops = StopStrings(stops, keep_match=bool(body.include_stop_str_in_output))
-        return choice
+        stops = None
+        if stop_strings := request.stop_strings:
+            stops = StopStrings(stop_strings, keep_match=bool(request.include_stop_str_in_output))
+        detokenizer = Detokenizer(vocabulary, hidden, context)
+        parser = ReplyParser(shape) if shape else None
+        return Choice(order, block_keys, detokenizer, stops, parser, is_silent=is_silent)
 
     def _prepared(
         self,
-        body: Options,
-        tenant: Tenant,
+        request: Options,
         choices: list[Choice],
         echoes: list[str],
         grammar_param: str | None,
     ) -> PreparedRequest:
-        reply = Reply(
-            self._dispatcher,
-            choices,
-            tenant.usage,
-            self._counts,
-            choices_per_prompt=body.n or 1,
-            max_unread_tokens=self._spec.api.max_unread_tokens if body.stream else None,
+        return PreparedRequest(
+            choices=choices,
+            choices_per_prompt=request.n or 1,
+            streamed=bool(request.stream),
+            model=request.model or self._spec.served_name,
+            vocabulary=self._codec.vocabulary,
+            echoes=echoes,
+            grammar_param=grammar_param,
         )
-        model = body.model or self._spec.served_name
-        return PreparedRequest(reply, model, self._codec.vocabulary, echoes, grammar_param)
 
 
-def _claim_choices(claim: Claim, body: Options, each_bytes: int) -> None:
+def _claim_choices(claim: Claim, request: Options, each_bytes: int) -> None:
     """Before the choices are built: each has its own copy of the prompt, grammar and biases."""
-    spend_on_copies(size_bytes := each_bytes * (body.n or 1))
+    spend_on_copies(size_bytes := each_bytes * (request.n or 1))
     claim.grow(size_bytes)
 
 
-def _check_size(prompt_tokens: int, body: Options) -> None:
-    if prompt_tokens * (body.n or 1) > MAX_REQUEST_TOKENS:
+def _check_size(prompt_tokens: int, request: Options) -> None:
+    if prompt_tokens * (request.n or 1) > MAX_REQUEST_TOKENS:
         message = f"the prompts times n have more than {MAX_REQUEST_TOKENS} tokens"
-        raise RequestError(message, param="n" if body.n else "prompt")
+        raise RequestError(message, param="n" if request.n else "prompt")

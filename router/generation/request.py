@@ -1,6 +1,10 @@
-"""The bodies of the chat and completion requests."""
+"""The two requests that `ServedModel.generate` takes. Every protocol translates to one of them.
 
-from typing import Annotated, Any, Literal, cast
+Their fields have the names that vLLM's users know, so that OpenAI's bodies can extend them and be
+decoded with no copy.
+"""
+
+from typing import Annotated, Literal, cast
 
 from msgspec import Meta
 
@@ -13,7 +17,6 @@ from router.generation.options import (
     Refused,
     TokenCount,
     TopCount,
-    unsupported,
 )
 
 MAX_TOOLS = 1024
@@ -37,7 +40,6 @@ class ChatOptions(Options, kw_only=True):
 class ChatRequest(ChatOptions, kw_only=True):
     messages: Annotated[list[Message], Meta(min_length=1)]
     max_tokens: PositiveTokenCount | None = None
-    max_completion_tokens: PositiveTokenCount | None = None
     logprobs: bool | None = None
     reasoning_effort: str | None = None
     add_generation_prompt: bool | None = None
@@ -46,17 +48,10 @@ class ChatRequest(ChatOptions, kw_only=True):
     # What `tools` and `tool_choice` used to be.
     functions: ToolList | None = None
     function_call: Literal["none", "auto"] | Json | None = None
-    modalities: list[str] | None = None
-    web_search_options: Any = None
-    audio: Refused = None
     echo: Refused = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.modalities not in (None, [], ["text"]):
-            raise unsupported("modalities", " but for text")
-        if self.web_search_options is not None:
-            raise unsupported("web_search_options")
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs: true", param="top_logprobs")
         if self.continue_final_message and self.add_generation_prompt:

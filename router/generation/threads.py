@@ -9,9 +9,9 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from router.generation.budget import Budget, Claim
-from router.http.body import MAX_BODY_BYTES, Body
-from router.http.context import client_gone
+from router.generation.errors import client_gone
 from router.text.allowance import OverAllowance, until_withdrawn, within_allowance
+from router.text.bounded_json import MAX_BODY_BYTES, Body
 
 # About 2 ms of tokenising; more would show as a gap in other streams.
 _MAX_INLINE_BYTES = 2048

@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 from protocol.errors import RequestError
 from router.generation.options import Json
 from router.generation.request import ChatRequest
-from router.http.body import naming_the_field
+from router.text.bounded_json import naming_the_field
 
 # With any of these, `properties` may not list all of an object's keys.
 _MORE_KEYS = {"additionalProperties", "patternProperties", "allOf", "anyOf", "oneOf", "$ref"}
@@ -64,13 +64,13 @@ class ToolUse:
         return {"anyOf": calls, "$defs": definitions}
 
 
-def read_tool_use(body: ChatRequest) -> ToolUse | None:
+def read_tool_use(request: ChatRequest) -> ToolUse | None:
     """None if the request offers no tool."""
-    offered, choice, param = body.tools or [], body.tool_choice, "tools"
-    if body.functions and not offered:
-        offered = [{"type": "function", "function": each} for each in body.functions]
-        named = isinstance(body.function_call, dict)
-        choice = {"function": body.function_call} if named else body.function_call
+    offered, choice, param = request.tools or [], request.tool_choice, "tools"
+    if request.functions and not offered:
+        offered = [{"type": "function", "function": each} for each in request.functions]
+        named = isinstance(request.function_call, dict)
+        choice = {"function": request.function_call} if named else request.function_call
         param = "functions"
     if not offered:
         if choice not in (None, "none", "auto"):
@@ -81,7 +81,7 @@ def read_tool_use(body: ChatRequest) -> ToolUse | None:
     if len(functions) < len(offered):
         raise RequestError("two tools have the same name", param=param)
     names, required = list(functions), choice == "required"
-    one_call = body.parallel_tool_calls is False or param == "functions"
+    one_call = request.parallel_tool_calls is False or param == "functions"
     with naming_the_field("tool_choice"):
         if choice == "none":
             names = []

@@ -6,15 +6,10 @@ from starlette.requests import Request
 from starlette.types import Receive, Scope, Send
 
 from protocol.errors import RequestError
-from router.generation.generation import Reply
+from router.generation.generation import Generation
 from router.tenants.tenant import Tenant
-from router.tenants.usage import Usage
 
 _MAX_ID_CHARS = 128
-
-
-def client_gone() -> RequestError:
-    return RequestError("the client has gone", status=499)
 
 
 class RequestContext(Request):
@@ -29,9 +24,8 @@ class RequestContext(Request):
         # Once it is true, an error can no longer be an HTTP status.
         self.responding = False
         self.error: RequestError | None = None
-        self.usage: Usage | None = None
         # Once it has been started. The endpoint closes it.
-        self.reply: Reply | None = None
+        self.generation: Generation | None = None
 
     def header(self, name: bytes) -> str | None:
         """As `headers.get`, which raises and catches an error for each that is absent."""

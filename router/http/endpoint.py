@@ -15,7 +15,8 @@ from starlette.types import Receive, Scope, Send
 
 from protocol.errors import RequestError
 from protocol.logs import log_event
-from router.http.context import RequestContext, client_gone
+from router.generation.errors import client_gone
+from router.http.context import RequestContext
 from router.http.reply_format import error_body
 from router.http.responses import ErrorFormat, error_response, send_response
 from router.observability.request_log import RequestLog
@@ -23,6 +24,8 @@ from router.tenants.directory import Directory
 
 # Returns None if it has sent the response itself.
 Handler = Callable[[RequestContext], Awaitable[Response | None]]
+# The media types of a route whose reply can be whole or streamed.
+JSON_OR_EVENTS = ("application/json", "text/event-stream")
 
 
 @dataclass(frozen=True)
@@ -64,8 +67,8 @@ class Endpoint:
             access = self._operation.access
             if access == "tenant" or (access == "admin" and context.error):
                 self._request_log.add(context, self._route)
-            if context.reply is not None:
-                context.reply.close()
+            if context.generation is not None:
+                context.generation.close()
 
     async def _respond(self, context: RequestContext) -> Response | None:
         operation = self._operation

@@ -6,16 +6,16 @@ from typing import Any, TypeVar
 
 from starlette.responses import Response
 
-from protocol.errors import RequestError
-from router.api.settings import ApiSettings
 from router.generation.budget import Budget, Claim
 from router.generation.threads import PreprocessingThreads
-from router.http.body import MAX_ARRIVING_BYTES, parse_body, read_body
+from router.http.body import MAX_ARRIVING_BYTES, read_body
 from router.http.context import RequestContext
 from router.http.endpoint import Handler
 from router.http.reply_format import ReplyFormat
 from router.http.responses import json_response, send_whole
 from router.http.streaming import Outbox, ReplyWriter
+from router.settings import ApiSettings
+from router.text.bounded_json import parse_body
 
 B = TypeVar("B")
 T = TypeVar("T")
@@ -55,18 +55,9 @@ class Handlers:
         async def handle(context: RequestContext, claim: Claim) -> None:
             reply_format = await self._prepare(context, claim, kind, prepare)
             reply_format.traced = context.header(b"x-baton-trace") in ("1", "true")
-            reply = reply_format.reply
-            try:
-                context.tenant.reserve(reply.prompt_tokens)
-            except RequestError:
-                reply.close()
-                raise
-            context.reply = reply
-            try:
+            with reply_format.generation as generation:
+                generation.arrived_s, context.generation = context.arrived_s, generation
                 await ReplyWriter(context, reply_format, self._outbox, self._timeout_s).run()
-            finally:
-                context.usage = reply.usage()
-                context.tenant.settle(reply.prompt_tokens, context.usage)
 
         return partial(self._admit, handle)
 

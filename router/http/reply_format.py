@@ -6,11 +6,9 @@ from typing import Any
 import msgspec
 
 from protocol.errors import RequestError
-from router.generation.generation import Delta
+from router.generation.delta import Delta
+from router.generation.generation import Generation
 from router.generation.options import Json
-from router.generation.preprocessor import PreparedRequest
-
-__all__ = ["Json", "ReplyFormat", "encode_line", "error_body", "error_message", "event"]
 
 _encode = msgspec.json.Encoder().encode
 # JSON leaves these as they are, but clients that use `str.splitlines` end a line at them.
@@ -51,9 +49,8 @@ def error_body(error: RequestError) -> Json:
 class ReplyFormat(ABC):
     """Writes one request's reply: `whole`, or else `events` as deltas come and then an ending."""
 
-    def __init__(self, prepared: PreparedRequest) -> None:
-        self.prepared = prepared
-        self.reply = prepared.reply
+    def __init__(self, generation: Generation) -> None:
+        self.generation = generation
         self.traced = False
 
     @abstractmethod
@@ -72,7 +69,7 @@ class ReplyFormat(ABC):
 
     def rename(self, error: RequestError) -> None:
         """Workers know a grammar, and not which parameter asked for it."""
-        param = self.prepared.grammar_param
+        param = self.generation.request.grammar_param
         if param is None or error.status != 400:
             return
         if error.param in ("response_format", "tool_choice"):
@@ -85,5 +82,5 @@ class ReplyFormat(ABC):
         """To merge into the object that finishes a choice."""
         if not self.traced:
             return {}
-        trace = msgspec.to_builtins(self.reply.generations[index].state.trace)
+        trace = msgspec.to_builtins(self.generation.choices[index].state.trace)
         return {"baton": {k: round(v, 3) if k.endswith("_ms") else v for k, v in trace.items()}}

@@ -10,9 +10,10 @@ import msgspec
 from starlette.responses import Response
 
 from protocol.errors import RequestError
+from router.generation.options import Json
 from router.http.connection import ARRIVED_KEY, CONNECTION_KEY
 from router.http.context import RequestContext
-from router.http.reply_format import Json, error_body
+from router.http.reply_format import error_body
 
 ErrorFormat = Callable[[RequestError], Json]
 _encode = msgspec.json.Encoder().encode

@@ -42,10 +42,10 @@ class Shutdown:
             return
         log.warning("ending %d request(s) that did not finish in %g s", len(self._open), timeout_s)
         for context, interruption in list(self._open.values()):
-            if context.reply is None:
+            if context.generation is None:
                 interruption.reschedule(0)
             else:
-                context.reply.abandon(_unfinished())
+                context.generation.abandon(_unfinished())
         await self._wait_for_requests(_WRITE_ERRORS_S)
 
     def _guarded(self, handler: Handler) -> Handler:

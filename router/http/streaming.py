@@ -9,9 +9,10 @@ from starlette.types import Message
 
 from protocol.errors import RequestError
 from protocol.logs import log_internal_error
-from router.generation.generation import Delta
+from router.generation.delta import Delta
+from router.generation.errors import client_gone
 from router.http.connection import CONNECTION_KEY, ClientConnection
-from router.http.context import RequestContext, client_gone
+from router.http.context import RequestContext
 from router.http.endpoint import forget_frames, internal_error
 from router.http.reply_format import ReplyFormat
 from router.http.responses import json_response, not_reading, send_whole
@@ -35,7 +36,7 @@ class Outbox:
         self._due: list[tuple[ClientConnection, Callable[[], bytes]]] = []
 
     def add(self, stream: tuple[ClientConnection, Callable[[], bytes]]) -> None:
-        """Its wire, and what gives its news."""
+        """Its connection, and the function that returns its new events."""
         if not self._due:
             asyncio.get_running_loop().call_soon(self._write_all)
         self._due.append(stream)
@@ -57,7 +58,7 @@ class ReplyWriter:
     """Nothing is sent before the first token, so that a refusal can still be an HTTP status.
 
     The request's task writes a stream's beginning and end, and whatever has to wait for the client.
-    The rest goes from the outbox to the wire, since to wake a task costs more than a token does.
+    The rest goes from the outbox to the socket, as waking a task costs more than a token does.
     """
 
     def __init__(
@@ -65,24 +66,23 @@ class ReplyWriter:
     ) -> None:
         self._context = context
         self._format = reply_format
-        self._reply = reply_format.reply
+        self._generation = reply_format.generation
         self._outbox = outbox
         self._timeout_s = timeout_s
         self._connection: ClientConnection | None = context.scope.get(CONNECTION_KEY)
-        sampling = self._reply.generations[0].state.template.sampling
+        sampling = self._generation.choices[0].order.sampling
         self._scored = sampling.HasField("top_logprobs")
-        self._unwritten_prompt_scores = self._reply.prompt_tokens * sampling.prompt_logprobs
+        self._unwritten_prompt_scores = self._generation.prompt_tokens * sampling.prompt_logprobs
 
     async def run(self) -> None:
-        reply = self._reply
+        generation = self._generation
         stop_watching = self._watch_for_disconnect()
         try:
-            await reply.start(self._context.arrived_s)
-            deltas = await reply.read()
-            if reply.streamed:
+            deltas = await anext(generation)
+            if generation.streamed:
                 await self._stream(deltas)
             else:
-                whole = await self._write(lambda p: json_response(self._format.whole(p)), deltas)
+                whole = await self._write(lambda d: json_response(self._format.whole(d)), deltas)
                 await send_whole(self._context, whole, self._timeout_s)
         except RequestError as error:
             self._format.rename(error)
@@ -91,8 +91,6 @@ class ReplyWriter:
             raise not_reading(self._timeout_s) from None
         finally:
             stop_watching()
-            reply.on_delta = None
-            reply.stop()
 
     def _watch_for_disconnect(self) -> Callable[[], object]:
         if (connection := self._connection) is None:
@@ -107,29 +105,31 @@ class ReplyWriter:
         self._abandon()
 
     def _abandon(self) -> None:
-        self._reply.abandon(client_gone())
+        self._generation.abandon(client_gone())
 
     async def _stream(self, deltas: list[Delta]) -> None:
-        reply, events = self._reply, self._events
+        generation, events = self._generation, self._events
         self._context.responding = True
         await self._send(
             {"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)}
         )
         try:
             while True:
-                last = reply.is_read
+                last = generation.is_read
                 data = await self._write(events, deltas) if self._scored else events(deltas)
                 if last:
                     break
                 await self._send({"type": "http.response.body", "body": data, "more_body": True})
                 if self._connection is not None and not self._scored:
-                    reply.on_delta = partial(self._outbox.add, (self._connection, self._take_news))
-                deltas = await reply.read()
+                    generation.on_delta = partial(
+                        self._outbox.add, (self._connection, self._take_news)
+                    )
+                deltas = await anext(generation)
             data += self._format.ending()
         except TimeoutError:
             raise
         except Exception as error:
-            reply.stop()
+            generation.stop()
             if not isinstance(error, RequestError):
                 error = internal_error(error, self._context)
             self._context.error = forget_frames(error)
@@ -137,14 +137,14 @@ class ReplyWriter:
         await self._send({"type": "http.response.body", "body": data})
 
     def _take_news(self) -> bytes:
-        reply, connection = self._reply, self._connection
+        generation, connection = self._generation, self._connection
         if connection is None or not connection.is_writable:
-            reply.wake()
-        elif deltas := reply.take_past_reader():
+            generation.wake()
+        elif deltas := generation.take_past_reader():
             try:
                 return self._events(deltas)
             except Exception as error:
-                reply.abandon(internal_error(error, self._context))
+                generation.abandon(internal_error(error, self._context))
         return b""
 
     def _events(self, deltas: list[Delta]) -> bytes:
@@ -164,6 +164,6 @@ class ReplyWriter:
         scores = self._unwritten_prompt_scores + sum(len(delta.scores) for delta in deltas)
         if scores <= _MAX_INLINE_SCORES:
             return write(deltas)
-        if all(generation.state.generated for generation in self._reply.generations):
+        if all(choice.state.generated for choice in self._generation.choices):
             self._unwritten_prompt_scores = 0
         return await asyncio.to_thread(write, deltas)

@@ -3,10 +3,10 @@
 import errno
 import socket
 
-import uvicorn
 from starlette.types import ASGIApp
 
 from protocol.errors import SetupError
+from router.http.uvicorn_compat import BackgroundServer
 
 # More than the routers of one node, old and new ones together. A firewall can open just these.
 PORTS_TRIED = 30
@@ -14,27 +14,17 @@ PORTS_TRIED = 30
 
 class MetricsServer:
     def __init__(self, app: ASGIApp) -> None:
-        config = uvicorn.Config(
-            app, lifespan="off", ws="none", proxy_headers=False, log_config=None, access_log=False
-        )
-        config.load()
-        # Driven by hand: `serve` would take the process's signals, and wake ten times a second.
-        self._server = uvicorn.Server(config)
-        self._server.lifespan = config.lifespan_class(config)
+        self._server = BackgroundServer(app)
 
     async def open(self, host: str, first_port: int) -> str:
         """Returns its address."""
         listener = _listen(host, first_port)
-        await self._server.startup([listener])
+        await self._server.start(listener)
         port = listener.getsockname()[1]
         return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
     def close(self) -> None:
-        if self._server.started:
-            for listening in self._server.servers:
-                listening.close()
-            for connection in list(self._server.server_state.connections):
-                connection.shutdown()
+        self._server.close()
 
 
 def _listen(host: str, first_port: int) -> socket.socket:

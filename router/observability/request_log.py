@@ -8,7 +8,7 @@ from protocol.logs import log_event
 from router.http.context import RequestContext
 from router.observability.metrics.counts import Counts, outcome_of
 
-# Given a call and its route, it returns the id of the trace that it wrote, if it wrote one.
+# Given a request and its route, it returns the id of the trace that it wrote, if it wrote one.
 Tracer = Callable[[RequestContext, str], str | None]
 # While no worker is ready, or the router stops, every request fails: a line each would be a flood.
 _ROUTINE_CODES = ("not_ready", "shutting_down")
@@ -23,9 +23,9 @@ class RequestLog:
     def add(self, context: RequestContext, route: str) -> None:
         counts, error, took_s = self._counts, context.error, time.monotonic() - context.arrived_s
         counts.count_request(route, context.tenant_name, error)
-        if context.reply is not None:
-            for generation in context.reply.generations:
-                counts.count_path(generation.state.trace)
+        if context.generation is not None:
+            for choice in context.generation.choices:
+                counts.count_path(choice.state.trace)
             if error is None:
                 counts.duration.observe(took_s)
         trace_id = self._tracer(context, route) if self._tracer else None
@@ -45,11 +45,13 @@ def _describe(context: RequestContext, route: str) -> dict[str, str | float | No
         "outcome": outcome_of(context.error),
         "code": context.error.code if context.error else None,
     }
-    if (used := context.usage) is not None:
-        fields["prompt_tokens"] = used.prompt_tokens
-        fields["cached_tokens"] = used.cached_tokens
-        fields["completion_tokens"] = used.completion_tokens
-    if context.reply is not None and (first := context.reply.generations[0]).first_token_s:
+    if context.generation is None:
+        return fields
+    used = context.generation.usage()
+    fields["prompt_tokens"] = used.prompt_tokens
+    fields["cached_tokens"] = used.cached_tokens
+    fields["completion_tokens"] = used.completion_tokens
+    if (first := context.generation.choices[0]).first_token_s:
         fields["first_token_ms"] = round(1e3 * (first.first_token_s - context.arrived_s))
         fields["prefill_worker"] = first.state.trace.prefill_worker
         fields["decode_worker"] = first.state.trace.decode_worker

@@ -68,13 +68,13 @@ class ApiStack(Stack):
             http_client=plain_http_client(),
             _strict_response_validation=True,
         )
-        submit = self.router.dispatcher.submit
+        submit = self.router.model.dispatcher.submit
 
         def record(state):
             self.orders.append(state.template)
             submit(state)
 
-        self.router.dispatcher.submit = record
+        self.router.model.dispatcher.submit = record
         return self
 
     @contextmanager

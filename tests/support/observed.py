@@ -52,7 +52,7 @@ class ObservedStack(ApiStack):
         """Closes a worker with no warning, and waits until the router has noticed."""
         self.workers.remove(worker := self.worker(id_or_role))
         await worker.close()
-        await eventually(lambda: worker.worker_id not in self.router.dispatcher.workers)
+        await eventually(lambda: worker.worker_id not in self.router.model.dispatcher.workers)
 
     def close_slot(self):
         """Saves waiting for the router's own timer."""
@@ -71,6 +71,8 @@ async def two_routers(folder, **settings):
         second.control_plane = first.control_plane
         async with second:
             first.control_plane.listed[-1]["id"] = "router-1"
-            second.router.connections.connect(each.address for each in first.workers)
-            await eventually(lambda: len(second.router.dispatcher.workers) == len(first.workers))
+            second.router.model.connections.connect(each.address for each in first.workers)
+            await eventually(
+                lambda: len(second.router.model.dispatcher.workers) == len(first.workers)
+            )
             yield first, second

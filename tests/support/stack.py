@@ -10,10 +10,9 @@ import aiohttp
 import openai
 import uvicorn
 
-from router.api.settings import ApiSettings
 from router.control.interface import Scaling
 from router.server import RouterServer
-from router.settings import RouterSettings, RouterSpec, SloSettings
+from router.settings import ApiSettings, RouterSettings, RouterSpec, SloSettings
 from tests.support.waiting import eventually
 from tests.support.word_model import ids_of
 from tests.support.workers import ACCESS, is_idle, start_worker
@@ -85,8 +84,8 @@ class Stack:
 
     async def add_worker(self, spec):
         self.workers.append(worker := await start_worker(spec))
-        self.router.connections.connect([worker.address])
-        await eventually(lambda: worker.worker_id in self.router.dispatcher.workers)
+        self.router.model.connections.connect([worker.address])
+        await eventually(lambda: worker.worker_id in self.router.model.dispatcher.workers)
         return worker
 
     def worker(self, id_or_role):
@@ -106,7 +105,7 @@ class Stack:
         return Reply(ids_of(reply.choices[0].text), reply.baton, cached_tokens)
 
     async def wait_until_idle(self):
-        views = self.router.dispatcher.workers
+        views = self.router.model.dispatcher.workers
         await eventually(
             lambda: (
                 all(is_idle(self.load(each)) for each in views)

@@ -9,9 +9,9 @@ from starlette.responses import Response
 
 from protocol.errors import RequestError
 from router.control.interface import ControlPlane
+from router.generation.options import Json
 from router.http.context import RequestContext
 from router.http.endpoint import Handler, Operation
-from router.http.reply_format import Json
 from router.http.responses import json_response
 from router.observability.metrics.activity import SUMMARY_S, describe_activity
 from router.observability.metrics.exposition import CONTENT_TYPE, Exposition

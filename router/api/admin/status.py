@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import asdict
+from functools import partial
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -12,7 +13,8 @@ from router.control.pools import ROUTERS, PoolStatus, StartUp, pool_statuses
 from router.dispatch.dispatcher import Dispatcher
 from router.fleet.departures import Departure
 from router.fleet.worker_view import WorkerView
-from router.http.reply_format import Json
+from router.generation.options import Json
+from router.http.endpoint import Operation
 from router.http.responses import json_response
 from router.http.shutdown import Shutdown
 from router.settings import RouterSpec
@@ -39,6 +41,14 @@ class StatusRoutes:
         self._dispatcher = dispatcher
         self._control_plane = control_plane
         self._start_up = StartUp(dispatcher.fleet)
+
+    def operations(self) -> list[Operation]:
+        get = partial(Operation, "GET", access="anyone")
+        return [
+            get("/health", "Whether the router lives", self.health),
+            get("/ready", "Whether requests can be served", self.ready),
+            get("/v1/cluster", "The routers and workers", self.cluster, access="admin"),
+        ]
 
     async def cluster(self, _request: Request) -> Response:
         routers = await self._control_plane.routers()

@@ -9,11 +9,11 @@ import msgspec
 
 from protocol.tokens import order_tokens
 from protocol.worker_pb2 import TokenLogprobs
+from router.api.openai.bodies import ChatBody, CompletionBody, StreamOptions
 from router.api.openai.logprobs import chat_logprobs, completion_logprobs
-from router.generation.generation import Delta, Scored
-from router.generation.options import Json, Options, StreamOptions
-from router.generation.preprocessor import PreparedRequest
-from router.generation.request import ChatRequest, CompletionRequest
+from router.generation.delta import Delta, Scored
+from router.generation.generation import Generation
+from router.generation.options import Json
 from router.http.reply_format import ReplyFormat, encode_line, event
 from router.text.detokenizer import Detokenizer
 from router.text.reply_parser import Part
@@ -27,8 +27,10 @@ class ChoicesFormat(ReplyFormat):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, prepared: PreparedRequest, body: Options, *, scored: bool) -> None:
-        super().__init__(prepared)
+    def __init__(
+        self, generation: Generation, body: ChatBody | CompletionBody, *, scored: bool
+    ) -> None:
+        super().__init__(generation)
         self._scored = scored
         options = body.stream_options or StreamOptions()
         self._ends_with_usage = bool(options.include_usage)
@@ -37,7 +39,7 @@ class ChoicesFormat(ReplyFormat):
             "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
             "object": self.chunk_object,
             "created": int(time.time()),
-            "model": prepared.model,
+            "model": generation.request.model,
         }
         self._begun: set[int] = set()
         # For each choice whose chunks differ only in their text, what comes before and after it.
@@ -88,7 +90,7 @@ class ChoicesFormat(ReplyFormat):
         return chunk
 
     def _usage(self) -> Json:
-        used = self.reply.usage()
+        used = self.generation.usage()
         return {
             "prompt_tokens": used.prompt_tokens,
             "completion_tokens": used.completion_tokens,
@@ -107,10 +109,10 @@ class ChatFormat(ChoicesFormat):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, prepared: PreparedRequest, body: ChatRequest) -> None:
-        super().__init__(prepared, body, scored=bool(body.logprobs))
+    def __init__(self, generation: Generation, body: ChatBody) -> None:
+        super().__init__(generation, body, scored=bool(body.logprobs))
         self._uses_functions = bool(body.functions and not body.tools)
-        self._calls = [0] * len(self.reply.generations)
+        self._calls = [0] * len(self.generation.choices)
 
     def _text_delta(self, text: object) -> Json:
         return {"delta": {"content": text}}
@@ -123,14 +125,14 @@ class ChatFormat(ChoicesFormat):
         logprobs = None
         if self._scored:
             logprobs = {
-                "content": chat_logprobs(delta.scores, self.prepared.vocabulary),
+                "content": chat_logprobs(delta.scores, self.generation.request.vocabulary),
                 "refusal": None,
             }
         reason: str | None = delta.finish_reason
         if reason == "tool_calls" and self._uses_functions:
             reason = "function_call"
-        content = {"delta": message} if self.reply.streamed else {"message": message}
-        if not self.reply.streamed:
+        content = {"delta": message} if self.generation.streamed else {"message": message}
+        if not self.generation.streamed:
             message["refusal"] = None
         return {"index": delta.index, **content, "logprobs": logprobs, "finish_reason": reason}
 
@@ -154,7 +156,7 @@ class ChatFormat(ChoicesFormat):
         if calls and self._uses_functions:
             message["function_call"] = calls[0]["function"]
         elif calls:
-            if self.reply.streamed:
+            if self.generation.streamed:
                 for at, call in enumerate(calls, self._calls[index] - len(calls)):
                     call["index"] = at
             message["tool_calls"] = calls
@@ -165,10 +167,10 @@ class CompletionFormat(ChoicesFormat):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, prepared: PreparedRequest, body: CompletionRequest) -> None:
-        super().__init__(prepared, body, scored=body.logprobs is not None)
+    def __init__(self, generation: Generation, body: CompletionBody) -> None:
+        super().__init__(generation, body, scored=body.logprobs is not None)
         self._n = body.n or 1
-        self._echoes = prepared.echoes
+        self._echoes = generation.request.echoes
 
     def _text_delta(self, text: object) -> Json:
         return {"text": text}
@@ -181,7 +183,7 @@ class CompletionFormat(ChoicesFormat):
             scores_prompt = first and bool(self._echoes)
             if scores_prompt:
                 scores = self._prompt_scores(delta.index, echo) + scores
-            logprobs = completion_logprobs(scores, self.prepared.vocabulary)
+            logprobs = completion_logprobs(scores, self.generation.request.vocabulary)
             if scores_prompt:
                 # Nothing comes before the first token to predict it.
                 logprobs["token_logprobs"][0] = logprobs["top_logprobs"][0] = None
@@ -193,7 +195,7 @@ class CompletionFormat(ChoicesFormat):
         }
 
     def _prompt_scores(self, index: int, echo: str) -> list[Scored]:
-        state, vocabulary = self.reply.generations[index].state, self.prepared.vocabulary
+        state, vocabulary = self.generation.choices[index].state, self.generation.request.vocabulary
         detokenizer = Detokenizer(vocabulary, vocabulary.hidden)
         scores, offset_chars = [], 0
         prompt = order_tokens(state.template)[: state.template.prompt_tokens]

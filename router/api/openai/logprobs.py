@@ -1,6 +1,6 @@
 """Log probabilities in OpenAI's two layouts."""
 
-from router.generation.generation import Scored
+from router.generation.delta import Scored
 from router.generation.options import Json
 from router.text.vocabulary import Vocabulary
 

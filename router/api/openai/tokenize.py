@@ -5,12 +5,13 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from protocol.errors import RequestError
-from router.generation.catalog import Catalog
 from router.generation.messages import Message
 from router.generation.options import Json, TokenCount
-from router.generation.preprocessor import Preprocessor
 from router.generation.request import ChatRequest, ToolList
-from router.text.codec import Codec, TooManyTokens, TooMuchText
+from router.http.endpoint import Operation
+from router.http.handlers import Handlers
+from router.served_model import ServedModel
+from router.text.codec import TooManyTokens, TooMuchText
 
 
 class TokenizeBody(Struct):
@@ -30,17 +31,24 @@ class DetokenizeBody(Struct):
     model: str | None = None
 
 
-class Tokenizing:
-    def __init__(
-        self, codec: Codec, catalog: Catalog, preprocessor: Preprocessor, max_context_tokens: int
-    ) -> None:
-        self._codec = codec
-        self._catalog = catalog
-        self._preprocessor = preprocessor
-        self._limit_tokens = preprocessor.max_tokenized_tokens
-        self._max_context_tokens = max_context_tokens
+class TokenizeRoutes:
+    def __init__(self, model: ServedModel, handlers: Handlers) -> None:
+        self._handlers = handlers
+        self._codec = model.codec
+        self._catalog = model.catalog
+        self._preprocessor = model.preprocessor
+        self._limit_tokens = model.preprocessor.max_tokenized_tokens
+        self._max_context_tokens = model.spec.max_context_tokens
 
-    def tokenize(self, body: TokenizeBody) -> Json:
+    def operations(self) -> list[Operation]:
+        tokenize = self._handlers.answering(TokenizeBody, self._tokenize)
+        detokenize = self._handlers.answering(DetokenizeBody, self._detokenize)
+        return [
+            Operation("POST", "/tokenize", "Text or messages to tokens", tokenize, TokenizeBody),
+            Operation("POST", "/detokenize", "Tokens to text", detokenize, DetokenizeBody),
+        ]
+
+    def _tokenize(self, body: TokenizeBody) -> Json:
         self._catalog.adapter(body.model)
         param = "prompt" if body.messages is None else "messages"
         try:
@@ -57,7 +65,7 @@ class Tokenizing:
             "token_strs": list(names) if body.return_token_strs else None,
         }
 
-    def detokenize(self, body: DetokenizeBody) -> Json:
+    def _detokenize(self, body: DetokenizeBody) -> Json:
         self._catalog.adapter(body.model)
         if len(body.tokens) > self._limit_tokens:
             raise self._too_many("tokens")

@@ -5,15 +5,9 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from protocol.errors import RequestError
+from router.generation.errors import unsupported
 from router.generation.messages import Content, FunctionCall, Message, ToolCall, text_of
-from router.generation.options import (
-    Json,
-    JsonSchema,
-    PositiveTokenCount,
-    Refused,
-    ResponseFormat,
-    unsupported,
-)
+from router.generation.options import Json, JsonSchema, PositiveTokenCount, Refused, ResponseFormat
 from router.generation.request import ChatOptions, ChatRequest
 
 # What the chat request calls a parameter, and what this one does.

@@ -7,9 +7,9 @@ from protocol.errors import RequestError
 from router.api.openai.formats import new_call_id
 from router.api.openai.logprobs import chat_logprobs
 from router.api.responses.body import PARAM_NAMES, ResponsesBody
-from router.generation.generation import Delta
+from router.generation.delta import Delta
+from router.generation.generation import Generation
 from router.generation.options import Json
-from router.generation.preprocessor import PreparedRequest
 from router.http.reply_format import ReplyFormat, encode_line, error_body
 from router.text.reply_parser import Part
 
@@ -23,10 +23,10 @@ _ITEM_OF_PART = {"content": "message", "reasoning": "reasoning"}
 
 
 class ResponsesFormat(ReplyFormat):
-    def __init__(self, prepared: PreparedRequest, body: ResponsesBody) -> None:
-        super().__init__(prepared)
+    def __init__(self, generation: Generation, body: ResponsesBody) -> None:
+        super().__init__(generation)
         self._output: list[Json] = []
-        self._response = _new_response(prepared.model, body) | {"output": self._output}
+        self._response = _new_response(generation.request.model, body) | {"output": self._output}
         self._written: list[bytes] = []
         self._sequence_number = 0
         # The item that is being written, and its text and log probabilities so far.
@@ -44,7 +44,7 @@ class ResponsesFormat(ReplyFormat):
         if not self._sequence_number:
             self._emit("response.created", response=self._response)
             self._emit("response.in_progress", response=self._response)
-        self._early_logprobs += chat_logprobs(delta.scores, self.prepared.vocabulary)
+        self._early_logprobs += chat_logprobs(delta.scores, self.generation.request.vocabulary)
         for part in delta.parts or ([Part("content", delta.text)] if delta.text else []):
             self._add(part)
         if delta.finish_reason is not None:
@@ -110,7 +110,7 @@ class ResponsesFormat(ReplyFormat):
             self._open_text("message")
         self._logprobs += self._early_logprobs
         self._close(status)
-        used = self.reply.usage()
+        used = self.generation.usage()
         self._response |= self._trace(0) | {
             "status": status,
             "incomplete_details": None
@@ -147,7 +147,7 @@ class ResponsesFormat(ReplyFormat):
         self._emit(f"{_ITEMS[kind][1]}.{stage}", **self._place(), **fields)
 
     def _emit(self, name: str, /, **fields: object) -> None:
-        if self.reply.streamed:
+        if self.generation.streamed:
             data = encode_line({"type": name, "sequence_number": self._sequence_number, **fields})
             self._written.append(b"event: %b\ndata: %b\n\n" % (name.encode(), data))
         self._sequence_number += 1

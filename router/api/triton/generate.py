@@ -6,12 +6,13 @@ import msgspec
 from msgspec import Struct
 
 from protocol.errors import RequestError
-from router.generation.generation import Delta
-from router.generation.options import Json, unsupported
-from router.generation.preprocessor import PreparedRequest
+from router.generation.delta import Delta
+from router.generation.errors import unsupported
+from router.generation.generation import Generation
+from router.generation.options import Json
 from router.generation.request import CompletionRequest
-from router.http.body import JsonGauge, naming_the_field, parse_embedded
 from router.http.reply_format import ReplyFormat, error_message, event
+from router.text.bounded_json import JsonGauge, naming_the_field, parse_embedded
 
 VERSION = "1"
 # The TensorRT-LLM backend's names for ours. The vLLM backend's are ours already.
@@ -110,9 +111,9 @@ def _flattened(body: Json) -> Json:
 
 
 class TritonFormat(ReplyFormat):
-    def __init__(self, prepared: PreparedRequest, lead_text: str) -> None:
-        super().__init__(prepared)
-        self._head = {"model_name": prepared.model, "model_version": VERSION}
+    def __init__(self, generation: Generation, lead_text: str) -> None:
+        super().__init__(generation)
+        self._head = {"model_name": generation.request.model, "model_version": VERSION}
         self._lead_text = lead_text
 
     def whole(self, deltas: list[Delta]) -> Json:

@@ -16,21 +16,17 @@ from router.api.triton.generate import (
     triton_error,
 )
 from router.generation.budget import Claim
-from router.generation.catalog import Catalog
 from router.generation.options import Json
-from router.generation.preprocessor import Preprocessor
 from router.http.context import RequestContext
 from router.http.endpoint import Operation
 from router.http.handlers import Handlers
 from router.http.responses import json_response
+from router.served_model import ServedModel
 
 
 class TritonRoutes:
-    def __init__(
-        self, catalog: Catalog, preprocessor: Preprocessor, handlers: Handlers, status: StatusRoutes
-    ) -> None:
-        self._catalog = catalog
-        self._preprocessor = preprocessor
+    def __init__(self, model: ServedModel, handlers: Handlers, status: StatusRoutes) -> None:
+        self._model = model
         self._handlers = handlers
         self._status = status
         self._server = {"name": "baton", "version": baton_version(), "extensions": ["generate"]}
@@ -60,28 +56,26 @@ class TritonRoutes:
     def _generate(
         self, body: Json, context: RequestContext, claim: Claim, *, stream: bool
     ) -> TritonFormat:
-        completion, lead_text = as_completion(body, self._model(context), stream=stream)
-        return TritonFormat(
-            self._preprocessor.completion(completion, context.tenant, claim), lead_text
-        )
+        completion, lead_text = as_completion(body, self._model_name(context), stream=stream)
+        return TritonFormat(self._model.generate(completion, context.tenant, claim), lead_text)
 
     async def _ready(self, context: RequestContext) -> Response:
         try:
-            self._model(context)
+            self._model_name(context)
         except RequestError:
             # This route needs no key, so it does not list the names that there are.
             raise RequestError("this model is not served here", status=404) from None
         return await self._status.ready(context)
 
     async def _describe_model(self, context: RequestContext) -> Response:
-        return json_response(model_metadata(self._model(context)))
+        return json_response(model_metadata(self._model_name(context)))
 
     async def _describe_server(self, _context: RequestContext) -> Response:
         return json_response(self._server)
 
-    def _model(self, context: RequestContext) -> str:
+    def _model_name(self, context: RequestContext) -> str:
         name: str = context.path_params["name"]
-        self._catalog.adapter(name)
+        self._model.catalog.adapter(name)
         if context.path_params.get("version", VERSION) != VERSION:
             raise RequestError(f"the model's only version is {VERSION}", status=404)
         return name

@@ -14,7 +14,8 @@ from opentelemetry.sdk.trace.sampling import ParentBased, TraceIdRatioBased
 from opentelemetry.trace import SpanKind, StatusCode, format_trace_id, set_span_in_context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from router.generation.generation import Generation, Reply
+from router.generation.choice import Choice
+from router.generation.generation import Generation
 from router.http.context import RequestContext
 from router.observability.metrics.counts import outcome_of
 from router.observability.tracing.otlp import OtlpExporter
@@ -63,7 +64,7 @@ class Tracing:
         if context.error is not None and context.error.status >= 500:
             span.set_status(StatusCode.ERROR)
         inside = set_span_in_context(span)
-        for stage in _stages(context.arrived_s, context.reply, now_s) if context.reply else ():
+        for stage in _stages(context.generation, now_s) if context.generation else ():
             self._tracer.start_span(
                 stage.name,
                 inside,
@@ -86,31 +87,32 @@ class Tracing:
             "baton.tenant": context.tenant_name,
             "baton.outcome": outcome_of(context.error),
         }
-        if context.usage is not None:
-            facts["gen_ai.usage.input_tokens"] = context.usage.prompt_tokens
-            facts["gen_ai.usage.output_tokens"] = context.usage.completion_tokens
-            facts["baton.cached_tokens"] = context.usage.cached_tokens
+        if context.generation is not None:
+            usage = context.generation.usage()
+            facts["gen_ai.usage.input_tokens"] = usage.prompt_tokens
+            facts["gen_ai.usage.output_tokens"] = usage.completion_tokens
+            facts["baton.cached_tokens"] = usage.cached_tokens
         return facts
 
 
-def _stages(arrived_s: float, reply: Reply, now_s: float) -> Iterator[_Stage]:
-    yield _Stage("prepare", arrived_s, reply.started_s, {})
-    for generation in reply.generations[:_MAX_TRACED_CHOICES]:
-        for stage in _stages_of_choice(generation, reply.started_s, now_s):
-            stage.facts["baton.choice"] = generation.index
+def _stages(generation: Generation, now_s: float) -> Iterator[_Stage]:
+    yield _Stage("prepare", generation.arrived_s, generation.started_s, {})
+    for choice in generation.choices[:_MAX_TRACED_CHOICES]:
+        for stage in _stages_of_choice(choice, generation.started_s, now_s):
+            stage.facts["baton.choice"] = choice.index
             yield stage
 
 
-def _stages_of_choice(generation: Generation, started_s: float, now_s: float) -> Iterator[_Stage]:
+def _stages_of_choice(choice: Choice, started_s: float, now_s: float) -> Iterator[_Stage]:
     trace, first_s, last_s = (
-        generation.state.trace,
-        generation.first_token_s,
-        generation.last_token_s,
+        choice.state.trace,
+        choice.first_token_s,
+        choice.last_token_s,
     )
     if not first_s:
         yield _Stage("queue", started_s, now_s, {})
         return
-    queued_s = started_s + generation.queue_s
+    queued_s = started_s + choice.queue_s
     computing_s = max(queued_s, first_s - trace.prefill_ms / 1e3)
     yield _Stage("queue", started_s, queued_s, {})
     # After a local prefill and a move, the first worker is no longer known.

@@ -82,8 +82,10 @@ async def test_a_router_finds_workers_names_what_is_missing_and_outlasts_the_sto
     async with Stack(worker_spec(word_model, "decode")) as stack:
         stack.workers.append(worker := await start_worker(worker_spec(word_model, "prefill")))
         registry.post("workers", "new", worker.address.encode())
-        await control_plane.start({"id": "r"}, stack.router.dispatcher, stack.router.connections)
-        assert worker.worker_id in stack.router.dispatcher.workers
+        await control_plane.start(
+            {"id": "r"}, stack.router.model.dispatcher, stack.router.model.connections
+        )
+        assert worker.worker_id in stack.router.model.dispatcher.workers
         await eventually(lambda: "prefill" in control_plane.scaling().targets)
         await eventually(lambda: control_plane.scaling().targets["prefill"].problem)
         await eventually(lambda: registry.entries("routers"))
@@ -105,7 +107,9 @@ async def test_an_upgrade_whose_new_workers_cannot_come_is_named(registry, word_
     control_plane = ControlPlaneClient(registry, control_spec, lambda: {"decode": UNSCHEDULED})
     async with Stack(worker_spec(word_model, "decode")) as stack:
         registry.post("workers", "old", stack.workers[0].address.encode())
-        await control_plane.start({"id": "r"}, stack.router.dispatcher, stack.router.connections)
+        await control_plane.start(
+            {"id": "r"}, stack.router.model.dispatcher, stack.router.model.connections
+        )
         await eventually(lambda: control_plane.scaling().targets["decode"].problem)
         await control_plane.close()
 

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from protocol.errors import RequestError
-from router.http.body import (
+from router.text.bounded_json import (
     MAX_BODY_BYTES,
     MAX_DEPTH,
     MAX_STRINGS_AND_CONTAINERS,

@@ -17,7 +17,7 @@ from protocol.worker_pb2 import WorkOrder
 from router.api.openai.formats import ChatFormat
 from router.dispatch.request_state import RequestState
 from router.generation.threads import PreprocessingThreads
-from router.http.body import MAX_BODY_BYTES, Body
+from router.text.bounded_json import MAX_BODY_BYTES, Body
 from router.text.codec import Codec
 from tests.support.api_stack import HELLO, ApiStack, sse_data
 from tests.support.stack import MODEL

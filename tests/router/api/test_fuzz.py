@@ -5,9 +5,9 @@ import random
 
 import pytest
 
+from router.api.openai.bodies import ChatBody, CompletionBody
 from router.api.openai.tokenize import TokenizeBody
 from router.api.responses.body import ResponsesBody
-from router.generation.request import ChatRequest, CompletionRequest
 from tests.support.api_stack import CLOCK, HELLO, WEATHER
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
@@ -30,11 +30,11 @@ TRITON_FIELDS = ["stop_words", "bad_words", "end_id", "beam_width", "sampling_pa
 ROUTES = {
     "/v1/chat/completions": (
         {"messages": MESSAGES, "tools": [WEATHER, CLOCK], "tool_choice": ALLOWED, "max_tokens": 2},
-        ChatRequest.__struct_fields__,
+        ChatBody.__struct_fields__,
     ),
     "/v1/completions": (
         {"prompt": ["a", [7]], "max_tokens": 2, "stream": True, "echo": True},
-        CompletionRequest.__struct_fields__,
+        CompletionBody.__struct_fields__,
     ),
     "/v1/responses": (
         {"input": ITEMS, "tools": [FLAT_TOOL], "max_output_tokens": 2, "stream": True},
@@ -42,7 +42,7 @@ ROUTES = {
     ),
     "/v2/models/tiny/generate": (
         {"text_input": "a", "parameters": {"max_tokens": 2}},
-        [*TRITON_FIELDS, *CompletionRequest.__struct_fields__],
+        [*TRITON_FIELDS, *CompletionBody.__struct_fields__],
     ),
     "/tokenize": ({"messages": MESSAGES, "tools": [WEATHER]}, TokenizeBody.__struct_fields__),
     "/detokenize": ({"tokens": [1, 300]}, ["model"]),

@@ -118,7 +118,7 @@ async def test_a_pool_is_starting_until_it_is_whole_unless_its_replicas_cannot_c
 
 async def test_a_pool_whose_worker_is_frozen_is_not_starting(word_model):
     async with ObservedStack(word_model) as stack:
-        fleet = stack.router.dispatcher.fleet
+        fleet = stack.router.model.dispatcher.fleet
         fleet.tick(60)
         (pool,) = pool_statuses({"decode": "decode"}, fleet, Scaling())
         assert (pool.state, StartUp(fleet).is_starting(pool)) == ("down", False)

@@ -60,7 +60,7 @@ async def test_a_listener_that_raises_ends_its_own_request(methods, caplog):
 
 
 @pytest.mark.parametrize(
-    ("method", "waits"), [("start", False), ("start", True), ("kv_ready", False)]
+    ("method", "waits"), [("start", False), ("start", True), ("send_kv_ready", False)]
 )
 @in_virtual_time
 async def test_a_request_that_cannot_be_sent_on_ends_alone(method, waits, monkeypatch):
@@ -112,13 +112,11 @@ async def test_a_client_is_told_of_an_error_in_making_its_text(
     word_model, monkeypatch, owner, method, stream
 ):
     async with ApiStack(word_model, step_ms=2) as stack:
-        dispatcher = stack.router.dispatcher
+        dispatcher = stack.router.model.dispatcher
         workers = dict(dispatcher.workers)
         other = asyncio.create_task(stack.greedy("good day", 150))
         await eventually(lambda: stack.load("decode").context_tokens > 5)
-        spared = next(
-            iter(dispatcher._assignments.request_of.values())
-        ).listener._choice.detokenizer
+        spared = next(iter(dispatcher._assignments.request_of.values())).listener._detokenizer
         calls = itertools.count()
         fail_when(
             monkeypatch,

@@ -59,7 +59,7 @@ async def test_a_draining_worker_is_not_ready_and_lends_its_streams_kv(word_mode
         reply = asyncio.create_task(stack.greedy(prompt, 400))
         await eventually(lambda: leaving.worker.load().context_tokens > 520)
         drained = asyncio.create_task(draining.drain(leaving.worker))
-        await eventually(lambda: not stack.router.dispatcher.fleet.ready_workers)
+        await eventually(lambda: not stack.router.model.dispatcher.fleet.ready_workers)
         assert await status(stack) == (503, {"decode": "down"})
         successor = await stack.add_worker(*specs(word_model, "decode"))
         await drained
@@ -74,7 +74,7 @@ async def test_an_overloaded_cluster_says_429_and_when_to_come_back(word_model):
     slow = worker_spec(word_model, "decode", sim=SimSettings(prefill_tokens_per_s=100))
     async with Stack(slow, max_wait_s=1) as stack:
         first = asyncio.create_task(stack.complete(random_prompt(3000)))
-        (view,) = stack.router.dispatcher.workers.values()
+        (view,) = stack.router.model.dispatcher.workers.values()
         await eventually(lambda: view.queued_tokens * view.step_costs.prefill_token_s > 10)
         with pytest.raises(openai.RateLimitError) as refusal:
             # A short one would be let past the first.

@@ -54,14 +54,14 @@ async def join(stack, worker, *, is_released=False):
             if field.number > 13:
                 worker.worker.hello.ClearField(field.name)
     stack.workers.append(worker)
-    stack.router.connections.connect([worker.address])
-    await eventually(lambda: worker.worker_id in stack.router.dispatcher.workers)
+    stack.router.model.connections.connect([worker.address])
+    await eventually(lambda: worker.worker_id in stack.router.model.dispatcher.workers)
 
 
 async def remove_first_worker(stack):
     first = stack.workers.pop(0)
     await first.close()
-    await eventually(lambda: first.worker_id not in stack.router.dispatcher.workers)
+    await eventually(lambda: first.worker_id not in stack.router.model.dispatcher.workers)
 
 
 async def get(stack, path):

@@ -12,7 +12,7 @@ import pytest
 from protocol.errors import RequestError
 from router.generation.budget import SMALL_BYTES, Budget, Claim
 from router.http import handlers, responses
-from router.http.body import MAX_BODY_BYTES, Body
+from router.text.bounded_json import MAX_BODY_BYTES, Body
 from router.text.codec import Codec
 from tests.support.api_stack import HELLO, ApiStack
 from tests.support.waiting import DEADLINE_S, eventually

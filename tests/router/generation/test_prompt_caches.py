@@ -71,8 +71,8 @@ async def test_only_a_short_new_ending_is_tokenised_on_the_event_loop(word_model
 @pytest.mark.parametrize("kept_tokens", [None, 1000, 2000])
 async def test_cached_keys_lead_to_the_worker_that_has_the_blocks(word_model, kept_tokens):
     async with ApiStack(word_model) as stack:
-        submit, states = stack.router.dispatcher.submit, []
-        stack.router.dispatcher.submit = lambda state: (states.append(state), submit(state))
+        submit, states = stack.router.model.dispatcher.submit, []
+        stack.router.model.dispatcher.submit = lambda state: (states.append(state), submit(state))
         for prompt in (prose(0), prose(0), ids_of(prose(0))):
             await stack.complete(prompt, extra_body={"truncate_prompt_tokens": kept_tokens})
         stored = stack.worker("prefill").worker.snapshot().keys

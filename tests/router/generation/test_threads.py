@@ -4,8 +4,8 @@ import threading
 import pytest
 
 from router.generation.threads import PreprocessingThreads
-from router.http.body import Body
 from router.text.allowance import spend_on, spend_on_copies, spend_on_ids
+from router.text.bounded_json import Body
 
 BODY = Body(bytes(20_000), objects=10)
 

@@ -45,7 +45,7 @@ async def test_a_stream_is_the_same_with_few_sends_as_with_one_for_each_step(wor
 
 async def test_a_frames_tokens_are_written_with_no_other_frame_and_no_timer(word_model):
     async with ApiStack(word_model, step_ms=5, split="never") as stack:
-        dispatcher, held, written = stack.router.dispatcher, [], []
+        dispatcher, held, written = stack.router.model.dispatcher, [], []
         on_frame = dispatcher.on_frame
         dispatcher.on_frame = lambda *frame: held.append(frame)
         asking = asyncio.ensure_future(stack.http.post("/v1/completions", json=STREAM))
@@ -83,17 +83,17 @@ async def test_draining_waits_for_the_last_byte_of_a_stream(word_model):
     async with ApiStack(word_model, step_ms=10) as stack:
         response = await stack.http.post("/v1/completions", json=STREAM)
         await stack.router.fast_path.drain()
-        await stack.router.connections.close()
+        await stack.router.model.connections.close()
         assert sse_data(await response.text())[-1] == "[DONE]"
 
 
 async def test_a_bug_in_the_middle_of_a_stream_ends_that_one_alone(word_model):
     events = CompletionFormat.events
 
-    def breaking(self, piece):
-        if self.reply.prompt_tokens == 2 and self.reply.generations[0].tokens > 5:
+    def breaking(self, delta):
+        if self.generation.prompt_tokens == 2 and self.generation.choices[0].tokens > 5:
             raise KeyError
-        return events(self, piece)
+        return events(self, delta)
 
     async with ApiStack(word_model, step_ms=5) as stack:
         with mock.patch.object(CompletionFormat, "events", breaking):

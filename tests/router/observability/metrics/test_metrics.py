@@ -59,7 +59,7 @@ async def test_a_lost_pool_shows_in_migrations_refusals_and_its_gauges(word_mode
         await stack.worker("decode").close()
         assert (await asking)[0] == 200
         await stack.worker("prefill").close()
-        await eventually(lambda: not stack.router.dispatcher.workers)
+        await eventually(lambda: not stack.router.model.dispatcher.workers)
         assert (await stack.ask())[0] == 503
         seen = await stack.metrics()
         stack.workers.clear()

@@ -1,0 +1,41 @@
+"""Finds the endpoint that answers a path."""
+
+from collections.abc import Callable, Sequence
+
+from starlette.routing import Route, Router, compile_path
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from protocol.errors import RequestError
+from router.http.endpoint import Endpoint, Operation
+from router.http.responses import error_response
+from router.observability.request_log import RequestLog
+from router.tenants.directory import Directory
+
+
+def routing(
+    operations: Sequence[Operation], directory: Directory, request_log: RequestLog
+) -> Router:
+    routes = [Route(each.path, Endpoint(each, directory, request_log)) for each in operations]
+    return Router(routes, redirect_slashes=False, default=_not_found)
+
+
+def post_routing(
+    operations: Sequence[Operation], directory: Directory, request_log: RequestLog
+) -> Callable[[str], ASGIApp | None]:
+    """Finds what answers a POST to a path, if it is one of ours. A fixed path takes one look-up."""
+    posts = [each for each in operations if each.method == "POST"]
+    fixed = {e.path: Endpoint(e, directory, request_log) for e in posts if "{" not in e.path}
+    variable = routing([each for each in posts if each.path not in fixed], directory, request_log)
+    patterns = [compile_path(each.path)[0] for each in posts if each.path not in fixed]
+
+    def find(path: str) -> ASGIApp | None:
+        return fixed.get(path) or (variable if any(p.match(path) for p in patterns) else None)
+
+    return find
+
+
+async def _not_found(scope: Scope, receive: Receive, send: Send) -> None:
+    if scope["type"] == "http":
+        message = "there is no such route; /openapi.json lists them, and /status is the status page"
+        error = RequestError(message, status=404)
+        await error_response(error)(scope, receive, send)
