@@ -71,7 +71,7 @@ def read_trace(path: Path) -> list[Request]:
 
 def _read_rows(path: Path) -> list[tuple[int, _Row]]:
     decoder = msgspec.json.Decoder(_Row, strict=False)
-    rows = []
+    rows: list[tuple[int, _Row]] = []
     with open_decompressed(path) as data:
         # A byte that is not UTF-8 is harmless in an ignored field, and invalid in a number.
         for number, text in _row_texts(path, open_text(data, errors="replace")):
