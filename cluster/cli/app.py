@@ -19,7 +19,7 @@ from cluster.console import complain, say
 from protocol.errors import SetupError
 
 app = typer.Typer(
-    help="Serve an LLM with prefill and decode on separate workers.",
+    help="Disaggregated LLM serving on Ray Serve, with KV-cache-aware routing.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,

@@ -17,27 +17,83 @@ from cluster.cli.options import (
 
 
 def bench(
-    url: Annotated[str, typer.Option(help="An OpenAI endpoint.")] = "http://127.0.0.1:8000",
-    model: Annotated[str | None, typer.Option(help="Default: the first that it lists.")] = None,
+    url: Annotated[
+        str, typer.Option(metavar="URL", help="The URL of the server to measure.")
+    ] = "http://127.0.0.1:8000",
+    model: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="The model to request. Default: the first in the server's /v1/models.",
+        ),
+    ] = None,
     trace: TraceOption = None,
     workload: WorkloadOption = None,
-    rate: Annotated[list[str] | None, typer.Option(help="Requests a second: 2,4,8.")] = None,
+    rate: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="RATE",
+            help="Request rates in requests/s, such as 2,4,8. Each value is one run.",
+        ),
+    ] = None,
     rate_scale: Annotated[
-        list[str] | None, typer.Option(help="Times the trace's own rate.")
+        list[str] | None,
+        typer.Option(
+            metavar="FACTOR",
+            help=(
+                "Multiples of the trace's recorded rate, such as 1,2,4. Each value is one run. "
+                "Default: 1."
+            ),
+        ),
     ] = None,
     concurrency: Annotated[
-        list[str] | None, typer.Option(help="Requests at a time. A workload's default: 1,8,64.")
+        list[str] | None,
+        typer.Option(
+            metavar="N",
+            help=(
+                "Numbers of requests to keep in flight. Each value is one run. Default: 1,8,64 "
+                "for a synthetic workload."
+            ),
+        ),
     ] = None,
     requests: RequestsOption = None,
-    ttft_ms: Annotated[float | None, typer.Option(min=0, help="First-token objective.")] = None,
-    tpot_ms: Annotated[float | None, typer.Option(min=0, help="Per-token objective.")] = None,
+    ttft_ms: Annotated[
+        float | None,
+        typer.Option(
+            metavar="MS",
+            min=0,
+            help="The SLO for time to first token (TTFT), in ms. Default: none.",
+        ),
+    ] = None,
+    tpot_ms: Annotated[
+        float | None,
+        typer.Option(
+            metavar="MS",
+            min=0,
+            help="The SLO for time per output token (TPOT), in ms. Default: none.",
+        ),
+    ] = None,
     token_ids: Annotated[
-        bool, typer.Option("--token-ids", help="Send ids, for exact lengths, instead of words.")
+        bool,
+        typer.Option(
+            "--token-ids",
+            help=(
+                "Send prompts as token ids to /v1/completions, so that their lengths are exact. "
+                "Default: send words to /v1/chat/completions."
+            ),
+        ),
     ] = False,
     as_json: JsonOption = False,
     html: HtmlOption = None,
 ) -> None:
-    """Measure a running server. It sends OPENAI_API_KEY, if that is set."""
+    """Measure the TTFT, TPOT and goodput of any OpenAI-compatible server.
+
+    Goodput is the rate of requests that meet the SLOs (--ttft-ms and --tpot-ms).
+
+    Give at most one of --rate, --rate-scale and --concurrency.
+
+    If the server needs an API key, set OPENAI_API_KEY.
+    """
     from cluster.tools.bench import sweep
     from cluster.tools.report.output import check_writable, show
     from router.settings import SloSettings

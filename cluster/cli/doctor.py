@@ -8,7 +8,10 @@ from cluster.cli.options import (
 
 
 def doctor(config_file: ConfigOption = None) -> None:
-    """Check this machine against the configuration, and say how to mend what is wrong."""
+    """Check that this machine can run the configuration, and suggest fixes.
+
+    Exits with 1 if a check fails.
+    """
     from cluster.config.file import read_config
     from cluster.tools.doctor.report import run_doctor
 

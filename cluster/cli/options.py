@@ -13,23 +13,58 @@ if TYPE_CHECKING:
     from cluster.tools.traffic.traffic import Load, Traffic
 
 ConfigOption = Annotated[
-    Path | None, typer.Option("--config", "-c", metavar="FILE", help="The configuration file.")
+    Path | None,
+    typer.Option(
+        "--config",
+        "-c",
+        metavar="FILE",
+        help="The YAML configuration file. Default: the built-in settings.",
+    ),
 ]
 TraceOption = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="Requests to replay, in Mooncake's format.")
+    Path | None,
+    typer.Option(
+        metavar="FILE",
+        help=(
+            "Replay the requests of this trace, a JSONL file in Mooncake's format, instead of a "
+            "synthetic workload."
+        ),
+    ),
 ]
 WorkloadOption = Annotated[
-    str | None, typer.Option(help="chat (the default), rag, long, short, or IN/OUT[/SHARED].")
+    str | None,
+    typer.Option(
+        metavar="SPEC",
+        help=(
+            "A synthetic workload, as prompt/output lengths in tokens (4k/256), with an optional "
+            "shared prefix (16k/512/14k). Presets: chat (4k/256), rag (16k/512/14k), long "
+            "(32k/256) and short (512/128). Default: chat."
+        ),
+    ),
 ]
-RequestsOption = Annotated[int | None, typer.Option(min=1, max=1_000_000, help="How many to send.")]
+RequestsOption = Annotated[
+    int | None,
+    typer.Option(
+        metavar="N",
+        min=1,
+        max=1_000_000,
+        help=(
+            "The number of requests in each run. Default: the whole trace, or a number that "
+            "suits the rate or concurrency."
+        ),
+    ),
+]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
 HtmlOption = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="Also write a page with plots.")
+    Path | None,
+    typer.Option(
+        metavar="FILE", help="Also write the report to this HTML file, with latency plots."
+    ),
 ]
 
 
 def positive_numbers(flag: str, values: Sequence[str] | None) -> list[float]:
-    """From a flag that is repeated, or has commas."""
+    """Parse a flag that may be repeated, or may list values with commas."""
     numbers = []
     for text in (each for value in values or [] for each in value.split(",")):
         try:
@@ -48,7 +83,7 @@ def choose_traffic(trace: Path | None, workload: str | None, requests: int | Non
     if trace and workload:
         raise SetupError("give either --trace or --workload, not both")
     traffic = Traffic(trace or parse_workload(workload or "chat"), requests)
-    # A broken trace is told of now, and from this process.
+    # Read the trace now, so that this process reports a broken file before any run starts.
     _ = traffic.sample
     return traffic
 
@@ -59,13 +94,13 @@ def choose_loads(
     rate_scales: Sequence[str] | None,
     concurrencies: Sequence[str] | None,
 ) -> list["Load"]:
-    """Empty if a described workload was given no load."""
+    """The loads to run. Empty if a synthetic workload was given no rate or concurrency."""
     from cluster.tools.traffic.traffic import Load
 
     if sum(map(bool, (rates, rate_scales, concurrencies))) > 1:
         raise SetupError("give only one of --rate, --rate-scale and --concurrency")
     if rate_scales and not is_trace:
-        raise SetupError("--rate-scale needs --trace; a described workload takes --rate")
+        raise SetupError("--rate-scale needs --trace; for a synthetic workload, use --rate")
     streams = positive_numbers("--concurrency", concurrencies)
     if any(each % 1 for each in streams):
         raise SetupError("--concurrency takes whole numbers")

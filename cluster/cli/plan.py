@@ -23,28 +23,90 @@ def plan(
     trace: TraceOption = None,
     workload: WorkloadOption = None,
     rate: Annotated[
-        str | None, typer.Option(help="Requests a second. A workload's default: the most it can.")
+        str | None,
+        typer.Option(
+            metavar="RATE",
+            help=(
+                "The request rate, in requests/s. Default for a synthetic workload: search for "
+                "the highest rate that meets the SLOs."
+            ),
+        ),
     ] = None,
-    rate_scale: Annotated[str | None, typer.Option(help="Times the trace's own rate.")] = None,
-    concurrency: Annotated[str | None, typer.Option(help="Requests at a time.")] = None,
+    rate_scale: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FACTOR",
+            help="Replay the trace at this multiple of its recorded rate. Default: 1.",
+        ),
+    ] = None,
+    concurrency: Annotated[
+        str | None,
+        typer.Option(
+            metavar="N", help="Keep this many requests in flight, instead of sending at a rate."
+        ),
+    ] = None,
     requests: RequestsOption = None,
     gpus: Annotated[
-        int | None, typer.Option(min=1, max=1024, help="Search the layouts of this many GPUs.")
+        int | None,
+        typer.Option(
+            metavar="N",
+            min=1,
+            max=1024,
+            help=(
+                "Find the best way to divide this many GPUs between prefill and decode. Default: "
+                "simulate the configured pools."
+            ),
+        ),
     ] = None,
     profile: Annotated[
-        list[str] | None, typer.Option(help="A kind of GPU to try: a profile's name or file.")
+        list[str] | None,
+        typer.Option(
+            metavar="NAME|FILE",
+            help=(
+                "The timing profile of a model on a GPU: a shipped profile's name, or a file "
+                "from `baton profile`. Repeat it to compare GPUs. Default: the configured "
+                "profiles."
+            ),
+        ),
     ] = None,
     price: Annotated[
-        list[str] | None, typer.Option(help="Dollars a GPU-hour: one, or one for each --profile.")
+        list[str] | None,
+        typer.Option(
+            metavar="USD",
+            help=(
+                "The price in US dollars per GPU-hour. Give one price, or one for each "
+                "--profile. Default: 3."
+            ),
+        ),
     ] = None,
-    link: Annotated[list[str] | None, typer.Option(help="Link speeds to try, in GB/s.")] = None,
+    link: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="GB/S",
+            help=(
+                "Each worker's KV transfer bandwidth, in GB/s. Give several to compare them, "
+                "such as 0.5,50. Default: 50."
+            ),
+        ),
+    ] = None,
     cold_start: Annotated[
-        int, typer.Option(min=0, max=86_400, help="Seconds until a worker that is added is ready.")
+        int,
+        typer.Option(
+            metavar="S",
+            min=0,
+            max=86_400,
+            help="The seconds that a new worker takes to become ready when a pool scales up.",
+        ),
     ] = 90,
     as_json: JsonOption = False,
     html: HtmlOption = None,
 ) -> None:
-    """Simulate the configured cluster under a workload, or find the best one for it."""
+    """Predict latency, goodput and cost by simulation, and size the pools.
+
+    The simulation runs Baton's own router and scheduler, and needs no GPU.
+
+    The SLOs for TTFT and TPOT come from `slo` in the configuration file.
+    """
     from cluster.config.file import read_config
     from cluster.tools.plan import planner
     from cluster.tools.plan.advice import Prices

@@ -14,13 +14,29 @@ from cluster.console import note
 def profile(
     config_file: ConfigOption = None,
     pool: Annotated[
-        str | None, typer.Option(help="Whose worker to time. Default: the last.")
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help=(
+                "The pool whose engine settings to measure. Default: the last pool in the "
+                "configuration."
+            ),
+        ),
     ] = None,
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Default: print it.")
+        Path | None,
+        typer.Option(
+            "--output",
+            "-o",
+            metavar="FILE",
+            help="Write the profile to this file. Default: standard output.",
+        ),
     ] = None,
 ) -> None:
-    """Time the configured engine on this machine, for `baton plan` and the sim engine."""
+    """Measure the engine's prefill and decode step times on this machine.
+
+    The result is a timing profile, which `baton plan` and the sim engine read.
+    """
     from cluster.config.file import read_config
     from cluster.config.profiles import format_profile
     from cluster.tools.profiler import measure_profile

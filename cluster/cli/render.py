@@ -16,10 +16,22 @@ class Target(StrEnum):
 
 
 def render(
-    target: Annotated[Target, typer.Argument(help="What the file is for.")],
+    target: Annotated[
+        Target,
+        typer.Argument(
+            help=(
+                "The tool that will read the YAML: ray-up for Ray's cluster launcher (AWS, GCP "
+                "or your own hosts), kuberay for Kubernetes, or serve for `serve deploy` on an "
+                "existing Ray cluster."
+            )
+        ),
+    ],
     config_file: ConfigOption = None,
 ) -> None:
-    """Print the YAML that launches a cluster: for ray up, for KubeRay or for serve deploy."""
+    """Print the YAML that deploys Baton with ray up, KubeRay or serve deploy.
+
+    The YAML goes to standard output; notes and warnings go to standard error.
+    """
     from cluster.config.file import read_config
     from cluster.render.kuberay import render_kuberay
     from cluster.render.origin import Origin

@@ -9,11 +9,18 @@ from cluster.cli.options import JsonOption
 
 
 def status(
-    url: Annotated[str, typer.Option(help="The cluster's API.")] = "http://127.0.0.1:8000",
+    url: Annotated[
+        str, typer.Option(metavar="URL", help="The URL of the cluster's API.")
+    ] = "http://127.0.0.1:8000",
     as_json: JsonOption = False,
-    watch: Annotated[bool, typer.Option("--watch", help="Keep it up to date.")] = False,
+    watch: Annotated[
+        bool, typer.Option("--watch", help="Refresh every 2 seconds until interrupted.")
+    ] = False,
 ) -> None:
-    """Show pools, workers and scaling. With tenants, put an admin's key in OPENAI_API_KEY."""
+    """Show a running cluster's latency, pools, workers and scaling decisions.
+
+    If the cluster has tenants, set OPENAI_API_KEY to an admin key.
+    """
     from cluster.tools.status.output import show_once, show_until_stopped
     from cluster.tools.status.source import Source
 

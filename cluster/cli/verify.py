@@ -13,7 +13,7 @@ from cluster.console import complain
 from protocol.errors import SetupError
 
 _FAILED = 1
-# As for a flag that is misspelt.
+# The same exit status as for a usage error.
 _COULD_NOT_COMPARE = 2
 
 
@@ -30,59 +30,166 @@ class Dtype(StrEnum):
 
 
 def _finite(value: float | None) -> float | None:
-    """Nothing is above NaN, so it would pass any endpoint."""
+    """No value exceeds NaN, so a threshold of NaN would pass every endpoint."""
     if value is not None and not math.isfinite(value):
         raise typer.BadParameter("it must be a finite number")
     return value
 
 
-def _threshold(text: str, most: float | None = None) -> Any:
-    return typer.Option(help=text, min=0, max=most, callback=_finite, rich_help_panel="Thresholds")
+def _threshold(metavar: str, text: str, most: float | None = None) -> Any:
+    return typer.Option(
+        metavar=metavar, help=text, min=0, max=most, callback=_finite, rich_help_panel="Thresholds"
+    )
 
 
-def _of_reference(text: str) -> Any:
-    return typer.Option(help=text, rich_help_panel="The reference")
+def _of_reference(metavar: str, text: str) -> Any:
+    return typer.Option(metavar=metavar, help=text, rich_help_panel="Reference")
 
 
 def verify(
     reference: Annotated[
         str,
-        typer.Option(metavar="URL|MODEL", help="Another endpoint, or a model for transformers."),
+        typer.Option(
+            metavar="URL|MODEL",
+            help=(
+                "What to compare with: the URL of another OpenAI-compatible server, or a Hugging "
+                "Face model id or folder to run in transformers."
+            ),
+        ),
     ],
-    url: Annotated[str, typer.Option(help="The endpoint to check.")] = "http://127.0.0.1:8000",
+    url: Annotated[
+        str, typer.Option(metavar="URL", help="The URL of the endpoint to check.")
+    ] = "http://127.0.0.1:8000",
     model: Annotated[
-        str | None, typer.Option(help="A model or adapter. Default: the first that it lists.")
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help=(
+                "The model or LoRA adapter to request. Default: the first in the endpoint's "
+                "/v1/models."
+            ),
+        ),
     ] = None,
     prompts: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Text or JSONL. Default: a built-in set.")
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="A text or JSONL file of prompts. Default: a built-in set."
+        ),
     ] = None,
-    max_tokens: Annotated[int, typer.Option(min=2, max=65_536, help="Of each reply.")] = 64,
-    concurrency: Annotated[int, typer.Option(min=1, max=256, help="Requests at a time.")] = 8,
+    max_tokens: Annotated[
+        int,
+        typer.Option(
+            metavar="N", min=2, max=65_536, help="The number of tokens to generate for each prompt."
+        ),
+    ] = 64,
+    concurrency: Annotated[
+        int,
+        typer.Option(metavar="N", min=1, max=256, help="The number of requests to keep in flight."),
+    ] = 8,
     text_only: Annotated[
-        bool, typer.Option("--text-only", help="Ask the endpoint for no log probabilities.")
+        bool,
+        typer.Option(
+            "--text-only",
+            help="Compare only the generated text, and request no logprobs from the endpoint.",
+        ),
     ] = False,
     as_json: JsonOption = False,
-    reference_model: Annotated[str | None, _of_reference("Its name at that URL.")] = None,
-    reference_revision: Annotated[str | None, _of_reference("Its commit on the hub.")] = None,
-    reference_adapter: Annotated[str | None, _of_reference("A PEFT adapter to apply.")] = None,
-    reference_dtype: Annotated[Dtype | None, _of_reference("Default: float32.")] = None,
-    reference_device: Annotated[str | None, _of_reference("Default: cpu.")] = None,
+    reference_model: Annotated[
+        str | None,
+        _of_reference(
+            "NAME",
+            "For a reference URL, the model to request. Default: --model if that server lists it, "
+            "or else its first model.",
+        ),
+    ] = None,
+    reference_revision: Annotated[
+        str | None,
+        _of_reference(
+            "REV",
+            "For transformers, the model's revision on the Hugging Face Hub. Default: the latest.",
+        ),
+    ] = None,
+    reference_adapter: Annotated[
+        str | None,
+        _of_reference("ADAPTER", "For transformers, a PEFT adapter to apply. Default: none."),
+    ] = None,
+    reference_dtype: Annotated[
+        Dtype | None,
+        _of_reference(
+            "DTYPE", "For transformers, the dtype: float32, bfloat16 or float16. Default: float32."
+        ),
+    ] = None,
+    reference_device: Annotated[
+        str | None,
+        _of_reference("DEVICE", "For transformers, the torch device, such as cuda. Default: cpu."),
+    ] = None,
     tolerance: Annotated[
         Tolerance,
-        typer.Option(help="Defaults for those below, by precision.", rich_help_panel="Thresholds"),
+        typer.Option(
+            metavar="PRESET",
+            help=(
+                "The preset for the thresholds below, by the endpoint's precision: exact "
+                "is for float32."
+            ),
+            rich_help_panel="Thresholds",
+        ),
     ] = Tolerance.exact,
-    near_tie: Annotated[float | None, _threshold("The margin, in nats, that is a tie.")] = None,
-    min_agreement: Annotated[float | None, _threshold("With near-ties.", 1)] = None,
-    max_mean_distance: Annotated[float | None, _threshold("Of logprobs, in nats.")] = None,
-    max_distance: Annotated[float | None, _threshold("At any one token.")] = None,
-    max_perplexity_change: Annotated[float | None, _threshold("0.01 is 1%, either way.")] = None,
-    max_mistokenized: Annotated[int | None, _threshold("Prompts tokenised otherwise.")] = None,
-    min_hand_offs: Annotated[int, _threshold("Replies whose KV must have moved.")] = 0,
+    near_tie: Annotated[
+        float | None,
+        _threshold(
+            "NATS",
+            "A different token is a near-tie if the reference prefers its own by at most this "
+            "many nats. Default: set by --tolerance.",
+        ),
+    ] = None,
+    min_agreement: Annotated[
+        float | None,
+        _threshold(
+            "F",
+            "The fraction of tokens that must match the reference or be near-ties. Default: set "
+            "by --tolerance.",
+            1,
+        ),
+    ] = None,
+    max_mean_distance: Annotated[
+        float | None,
+        _threshold(
+            "NATS",
+            "The limit on the mean logprob difference, in nats. Default: set by --tolerance.",
+        ),
+    ] = None,
+    max_distance: Annotated[
+        float | None,
+        _threshold(
+            "NATS",
+            "The limit on the logprob difference at any one token, in nats. Default: set by "
+            "--tolerance.",
+        ),
+    ] = None,
+    max_perplexity_change: Annotated[
+        float | None,
+        _threshold(
+            "F",
+            "The limit on the relative change in perplexity, up or down; 0.01 is 1%. Default: set "
+            "by --tolerance.",
+        ),
+    ] = None,
+    max_mistokenized: Annotated[
+        int | None,
+        _threshold("N", "How many prompts the two sides may tokenise differently. Default: 0."),
+    ] = None,
+    min_hand_offs: Annotated[
+        int,
+        _threshold(
+            "N", "How many replies must have had their KV cache transferred from a prefill worker."
+        ),
+    ] = 0,
 ) -> None:
-    """Check an endpoint's output against a reference.
+    """Check that an endpoint's greedy tokens and logprobs match a reference.
 
-    Exits with 1 past a threshold, and with 2 if it could not compare.
-    Keys come from OPENAI_API_KEY and BATON_REFERENCE_API_KEY.
+    Exits with 1 if a threshold is exceeded, and with 2 if it could not compare.
+
+    API keys: OPENAI_API_KEY (endpoint) and BATON_REFERENCE_API_KEY (reference).
     """
     import asyncio
 
@@ -124,7 +231,7 @@ def verify(
         complain(SetupError(printable(" ".join(str(error).split()))))
         raise typer.Exit(_COULD_NOT_COMPARE) from None
     except Exception:
-        # A bug of ours. Python's own exit status would read as a verdict on the endpoint.
+        # A bug in Baton. Python would exit with 1, which here means that the endpoint failed.
         traceback.print_exc()
         raise typer.Exit(_COULD_NOT_COMPARE) from None
     show(findings, as_json=as_json)
