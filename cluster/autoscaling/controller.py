@@ -1,4 +1,4 @@
-"""Runs the policy against the registry: reads the routers' reports, and says what was decided."""
+"""Runs the policy against the registry: reads the routers' reports, publishes the decisions."""
 
 import time
 from collections.abc import Mapping
@@ -25,7 +25,7 @@ class Controller:
         """Raises ConnectionError if the registry is out of reach."""
         registry, decode = self._registry, msgspec.json.decode
         if self._decisions is None:
-            # Those from before Serve's controller restarted.
+            # Recover the decisions made before Serve's controller restarted.
             earlier = registry.notice("scaling")
             self._decisions = decode(earlier, type=Scaling).decisions if earlier else []
         text = registry.notice("rules")

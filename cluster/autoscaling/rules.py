@@ -38,7 +38,7 @@ class Rules(msgspec.Struct, frozen=True):
         return cls(shapes, router.settings.split, router.slo.tpot_ms, settings)
 
     def notice(self, autoscaling: dict[str, Any]) -> bytes:
-        """For the registry, with that `autoscaling` section."""
+        """Encode these rules for the registry, with the given `autoscaling` section."""
         settings = msgspec.convert(autoscaling, AutoscalingSettings)
         return msgspec.json.encode(msgspec.structs.replace(self, settings=settings))
 
@@ -48,10 +48,10 @@ class Rules(msgspec.Struct, frozen=True):
 
 @dataclass(frozen=True)
 class Size:
-    """Of a pool, or of the routers."""
+    """The replica counts of a pool, or of the routers."""
 
     min_replicas: int
     max_replicas: int
-    # Those that run, and those that are on their way.
+    # Running replicas plus those that are starting.
     target: int
     running: int

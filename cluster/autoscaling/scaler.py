@@ -29,18 +29,18 @@ class Scaler:
     def decide(
         self, now_s: float, rules: Rules, sizes: Mapping[str, Size], reports: Sequence[Demand]
     ) -> dict[str, Verdict]:
-        """`reports` has the latest of each router that has lately made one."""
+        """`reports` holds the latest report from each router that has reported recently."""
         for name, size in sizes.items():
             self._trackers[name].note_size(now_s, size)
         stalled = [name for name in sizes if self._trackers[name].is_stalled]
         usages = self._model.measure(rules, sizes, reports, stalled)
-        is_whole = ROUTERS not in sizes or len(reports) >= sizes[ROUTERS].running
+        all_reported = ROUTERS not in sizes or len(reports) >= sizes[ROUTERS].running
         claims, wishes = {}, {}
         for name, size in sizes.items():
             tracker, wish = self._trackers[name], size.target
             if name in usages:
                 tracker.note_usage(now_s, usages[name].workers, rules.settings.downscale_delay_s)
-            if name not in usages or not is_whole:
+            if name not in usages or not all_reported:
                 tracker.note_gap()
             if name in usages:
                 wish = tracker.wish(now_s, size, rules.settings)
@@ -66,18 +66,19 @@ class Scaler:
     def _explain(self, name: str, usage: PoolUsage | None, claim: Claim, count: int) -> str:
         size, tracker = claim.size, self._trackers[name]
         if size.min_replicas == size.max_replicas:
-            return "its size is fixed"
+            return "Autoscaling is off, because min_replicas equals max_replicas"
         if usage is None:
-            return "its load is not known, so it keeps its size"
-        reason = f"{usage.cause}: work for {usage.workers:.1f}"
+            return "Load is not known yet, so the replica count is unchanged"
+        unit = "routers" if name == ROUTERS else "workers"
+        reason = f"Load needs {usage.workers:.1f} {unit} ({usage.cause})"
         if count > size.target and tracker.expected > usage.workers + 0.05:
-            return f"{reason}, and {tracker.expected:.1f} expected"
+            return f"{reason}; the recent trend points to {tracker.expected:.1f}"
         if count < size.target or tracker.peak > usage.workers + 0.5:
-            return f"{reason}, and at most {tracker.peak:.1f} lately"
+            return f"{reason}; the recent peak needed {tracker.peak:.1f}"
         return reason
 
 
 def _limit(wish: int, claim: Claim, count: int) -> str:
     if count < claim.wish:
-        return f"; {claim.wish} wanted, but autoscaling.max_gpus leaves {count}"
-    return f"; {wish} wanted, but max_replicas is {count}" if wish > count else ""
+        return f"; {claim.wish} replicas are wanted, but autoscaling.max_gpus allows {count}"
+    return f"; {wish} replicas are wanted, but max_replicas is {count}" if wish > count else ""

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from cluster.autoscaling.rules import Size
 
-# Moving a GPU costs a cold start, so its pool must stay this much less strained than the taker is.
+# Moving a GPU costs a cold start, so the pool that gives it up must be left with at most this
+# fraction of the receiving pool's load per replica.
 _MOVE_MARGIN = 0.8
 
 
@@ -15,14 +16,14 @@ class Claim:
     size: Size
     wish: int
     worker_gpus: float
-    # In workers kept busy: now, and at the most lately.
+    # Current and recent peak load, in fully busy workers.
     usage: float
     peak: float
     is_stalled: bool = False
 
 
 def share_gpus(claims: Mapping[str, Claim], budget: float) -> dict[str, int]:
-    """Starts from what each has, and gives the next replica to the pool that is most strained."""
+    """From the current sizes, give each next replica to the pool with most load per replica."""
     counts = {
         name: max(claim.size.min_replicas, min(claim.wish, claim.size.target))
         if claim.worker_gpus
@@ -39,7 +40,7 @@ def share_gpus(claims: Mapping[str, Claim], budget: float) -> dict[str, int]:
         grown = _fit(claims, counts | {name: counts[name] + 1}, budget, name, limit)
         if grown is None or grown[name] == claim.wish:
             wanting.remove(name)
-        # A pool that has just given does not take in the same round.
+        # A pool that has just given up a replica does not gain one in the same round.
         wanting = [each for each in wanting if (grown or counts)[each] >= counts[each]]
         counts = grown or counts
     return counts
@@ -52,7 +53,7 @@ def _fit(
     taker: str | None,
     most_strain: float,
 ) -> dict[str, int] | None:
-    """Takes replicas from those that miss them least. None if that cannot meet the budget."""
+    """Take replicas from the least loaded pools. None if that cannot meet the budget."""
     counts = dict(counts)
     while round(sum(counts[name] * claims[name].worker_gpus for name in claims), 6) > budget:
         losses = {
@@ -70,7 +71,7 @@ def _fit(
 
 
 def _strain_without_one(claim: Claim, count: int) -> float:
-    # One replica that does not come is kept, so that Ray goes on asking for its node.
+    # Keep one pending replica of a stalled pool, so that Ray goes on asking for its node.
     if claim.is_stalled and count > claim.size.running + 1:
         return 0
     return _strain(claim.peak, count - 1)

@@ -9,16 +9,16 @@ from typing import NamedTuple
 from cluster.autoscaling.rules import Size
 from cluster.autoscaling.settings import AutoscalingSettings
 
-# Usage is averaged over spans of this length, and a trend is a rise through all of so many.
+# Usage is averaged over spans of _SPAN_S. A trend is a rise across all _TREND_SPANS of them.
 _SPAN_S = 30
 _TREND_SPANS = 4
 _MOST_FORESEEN_GROWTH = 0.3
 _ASSUMED_START_S = 60
-# A replica that has not come after this long is not counted on.
+# A pool is stalled once a requested replica has been pending for this long.
 STALL_S = 600
-# Those that stay must have this much to spare, or a load on a threshold would cross it for ever.
+# Hysteresis: without it, a load near a threshold would scale the pool up and down for ever.
 _SHRINK_MARGIN = 0.95
-# Replicas go one at a time, so many at most in one `downscale_delay_s`.
+# Replicas are removed one at a time, and at most this many per `downscale_delay_s`.
 _SHRINKS_PER_DELAY = 8
 
 
@@ -64,13 +64,13 @@ class Tracker:
         self.peak = max(self.expected, *(each.workers for each in self._highs))
 
     def note_gap(self) -> None:
-        """A time that was not seen whole is not known to have been quiet."""
+        """Restart the downscale delay, since missing reports may have hidden some load."""
         self._quiet_since_s = math.inf
 
     def wish(self, now_s: float, size: Size, settings: AutoscalingSettings) -> int:
-        """Before bounds and budget."""
+        """The desired replica count, before the pool's bounds and the GPU budget apply."""
         full, delay_s = settings.target_utilization, settings.downscale_delay_s
-        # Headroom is there to take a burst, so only one that is beyond it counts at once.
+        # Headroom absorbs small bursts, so only a burst beyond full capacity counts at once.
         usage = max(self.expected, self.usage if self.usage > size.target else 0)
         if (needed := _replicas(usage / full)) > size.target:
             return needed
@@ -78,14 +78,14 @@ class Tracker:
         if not is_quiet or now_s - self._shrunk_s < delay_s / _SHRINKS_PER_DELAY:
             return size.target
         enough = _replicas(self.peak / full / _SHRINK_MARGIN)
-        # Those that are still loading serve nobody, and can all go at once.
+        # Replicas that are still starting serve nobody, so they can all be removed at once.
         return min(size.target, max(enough, min(size.target - 1, size.running)))
 
     def _expect(self, now_s: float) -> float:
         spans: list[list[float]] = [[] for _ in range(_TREND_SPANS)]
         for at_s, workers in self._samples:
             spans[min(int((now_s - at_s) / _SPAN_S), _TREND_SPANS - 1)].append(workers)
-        # What is over needs no more replicas, however high its mean still is.
+        # Load that has ended needs no more replicas, however high its mean still is.
         recent = fmean(spans[0]) if self.usage else 0
         if not all(spans):
             return recent

@@ -10,14 +10,14 @@ from router.control.pools import ROUTERS
 
 # Beyond this share of a core, tokens begin to queue on a router's event loop.
 _FULL_ROUTER_CPU = 0.75
-# With `split: auto`, decode workers can take a trickle of prompts. In workers' worth: a prefill
-# pool may go to zero below the first, and is woken above the second.
+# With `split: auto`, decode workers can prefill a few prompts themselves. A prefill pool may scale
+# to zero when its load, in workers, is below the first value, and scales up above the second.
 _SLEEP_BELOW, _WAKE_ABOVE = 0.1, 0.3
 
 
 class UsageModel:
     def __init__(self) -> None:
-        # The last that was measured, which outlasts a pool's last worker.
+        # Each pool's last measured capacity, kept even after its last worker has gone.
         self._capacities: dict[str, Capacity] = {}
 
     def measure(
@@ -27,11 +27,11 @@ class UsageModel:
         reports: Sequence[Demand],
         stalled: Collection[str],
     ) -> dict[str, PoolUsage]:
-        """What is not known is left out."""
+        """The usage of each pool and of the routers. Those with unknown load are left out."""
         if not reports:
             return {}
         cpu = sum(report.cpu_share for report in reports)
-        usages = {ROUTERS: PoolUsage(cpu / _FULL_ROUTER_CPU, f"routers use {cpu:.2f} cores")}
+        usages = {ROUTERS: PoolUsage(cpu / _FULL_ROUTER_CPU, f"{cpu:.2f} CPU cores in use")}
         pools = [name for name in rules.pools if name in sizes]
         flows, backlogs = {}, {}
         for name in pools:
@@ -41,19 +41,21 @@ class UsageModel:
         # Prefill pools first, as they may pass work on to decode pools.
         for name in sorted(pools, key=lambda name: rules.pools[name].role == "decode"):
             usages[name] = self._usage(rules, name, flows[name], backlogs[name])
-            heir, share = _passed_on(rules, sizes, name, usages[name].workers, name in stalled)
+            fallback, share = _passed_on(rules, sizes, name, usages[name].workers, name in stalled)
             # A prefill pool is offered whole requests only if no decode pool is long enough.
             if (
-                heir
+                fallback
                 and flows[name].output_tokens
-                and rules.pools[heir].role != rules.pools[name].role
+                and rules.pools[fallback].role != rules.pools[name].role
             ):
                 continue
-            if heir is not None:
-                flows[heir] = flows[heir].plus(flows[name], share)
-                usages[heir] = self._usage(rules, heir, flows[heir], backlogs[heir])
+            if fallback is not None:
+                flows[fallback] = flows[fallback].plus(flows[name], share)
+                usages[fallback] = self._usage(rules, fallback, flows[fallback], backlogs[fallback])
                 if share == 1 and name not in stalled:
-                    usages[name] = PoolUsage(0, f"{heir} can compute the few prompts")
+                    usages[name] = PoolUsage(
+                        0, f"pool {fallback} can prefill the few prompts that arrive"
+                    )
         return usages
 
     def _add_up(self, pool: str, reports: Sequence[Demand]) -> tuple[Flow, Backlog]:

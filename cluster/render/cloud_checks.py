@@ -1,4 +1,4 @@
-"""Finds what a cloud, or Ray's launcher on it, would accept and then not do."""
+"""Finds settings that a cloud, or Ray's launcher, would accept but that would not work."""
 
 import re
 

@@ -46,7 +46,10 @@ def node_environment(config: Config) -> dict[str, str]:
 
 
 def key_variables(config: Config) -> list[str]:
-    """Those that hold the tenants' keys. A key given in place of a name is refused, unshown."""
+    """The variables that hold the tenants' keys.
+
+    A key given in place of a name is refused without being printed.
+    """
     names = [tenant.api_key_env for tenant in config.tenants]
     Directory(config.tenants, {name: f"key{n}" for n, name in enumerate(names)}, time.monotonic)
     return names
@@ -58,5 +61,5 @@ def on_every_interface(config: Config) -> Config:
     if host == RouterSettings().host:
         return replace(config, router=replace(config.router, host="0.0.0.0"))
     if host not in ("0.0.0.0", "::"):
-        raise SetupError(f"router.host is {host}, which not every node has: leave it out")
+        raise SetupError(f"router.host is {host}, which not every node can listen on: leave it out")
     return config

@@ -47,7 +47,7 @@ class FileMounts:
 
 
 def pack(config: Config, origin: Origin) -> tuple[FileMounts, Config]:
-    """The shipment, and the configuration with the paths that its files have on the nodes."""
+    """The files to copy, and the configuration rewritten with their paths on the nodes."""
     mounts = FileMounts()
     if not config.deploy.image:
         _add_package(mounts, config, origin)
@@ -107,7 +107,7 @@ def _add_package(mounts: FileMounts, config: Config, origin: Origin) -> None:
     source = local_file("deploy.package", package)
     if source.suffix == ".whl":
         if not re.fullmatch(r"[\w.+-]+", source.name):
-            raise SetupError(f"deploy.package: pip takes no wheel named {source.name!r}")
+            raise SetupError(f"deploy.package: pip cannot install a wheel named {source.name!r}")
         mounts.requirement = mounts.add(source.name, source)
         return
     # Not the whole folder: Ray would read all of it, virtual environments too, to hash it.
@@ -145,7 +145,9 @@ def _add_secrets(mounts: FileMounts, config: Config, origin: Origin) -> None:
         path = local_file("deploy.secrets_file", name)
         secrets = read_secrets(path)
         if path.stat().st_mode & 0o077:
-            raise SetupError(f"others can read {name}, as they could on each node: chmod 600 it")
+            raise SetupError(
+                f"other users can read {name}, and could read its copy on each node: chmod 600 it"
+            )
         mounts.add(SECRETS_FILE, path)
     for tenant in config.tenants:
         if tenant.api_key_env not in secrets:
@@ -163,7 +165,7 @@ def _add_secrets(mounts: FileMounts, config: Config, origin: Origin) -> None:
 
 
 def _refuse_links_out(key: str, source: Path) -> None:
-    """As in the hub's cache, whose snapshots hold nothing else."""
+    """Refuse symlinks that lead out of the folder, as those in a Hugging Face snapshot do."""
     for path in source.rglob("*"):
         if path.is_symlink() and (
             path.readlink().is_absolute() or not path.resolve().is_relative_to(source)

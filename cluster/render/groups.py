@@ -63,7 +63,7 @@ class NodeGroup:
         )
         most = self.nodes_at_most_replicas(gpus, kind)
         if self.node.max_nodes is None:
-            # The spare is called for only by a new revision's worker, which starts beside the old.
+            # One spare node, for a rolling upgrade: the new worker starts before the old one stops.
             return fewest, most + bool(self.least_gpus)
         if self.node.max_nodes < most:
             raise SetupError(
@@ -74,7 +74,7 @@ class NodeGroup:
 
     def describe_most_workers(self) -> str:
         names = " and ".join(f"pools.{name}" for name in self.pools)
-        return f"{names} may have {sum(p.most_replicas for p in self.pools.values())} workers"
+        return f"{names} may scale to {sum(p.most_replicas for p in self.pools.values())} workers"
 
     def _nodes_for(self, workers: dict[str, int], gpus: int, kind: str) -> int:
         shares = {name: pool.gpus_per_worker or 0 for name, pool in self.pools.items()}
@@ -90,7 +90,10 @@ class NodeGroup:
 
 
 def pin_pools(config: Config) -> Config:
-    """Ties each pool to its group. Its GPUs are settled too: the head, which has none, cannot."""
+    """Tie each pool to its node group, and fix its GPUs per worker.
+
+    The head has no GPU, so it cannot work that number out later.
+    """
     check_pool_settings(config)
     for name in config.deploy.pools:
         if name not in config.pools:
@@ -103,7 +106,10 @@ def pin_pools(config: Config) -> Config:
         # Valid as a label's value, a GCP node type and a KubeRay group.
         group = owner.lower().replace("_", "-").rstrip("-")
         if taken.setdefault(group, f"pools.{owner}") != f"pools.{owner}":
-            raise SetupError(f"rename pools.{owner}: its nodes would be named as {taken[group]}'s")
+            raise SetupError(
+                f"rename pools.{owner}: its node group would have the same name as that of "
+                f"{taken[group]}"
+            )
         _check_selectors(name, pool)
         node = config.deploy.pools.get(owner, NodeSettings())
         pools[name] = replace(
@@ -115,7 +121,7 @@ def pin_pools(config: Config) -> Config:
 
 
 def keep_routers_off_pools(pinned: Config) -> Config:
-    """There one would keep an idle GPU node from being given up, or be lost with a spot node."""
+    """A router on a pool's node would keep an idle GPU node alive, or be lost with a spot node."""
     groups = ",".join(group.name for group in node_groups(pinned))
     labels = pinned.router.labels or {POOL_LABEL: f"!in({groups})"}
     return replace(pinned, router=replace(pinned.router, labels=labels))
@@ -156,7 +162,7 @@ def _node_owner(config: Config, name: str) -> str:
 
 
 def _worker_gpus(config: Config, name: str, pool: PoolSettings, node: NodeSettings) -> float:
-    """On nodes that are said to have none, a pool that can do without takes none."""
+    """The GPUs per worker: 0 if the nodes have `gpus: 0` and the pool can run on CPUs."""
     has_none = node.gpus == 0
     engine = required_engine(pool.engine or config.engine, pool)
     needs_some = engine.gpu_use == "required"

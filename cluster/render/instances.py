@@ -94,7 +94,9 @@ def _named(cloud: str, group: NodeGroup, kind: str) -> Instance:
     known = next((each for each in _INSTANCES[cloud] if each.name == kind), None)
     if known is None:
         if node.gpus is None and group.least_gpus:
-            raise SetupError(f"set deploy.pools.{name}.gpus: how many {kind} has is not known")
+            raise SetupError(
+                f"set deploy.pools.{name}.gpus: Baton does not know how many GPUs {kind} has"
+            )
         return Instance(kind, node.gpus or 0, node.cpus or 1, pool.accelerator)
     if pool.accelerator and not known.has(pool.accelerator):
         raise SetupError(

@@ -56,7 +56,7 @@ def render_kuberay(config: Config, origin: Origin) -> Rendered:
         # KubeRay makes the token, and keeps it in a Secret.
         "authOptions": {"mode": "token"},
         "enableInTreeAutoscaling": True,
-        # The first version knows nothing of labels.
+        # Autoscaler v1 does not support label selectors.
         "autoscalerOptions": {"version": "v2", "idleTimeoutSeconds": 60 * deploy.idle_minutes},
         **_fault_tolerance(deploy),
         "headGroupSpec": {
@@ -198,5 +198,5 @@ def _notes(config: Config) -> list[str]:
         secret = settings.secret or f"{config.deploy.name}-secrets"
         notes.append(f"The pods wait until the Secret {secret} has {', '.join(needed)}")
     if settings.redis_address and config.router.min_replicas < 2:
-        notes.append("A lone router may be lost with the head: set router.min_replicas to 2")
+        notes.append("A single router may go down with the head pod: set router.min_replicas to 2")
     return notes

@@ -1,11 +1,11 @@
-"""Warns when a rendered cluster will send KV over TCP, which UCX falls back to without a word."""
+"""Warns when a rendered cluster will send KV over TCP, which UCX falls back to silently."""
 
 from dataclasses import dataclass
 
 from cluster.config.schema import Config
 from cluster.render.groups import NodeGroup
 
-_COST = "which can make a split request slower than an unsplit one"
+_COST = "which can make disaggregated serving slower than aggregated serving"
 _MANUAL = 'See "How KV travels" in docs/deploying.md.'
 # The names and aliases in UCX_TLS that stand for an RDMA transport start with one of these.
 _RDMA_TRANSPORTS = ("ib", "rc", "dc", "ud", "srd")

@@ -134,7 +134,7 @@ def _initialization(deploy: DeploySettings) -> list[str]:
 def _environment_script(config: Config, mounts: FileMounts) -> str:
     lines = [f"{name}={shlex.quote(value)}" for name, value in node_environment(config).items()]
     if config.deploy.provider == "hosts":
-        # The second version takes a listed head for a worker that has ended, and starts no more.
+        # Autoscaler v2 mistakes a listed head for a terminated worker, and then starts no nodes.
         lines.append("RAY_enable_autoscaler_v2=0")
     if mounts.has(HUB_TOKEN_FILE):
         lines.append(f"HF_TOKEN_PATH={NODE_FOLDER}/{HUB_TOKEN_FILE}")

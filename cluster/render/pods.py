@@ -138,7 +138,7 @@ def _node_affinity(group: NodeGroup) -> Document:
         }
     if wanted not in _PRODUCTS:
         raise SetupError(
-            f"pools.{group.pool_name}: which nodes have {wanted} is not known; "
+            f"pools.{group.pool_name}: Baton does not know the node label for {wanted}; "
             f"set deploy.pools.{group.pool_name}.node_selector"
         )
     return {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term(wanted)]}}

@@ -16,7 +16,7 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "The first token's p95 is {{ $value | humanizeDuration }}"
+          summary: "p95 time to first token (TTFT) is {{ $value | humanizeDuration }}"
 
       - alert: BatonKvPressure
         expr: |
@@ -26,7 +26,7 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "Pool {{ $labels.pool }} uses {{ $value | humanizePercentage }} of its KV"
+          summary: "Pool {{ $labels.pool }} uses {{ $value | humanizePercentage }} of its KV cache"
 
       - alert: BatonPreemptions
         expr: |
@@ -48,14 +48,14 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "Pool {{ $labels.pool }} has {{ $value | humanizeDuration }} of prompts queued"
+          summary: "Pool {{ $labels.pool }} has {{ $value | humanizeDuration }} of prefill work queued"
 
       - alert: BatonRequestsHeld
         expr: sum by (job) (baton_router_waiting_requests) > 0
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $value }} requests wait at the routers for a worker with room"
+          summary: "{{ $value }} requests are queued at the routers because workers are full"
 
       - alert: BatonOverloaded
         expr: |
@@ -65,7 +65,7 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $value | humanizePercentage }} of requests are refused for overload"
+          summary: "{{ $value | humanizePercentage }} of requests are refused with HTTP 429 due to overload"
 
       - alert: BatonRequestsFailing
         expr: |
@@ -75,7 +75,7 @@ groups:
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $value | humanizePercentage }} of requests fail"
+          summary: "{{ $value | humanizePercentage }} of requests fail with a server error"
 
       - alert: BatonSlowTransport
         # Workers judge this themselves: they know their kind of memory, and leave small copies out.
@@ -87,7 +87,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: >-
-            KV arrives slowly over {{ $labels.transport }} at {{ $value }} of the workers of pool
+            KV transfers over {{ $labels.transport }} are slow on {{ $value }} of the workers in pool
             {{ $labels.pool }}
 
       - alert: BatonPoolDegraded
@@ -96,7 +96,7 @@ groups:
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: "Pool {{ $labels.pool }} lacks replicas; `baton status` says why"
+          summary: "Pool {{ $labels.pool }} is below min_replicas; `baton status` says why"
 
       # Longer than a cloud takes to boot a node and pull an image.
       - alert: BatonReplicasNotComing
@@ -104,14 +104,14 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: "Pool {{ $labels.pool }} cannot grow or upgrade; `baton status` says why"
+          summary: "Pool {{ $labels.pool }} cannot start new replicas; `baton status` says why"
 
       - alert: BatonWorkerUnresponsive
         expr: max by (job, pool, worker) (baton_worker_unresponsive) > 0
         for: 2m
         labels: {severity: warning}
         annotations:
-          summary: "Worker {{ $labels.worker }} is stuck or silent"
+          summary: "Worker {{ $labels.worker }} is stuck or has stopped sending heartbeats"
 
       - alert: BatonRouterDown
         expr: up{job=~"baton.*"} == 0 or absent(up{job=~"baton.*"})

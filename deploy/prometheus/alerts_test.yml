@@ -27,9 +27,9 @@ tests:
         eval_time: 15m
         exp_alerts:
           - exp_labels: {job: strict, severity: warning}
-            exp_annotations: {summary: "The first token's p95 is 1.95s"}
+            exp_annotations: {summary: "p95 time to first token (TTFT) is 1.95s"}
           - exp_labels: {job: unset, severity: warning}
-            exp_annotations: {summary: "The first token's p95 is 4.75s"}
+            exp_annotations: {summary: "p95 time to first token (TTFT) is 4.75s"}
 
   - name: KV pressure is a pool's, not one worker's
     interval: 1m
@@ -47,7 +47,7 @@ tests:
         eval_time: 15m
         exp_alerts:
           - exp_labels: {pool: full, severity: warning}
-            exp_annotations: {summary: Pool full uses 95% of its KV}
+            exp_annotations: {summary: Pool full uses 95% of its KV cache}
 
   - name: preemptions
     interval: 1m
@@ -81,12 +81,12 @@ tests:
         eval_time: 15m
         exp_alerts:
           - exp_labels: {pool: long, severity: warning}
-            exp_annotations: {summary: Pool long has 4s of prompts queued}
+            exp_annotations: {summary: Pool long has 4s of prefill work queued}
       - alertname: BatonRequestsHeld
         eval_time: 15m
         exp_alerts:
           - exp_labels: {job: held, severity: warning}
-            exp_annotations: {summary: 7 requests wait at the routers for a worker with room}
+            exp_annotations: {summary: 7 requests are queued at the routers because workers are full}
 
   - name: a tenant's own limit is neither overload nor failure
     interval: 1m
@@ -102,12 +102,12 @@ tests:
         eval_time: 15m
         exp_alerts:
           - exp_labels: {job: ill, severity: warning}
-            exp_annotations: {summary: 25% of requests are refused for overload}
+            exp_annotations: {summary: 25% of requests are refused with HTTP 429 due to overload}
       - alertname: BatonRequestsFailing
         eval_time: 15m
         exp_alerts:
           - exp_labels: {job: ill, severity: critical}
-            exp_annotations: {summary: 25% of requests fail}
+            exp_annotations: {summary: 25% of requests fail with a server error}
 
   - name: two routers raise one alert, and a short fault none
     interval: 1m
@@ -130,22 +130,22 @@ tests:
         eval_time: 9m
         exp_alerts:
           - exp_labels: {pool: p, transport: nixl, severity: warning}
-            exp_annotations: {summary: KV arrives slowly over nixl at 1 of the workers of pool p}
+            exp_annotations: {summary: KV transfers over nixl are slow on 1 of the workers in pool p}
       - alertname: BatonPoolDegraded
         eval_time: 9m
         exp_alerts:
           - exp_labels: {pool: short, severity: critical}
-            exp_annotations: {summary: "Pool short lacks replicas; `baton status` says why"}
+            exp_annotations: {summary: "Pool short is below min_replicas; `baton status` says why"}
       - alertname: BatonReplicasNotComing
         eval_time: 20m
         exp_alerts:
           - exp_labels: {pool: stuck, severity: warning}
-            exp_annotations: {summary: "Pool stuck cannot grow or upgrade; `baton status` says why"}
+            exp_annotations: {summary: "Pool stuck cannot start new replicas; `baton status` says why"}
       - alertname: BatonWorkerUnresponsive
         eval_time: 9m
         exp_alerts:
           - exp_labels: {pool: p, worker: a, severity: warning}
-            exp_annotations: {summary: Worker a is stuck or silent}
+            exp_annotations: {summary: Worker a is stuck or has stopped sending heartbeats}
 
   - name: a router goes down, and then discovery lists none
     interval: 1m

@@ -1,4 +1,4 @@
-"""Gets a request onto workers: now, after a wait, or never."""
+"""Admission control: starts a request on workers, queues it, or refuses it."""
 
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
@@ -21,9 +21,9 @@ from router.placement.request import PlacementRequest
 from router.placement.route import Route
 from router.settings import RouterSpec
 
-# A worker gets this many times the forecast for a first token, and never less than the second.
-_PATIENCE = 3
-_LEAST_PATIENCE_S = 30
+# The first token is due within this multiple of its predicted wait, but never before the minimum.
+_TIMEOUT_FACTOR = 3
+_MIN_TIMEOUT_S = 30
 
 
 class AdmissionController:
@@ -38,10 +38,8 @@ class AdmissionController:
     ) -> None:
         """`isolating` ends a request if the work on it raises an exception."""
         self.poison_guard = PoisonRequestGuard(clock)
-        # Told of each new request and its best route, whether it is then refused or not.
-        self.on_arrival: Callable[[PlacementRequest, Route | None], None] = (
-            lambda placement_request, route: None
-        )
+        # Called with each new request and its best route, even if the request is then refused.
+        self.on_arrival: Callable[[PlacementRequest, Route | None], None] = lambda *_: None
         self._spec = spec
         self._fleet = fleet
         self._placement = placement
@@ -55,7 +53,7 @@ class AdmissionController:
         self._backoff = QueueBackoff(
             self.waiting, fleet, clock, lambda: self.waiting.let_in(self._try_start_waiting)
         )
-        # For requests that are on workers and await their first token. A low priority might never.
+        # First-token deadlines. Without one, a low-priority request could starve on its worker.
         self._token_due_s: dict[RequestState, float] = {}
 
     def admit(self, request: RequestState) -> None:
@@ -75,39 +73,37 @@ class AdmissionController:
             self._admit_unplaceable(request, placement_request)
             return
         kind = self._kind(request, placement_request)
-        # The queue is no reason to refuse or hold back one that every worker will take first.
+        # A request that workers will schedule ahead of the queue is neither refused nor held.
         hold_s = (
             0
             if self._shares.goes_first(request)
-            else self._judge(request, route, placement_request, kind)
+            else self._hold_s(request, route, placement_request, kind)
         )
         if hold_s:
             wait_s = self._overload.max_wait_s(route.decode.worker)
-            wait_s *= _PATIENCE if placement_request.leaves_reserve else 1
+            wait_s *= _TIMEOUT_FACTOR if placement_request.leaves_reserve else 1
             self.waiting.add(request, kind, self._clock(), wait_s)
             self.let_in()
         else:
             self._start(request, route)
 
     def resume(self, request: RequestState) -> None:
-        """Carry on a request that has no order on any worker."""
+        """Restart or queue a request that has no order on any worker."""
         self._token_due_s.pop(request, None)
         if not self._try_start(request):
             kind = self._kind(request, self._placement_request(request))
             self.waiting.add(request, kind, self._clock(), self._spec.settings.resume_wait_s)
 
     def shorten(self, request: RequestState) -> None:
-        """Lower an open reply's limit, if the pool that it was set by has gone."""
+        """Lower an open-ended reply's `max_tokens` if the pool that allowed it has gone."""
         if request.is_open_ended:
-            sampling, longest_tokens = (
-                request.template.sampling,
-                self._open_replies.longest_tokens(request),
-            )
+            sampling = request.template.sampling
+            longest_tokens = self._open_replies.longest_tokens(request)
             if longest_tokens >= max(1, len(request.generated)):
                 sampling.max_tokens = min(sampling.max_tokens, longest_tokens)
 
     def route_now(self, request: RequestState, *, may_split: bool = True) -> Route | None:
-        """Where the request would go if it were resumed, room or no room."""
+        """Where the request would go if it were resumed, even if those workers are full."""
         if request in self.poison_guard and self._fleet.ready_workers < 2:
             return None
         placement_request = self._placement_request(request, may_split)
@@ -127,8 +123,11 @@ class AdmissionController:
         self._token_due_s.pop(request, None)
 
     def take_overdue(self) -> list[RequestState]:
-        """Those that have waited in vain. One that has only waited for room goes to a worker,
-        where its turn comes whatever other routers send."""
+        """The requests that are past their deadlines, for the caller to fail.
+
+        A request that was only waiting for room is sent to a worker's own queue instead, where
+        other routers' requests cannot starve it.
+        """
         now_s = self._clock()
         overdue = [request for request, due_s in self._token_due_s.items() if due_s <= now_s]
         for request in self.waiting.overdue(now_s):
@@ -151,7 +150,7 @@ class AdmissionController:
         self._shares.discard(request)
         self._token_due_s.pop(request, None)
 
-    def _judge(
+    def _hold_s(
         self,
         request: RequestState,
         route: Route,
@@ -198,7 +197,7 @@ class AdmissionController:
         return max(contexts, default=0)
 
     def _try_start_waiting(self, request: RequestState) -> bool:
-        """True if it waits no more."""
+        """True if the request can leave the queue, because it has started or failed."""
         with self._isolating(request):
             return self._try_start(request)
         return True
@@ -207,7 +206,7 @@ class AdmissionController:
         route = self.route_now(request)
         # A stream waits for room on the worker, which lets it in before any new prompt.
         if route is None or (route.hold_s and not request.generated):
-            # Whoever refused it gets another chance at the next try.
+            # Workers that refused the request are considered again at the next try.
             request.avoid.clear()
             return False
         self._start(request, route)
@@ -219,8 +218,8 @@ class AdmissionController:
         request.was_started = True
         if not request.generated:
             wait_s = self._overload.max_wait_s(route.decode.worker) + route.wait_s
-            patience_s = max(_PATIENCE * (wait_s + route.own_s), _LEAST_PATIENCE_S)
-            self._token_due_s[request] = self._clock() + patience_s
+            timeout_s = max(_TIMEOUT_FACTOR * (wait_s + route.own_s), _MIN_TIMEOUT_S)
+            self._token_due_s[request] = self._clock() + timeout_s
 
     def _leaves_reserve(self, request: RequestState) -> bool:
         has_rivals = len(self._spec.tenants) > 1
@@ -230,7 +229,7 @@ class AdmissionController:
 
     def _kind(self, request: RequestState, placement_request: PlacementRequest) -> Hashable:
         if recent_failures(request):
-            # It may have to pass over workers that would do for any other.
+            # It may have to avoid workers that others can use, so it must not block their queue.
             return request
         groups = self._fleet.groups.values()
         return frozenset(

@@ -1,4 +1,4 @@
-"""Starts and stops a request's orders on workers, and knows whose each order is."""
+"""Starts and stops a request's orders on workers, and maps each order to its request."""
 
 import random
 

@@ -29,7 +29,7 @@ from router.settings import RouterSpec
 
 # How often `tick` is to be called.
 TICK_S = 0.25
-# A stream with nowhere else to go stays this long on a worker that may yet recover.
+# A stream with nowhere else to go waits this long for its unresponsive worker to recover.
 _RECOVERY_S = 30
 
 
@@ -95,7 +95,10 @@ class Dispatcher:
         for request in self._admission.take_overdue():
             was_broken = request.generated or request.failures
             self._fail(
-                request, worker_failed("no worker carried it on") if was_broken else overloaded()
+                request,
+                worker_failed("it was interrupted, and no other worker could resume it in time")
+                if was_broken
+                else overloaded(),
             )
 
     # ---- From workers ----
@@ -146,7 +149,7 @@ class Dispatcher:
         assert assignment is not None
         trace.queue_ms += start.queue_ms
         if not request.generated:
-            # What its first worker fetched, no worker computed for it.
+            # A prefix that the first worker fetched from a peer also counts as a cache hit.
             request.cached_tokens = start.cached_tokens + start.transferred_tokens
             request.prompt_logprobs = list(start.prompt_logprobs)
             request.model = (
@@ -210,7 +213,7 @@ class Dispatcher:
             self._fail(request, overloaded())
 
     def _vacate(self, worker: WorkerView, *, at_any_cost: bool) -> None:
-        """Move its requests. Unless `at_any_cost`, those that would be no better off stay."""
+        """Migrate the worker's requests. Unless `at_any_cost`, only those that would gain move."""
         for request, assignment in self._assignments.on(worker):
             if assignment is request.next_assignment:
                 if worker.is_unresponsive:
@@ -227,7 +230,7 @@ class Dispatcher:
     def _is_better_off_elsewhere(self, request: RequestState, assignment: Assignment) -> bool:
         if _would_lose_grammar(request, assignment.worker):
             return False
-        # One that is about to get its KV, or its first token, is left to get it.
+        # Do not move a request that is about to get its KV or its first token.
         if not assignment.worker.is_unresponsive and (request.held or assignment.prefill_only):
             return False
         route = self._admission.route_now(request)
@@ -252,7 +255,7 @@ class Dispatcher:
             request.trace.migrations += 1
             self._admission.resume(request)
 
-    # ---- Letting go ----
+    # ---- Ending a request ----
 
     def _cancel_assignments(self, request: RequestState) -> None:
         self._assignments.cancel(request, request.assignment)

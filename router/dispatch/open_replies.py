@@ -19,7 +19,7 @@ class OpenReplies:
     def longest_tokens(self, request: RequestState) -> int:
         """The longest reply that any pool could give it; 0 if none is known to fit its prompt."""
         order = request.template
-        placement_request = _bare_need(request, order.prompt_tokens, 1)
+        placement_request = _minimal_request(request, order.prompt_tokens, 1)
         contexts = [
             g.hello.max_context_tokens
             for g in self._fleet.known()
@@ -30,11 +30,11 @@ class OpenReplies:
     def room_tokens(self, request: RequestState, left_tokens: int) -> int:
         """The room that its next decode worker must have for the rest of the reply."""
         tokens = request.template.prompt_tokens + len(request.generated)
-        # Or a pool with a very short context would get no such request.
+        # Ask for at most half a context, or a very short pool would get no open-ended request.
         halves = [group.hello.max_context_tokens // 2 for group in self._fleet.known()]
         room_tokens = min(left_tokens, _LEAST_ROOM_TOKENS, *halves)
         if request.template.HasField("grammar"):
-            decoders = self._placement.decoders(_bare_need(request, tokens, room_tokens))
+            decoders = self._placement.decoders(_minimal_request(request, tokens, room_tokens))
             if any(FEATURE_GRAMMAR_RESUME not in group.features for group in decoders):
                 # Its grammar would not survive a move, so it starts where it can grow the most.
                 longest = max(group.hello.max_context_tokens for group in decoders)
@@ -42,8 +42,8 @@ class OpenReplies:
         return room_tokens
 
 
-def _bare_need(request: RequestState, tokens: int, room_tokens: int) -> PlacementRequest:
-    """Enough to tell which pools could serve the request."""
+def _minimal_request(request: RequestState, tokens: int, room_tokens: int) -> PlacementRequest:
+    """A placement request with just enough detail to tell which pools could serve it."""
     return PlacementRequest(
         tokens=tokens,
         context_tokens=tokens + room_tokens,

@@ -1,4 +1,4 @@
-"""Whether a new request is taken on. It is judged by its forecast, so a refusal is immediate."""
+"""Decides from predicted latency whether to refuse a new request, so a refusal is immediate."""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from router.settings import RouterSettings, SloSettings
 MAX_WAITING_TOKENS = 1 << 25
 _LEAST_MAX_WAIT_S = 10
 _MAX_WAIT_STEPS = 1000
-# A burst makes some requests late. It is overload once all have been, this many and for this long.
+# A burst makes a few requests late. Overload is this many late in a row, over at least this long.
 _OVERLOAD_REQUESTS = 16
 _OVERLOAD_S = 0.5
 # Refusing lets the queue shrink, so a request on time does not show that the overload is over.
@@ -31,13 +31,13 @@ class OverloadDetector:
         self._lateness: dict[Hashable, _Lateness] = {}
 
     def max_wait_s(self, worker: WorkerView | None) -> float:
-        """By default it follows the model's speed: on a CPU, 10 s is no queue at all."""
+        """The longest queueing delay allowed. The default grows with step time, to suit CPUs."""
         step_s = worker.step_costs.step_s if worker else 0
         default_s = max(_LEAST_MAX_WAIT_S, _MAX_WAIT_STEPS * step_s, (self._slo.ttft_ms or 0) / 1e3)
         return self._settings.max_wait_s or default_s
 
     def refuses(self, route: Route, hold_s: float, pools: Hashable) -> bool:
-        """`pools` stands for those that could serve the request."""
+        """`pools` identifies the set of pools that could serve the request."""
         if route.least_wait_s + hold_s > self.max_wait_s(route.decode.worker):
             return True
         objective_s = self._slo.first_token_s(route.own_s)
@@ -52,7 +52,7 @@ class OverloadDetector:
 
 @dataclass(slots=True)
 class _Lateness:
-    # In a row.
+    # Consecutive requests that were predicted to be late.
     requests: int = 0
     since_s: float = 0
     overloaded_until_s: float = -1

@@ -1,4 +1,4 @@
-"""Stops a request that brings workers down, without giving up on those that were only there."""
+"""Blocks a request that crashes workers, while still retrying the others that ran beside it."""
 
 from collections.abc import Callable, Iterable
 
@@ -9,9 +9,11 @@ from router.dispatch.request_state import Assignment, Failures, RequestState
 from router.fleet.worker_view import WorkerView
 
 MAX_FAILURES = 3
-# One lost worker is chance. After two, a request is kept from other suspects, so a third tells.
-_SUSPECT_AFTER = 2
-# More than the one token that a prefill gives before a fault in decoding strikes again.
+# One lost worker may be chance. After two, the request runs apart from others with such a record,
+# so that a third loss identifies it.
+_ISOLATE_AFTER = 2
+# Generating this many tokens clears a request's failures. One would not do, since each new prefill
+# gives a token before a fault in decoding strikes again.
 _PROGRESS_TOKENS = 8
 # Clients retry, and would bring down three more workers each time.
 _BARRED_S = 600
@@ -43,7 +45,7 @@ class PoisonRequestGuard:
             return True
         failures.count += 1
         failures.workers_downed += assignment.worker.is_unresponsive
-        if failures.workers_downed >= _SUSPECT_AFTER:
+        if failures.workers_downed >= _ISOLATE_AFTER:
             self._requests.add(request)
         if failures.workers_downed >= MAX_FAILURES:
             if len(self._barred_until_s) >= _MOST_BARRED:
@@ -55,7 +57,7 @@ class PoisonRequestGuard:
         self._requests.discard(request)
 
     def workers_to_avoid(self, request: RequestState, workers: Iterable[WorkerView]) -> set[str]:
-        """The ids of those where another failure would not show whose fault it was."""
+        """The ids of workers on which another failure would not show which request caused it."""
         failures = recent_failures(request)
         if failures is None or not (failures.was_misdirected or request in self):
             return set()

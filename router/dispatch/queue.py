@@ -64,7 +64,7 @@ class RequestQueue:
         return request, self._places[request].since_s
 
     def let_in(self, try_start: Callable[[RequestState], bool]) -> None:
-        """Broken streams first; then by priority; then the tenant that has least in use."""
+        """Start interrupted streams first, then by priority, then the least busy tenant's."""
         stuck: set[Hashable] = set()
         while lines := [line for line in self._lines if line.kind not in stuck]:
             line = min(lines, key=self._rank)

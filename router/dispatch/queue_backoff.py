@@ -1,7 +1,7 @@
-"""Makes routers take turns at letting in long prompts, the oldest first, with no word between them.
+"""Makes routers start queued long prompts in turn, oldest first, without coordinating.
 
-All hear at the same moment that a worker has room, and would all send it a request. So each pauses,
-the less the longer its request has waited, and by then has heard of any that went before.
+All routers learn at once that a worker has room, and would all send it a request. So each router
+pauses first, more briefly for an older request, and by then sees any request that went ahead.
 """
 
 import asyncio

@@ -10,7 +10,7 @@ _LONGEST_RETRY_S = 60
 
 def overloaded(wait_s: float = 1) -> RequestError:
     return RequestError(
-        "the cluster is overloaded; try again",
+        "the cluster is overloaded; try again later",
         status=429,
         code="overloaded",
         retry_after_s=min(wait_s, _LONGEST_RETRY_S),
@@ -26,7 +26,7 @@ def internal_error() -> RequestError:
 
 
 def barred() -> RequestError:
-    message = "workers went down each time that this request ran, so it is not tried again for now"
+    message = "this request is temporarily blocked, because a worker went down each time it ran"
     return RequestError(message, status=422, code="request_barred")
 
 

@@ -49,7 +49,7 @@ class Assignment:
     prefill_only: bool
     # The worker whose KV it is to fetch.
     source: WorkerView | None
-    # What the worker's index shows on our word alone, until the order's first token.
+    # Block keys added to the worker's prefix index in advance, until the order's first token.
     expected_keys: set[int]
 
 
@@ -62,18 +62,18 @@ class HeldKv:
 @dataclass(slots=True)
 class Failures:
     count: int = 0
-    # Those in which the worker went down with it.
+    # The failures in which the worker itself went down.
     workers_downed: int = 0
     # Whether it has been sent to a worker that turned out to be gone already.
     was_misdirected: bool = False
-    # At the latest one.
+    # The time and the reply's length at the latest failure.
     at_s: float = 0
     generated_tokens: int = 0
 
 
 @dataclass(slots=True, eq=False)
 class RequestState:
-    # The first order, less its id. `max_tokens` of 0 stands for whatever the worker has room for.
+    # The first order, without its id. A `max_tokens` of 0 means as many as the context allows.
     template: pb.WorkOrder
     listener: Listener
     # From the first order that gave a token, if the template asks for them.
@@ -99,7 +99,7 @@ class RequestState:
     held: HeldKv | None = None
     # Workers that have just refused or failed this request.
     avoid: set[str] = field(default_factory=set)
-    # Since it last made progress.
+    # Failures since the request last made progress.
     failures: Failures | None = None
 
     def finish_reason(self) -> FinishReason | None:

@@ -5,9 +5,9 @@ from typing import Any
 
 from router.dispatch.request_state import RequestState
 
-# A light user has less than one part in this many of what a heavy one has.
+# A light tenant has less than 1/_LIGHT_USE of the tokens in flight that a typical tenant has.
 _LIGHT_USE = 2
-# A heavy user has more than one part in this many of all that is in use.
+# A heavy tenant has more than 1/_HEAVY_USE of all tokens in flight.
 _HEAVY_USE = 4
 
 
@@ -36,7 +36,7 @@ class Shares:
         return _HEAVY_USE * self._tokens[tenant] > self._tokens.total()
 
     def goes_first(self, request: RequestState) -> bool:
-        """Whether the queue is mostly of requests that this one will be let past."""
+        """Whether this request will be scheduled ahead of most of those in flight."""
         order = request.template
         if not self._requests:
             return False
@@ -45,7 +45,7 @@ class Shares:
         behind = sum(n for priority, n in self._priorities.items() if priority < order.priority)
         if behind or order.priority < min(self._priorities):
             return 2 * behind > len(self._requests)
-        # What the tenant behind a typical token has in use. Among many equals, none goes first.
+        # The token-weighted mean of the tenants' usage, so that among equals none goes first.
         typical_tokens = sum(each * each for each in self._tokens.values()) / self._tokens.total()
         return _LIGHT_USE * (self._tokens[order.tenant] + _size_tokens(request)) < typical_tokens
 

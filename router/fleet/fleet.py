@@ -31,7 +31,7 @@ class Fleet:
         self.groups: dict[bytes, Group] = {}
         self.links = Links(clock)
         self.departures = Departures(clock, self.workers)
-        # Those whose streams should go elsewhere, each with the time since when.
+        # Workers whose streams should be migrated, each with the time at which that began.
         self.to_vacate: dict[WorkerView, float] = {}
         self._absent = absent or AbsentPools((), 0, clock)
         self._is_known_unready = False
@@ -51,7 +51,7 @@ class Fleet:
         return [*self.groups.values(), *self._absent.groups()]
 
     def explain_unready(self) -> str:
-        """Why no worker takes requests. It is fit for any client, so it names no model."""
+        """Why no worker takes requests. Any client may see the message, so it names no model."""
         if self.workers and not self.compatible_workers:
             return "no worker is ready: none of the running workers has this router's tokeniser"
         return "no worker is ready"
@@ -121,7 +121,7 @@ class Fleet:
             (log.info if is_routine else log.warning)("no worker can take requests: %s", counts)
 
     def _warn_of_mismatch(self, hello: pb.Hello) -> None:
-        """Placement keeps them apart, which from outside looks like a pool with no work."""
+        """Placement never pairs pools whose KV layouts differ, so say why one sits idle."""
         for other in (group.hello for group in self.groups.values()):
             if other.role != hello.role and (
                 mismatch := layout_mismatch(hello.layout, other.layout)

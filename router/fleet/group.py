@@ -11,7 +11,7 @@ from router.fleet.sparse_index import SparseIndex
 from router.fleet.worker_view import WorkerView
 
 _VAST_WORKERS = 128
-# Of a vast group, the most whose indexes are asked about one prompt.
+# In a vast group, at most this many workers' indexes are searched for one prompt.
 _ASKED_WORKERS = 16
 
 
@@ -74,14 +74,13 @@ class Group:
         ]
         if all_costs:
             for field in self.step_costs.DESCRIPTOR.fields:
-                setattr(
-                    self.step_costs, field.name, fmean([getattr(p, field.name) for p in all_costs])
-                )
+                mean = fmean([getattr(costs, field.name) for costs in all_costs])
+                setattr(self.step_costs, field.name, mean)
 
     def deepest_holders(
         self, keys: Sequence[int], rng: random.Random
     ) -> tuple[int, list[WorkerView]]:
-        """How many leading blocks the best of them have in either tier, and which those are.
+        """The longest prefix that any member has in either tier, in blocks, and who has it.
 
         Most workers take one look-up a tier, for the last block of the best so far.
         """
@@ -107,7 +106,7 @@ class Group:
         for workers in chain(self._sparse_index.holders_by_depth(keys), [self._responsive]):
             if len(workers) > _ASKED_WORKERS:
                 workers = rng.sample(workers, _ASKED_WORKERS)
-            # A host tier may be left with a prefix's end alone.
+            # A host tier may hold only the end of a prefix, so check the first block too.
             usable = [
                 each
                 for each in workers

@@ -1,4 +1,4 @@
-"""How fast KV moves between workers, and between which it has failed to."""
+"""How fast KV moves between workers, and which pairs have had a transfer fail."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from router.fleet.worker_view import WorkerView
 # The calls before and after a copy.
 _OVERHEAD_S = 0.003
 _COPY_LATENCY_S = 0.001
-# Hopeful, so that a link is tried before it is judged.
+# Optimistic, so that a link that has not been measured gets tried.
 _ASSUMED_BYTES_PER_S = 20e9
 # The weight of what is assumed, against the tokens that have been seen to move.
 _ASSUMED_TOKENS = 256
@@ -48,7 +48,7 @@ class _Ban:
 
 
 class Links:
-    """Speeds are kept for each pair of nodes. One with none is like its sender's others."""
+    """Bandwidth is kept per pair of nodes. An unmeasured pair takes its sender's average."""
 
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
@@ -88,7 +88,7 @@ class Links:
         self._bans[holder.id, reader.id] = _Ban(length_s, self._clock() + length_s)
 
     def forget_stale(self) -> None:
-        """Workers and nodes come and go."""
+        """Drop old measurements and bans, since their workers and nodes may have gone."""
         oldest_s = self._clock() - _FORGOTTEN_AFTER_S
         self._rates = {pair: rate for pair, rate in self._rates.items() if rate.at_s > oldest_s}
         self._bans = {pair: ban for pair, ban in self._bans.items() if ban.until_s > oldest_s}

@@ -18,7 +18,7 @@ class PrefixIndex:
         self._expected: set[int] = set()
         # None while a snapshot is awaited.
         self._next_event: int | None = None
-        # Told of keys that may have come or gone.
+        # Called with keys that may have been added or removed.
         self.on_change: Callable[[Iterable[int]], None] | None = None
 
     def clear(self) -> None:
@@ -49,7 +49,10 @@ class PrefixIndex:
         return in_order
 
     def expect(self, keys: Sequence[int]) -> set[int]:
-        """So that a burst with one prefix computes it once. Pass the result to `retract`."""
+        """Mark blocks as cached in advance, so that a burst with one prefix computes it once.
+
+        Pass the result to `retract`.
+        """
         new_keys = {key for key in keys if key not in self.keys}
         self.keys.update(dict.fromkeys(new_keys))
         self._expected |= new_keys

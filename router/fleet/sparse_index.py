@@ -1,7 +1,7 @@
 """Which workers of a group have a block, for one block in eight.
 
-To ask each of a thousand workers' own indexes takes a thousand cache misses. A prompt's deepest
-landmark names the few worth asking, and hides no more of a prefix than the blocks up to the next.
+Asking each of a thousand workers' own indexes takes a thousand CPU cache misses. A prompt's deepest
+sampled block names the few worth asking, and overlooks at most the blocks up to the next sample.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -36,7 +36,7 @@ class SparseIndex:
         self._workers[self._workers.index(worker)] = None
 
     def holders_by_depth(self, keys: Sequence[int]) -> Iterator[list[WorkerView]]:
-        """The holders of each of these keys' landmarks, from the last. No worker comes twice."""
+        """The holders of each sampled key, deepest first. No worker is listed twice."""
         seen = 0
         for key in reversed(keys):
             if not key & _LOW_BITS and (holders := self._holders.get(key, 0) & ~seen):

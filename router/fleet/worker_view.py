@@ -40,7 +40,7 @@ class WorkerView:
         self.report = pb.Load()
         # Why it cannot read this router's token ids. If set, its state is `incompatible`.
         self.mismatch = ""
-        # The fleet keeps these four. The pace is that of all workers like this one.
+        # `Fleet` maintains these four. The step costs are shared by the worker's whole group.
         self.state: State = "ready"
         self.silent_s = 0.0
         self.heard_at_s = 0.0

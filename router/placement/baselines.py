@@ -13,7 +13,7 @@ from router.settings import Policy
 
 
 class Baseline(Placement, ABC):
-    """Picks one worker of each role by a rule. Only whether to split is left to the forecast."""
+    """Picks one worker of each role by a rule. The cost model only decides whether to split."""
 
     fetches_prefixes = False
 

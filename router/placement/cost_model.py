@@ -17,28 +17,28 @@ from router.settings import SloSettings
 
 # A prefill also delays the streams that will start on its worker before it ends.
 _COMING_STREAMS = 0.5
-# A second spread over a reply is felt less than a second before it begins.
+# The weight of a second of delay spread over a reply, relative to a second of TTFT.
 _STREAM_WEIGHT = 0.05
-# Tails matter more than means: at this time to the first token, each second of it counts twice.
+# Tails matter more than means: at this TTFT, each second counts twice.
 _LONG_WAIT_S = 2
 # A second copy of a prefix evicts another. The price is this share of the time to compute it.
 _DUPLICATE_PRICE = 0.5
-# Where steps show no cost of context, this many tokens count as a step, so that load still spreads.
+# If measured steps show no cost of context, this many tokens cost one step, so load still spreads.
 _TOKENS_WORTH_A_STEP = 500_000
-# Of a worker's blocks, the most that is left for its streams to grow into.
+# The largest share of a worker's blocks that is kept free for its streams to grow into.
 _MOST_HEADROOM = 0.05
-# Of its blocks and slots, what a heavy tenant leaves free: a stream keeps them until it ends.
+# The share of blocks and slots that a heavy tenant must leave free, since streams hold them long.
 _RESERVE = 1 / 16
 # Predictions are rough, so they must meet an objective with this much to spare.
 _FIRST_TOKEN_MARGIN = 0.8
 _TOKEN_MARGIN = 0.95
-# One pause that takes more of the streams' objective leaves none for the streams that will join.
+# The most of the TPOT objective that one local prefill may use up, so that later ones still fit.
 _MOST_PAUSE_SHARE = 0.25
 # Less than this is not worth another call to a peer.
 _LEAST_FETCH_TOKENS = 128
 # Waiting for a peer to compute a prefix is never much sooner than computing it, but spares a GPU.
 _FOLLOW_ALLOWANCE = 1.25
-# About what reading an adapter takes. It may also push out one that is wanted again.
+# Roughly the time to load a LoRA adapter, which may also evict one that is needed again.
 _ADAPTER_LOAD_S = 0.2
 
 
@@ -80,7 +80,7 @@ class CostModel:
         self._slo = slo
         self._mean_reply_tokens = mean_reply_tokens
         self._blocks = blocks_for(request.tokens + 1, block_tokens)
-        # Of the last worker asked. Most have the same: a system prompt.
+        # The last worker's cached blocks: a good guess for the next, as most share a system prompt.
         self._cached_blocks = 0
 
     def prefill(self, worker: WorkerView, prefix: Prefix) -> Prefill:
@@ -100,7 +100,7 @@ class CostModel:
             + worker.queued_tokens / step_tokens * step_s
             + math.ceil(target.tokens / step_tokens) * (step_s - step_costs.step_s)
         )
-        # Whether it waits or passes, the whole queue is a cost: to itself or to those it passes.
+        # The whole queue is a cost: the request either waits for it or delays those it overtakes.
         queue_s = wait_s
         if worker.report.deferrable_tokens and self._slo.due_in_s(own_s) <= DUE_SOON_S:
             passed_tokens = max(0, worker.report.deferrable_tokens - step_tokens)
@@ -158,7 +158,7 @@ class CostModel:
             hand_off_s = max(last_s, hand_off_s - first_token_s)
         route.room_wait_s = self._room_wait_s(target)
         if route.room_wait_s and self._request.leaves_reserve:
-            # It is not to start on the hope of room, which it would then take from the reserve.
+            # Require room now: if the room predicted did not appear, it would use the reserve.
             route.room_wait_s += first_token_s
         route.is_late |= self._is_slow(worker, hand_off_s)
         slowed_s = self._streaming_s(worker, max(0, _queue_s(worker) - first_token_s))
@@ -171,7 +171,7 @@ class CostModel:
         return route
 
     def reader(self, worker: WorkerView) -> Route:
-        """For KV that is waiting to be read."""
+        """The route to a decode worker, for a request whose KV a prefill worker already holds."""
         target = self._target(worker)
         cost_s = self._streaming_s(worker, _queue_s(worker)) + self._adapter_s(worker)
         return Route(None, target, 0, 0, self._room_wait_s(target), False, cost_s)
@@ -191,7 +191,7 @@ class CostModel:
         return _ADAPTER_LOAD_S if adapter and adapter not in worker.report.loaded_adapters else 0
 
     def _choose_fetch(self, target: Target, prefix: Prefix) -> float:
-        """Have it fetch the prefix, if that is sooner than computing it. Returns the time taken."""
+        """Have the target fetch the prefix if that beats computing it. Returns the time taken."""
         worker, kv_source = target.worker, prefix.kv_source
         if kv_source is None or kv_source is worker or not self._links.is_usable(kv_source, worker):
             return 0
@@ -204,11 +204,8 @@ class CostModel:
             is_coming = blocks > prefix.stored_blocks
             wait_s = _queue_s(kv_source) if is_coming else 0
             if transfer_s < saved_s and wait_s < saved_s * _FOLLOW_ALLOWANCE:
-                target.kv_source, target.source_blocks, target.source_is_computing = (
-                    kv_source,
-                    blocks,
-                    is_coming,
-                )
+                target.kv_source, target.source_blocks = kv_source, blocks
+                target.source_is_computing = is_coming
                 return wait_s + transfer_s
         return 0
 
@@ -224,7 +221,7 @@ class CostModel:
     def _streaming_s(self, worker: WorkerView, queue_s: float) -> float:
         """What the reply's own steps take, and what its context adds to the other streams'.
 
-        Objectives are for the time a token, so its own are counted as for a reply of mean length:
+        The objective is per token (TPOT), so its steps are counted as for a reply of mean length:
         a short reply has few tokens over which to spread the prompts that are queued there.
         """
         request, step_costs = self._request, worker.step_costs
@@ -237,7 +234,10 @@ class CostModel:
         return self._mean_reply_tokens * gap_s + gaps * token_s * request.tokens * worker.requests
 
     def _stream_price(self, worker: WorkerView) -> float:
-        """Of a second of its streams' time."""
+        """The cost of delaying the worker's streams by a second.
+
+        It rises near the TPOT objective.
+        """
         used = _token_gap_s(worker) * 1e3 / (self._slo.tpot_ms or math.inf)
         return _STREAM_WEIGHT * _urgency(used, _TOKEN_MARGIN)
 

@@ -1,4 +1,4 @@
-"""Chooses a request's route: filter the workers, forecast each, pick the cheapest."""
+"""Chooses a request's route: filter the workers, predict each one's cost, pick the cheapest."""
 
 import random
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ Holders = dict[Group, tuple[int, list[WorkerView]]]
 
 
 class Placement:
-    """The `kv` policy. Another one narrows `_shortlist`."""
+    """The `kv` policy: KV-cache-aware routing. Other policies override `_shortlist`."""
 
     fetches_prefixes = True
 
@@ -42,14 +42,14 @@ class Placement:
         """The decode groups that can serve the request; failing those, any that can."""
         fitting = [
             group
-            for group in self._able(request)
+            for group in self._eligible(request)
             if request.context_tokens <= group.hello.max_context_tokens
         ]
         return [group for group in fitting if group.hello.role == "decode"] or fitting
 
     def prefill_workers(self, request: PlacementRequest) -> int:
         """How many workers share the computing of such prompts."""
-        able = self._able(request)
+        able = self._eligible(request)
         counts = [
             sum(len(group.ready) for group in able if group.hello.role == role)
             for role in ("prefill", "decode")
@@ -96,7 +96,7 @@ class Placement:
     def _shortlist(
         self, request: PlacementRequest, groups: Sequence[Group], holders: Holders
     ) -> dict[Group, list[WorkerView]]:
-        """The workers worth a forecast, shuffled so that routers do not break ties alike."""
+        """The candidate workers to score, shuffled so that routers do not break ties alike."""
         listed = {}
         for group in groups:
             ready = allowed(group.ready, request)
@@ -116,8 +116,8 @@ class Placement:
         holders: Holders,
         listed: dict[Group, list[WorkerView]],
     ) -> list[Route]:
-        """From the best prefill worker that has a link to any of the listed decode workers."""
-        groups = [group for group in self._able(request) if group.hello.role == "prefill"]
+        """Disaggregated routes from the best prefill worker that reaches a listed decode worker."""
+        groups = [group for group in self._eligible(request) if group.hello.role == "prefill"]
         prefills: list[Prefill] = []
         for group, workers in (self._shortlist(request, groups, holders) if groups else {}).items():
             prefix = self._prefix(request, group, holders)
@@ -160,7 +160,7 @@ class Placement:
             if workers and group.hello.layout == reader.hello.layout:
                 # At random among equals, so that no one link carries a popular prefix.
                 for kv_source in self._rng.sample(workers, min(len(workers), _SAMPLED_HOLDERS)):
-                    # It lends only what is on its device.
+                    # A peer can fetch only blocks in device memory, not those in the host tier.
                     blocks = kv_source.index.cached_blocks(request.keys, guess=held_blocks)
                     stored_blocks = kv_source.index.stored_blocks(request.keys, blocks)
                     if (blocks, stored_blocks) > (prefix.coming_blocks, prefix.stored_blocks):
@@ -168,7 +168,7 @@ class Placement:
                         prefix.coming_blocks, prefix.stored_blocks = blocks, stored_blocks
         return prefix
 
-    def _able(self, request: PlacementRequest) -> list[Group]:
+    def _eligible(self, request: PlacementRequest) -> list[Group]:
         groups = self._fleet.groups.values()
         return [
             group for group in groups if request.is_met_by(group) and allowed(group.ready, request)

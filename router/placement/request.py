@@ -13,7 +13,7 @@ class PlacementRequest(Struct, frozen=True):
     tokens: int
     # The context that its decode worker must have.
     context_tokens: int
-    # Of the blocks that it can reuse.
+    # The hashes of the blocks that it could reuse from a prefix cache.
     keys: Sequence[int]
     # How many more tokens it is likely to generate; exactly 1 only if that is certain.
     reply_tokens: float

@@ -28,7 +28,7 @@ class Route:
     # None if the decode worker computes the prompt itself.
     prefill: Target | None
     decode: Target
-    # Until the first token: behind other prompts, and then for its own.
+    # The predicted TTFT, in two parts: queueing behind other prompts, and its own prefill.
     wait_s: float
     own_s: float
     # Until the decode worker has room.
@@ -37,14 +37,14 @@ class Route:
     is_late: bool
     # The seconds that it would add to all requests' latencies, its own included.
     cost_s: float
-    # Whether its prefill would take much of what the objective allows every stream of its worker.
+    # Whether its prefill would use up much of the TPOT objective of the worker's other streams.
     spoils_streams: bool = False
-    # The shortest `wait_s` of the routes with as much room that this one was chosen from.
+    # The shortest `wait_s` among the candidate routes with the same `room_wait_s`.
     least_wait_s: float = 0
 
     @property
     def hold_s(self) -> float:
-        """Until it should start. Room is judged as it will be when a prefill worker is done."""
+        """How long to queue at the router. A remote prefill overlaps the wait for decode room."""
         return max(0, self.room_wait_s - (self.wait_s + self.own_s if self.prefill else 0))
 
     def rank(self) -> tuple[float, bool, bool, float]:

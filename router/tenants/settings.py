@@ -12,9 +12,10 @@ class TenantSettings(Settings, frozen=True):
     # Holds the key, or several with commas between them while one replaces another.
     api_key_env: str
     admin: bool = False
-    # Tenants that name the same group share a prefix cache, and can tell each other's prompts.
+    # Tenants that name the same group share a prefix cache, so they can detect each other's
+    # prompts.
     cache_group: str | None = None
-    # Both limits are each router's own.
+    # Each router enforces both limits separately.
     tokens_per_minute: PositiveInt | None = None
     max_concurrent_requests: PositiveInt | None = None
     # Higher goes first.

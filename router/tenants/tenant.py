@@ -31,13 +31,13 @@ class Tenant:
         self._paid_completion_tokens = 0
 
     def cache_salt(self, callers_salt: str | None) -> str:
-        """A caller's salt leads to a part of this tenant's namespace, and can lead nowhere else."""
+        """Scope the caller's `cache_salt` to this tenant, so it cannot reach another's cache."""
         if not (self._namespace or callers_salt):
             return ""
         return hmac.digest(self._namespace, (callers_salt or "").encode(), "sha256")[:16].hex()
 
     def priority(self, steps_back: int | None) -> int:
-        """A request can give way to others. Only where there are no tenants can it push ahead."""
+        """A request may lower its own priority. It may raise it only if there are no tenants."""
         steps_back = steps_back or 0
         return self._settings.priority - (max(0, steps_back) if self._namespace else steps_back)
 
@@ -45,7 +45,7 @@ class Tenant:
         """Raises the 429 before the request has cost anything."""
         most = self._settings.max_concurrent_requests
         if most is not None and self.active_requests >= most:
-            raise _limited(f"{self.name} may have {most} requests under way at once", 1)
+            raise _limited(f"{self.name} is limited to {most} concurrent requests", 1)
         self._require(1)
         self.active_requests += 1
 
@@ -57,7 +57,7 @@ class Tenant:
         self._balance_tokens -= prompt_tokens
 
     def settle(self, reserved_tokens: int, used: Usage) -> None:
-        """A prompt that never ran is given back."""
+        """Record a finished request's usage, and refund the tokens of a prompt that never ran."""
         self.usage.prompt_tokens += used.prompt_tokens
         self.usage.cached_tokens += used.cached_tokens
         self._balance_tokens += reserved_tokens - used.prompt_tokens
@@ -69,7 +69,7 @@ class Tenant:
         self._update_balance()
         # A prompt that is larger than the bucket runs when the bucket is full.
         if (lacking := min(tokens, per_minute) - self._balance_tokens) > 0:
-            message = f"{self.name} may use {per_minute} tokens a minute"
+            message = f"{self.name} is limited to {per_minute} tokens per minute"
             raise _limited(message, 60 * lacking / per_minute)
 
     def _update_balance(self) -> None:

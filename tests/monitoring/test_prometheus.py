@@ -106,9 +106,9 @@ async def test_every_gauge_moves_every_panel_has_data_and_nothing_counts_twice(
             await until(lambda: prometheus.values(ok) == [statuses.count(200)])
             await until(lambda: panel("Workers, wanted and ready", "{{pool}} ready") == [0, 1])
             await until(lambda: len(prometheus.values("baton_worker_transfer_slow == 1")) == 2)
-            assert panel("Workers in trouble", "slow over {{transport}}") == [1]
+            assert panel("Unresponsive or slow workers", "slow over {{transport}}") == [1]
             cached = sorted(first.load(role).cached_blocks for role in ("prefill", "decode"))
-            assert panel("Blocks cached, and waited for", "cached in {{pool}}") == cached
+            assert panel("KV blocks cached and needed", "cached in {{pool}}") == cached
             for gauge, values in CONSTANT_GAUGES.items():
                 assert prometheus.values(gauge) == values
             assert prometheus.empty_panels() == prometheus.rule_errors() == []

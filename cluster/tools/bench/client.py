@@ -58,7 +58,9 @@ class Client:
             outcome.error = "the reply is not an OpenAI stream"
         outcome.ended_s = clock()
         if outcome.status == "completed" and outcome.output_tokens != request.output_tokens:
-            outcome.error = "a reply of another length than asked for; is ignore_eos honoured?"
+            outcome.error = (
+                "the reply's length differs from max_tokens; does the server honour ignore_eos?"
+            )
         return outcome
 
     def _body(self, request: Request) -> dict[str, Any]:

@@ -73,7 +73,7 @@ def _conclude(runs: Sequence[Run]) -> str:
         return "No request was completed."
     passing = [run for run in runs if run.summary.slo_attainment >= GOODPUT_ATTAINMENT]
     if not passing:
-        return f"In no run did {GOODPUT_ATTAINMENT:.0%} of requests meet the objectives."
+        return f"In no run did {GOODPUT_ATTAINMENT:.0%} of requests meet the SLOs."
     best = max(passing, key=lambda run: run.summary.goodput_rps)
     return f"Best goodput: {number(best.summary.goodput_rps)} requests/s, at {best.label}."
 

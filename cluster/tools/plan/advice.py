@@ -74,11 +74,11 @@ def describe(run: Run, layout: Layout, prices: Prices, name_link: bool) -> None:
 
 
 def merit(run: Run) -> tuple[bool, float, float]:
-    """Of those that meet the objectives, the most goodput for the money; then the quickest."""
+    """A sort key: meeting the SLOs first, then goodput per dollar, then low latency."""
     summary = run.summary
     if summary.slo_attainment < GOODPUT_ATTAINMENT:
         return False, summary.slo_attainment, summary.completed
-    # Two digits, so that runs of one trace, which all carry it, are told apart by latency.
+    # Rounded to two digits, so that latency decides among layouts that all keep up with a trace.
     value = float(f"{summary.goodput_rps / run.details['usd_per_hour']:.1e}")
     mean_tokens = summary.output_tokens_per_s * summary.slo_attainment / summary.goodput_rps
     latency_ms = (summary.ttft_ms.mean or 0) + (summary.tpot_ms.mean or 0) * mean_tokens
@@ -99,14 +99,14 @@ def conclude(report: Report, results: Sequence[tuple[Layout, Run]], traffic: Tra
         )
     elif summary.slo_attainment < GOODPUT_ATTAINMENT:
         report.conclusion = (
-            "No layout can serve this workload within its objectives: at best "
+            "No layout can serve this workload within its SLOs: at best "
             f"{summary.slo_attainment:.0%} of requests meet them ({run.label}), where "
-            f"{GOODPUT_ATTAINMENT:.0%} must. It needs more or faster GPUs, or looser objectives."
+            f"{GOODPUT_ATTAINMENT:.0%} must. It needs more or faster GPUs, or looser SLOs."
         )
     else:
         report.conclusion = (
-            f"Use {run.label}: {number(summary.goodput_rps)} requests/s within the objectives, "
-            f"at ${number(run.details['usd_per_million_tokens'])} for a million tokens."
+            f"Use {run.label}: goodput of {number(summary.goodput_rps)} requests/s, "
+            f"at ${number(run.details['usd_per_million_tokens'])} per million tokens."
         )
         document = _without_defaults(layout.config)
         report.config_yaml = yaml.safe_dump(document, sort_keys=False, allow_unicode=True)
@@ -118,16 +118,16 @@ def timing_notes(layouts: Sequence[Layout], prices: Prices) -> list[str]:
     for engine in (spec.engine for layout in layouts for spec in layout.pools()):
         if (profile := engine.profile) is None:
             timing = (
-                f"no profile is set, so an estimate of {engine.sim.step_ms:g} ms a step and "
+                f"no profile is set, so this assumes {engine.sim.step_ms:g} ms per step and "
                 f"{engine.sim.prefill_tokens_per_s:,g} prompt tokens/s"
             )
         else:
             source = "measured" if profile.source == "measured" else "an estimate"
             timing = f"{profile.model} on {profile.gpu} ({profile.engine}), {source}"
-        notes.append(f"Timing: {timing}; priced at ${prices.of(engine):.2f} a GPU-hour")
+        notes.append(f"Timing: {timing}; priced at ${prices.of(engine):.2f} per GPU-hour")
     links = dict.fromkeys(f"{layout.link_gb_per_s:g}" for layout in layouts)
     link_note = (
-        f"Links: {', '.join(links)} GB/s for each worker. Without RDMA or CUDA IPC, KV goes over "
+        f"KV transfer: {', '.join(links)} GB/s per worker. Without RDMA or CUDA IPC, KV goes over "
         "TCP, for which others have published 0.5 GB/s (--link 0.5)"
     )
     return [*dict.fromkeys(notes), link_note]

@@ -1,4 +1,4 @@
-"""The planner's engine: the real one, less the model, taking steps that are alike in one stride.
+"""The planner's engine: the real scheduler with no model, running like steps as one stride.
 
 Most steps only add a token to each stream. An hour of them, one by one, would take ten minutes.
 """
@@ -22,7 +22,7 @@ from worker.settings import EngineSpec
 
 # Routers hear nothing new from a worker during a stride.
 _LONGEST_STRIDE_S = 0.4
-# So it may use up only this share of the free blocks, which they count on.
+# Routers therefore see stale free blocks, so a stride may use only this share of them.
 _MOST_UNHEARD_SHARE = 0.02
 
 
@@ -42,7 +42,7 @@ class _NoMemory:
 
 
 class _TimedRunner:
-    """It takes its time, and always draws token 0."""
+    """Sleeps for each step's predicted time, and always samples token 0."""
 
     def __init__(self, spec: EngineSpec) -> None:
         self._spec = spec

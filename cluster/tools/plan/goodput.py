@@ -1,4 +1,4 @@
-"""The highest rate of a described workload at which a layout meets its objectives."""
+"""The highest rate of a synthetic workload at which a layout meets its objectives."""
 
 import math
 
@@ -16,7 +16,7 @@ from worker.settings import EngineSpec
 _PRECISION = 1.015
 _LEAST_COUNTED = 400
 _MOST_COUNTED = 20_000
-# A run lasts this many first-token objectives, or a queue that grows could hide within one.
+# A run lasts this many times the TTFT objective, so that a slowly growing queue shows.
 _OBJECTIVES = 12
 # Below this share of the estimate, no rate is any use.
 _HOPELESS = 0.01
@@ -68,9 +68,9 @@ def steady_run(
     objective_s = layout.config.slo.first_token_s(unloaded.first_token_s(workload.prompt_tokens))
     least = max(warming, _LEAST_COUNTED, math.ceil(basis_rps * _OBJECTIVES * (objective_s or 0)))
     counted = range(warming, warming + min(least, _MOST_COUNTED))
-    # Slower than this, requests never meet, and the time between them is simulated for nothing.
-    paced_rps = max(rps, _LEAST_CONCURRENCY / life_s)
-    requests = workload.requests(counted.stop + 3 * warming, paced_rps, counted)
+    # Below this rate requests never overlap, so simulating longer gaps would only waste time.
+    arrival_rps = max(rps, _LEAST_CONCURRENCY / life_s)
+    requests = workload.requests(counted.stop + 3 * warming, arrival_rps, counted)
     outcomes = replay(layout, requests, unloaded=unloaded, policy=policy)
     return Run.of("", outcomes, layout.config.slo.tpot_ms, rps)
 

@@ -35,7 +35,7 @@ _POLL_S = 0.2
 class Question:
     config: Config
     traffic: Traffic
-    # None: the highest rate at which a described workload meets the objectives.
+    # None: the highest rate at which a synthetic workload meets the objectives.
     load: Load | None
     # None: the configuration's own pools.
     gpus: int | None = None
@@ -57,7 +57,8 @@ def plan(question: Question) -> Report:
         runner = _search(config, question, question.gpus)
     results = sorted(runner.results.values(), key=lambda result: result[0].workers("prefill"))
     notes = [
-        f"Workload: {question.traffic}; {question.load or 'each layout at its highest good rate'}",
+        f"Workload: {question.traffic}; "
+        f"{question.load or 'each layout at the highest rate that meets the SLOs'}",
         describe_objectives(config.slo),
         *timing_notes([layout for layout, _ in results], question.prices),
         *(note for layout, run in results for note in scaling_notes(layout, run)),
@@ -82,7 +83,7 @@ def _search(config: Config, question: Question, gpus: int) -> "_Runner":
         (family, family.first_counts()) for family in found if family.prefill_counts()
     ]
     if not tried:
-        raise SetupError(f"a worker needs more than {gpus} GPU(s)")
+        raise SetupError(f"--gpus {gpus} is too few: one worker needs more than {gpus} GPU(s)")
     runner = _Runner(question, [family.layout(n) for family, counts in tried for n in counts])
     while True:
         layouts: list[Layout] = []

@@ -40,7 +40,7 @@ class Family:
         return Layout(replace(self.config, pools=pools), self.link_gb_per_s)
 
     def prefill_counts(self) -> range:
-        """From none, which is unsplit, to as many as leave one decode worker."""
+        """From none, which is aggregated serving, to as many as leave one decode worker."""
         spare_gpus = self.gpus - self._gpus_per_worker(self.decode)
         if spare_gpus < 0:
             return range(0)

@@ -34,8 +34,8 @@ def render_page(report: Report) -> str:
         most_goodput=max((run.summary.goodput_rps for run in report.runs), default=0) or 1,
         legend=list(zip(_COLOURS, plotted, strict=False)),
         plots=[
-            _latency_plot("First token", [run.ttft_curve_ms for run in plotted]),
-            _latency_plot("Per token", [run.tpot_curve_ms for run in plotted]),
+            _latency_plot("TTFT", [run.ttft_curve_ms for run in plotted]),
+            _latency_plot("TPOT", [run.tpot_curve_ms for run in plotted]),
         ],
     )
 

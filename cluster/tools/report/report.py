@@ -47,13 +47,13 @@ class Run:
             "": self.label,
             "req/s": number(summary.offered_rps),
             "goodput": number(summary.goodput_rps),
-            "met": f"{summary.slo_attainment:.1%}",
+            "SLO met": f"{summary.slo_attainment:.1%}",
             "refused": f"{summary.rejected:,}",
             "failed": f"{summary.failed:,}",
-            "first token ms p50/p99": f"{number(ttft.p50)} / {number(ttft.p99)}",
-            "per token ms p50/p99": f"{number(tpot.p50)} / {number(tpot.p99)}",
+            "TTFT ms p50/p99": f"{number(ttft.p50)} / {number(ttft.p99)}",
+            "TPOT ms p50/p99": f"{number(tpot.p50)} / {number(tpot.p99)}",
             "out tok/s": number(summary.output_tokens_per_s),
-            "hits": f"{summary.hit_rate:.1%}",
+            "cache hit": f"{summary.hit_rate:.1%}",
             "split": "-" if summary.split_rate is None else f"{summary.split_rate:.0%}",
         }
         if "usd_per_million_tokens" in self.details:

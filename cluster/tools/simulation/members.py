@@ -22,7 +22,7 @@ from worker.worker import Worker
 
 
 class SimulatedWorker:
-    """It is a node of its own."""
+    """A worker on a simulated node of its own."""
 
     def __init__(
         self,
@@ -64,7 +64,7 @@ class SimulatedRouter:
         policy: type[Placement] | None = None,
     ) -> None:
         self.id = router_id
-        # The latest to each address.
+        # The latest stream to each worker's address.
         self.streams: dict[str, SimulatedStream] = {}
         self._network = network
         self.dispatcher = Dispatcher(spec, asyncio.get_running_loop().time, rng, policy)

@@ -1,4 +1,4 @@
-"""Prints the status, once or again and again."""
+"""Prints the status, once or repeatedly."""
 
 import json
 import time
@@ -41,7 +41,7 @@ def show_until_stopped(source: Source, *, as_json: bool) -> None:
 
 
 def _statuses(source: Source) -> Iterator[Json]:
-    """A wrong URL or key ends it at once. A cluster that has answered is waited for."""
+    """A failure of the first read raises. Once the cluster has answered, failures are retried."""
     status = source.read()
     heard_unix_s = time.time()
     while True:

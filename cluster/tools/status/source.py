@@ -1,4 +1,4 @@
-"""Asks a running cluster how it is."""
+"""Fetches the status of a running cluster."""
 
 import asyncio
 import re
@@ -37,11 +37,11 @@ class Source:
 
 
 async def _get(session: aiohttp.ClientSession, url: str, expected_key: str) -> Json:
-    cause = "the answer is not that of a Baton router"
+    cause = "the response is not from a Baton router"
     try:
         async with session.get(url) as response:
             if response.status in (401, 403):
-                cause = f"{await error_message(response)}; put an admin's key in OPENAI_API_KEY"
+                cause = f"{await error_message(response)}; set OPENAI_API_KEY to an admin key"
             elif response.status != 200:
                 cause = f"HTTP {response.status}: {await error_message(response)}"
             elif isinstance(answer := await response.json(), dict) and expected_key in answer:

@@ -23,19 +23,19 @@ _COLOURS = {
 
 def draw(status: Json) -> RenderableType:
     pools = [*status["pools"], status["router_pool"]]
-    # A router of an earlier release does not list them.
+    # A router of an earlier release does not list departed workers.
     departed = status.get("departed_workers", [])[:_DEPARTURES_SHOWN]
     parts: list[RenderableType] = [plain(status["model"], "bold"), *_figures(status["activity"])]
     parts += [plain(each, "bold yellow") for each in _problems(status, pools)]
     for headings, rows in (
-        ("Pool,Role,State,Ready,Wanted,Bounds,Why", [*map(_pool_row, pools)]),
+        ("Pool,Role,State,Ready,Wanted,Min-max,Reason", [*map(_pool_row, pools)]),
         (
-            "Worker,Node,State,Requests,Queued,KV used,Leases",
+            "Worker,Node,State,Requests,Queued tokens,KV used,KV leases",
             [*map(_worker_row, status["workers"]), *map(_departed_row, departed)],
         ),
         ("Router,Node,Metrics", sorted(map(_router_row, status["routers"]))),
         (
-            "Scaled at,Pool,Replicas,Why",
+            "Scaled at,Pool,Replicas,Reason",
             [*map(_decision_row, status["decisions"])][-_DECISIONS_SHOWN:],
         ),
     ):
@@ -50,7 +50,7 @@ def draw_failure(failure: Json) -> RenderableType:
 
 
 def plain(value: object, style: str = "") -> Text:
-    """Neither rich's markup nor a terminal's escapes mean anything in it."""
+    """The value as literal text: rich's markup and terminal escapes have no effect."""
     text = "-" if value is None else str(value)
     return Text("".join(each if each.isprintable() else " " for each in text), style)
 
@@ -70,12 +70,12 @@ def _figures(activity: Json) -> Iterator[Text]:
         f"{minute['refusals']} refused, {minute['failures']} failed"
     )
     yield plain(
-        f"p95: first token {p95('first_token_ms')}, between tokens {p95('inter_token_ms')}, "
+        f"p95 latency: TTFT {p95('first_token_ms')}, inter-token {p95('inter_token_ms')}, "
         f"KV transfer {p95('transfer_ms')}"
     )
     yield plain(
-        f"Cache hits {percent('hit_rate')}, handed off {percent('split_rate')}, "
-        f"{activity['waiting_requests']} waiting at routers"
+        f"Prefix cache hit rate {percent('hit_rate')}, disaggregated {percent('split_rate')}, "
+        f"{activity['waiting_requests']} queued at routers"
     )
 
 
@@ -89,7 +89,7 @@ def _problems(status: Json, pools: Iterable[Json]) -> Iterator[str]:
         for transport in worker["slow_transports"]:
             yield f"! {worker['id']}: KV transfers over {transport} are slow"
     for router in status["activity"]["silent_routers"]:
-        yield f"! {router} does not answer; the figures leave it out"
+        yield f"! {router} does not answer, so these figures omit its requests"
 
 
 def _pool_row(pool: Json) -> Sequence[object]:

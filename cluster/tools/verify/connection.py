@@ -27,7 +27,7 @@ _REFUSALS = (400, 404, 405, 422, 501)
 
 
 class Refused(SetupError):
-    """The server works, and will not do this."""
+    """The server is up, but does not support this request."""
 
 
 class Connection:

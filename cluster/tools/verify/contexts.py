@@ -49,7 +49,7 @@ class Contexts:
             if ours != theirs:
                 return Mistokenized(prompt.name, position, ours, theirs)
         if not by_side[0]:
-            raise SetupError("it has no tokens")
+            raise SetupError("the prompt has no tokens")
         return self._fit(by_side[0], prompt.may_be_cut)
 
     def _fit(self, ids: list[int], may_be_cut: bool) -> list[int]:

@@ -54,11 +54,14 @@ def _lines(findings: Findings) -> Iterator[str]:
     yield ""
     yield from _divergences(findings.divergences, replies)
     for each in findings.mistokenized[:_EXAMPLES]:
-        ids = ["its end" if i is None else i for i in (each.token_id, each.reference_token_id)]
-        yield f"{each.prompt}: its token {each.position} is {ids[0]}, and the reference's {ids[1]}"
+        ids = ["missing" if i is None else i for i in (each.token_id, each.reference_token_id)]
+        yield (
+            f"{each.prompt}: prompt token {each.position} is {ids[0]} at the endpoint, but "
+            f"{ids[1]} at the reference"
+        )
     yield from (f"Not checked: {gap}" for gap in findings.gaps)
     if findings.passed:
-        yield "PASSED, but for what was not checked" if findings.gaps else "PASSED"
+        yield "PASSED, except for what was not checked" if findings.gaps else "PASSED"
     else:
         yield "FAILED"
         yield from (f"  {failure}" for failure in findings.failures)

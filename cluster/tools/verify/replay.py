@@ -108,7 +108,7 @@ class Replay:
         positions = compare_scores(scores, of_reply)
         self._unjudged_tokens += len(scores) - len(positions)
         if self._has_ended(case.reply) and sum(each.agrees for each in positions) == len(scores):
-            # Or a server that stops too soon would agree on all that it wrote.
+            # Check the reply's end too, or a server that stops too soon would pass.
             max_tokens = case.reply.tokens + 2
             own_reply = await self._reference.generate(case.context, max_tokens, may_end=True)
             if own_reply.tokens == max_tokens:
@@ -162,7 +162,7 @@ class Replay:
         gaps = []
         if not self.is_scored:
             who = lacking(lambda side: side.has_logprobs)
-            why = f"none from {who}" if who else "--text-only"
+            why = f"not returned by {who}" if who else "--text-only"
             unit = "" if self._reference.has_logprobs else ", in words"
             gaps.append(
                 f"Log probabilities and perplexity ({why}). "
@@ -179,7 +179,7 @@ class Replay:
     def _missed_paths(self, cases: list[_Case], paths: Paths | None) -> list[str]:
         gaps = []
         if self._unjudged_tokens:
-            gaps.append(f"{self._unjudged_tokens:,} tokens that the reference could not be given")
+            gaps.append(f"{self._unjudged_tokens:,} tokens that the reference could not score")
         if ended := sum(self._has_ended(case.reply) for case in cases):
             gaps.append(f"The full length of {ended:,} replies (ignore_eos was not honoured)")
         if paths is not None and not paths.hand_offs:

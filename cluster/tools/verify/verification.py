@@ -42,7 +42,7 @@ class ReferenceSettings:
         for name in ("revision", "adapter", "dtype", "device") if self.is_url else ("model",):
             if getattr(self, name):
                 kind = "a model" if self.is_url else "a URL"
-                raise SetupError(f"--reference-{name} is for a --reference that is {kind}")
+                raise SetupError(f"--reference-{name} applies only when --reference is {kind}")
 
     @property
     def is_url(self) -> bool:
@@ -91,7 +91,7 @@ class Verification:
         if findings.reply_tokens is None:
             raise SetupError("no token of any reply could be compared")
         if self.min_hand_offs and findings.paths is None:
-            raise SetupError(f"--min-hand-offs needs a Baton router, and {findings.url} is none")
+            raise SetupError(f"--min-hand-offs needs a Baton router, and {findings.url} is not one")
         if findings.paths is not None and findings.paths.hand_offs < self.min_hand_offs:
             raise SetupError(
                 f"only {findings.paths.hand_offs} of {findings.prompts} replies were handed off "

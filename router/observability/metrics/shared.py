@@ -1,4 +1,4 @@
-"""The metrics of workers and pools. Every router gives them all, so they must not be added up."""
+"""The metrics of workers and pools. Every router exports all of them: do not sum over routers."""
 
 from collections.abc import Collection, Iterator, Sequence
 
@@ -12,24 +12,59 @@ from router.observability.metrics.families import counter, gauge
 _WORKER = ["pool", "role", "worker"]
 # Each with its name, its field of `Load`, and its meaning.
 _FROM_LOAD = (
-    (gauge, "active_requests", "active_requests", "Sequences, running or waiting."),
-    (gauge, "queued_tokens", "queued_tokens", "Prompt tokens still to be computed."),
-    (gauge, "kv_used_blocks", "used_blocks", "KV blocks that cannot be evicted."),
-    (gauge, "kv_cached_blocks", "cached_blocks", "KV blocks that a later prompt can reuse."),
-    (gauge, "kv_wanted_blocks", "wanted_blocks", "KV blocks that waiting sequences will need."),
-    (gauge, "leases", "leases", "Prompts whose KV is held for another worker to read."),
-    (counter, "computed_prompt_tokens", "computed_prompt_tokens", "Prompt tokens computed."),
-    (counter, "preemptions", "preemptions", "Sequences whose KV was dropped for lack of room."),
-    (gauge, "kv_host_blocks", "host_blocks", "KV blocks in the host tier."),
-    (counter, "restored_tokens", "restored_tokens", "Tokens brought back from the host tier."),
-    (counter, "drafted_tokens", "drafted_tokens", "Tokens that speculation guessed."),
-    (counter, "accepted_draft_tokens", "accepted_draft_tokens", "Those of them that were right."),
+    (gauge, "active_requests", "active_requests", "Sequences running or waiting on the worker."),
+    (gauge, "queued_tokens", "queued_tokens", "Prompt tokens waiting for prefill on the worker."),
+    (gauge, "kv_used_blocks", "used_blocks", "KV cache blocks in use, which cannot be evicted."),
+    (
+        gauge,
+        "kv_cached_blocks",
+        "cached_blocks",
+        "KV cache blocks in the prefix cache, which a later prompt can reuse.",
+    ),
+    (
+        gauge,
+        "kv_wanted_blocks",
+        "wanted_blocks",
+        "KV cache blocks that waiting sequences will need.",
+    ),
+    (gauge, "leases", "leases", "Prompts whose KV cache is held until another worker has read it."),
+    (
+        counter,
+        "computed_prompt_tokens",
+        "computed_prompt_tokens",
+        "Prompt tokens that the worker has prefilled, not counting cached ones.",
+    ),
+    (counter, "preemptions", "preemptions", "Sequences preempted because the KV cache was full."),
+    (gauge, "kv_host_blocks", "host_blocks", "KV cache blocks offloaded to host memory."),
+    (
+        counter,
+        "restored_tokens",
+        "restored_tokens",
+        "Tokens whose KV cache was restored from host memory.",
+    ),
+    (counter, "drafted_tokens", "drafted_tokens", "Draft tokens proposed by speculative decoding."),
+    (
+        counter,
+        "accepted_draft_tokens",
+        "accepted_draft_tokens",
+        "Draft tokens accepted by speculative decoding.",
+    ),
 )
 # The same, of `TransferTotals`.
 _FROM_TRANSFERS = (
-    (counter, "transfer_bytes", "received_bytes", "KV read from other workers."),
-    (counter, "transfer_copy_seconds", "copy_s", "The time that those copies took."),
-    (gauge, "transfer_slow", "is_slow", "1 if the latest large copies were far too slow."),
+    (counter, "transfer_bytes", "received_bytes", "Bytes of KV cache received from other workers."),
+    (
+        counter,
+        "transfer_copy_seconds",
+        "copy_s",
+        "Seconds spent copying KV cache from other workers.",
+    ),
+    (
+        gauge,
+        "transfer_slow",
+        "is_slow",
+        "1 if the worker's latest large KV transfers were far slower than expected, otherwise 0.",
+    ),
 )
 
 
@@ -41,9 +76,19 @@ def worker_metrics(views: Collection[WorkerView]) -> Iterator[Metric]:
         values = {key: getattr(each.report, field) for key, each in workers.items()}
         yield family(f"worker_{name}", meaning, _WORKER, values)
     capacities = {key: each.hello.total_blocks for key, each in workers.items()}
-    yield gauge("worker_kv_capacity_blocks", "All of its KV blocks.", _WORKER, capacities)
+    yield gauge(
+        "worker_kv_capacity_blocks",
+        "The size of the worker's KV cache, in blocks.",
+        _WORKER,
+        capacities,
+    )
     faults = {key: each.is_unresponsive for key, each in workers.items()}
-    yield gauge("worker_unresponsive", "1 if it is stuck or silent.", _WORKER, faults)
+    yield gauge(
+        "worker_unresponsive",
+        "1 if the worker's engine is stuck or its heartbeats have stopped, otherwise 0.",
+        _WORKER,
+        faults,
+    )
     transfers = {
         (*key, totals.transport): totals
         for key, each in workers.items()
@@ -57,20 +102,20 @@ def worker_metrics(views: Collection[WorkerView]) -> Iterator[Metric]:
 def pool_metrics(pools: Sequence[PoolStatus], scaling: Scaling) -> Iterator[Metric]:
     yield gauge(
         "pool_ready_replicas",
-        "Workers that take requests.",
+        "Workers in the pool that are ready for requests.",
         ["pool"],
         {(pool.name,): pool.ready_replicas for pool in pools},
     )
     yield gauge(
         "pool_degraded",
-        "1 if the pool is below its minimum, or wants replicas that cannot come.",
+        "1 if the pool is below min_replicas or cannot start the replicas it wants, otherwise 0.",
         ["pool"],
         {(pool.name,): pool.state != "ready" for pool in pools},
     )
     for field, meaning in (
         ("wanted_replicas", "Replicas that the autoscaler asks for."),
-        ("min_replicas", "The fewest that it may ask for."),
-        ("max_replicas", "The most that it may ask for."),
+        ("min_replicas", "The fewest replicas that the autoscaler may ask for."),
+        ("max_replicas", "The most replicas that the autoscaler may ask for."),
     ):
         values: dict[tuple[str, ...], float] = {
             (name,): getattr(target, field) for name, target in scaling.targets.items()

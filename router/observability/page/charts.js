@@ -8,10 +8,10 @@ const quantiles = (key) => [
   { name: "p95", colour: "prefill", read: (point) => point[key].p95 },
 ];
 const CHARTS = [
-  { title: "First token", format: duration, lines: quantiles("first_token_ms") },
-  { title: "Between tokens", format: duration, lines: quantiles("inter_token_ms") },
+  { title: "Time to first token (TTFT)", format: duration, lines: quantiles("first_token_ms") },
+  { title: "Inter-token latency", format: duration, lines: quantiles("inter_token_ms") },
   {
-    title: "Waits, p95",
+    title: "Waiting time, p95",
     format: duration,
     lines: [
       { name: "queue", colour: "prefill", read: (point) => point.queue_ms.p95 },

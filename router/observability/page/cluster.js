@@ -11,7 +11,7 @@ function showCluster(cluster, activity, points) {
       `${worker.id} gets no requests, because ${worker.problem}`),
     ...cluster.workers.flatMap((worker) =>
       worker.slow_transports.map((each) => `${worker.id}: KV transfers over ${each} are slow`)),
-    ...activity.silent_routers.map((id) => `${id} does not answer; the figures leave it out`),
+    ...activity.silent_routers.map((id) => `${id} does not answer, so these figures omit its requests`),
   ]);
   refill(byId("figures"), ...figures(activity));
   refill(byId("charts"), ...CHARTS.map((each) => chart(each, points)));
@@ -59,12 +59,12 @@ function figures({ last_minute: minute, waiting_requests: waiting }) {
   return [
     ["Requests/s", number(minute.requests_per_s)],
     ["Output tokens/s", number(minute.tokens_per_s)],
-    ["First token, p95", duration(minute.first_token_ms.p95)],
-    ["Between tokens, p95", duration(minute.inter_token_ms.p95)],
+    ["TTFT, p95", duration(minute.first_token_ms.p95)],
+    ["Inter-token, p95", duration(minute.inter_token_ms.p95)],
     ["Cache hit rate", percent(minute.hit_rate)],
-    ["Handed off", percent(minute.split_rate)],
+    ["Disaggregated", percent(minute.split_rate)],
     ["Refused / failed", `${number(minute.refusals)} / ${number(minute.failures)}`],
-    ["Waiting at routers now", number(waiting)],
+    ["Queued at routers now", number(waiting)],
   ].map(([name, value]) => element("div", "", element("dt", "", name), element("dd", "", value)));
 }
 
@@ -75,7 +75,7 @@ function handOffsCard({ hand_offs: handOffs = [] }) {
     const cells = [
       element("time", "", moment(path.unix_time_s)),
       element("span", "prefill", path.prefill_worker),
-      path.transport ? `${moved}, ${duration(path.transfer_ms)}` : "none: cached, or computed again",
+      path.transport ? `${moved}, ${duration(path.transfer_ms)}` : "none: cached or recomputed",
       element("span", "decode", path.decode_worker),
       number(path.migrations),
     ];
@@ -83,7 +83,7 @@ function handOffsCard({ hand_offs: handOffs = [] }) {
   });
   const none = "None yet. A hand-off is a request that is prefilled on one worker and decoded on another.";
   const body = rows.length
-    ? table(["Ended", "Prefill", "KV moved", "Decode", "Migrations"], rows)
+    ? table(["Ended", "Prefill", "KV transfer", "Decode", "Migrations"], rows)
     : element("small", "", none);
   return keyed("hand-offs", element("section", "", element("h2", "", "Latest hand-offs"), body));
 }
@@ -97,6 +97,6 @@ function decisions(oldestFirst) {
     ];
     return keyed(`${each.unix_time_s} ${each.pool}`, tableRow(cells));
   });
-  const body = rows.length ? table(["Time", "Change", "Why"], rows) : element("small", "", "None yet.");
+  const body = rows.length ? table(["Time", "Change", "Reason"], rows) : element("small", "", "None yet.");
   return [element("h2", "", "Scaling decisions"), body];
 }

@@ -1,4 +1,4 @@
-// Asks the cluster how it is, again and again.
+// Polls the cluster's status.
 
 const REFRESH_MS = 2000;
 const [LATEST_S, KEPT_S] = [60, 600];

@@ -2,7 +2,7 @@
 
 const DEPARTURES_SHOWN = 5;
 const WORKER_HEADINGS = [
-  "Worker", "Node", "State", "Requests", "Queued tokens", "KV use", "Leases", "Preempted",
+  "Worker", "Node", "State", "Requests", "Queued tokens", "KV cache use", "KV leases", "Preempted",
 ];
 const DEPARTURE_NOTES = {
   lost: (when) => `Its connection broke at ${when}, with no warning`,

@@ -25,7 +25,7 @@ async function getJson(path) {
 }
 
 function unanswered({ name }) {
-  if (name === "SyntaxError") return new Error("The answer was not that of a Baton router.");
+  if (name === "SyntaxError") return new Error("The response was not from a Baton router.");
   const isLate = name === "TimeoutError" || name === "AbortError";
   return new Error(
     isLate ? `No answer came within ${duration(TIMEOUT_MS)}.` : "No router could be reached.");

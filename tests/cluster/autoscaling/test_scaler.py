@@ -148,7 +148,7 @@ def test_a_trickle_that_is_too_long_for_decode_wakes_prefill():
 def test_the_budget_goes_to_the_bottleneck_and_does_not_swing():
     bench, rng = Bench(max_gpus=6), random.Random(0)
     assert bench.run(60, report(prefill=8, decode=0.5)) == (5, 1)
-    assert "autoscaling.max_gpus leaves 5" in bench.verdicts["prefill"].reason
+    assert "autoscaling.max_gpus allows 5" in bench.verdicts["prefill"].reason
     assert bench.run(200, report(prefill=4, decode=8)) == (2, 4)
     bench.changes.clear()
     for _ in range(50):

@@ -241,7 +241,7 @@ def test_rays_token_is_copied_where_ray_up_would_not(home):
         ({"deploy": AWS | {"package": "."}}, "neither a wheel nor a checkout"),
         ({"engine": "trtllm", "deploy": AWS}, "set deploy.image"),
         ({"model": "/no/such", "deploy": AWS}, "model: /no/such does not exist"),
-        ({"router": {"host": "10.0.0.1"}, "deploy": AWS}, "not every node has"),
+        ({"router": {"host": "10.0.0.1"}, "deploy": AWS}, "not every node can listen on"),
         (with_pool(AWS, {"labels": {"zone": "!a"}}), "no node can be labelled"),
         (
             {"pools": {"a_b": {"role": "decode"}, "A-b": {"role": "decode"}}, "deploy": AWS},

@@ -42,7 +42,7 @@ async def test_a_stream_with_nowhere_to_go_ends_in_an_error_and_ready_says_so(wo
     async with Stack(*specs(word_model, "decode"), resume_wait_s=0.1) as stack:
         stream = await stack.complete("a", 4000, stream=True)
         await stack.worker("decode").close()
-        with pytest.raises(openai.APIError, match="no worker carried it on"):
+        with pytest.raises(openai.APIError, match="no other worker could resume it"):
             [each async for each in stream]
         assert await status(stack) == (503, {"decode": "down"})
         assert (await stack.http.get("/health")).status == 200

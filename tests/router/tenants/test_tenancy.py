@@ -121,7 +121,7 @@ async def test_a_tenant_over_its_token_rate_is_told_when_to_return(stack):
     # The engine refuses this one, so it is free.
     assert (await complete(stack, "poor", logprobs=1))[0] == 400
     assert (await complete(stack, "poor", max_tokens=110))[0] == 200
-    with pytest.raises(openai.RateLimitError, match="60 tokens a minute") as refusal:
+    with pytest.raises(openai.RateLimitError, match="60 tokens per minute") as refusal:
         await stack.chat(tenant="poor")
     assert 60 < int(refusal.value.response.headers["retry-after"]) <= 100
     assert (await complete(stack, "b"))[0] == 200

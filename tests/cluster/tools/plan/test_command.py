@@ -138,7 +138,9 @@ def test_a_rate_is_judged_once_the_cluster_has_filled_up(baton):
 
 def test_the_report_says_what_tcp_gives_beside_the_link_that_it_assumes(baton):
     report = " ".join(baton("plan", {}, "--workload", "100/5", "--concurrency", 1).split())
-    assert re.search(r"Links: 50 GB/s .* TCP, for which others have published 0\.5 GB/s", report)
+    assert re.search(
+        r"KV transfer: 50 GB/s .* TCP, for which others have published 0\.5 GB/s", report
+    )
 
 
 def test_planning_imports_neither_ray_nor_torch():

@@ -73,10 +73,10 @@ async def test_a_server_with_only_openais_own_api_is_compared_and_the_gaps_are_t
         found = await report(other, url, "--max-tokens", 30, rows=PLAIN)
         assert "line 3: neither side has /tokenize" in await complaint(url, url)
         assert "needs a Baton router" in await complaint(url, stack.url, "--min-hand-offs", 1)
-    assert same.stdout.endswith("PASSED, but for what was not checked\n")
+    assert same.stdout.endswith("PASSED, except for what was not checked\n")
     assert "Not checked: Tokenising" in same.stdout
     assert not found["passed"]
-    assert any("tokens that the reference could not be given" in each for each in found["gaps"])
+    assert any("tokens that the reference could not score" in each for each in found["gaps"])
 
 
 async def test_sim_is_compared_by_its_text_and_a_logprob_threshold_is_refused(
@@ -85,7 +85,7 @@ async def test_sim_is_compared_by_its_text_and_a_logprob_threshold_is_refused(
     async with ApiStack(model) as split, ApiStack(model, split="never") as local:
         found = await report(split.url, local.url)
         assert (found["passed"], found["paths"]["hand_offs"]) == (True, 3)
-        assert "none from the endpoint or the reference" in found["gaps"][0]
+        assert "not returned by the endpoint or the reference" in found["gaps"][0]
         assert not (await report(split.url, model))["passed"]
         refusal = await complaint(split.url, local.url, "--max-perplexity-change", 0.1)
         assert "--max-perplexity-change needs log probabilities" in refusal

@@ -26,7 +26,7 @@ ESCAPES = "\x1b[2J\x9b[bold]\u202e"
         (["--reference", ".", "--reference-device", "abacus"], "abacus cannot be used"),
         (
             ["--reference-dtype", "float16"],
-            "--reference-dtype is for a --reference that is a model",
+            "--reference-dtype applies only when --reference is a model",
         ),
         (["--max-tokens", "1000"], "prompts.jsonl, line 2: its "),
     ],

@@ -38,7 +38,7 @@ async def test_an_admin_sees_both_routers_traffic_and_a_tenant_only_its_own_path
         await tab.submit("#key", key_of("admin"))
         pools = await tab.wait_for("#pools", f"{prefill} 123 tokens over nixl")
         assert "router-1 on 127.0.0.1" in pools
-        await tab.wait_for("#figures", "Handed off 100%")
+        await tab.wait_for("#figures", "Disaggregated 100%")
         # A request's later tokens may fall in the next slot of the history.
         lines = "[...document.querySelectorAll('#charts path')]"
         await tab.wait_until(f"{lines}.filter(line => line.getTotalLength() > 0).length == 7")

@@ -103,7 +103,7 @@ async def test_a_new_cluster_is_starting_and_its_figures_are_explained(word_mode
 
             # A reply of one token ends on the prefill worker, so it is no hand-off.
             await stack.ask(max_tokens=1)
-            await tab.wait_for("#figures", "Handed off 100%")
+            await tab.wait_for("#figures", "Disaggregated 100%")
             assert "Latest hand-offs None yet." in await tab.text("#pools")
             figures = await tab.text("#figures")
             assert figures.partition("Output tokens/s ")[2][0].isdigit()
