@@ -129,7 +129,7 @@ def verify(
             metavar="PRESET",
             help=(
                 "The preset for the thresholds below, by the endpoint's precision: exact "
-                "is for float32."
+                "(for float32), bf16 or fp8."
             ),
             rich_help_panel="Thresholds",
         ),

@@ -45,7 +45,7 @@ class Tenant:
         """Raises the 429 before the request has cost anything."""
         most = self._settings.max_concurrent_requests
         if most is not None and self.active_requests >= most:
-            raise _limited(f"{self.name} is limited to {most} concurrent requests", 1)
+            raise _limited(f"{self.name} is at its limit of concurrent requests ({most})", 1)
         self._require(1)
         self.active_requests += 1
 

@@ -104,7 +104,7 @@ async def test_an_order_has_its_tenant_and_a_priority_that_a_request_can_only_lo
 
 async def test_a_place_among_the_concurrent_is_held_until_the_request_ends_in_any_way(stack):
     stream = await stack.chat(tenant="one", stream=True, max_tokens=4000)
-    with pytest.raises(openai.RateLimitError, match="1 requests"):
+    with pytest.raises(openai.RateLimitError, match=r"concurrent requests \(1\)"):
         await stack.chat(tenant="one")
     assert (await complete(stack, "b"))[0] == 200
     assert (await metrics(stack))["baton_tenant_active_requests", "one"] == 1

@@ -46,7 +46,7 @@ def usage(tokens):
     ("status", "events", "counts", "error"),
     [
         (200, [ROLE, TEXT, usage(3)], (6, 0, 0), None),
-        (200, [TEXT, usage(2)], (6, 0, 0), "is ignore_eos honoured"),
+        (200, [TEXT, usage(2)], (6, 0, 0), "does the server honour ignore_eos"),
         (200, [ROLE, usage(3)], (0, 0, 6), "without usage"),
         (200, [TEXT], (0, 0, 6), "without usage"),
         (200, [TEXT, {"error": {"message": "it\x1b[2J broke"}}], (0, 0, 6), "it [2J broke"),

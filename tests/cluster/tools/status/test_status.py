@@ -40,7 +40,7 @@ async def test_it_names_what_is_missing_beside_what_serves(word_model, capsys):
     assert "decode decode degraded 1 3 1-4 KV is 93% full" in lines
     assert f"{first.worker('prefill').worker_id} 127.0.0.1 ready 0 0 0% 0" in lines
     assert lines[-1].endswith("decode 1 -> 3 KV is 93% full")
-    assert ("handed off 100%" in text, "router-1" in text, "\x1b" in text) == (True, True, False)
+    assert ("disaggregated 100%" in text, "router-1" in text, "\x1b" in text) == (True, True, False)
     assert status["pools"][1]["problem"] == MISSING
     assert status["activity"]["last_minute"]["split_rate"] == 1
 
