@@ -19,6 +19,7 @@ from cluster.config.file import override, parse_config, read_config, read_yaml
 from cluster.config.schema import Config
 from cluster.embedded.environment import free_ports
 from cluster.embedded.processes import kill_descendants
+from cluster.embedded.stopping import ignore_signals
 from protocol.errors import SetupError
 
 _POLL_S = 0.1
@@ -39,6 +40,7 @@ def main() -> None:
 
         launcher.serve(config, on_ready=lambda url, name: channel.send({"url": url, "model": name}))
     except SetupError as error:
+        ignore_signals()
         with suppress(ConnectionError):
             channel.send({"error": str(error)})
         sys.exit(1)
