@@ -68,6 +68,26 @@ def _working_interpreter(monkeypatch: pytest.MonkeyPatch) -> None:
     monkeypatch.setattr(JITFunction, "__call__", call_interpreted)
 
 
+@pytest.fixture(autouse=not torch.cuda.is_available())
+def _quicker_interpreter(monkeypatch: pytest.MonkeyPatch) -> None:
+    """It patches all of Triton's language at each call within a kernel. Once a launch is enough."""
+    launch = interpreter.InterpretedFunction.run
+    patched_modules = set()
+
+    def launch_afresh(self, *args, **kwargs):
+        patched_modules.clear()
+        return launch(self, *args, **kwargs)
+
+    def call(self, *args, **kwargs):
+        if self.fn.__module__ not in patched_modules:
+            patched_modules.add(self.fn.__module__)
+            interpreter._patch_lang(self.fn)
+        return self.rewrite()(*args, **kwargs)
+
+    monkeypatch.setattr(interpreter.InterpretedFunction, "run", launch_afresh)
+    monkeypatch.setattr(interpreter.InterpretedFunction, "__call__", call)
+
+
 @pytest.fixture(scope="session", **DEVICES)
 def bench(request, tmp_path_factory):
     """A tiny model with a tokeniser, on each device there is."""
