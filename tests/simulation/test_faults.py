@@ -14,6 +14,7 @@ from worker.worker import Worker
 SEEDS = range(200)
 
 
+@pytest.mark.heavy
 def test_the_invariants_hold_under_every_kind_of_fault():
     seen = sum(map(run_seed, SEEDS), Counter())
     assert min(seen.values()) >= 10

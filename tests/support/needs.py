@@ -26,12 +26,12 @@ def require_marker(name):
 
 
 def pytest_itemcollected(item):
-    needs = set(_needs_of(item.function))
+    needs = set(needs_of(item.function))
     # pytest has no public way to list the fixtures of a test before it runs.
     for *_, fixture in item._fixtureinfo.name2fixturedefs.values():
         # A fixture that marks some of its own parameters has said which of them need what.
         marked = {mark.name for each in fixture.params or () for mark in getattr(each, "marks", ())}
-        needs |= _needs_of(fixture.func) - marked
+        needs |= needs_of(fixture.func) - marked
     for name in needs:
         item.add_marker(name)
 
@@ -47,7 +47,7 @@ def pytest_runtest_protocol(item):
 
 
 @cache
-def _needs_of(function):
+def needs_of(function):
     needs, seen, unread = set(), set(), [function]
     while unread:
         value = unread.pop()

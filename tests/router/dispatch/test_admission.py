@@ -138,6 +138,7 @@ async def test_an_order_that_a_worker_rejects_is_a_400_and_is_not_tried_elsewher
 @pytest.mark.parametrize("slo", [None, {"ttft_ms": 1000}])
 @pytest.mark.parametrize("quiet_order", [{"tenant": "quiet"}, {"tenant": "loud", "priority": 1}])
 @in_virtual_time
+@pytest.mark.heavy
 async def test_a_flood_leaves_another_tenant_or_a_higher_priority_its_latency(quiet_order, slo):
     cluster = await Cluster(slo=slo).start("prefill", "decode", "decode")
     alone = await offer(cluster, per_s=1, seconds=20, **quiet_order)

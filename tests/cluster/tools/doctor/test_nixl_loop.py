@@ -13,6 +13,7 @@ REQUIRED = TransferSettings(transport="nixl")
 needs_gpu = pytest.mark.skipif(not GPUS, reason="needs a GPU")
 
 
+@pytest.mark.heavy
 def test_the_nixl_loop_reports_a_speed():
     pytest.importorskip("nixl")
     (finding,) = check_nixl_loops(REQUIRED, [], used=True)

@@ -49,6 +49,7 @@ def test_a_trace_is_replayed_on_the_configured_pools_with_no_model_files(baton, 
     assert faster["duration_s"] == pytest.approx(run["duration_s"] / 3, abs=0.1)
 
 
+@pytest.mark.heavy
 def test_a_search_tries_each_ratio_gpu_and_link_and_ends_with_a_configuration(baton, tmp_path):
     slower = json.loads(
         json.dumps(
@@ -83,6 +84,7 @@ def test_a_search_tries_each_ratio_gpu_and_link_and_ends_with_a_configuration(ba
     assert not re.search(r"<b>X9|<script|https?:|src=|href=", page)
 
 
+@pytest.mark.heavy
 def test_the_table_ends_with_a_configuration_that_loads(baton):
     output = baton("plan", {"sim": {"profile": H100}}, "--workload", "1000/10", "--gpus", 2)
     assert re.search(r"2 unsplit H100 +\d", output)
@@ -96,6 +98,7 @@ def test_the_table_ends_with_a_configuration_that_loads(baton):
         ({"slo": {"tpot_ms": 2}}, "100/4", "at best 0% of requests meet them"),
     ],
 )
+@pytest.mark.heavy
 def test_a_workload_that_no_layout_can_serve_is_said_to_be_so(baton, config, workload, cause):
     flags = [
         "--workload",
@@ -129,6 +132,7 @@ def test_bad_flags_get_one_line(baton, flags, cause):
     assert re.fullmatch(f"baton: .*{cause}.*\n", baton("plan", {}, *flags, fails=True))
 
 
+@pytest.mark.heavy
 def test_a_rate_is_judged_once_the_cluster_has_filled_up(baton):
     # Half a minute of this into an empty worker would all be served in time.
     config = {"slo": {"ttft_ms": 1000}, "pools": {"decode": {"kv_cache_tokens": 100_000}}}

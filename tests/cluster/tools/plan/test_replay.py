@@ -79,6 +79,7 @@ def test_kv_placement_hits_more_than_round_robin_where_the_documents_fit_only_to
     assert hit_rates["kv"] > 0.85 > 0.5 > hit_rates["round_robin"]
 
 
+@pytest.mark.heavy
 def test_goodput_is_near_the_rate_at_which_a_worker_is_always_busy():
     cluster = layout(slo={"ttft_ms": 2000})
     unloaded = UnloadedTimes([spec.engine for spec in cluster.pools()])

@@ -168,6 +168,7 @@ def model(tmp_path):
         (1, 1, 256, 16, 5, False, KERNEL_DTYPES[-1]),
     ],
 )
+@pytest.mark.heavy
 def test_attention_in_a_mixed_step(
     model, heads, kv_heads, head_dim, block_tokens, window, qk_norm, dtype
 ):
@@ -198,6 +199,7 @@ def test_attention_over_kv_in_fp8_matches_its_emulation(model, dtype):
 
 
 @pytest.mark.parametrize(("head_dim", "window"), [(128, None), (64, 90), (80, None)])
+@pytest.mark.heavy
 def test_a_prompt_in_fp8_reads_the_cache_and_then_its_own_rows(model, head_dim, window):
     """One tile of keys has both, one needs no mask, and the last runs on into padding."""
     shape = {"heads": 2, "kv_heads": 1, "head_dim": head_dim, "windows": (window, window)}
