@@ -5,8 +5,9 @@ from protocol.worker_pb2 import Load
 from worker.engines.interface import EngineInfo
 from worker.settings import Batching, RoleName
 
-# An order behind this many poolfuls waits for as many whole generations of replies.
-MAX_QUEUED_POOLFULS = 8
+# The queue may want this many times the KV cache. An order at its end then waits for as many full
+# batches of replies to finish.
+MAX_QUEUED_KV_CACHES = 8
 # An objective that a step barely meets is not worth more than ten times the workers.
 _MOST_STEP_SHARE = 0.9
 
@@ -18,7 +19,7 @@ class DecodeRole:
 
     def has_room(self, load: Load, info: EngineInfo) -> bool:
         """Decode is bound by memory, so its queue is bounded in blocks."""
-        return load.wanted_blocks < MAX_QUEUED_POOLFULS * info.total_blocks
+        return load.wanted_blocks < MAX_QUEUED_KV_CACHES * info.total_blocks
 
     def usage(
         self, flow: Flow, backlog: Backlog, capacity: Capacity, tpot_ms: float | None

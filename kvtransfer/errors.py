@@ -1,2 +1,2 @@
 class TransferError(Exception):
-    """KV could not be had from a peer. To the caller this is a cache miss."""
+    """A KV transfer from another worker failed. The caller treats this as a cache miss."""

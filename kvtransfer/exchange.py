@@ -105,11 +105,13 @@ class Exchange:
         ).SerializeToString()
 
     async def pair(self, ticket: Ticket) -> Peer:
-        """The ticket's holder, once it is known to be compatible. Raises TransferError."""
+        """Returns the worker that issued the ticket, after checking its KV layout. Raises
+        TransferError."""
         return await self._peer(ticket.lease.worker_id, ticket.address)
 
     async def borrow(self, kv_source: KvSource, keys: Sequence[int], skip_blocks: int) -> Ticket:
-        """A ticket for as much of a prefix as the KV source has. Raises TransferError."""
+        """Asks another worker for a ticket to as much of a prefix as it has cached. Raises
+        TransferError."""
         peer = await self._peer(kv_source.worker_id, kv_source.address)
         lease = LeaseName(worker_id=kv_source.worker_id, order_id=self._rng.getrandbits(64))
         return await peer.lend(
@@ -119,7 +121,7 @@ class Exchange:
         )
 
     async def give_back(self, ticket: Ticket) -> None:
-        """End a lease unread. If the holder cannot be told, its timer does it."""
+        """Ends a lease without reading its KV. If the holder is unreachable, the lease expires."""
         with suppress(TransferError):
             await (await self.pair(ticket)).release(ticket.lease)
 
@@ -143,7 +145,7 @@ class Exchange:
                     renewal.result()
             if task.done():
                 return task.result()
-        raise TransferError(f"no end after {self.settings.timeout_s:g} s")
+        raise TransferError(f"the transfer timed out after {self.settings.timeout_s:g} s")
 
     async def close(self) -> None:
         for task in self._tasks:
@@ -172,7 +174,9 @@ class Exchange:
         peer = await self.pair(ticket)
         pulled = Pulled(peer.transport, await peer.read(ticket, skip_blocks, memory, into))
         if not await peer.release(ticket.lease):
-            raise TransferError("the lease ended before the read did")
+            raise TransferError(
+                "the lease ended before the transfer finished, so the KV may have been overwritten"
+            )
         self.meter.record(pulled.transport, len(into) * memory.block_bytes, pulled.copy_s)
         return pulled
 

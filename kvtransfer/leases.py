@@ -1,4 +1,4 @@
-"""Leases on KV that awaits a reader."""
+"""Leases, which keep KV blocks from being reused until another worker has read them."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -45,7 +45,7 @@ class LeaseTable:
         return lease is not None
 
     def expire(self) -> float:
-        """End the leases that are due. Returns the time until another one can be."""
+        """Ends the leases that have expired, and returns the time until the next can expire."""
         while self._leases:
             order_id, lease = next(iter(self._leases.items()))
             if (left_s := lease.deadline_s - self._clock()) > 0:

@@ -33,7 +33,7 @@ class BlockMemory(Protocol):
 
 
 def merge_runs(source: Sequence[int], into: Sequence[int]) -> NDArray[np.uint64]:
-    """Rows of (first source block, first target block, blocks), as few as can be.
+    """Merges adjacent blocks into rows of (first source block, first target block, count).
 
     Each piece costs NIXL 6 to 8 µs, more than copying a 4 MiB block on a GPU does.
     """

@@ -74,7 +74,7 @@ class TransferMeter:
         if slow:
             log.warning(
                 "KV transfers over %s are slow: %s, where %g GB/s or more is expected. "
-                "Check the link between the workers, or set split: never.",
+                "Check the link between the workers, or set router.split: never.",
                 *(transport, _describe(window), self._slow_gb_per_s),
             )
         else:

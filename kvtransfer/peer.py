@@ -99,7 +99,9 @@ class GrpcPeer:
                 data = piece.data if isinstance(piece, pb.BlockBytes) else b""
                 if len(data) != memory.block_bytes:
                     call.cancel()
-                    raise TransferError("the peer sent less than its ticket promised")
+                    raise TransferError(
+                        "the other worker sent fewer KV blocks than its ticket lists"
+                    )
                 await asyncio.to_thread(memory.write, block, data)
         return time.perf_counter() - started_s
 
@@ -136,6 +138,6 @@ def _as_transfer_error() -> Iterator[None]:
     except grpc.aio.AioRpcError as error:
         raise TransferError(error.details() or error.code().name) from None
     except TimeoutError:
-        raise TransferError("the peer did not answer") from None
+        raise TransferError("the other worker did not answer") from None
     except (grpc.aio.UsageError, asyncio.InvalidStateError):
         raise TransferError("the peer is gone") from None

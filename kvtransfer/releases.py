@@ -15,7 +15,8 @@ _MOST_IDLE_STREAMS = 4
 
 
 class ReleaseStreams:
-    """Kept open, as every hand-off waits for a release and a new call costs as much as a copy.
+    """The streams stay open, because every KV transfer waits for a release, and a new gRPC
+    call takes as long as the copy itself.
 
     A stream carries one release at a time, so none waits for another's round trip.
     """
@@ -43,7 +44,9 @@ class ReleaseStreams:
         try:
             await stream.write(lease)
             if not isinstance(state := await stream.read(), LeaseState):
-                raise TransferError("the peer did not say whether the lease held")
+                raise TransferError(
+                    "the other worker did not confirm that the KV stayed valid during the transfer"
+                )
         except BaseException:
             stream.cancel()
             raise

@@ -27,7 +27,10 @@ class TransferService:
 
     async def Pair(self, request: pb.PairRequest, context: Any) -> pb.PairReply:
         if request.worker_id != self._worker_id:
-            await context.abort(grpc.StatusCode.NOT_FOUND, "another worker has this address now")
+            await context.abort(
+                grpc.StatusCode.NOT_FOUND,
+                "the worker that held the KV is gone, and another worker now has its address",
+            )
         if mismatch := layout_mismatch(request.layout, self.layout):
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, f"cannot pair: {mismatch}")
         return pb.PairReply(nixl=self.nixl_region)

@@ -1,4 +1,4 @@
-"""What is asked of a pool and what its workers can do. Routers measure it, and roles size by it."""
+"""The load on a pool and its workers' capacity, which routers measure for the autoscaler."""
 
 import operator
 from typing import NamedTuple
@@ -7,7 +7,7 @@ import msgspec
 
 
 class Flow(NamedTuple):
-    """Work that one router is offered, a second, whether it then refuses it or not."""
+    """The work per second that arrives at one router, including what the router refuses."""
 
     # Those that no cache has, and how many tokens they attend to.
     prompt_tokens: float = 0
@@ -24,7 +24,7 @@ class Flow(NamedTuple):
 
 
 class Backlog(NamedTuple):
-    """Work that has been taken on."""
+    """Work that has been admitted and is not finished."""
 
     queued_tokens: float = 0
     queued_attention: float = 0
@@ -33,7 +33,7 @@ class Backlog(NamedTuple):
 
 
 class Capacity(msgspec.Struct, frozen=True):
-    """Of one worker. The times are those of its `StepCosts`."""
+    """The capacity of one worker. The times are those of its `StepCosts`."""
 
     step_s: float
     context_token_s: float
@@ -49,7 +49,7 @@ class Capacity(msgspec.Struct, frozen=True):
 
 
 class PoolDemand(msgspec.Struct, frozen=True):
-    """As one router sees it."""
+    """One pool's demand, as one router sees it."""
 
     # These two are its own, and add up over routers.
     flow: Flow = Flow()

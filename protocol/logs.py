@@ -74,7 +74,7 @@ def keep_log_buffers_open(logger: logging.Logger) -> None:
 
 @contextmanager
 def silenced() -> Iterator[None]:
-    """For simulated routers and workers, whose warnings are of no real cluster. Errors show."""
+    """Hides all but errors, for simulations, whose warnings describe no real cluster."""
     level = log.level
     log.setLevel(logging.ERROR)
     try:

@@ -1,4 +1,4 @@
-"""Where replicas and the scaling policy leave notes for each other. No request waits for it."""
+"""Service discovery and shared state for replicas and the autoscaler, off the request path."""
 
 import asyncio
 from collections.abc import Callable
@@ -18,14 +18,14 @@ class Registry(Protocol):
     """Every call blocks, and raises ConnectionError if the registry is out of reach."""
 
     def post(self, roster: Roster, name: str, entry: bytes) -> None:
-        """The entry lapses unless it is posted again and again."""
+        """Stores an entry that expires unless it is posted again regularly."""
 
     def withdraw(self, roster: Roster, name: str) -> None: ...
 
     def entries(self, roster: Roster) -> list[bytes]: ...
 
     def pin(self, notice: Notice, text: bytes) -> None:
-        """It stays until it is replaced."""
+        """Stores an entry that stays until it is replaced."""
 
     def notice(self, notice: Notice) -> bytes | None: ...
 
@@ -33,7 +33,7 @@ class Registry(Protocol):
 async def keep_registered(
     registry: Registry, roster: Roster, name: str, entry: Callable[[], bytes]
 ) -> None:
-    """Until it is cancelled."""
+    """Renews the registration until this task is cancelled."""
     try:
         while True:
             try:

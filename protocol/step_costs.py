@@ -1,4 +1,4 @@
-"""What a worker's `StepCosts` predicts. Workers measure it, and routers place by it."""
+"""Predicts step times from the `StepCosts` that workers measure and routers use for placement."""
 
 from protocol.worker_pb2 import StepCosts, WorkOrder
 
@@ -22,7 +22,7 @@ def assumed_step_costs() -> StepCosts:
 
 
 def attention_of(start: int, tokens: int) -> int:
-    """How many tokens those from position `start` onwards attend to, summed."""
+    """The number of (query, key) pairs in the attention of the tokens from position `start` on."""
     return tokens * (2 * start + tokens) // 2
 
 
@@ -35,5 +35,6 @@ def decode_step_s(step_costs: StepCosts, context_tokens: int) -> float:
 
 
 def pause_share(order: WorkOrder) -> float:
-    """The least part of a pause that ends up in its time a token. A short reply feels the most."""
+    """The least fraction of a pause that is added to a request's TPOT. It is largest for a short
+    reply."""
     return 0 if order.prefill_only else 1 / max(order.sampling.max_tokens, _SHORTEST_REPLY_TOKENS)

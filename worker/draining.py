@@ -1,4 +1,4 @@
-"""How a worker leaves without its clients noticing."""
+"""Drains a worker, so that it can stop without failing any request."""
 
 import asyncio
 from contextlib import suppress
@@ -24,7 +24,10 @@ async def drain(worker: Worker) -> None:
             async with asyncio.timeout(limit_s):
                 await _until_quiet(worker)
                 return
-    log.warning("worker %s leaves with work unfinished", worker.hello.worker_id)
+    log.warning(
+        "worker %s reached the drain timeout, and stops with requests or KV transfers unfinished",
+        worker.hello.worker_id,
+    )
 
 
 async def _until_quiet(worker: Worker) -> None:

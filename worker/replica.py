@@ -61,7 +61,7 @@ class WorkerReplica:
             try:
                 self._server.engine.check_health()
             except Exception as error:
-                log.warning("worker %s leaves without draining: %s", self._server.worker_id, error)
+                log.warning("worker %s stops without draining: %s", self._server.worker_id, error)
                 draining.cancel()
                 return
             await asyncio.wait([draining], timeout=_HEALTH_POLL_S)

@@ -14,7 +14,7 @@ class Role(Protocol):
 
     @property
     def batching(self) -> Batching:
-        """The default, where the pool's settings are silent."""
+        """The limits of a step, for a pool that sets none."""
 
     def has_room(self, load: Load, info: EngineInfo) -> bool:
         """Whether one more order may join the queue."""
@@ -22,4 +22,4 @@ class Role(Protocol):
     def usage(
         self, flow: Flow, backlog: Backlog, capacity: Capacity, tpot_ms: float | None
     ) -> PoolUsage:
-        """What its pool scales on."""
+        """How many workers the load needs, which is what the role's pool scales on."""

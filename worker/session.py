@@ -1,4 +1,4 @@
-"""A worker's dealings with one router: its commands, and the frame that is gathering for it."""
+"""A worker's connection to one router: the router's commands, and the next frame to send it."""
 
 from typing import TYPE_CHECKING
 

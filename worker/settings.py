@@ -106,7 +106,9 @@ class PoolSettings(Settings, frozen=True):
                 f"tensor_parallel x pipeline_parallel ({self.parallel_gpus})"
             )
         if not all((*self.adapters, *self.adapters.values())):
-            raise ValueError("each of adapters needs a name, and a hub id or a folder")
+            raise ValueError(
+                "each entry of adapters needs a name, and a Hugging Face model id or a folder"
+            )
 
     @property
     def most_replicas(self) -> int:

@@ -97,7 +97,7 @@ class Worker:
             # It was cancelled before it left the router, and a cancelled order gets no ending.
             session.flush()
         elif order_id in self._session_of:
-            session.end(order_id, pb.Ending.FAILED, "the order's id is in use")
+            session.end(order_id, pb.Ending.FAILED, "another running order has the same id")
         elif fault := order_fault(order, self.info):
             session.end(order_id, pb.Ending.REJECTED, fault)
         elif self._state != pb.Load.READY:
@@ -143,7 +143,7 @@ class Worker:
         """End an order whose command raised, so that the router's other orders go on."""
         log_internal_error(error, worker=self.hello.worker_id)
         self.cancel(order_id)
-        session.end(order_id, pb.Ending.FAILED, "the worker could not start it")
+        session.end(order_id, pb.Ending.FAILED, "the worker could not start the request")
 
     def release(self, order_id: int) -> None:
         self._leases.release(order_id)
@@ -162,7 +162,8 @@ class Worker:
             self.engine.submit(order)
 
     def _tell_other_routers(self, sender: RouterSession) -> None:
-        """At once: until they hear of the order, they count on the room that it took."""
+        """Sends the new load at once, or the other routers would count on capacity that is
+        taken."""
         for session in self._sessions:
             if session is not sender:
                 session.flush(urgent=True)

@@ -48,7 +48,7 @@ def measure_profile(config: Config, pool_name: str | None, say: Callable[[str], 
     """Profiles one worker of the named pool (by default the last), alone on this machine."""
     name = pool_name or list(config.pools)[-1]
     if name not in config.pools:
-        raise SetupError(f"there is no pool {name!r}; there is {', '.join(config.pools)}")
+        raise SetupError(f"there is no pool {name!r}; the pools are: {', '.join(config.pools)}")
     pool = msgspec.structs.replace(config.pools[name], min_replicas=1, max_replicas=None)
     config = msgspec.structs.replace(config, pools={name: pool})
     check_engines_installed(config)
@@ -89,7 +89,10 @@ async def _measure(
         await server.close()
     definition = engine_definition(engine.name)
     if min(len(prefill_ms), len(decode_ms)) < 2:
-        raise SetupError("the pool's steps, context or KV cache are too small to be profiled")
+        raise SetupError(
+            "the pool is too small to be profiled: raise its step_tokens, max_sequences, "
+            "max_context_tokens or kv_cache_tokens"
+        )
     return Profile(
         model=model,
         gpu=device,
@@ -141,7 +144,7 @@ class _Probe:
         return statistics.median(gaps_s)
 
     async def _run(self, orders: int, prompt_tokens: int, max_tokens: int) -> float:
-        """Returns when they were submitted."""
+        """Runs the orders, and returns the time at which they were submitted."""
         prepared = [
             pb.WorkOrder(
                 order_id=next(self._order_ids),

@@ -116,7 +116,7 @@ async def test_a_copy_that_times_out_keeps_its_blocks_until_it_stops(open_side, 
         return 1.0
 
     monkeypatch.setattr(GrpcPeer, "read", stuck_read)
-    with pytest.raises(TransferError, match="no end after"):
+    with pytest.raises(TransferError, match="timed out after"):
         await reader.pull(ticket, [2])
     assert reader.events == []
     unstuck.set()

@@ -3,7 +3,7 @@ import math
 
 import pytest
 
-from decode.role import MAX_QUEUED_POOLFULS
+from decode.role import MAX_QUEUED_KV_CACHES
 from prefill import role as prefill_role
 from protocol import worker_pb2 as pb
 from protocol.order_size import order_memory_bytes
@@ -99,7 +99,7 @@ async def test_a_worker_answers_during_a_step_and_a_full_decode_queue_says_busy(
     assert outcomes[-1].ending.reason == pb.Ending.BUSY
     held_steps.set()
     await eventually(lambda: all(each.ending for each in outcomes))
-    assert sum(each.ending.reason == pb.Ending.LENGTH for each in outcomes) == MAX_QUEUED_POOLFULS
+    assert sum(each.ending.reason == pb.Ending.LENGTH for each in outcomes) == MAX_QUEUED_KV_CACHES
 
 
 async def test_a_full_prefill_queue_says_busy(hold_steps, connect, word_model, monkeypatch):

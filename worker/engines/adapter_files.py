@@ -1,4 +1,4 @@
-"""A pool's PEFT adapters: where their files are, and what any engine refuses of them."""
+"""A pool's PEFT adapters: finds their files, and runs the checks that all engines share."""
 
 import re
 from dataclasses import dataclass

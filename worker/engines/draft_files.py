@@ -1,4 +1,4 @@
-"""A pool's draft model, as a worker of its own would be specified. Free of torch."""
+"""Finds a pool's draft model and builds an `EngineSpec` for it, without importing torch."""
 
 import dataclasses
 from pathlib import Path
@@ -11,7 +11,7 @@ from worker.settings import EngineSpec, PoolSettings
 
 
 def draft_spec(spec: EngineSpec) -> EngineSpec | None:
-    """None if the pool has no draft model. Raises SetupError for one with other tokens."""
+    """None if the pool has no draft model. Raises SetupError if its vocabulary differs."""
     settings = spec.pool.speculation
     if settings is None or settings.method != "draft" or settings.model is None:
         return None
@@ -36,7 +36,7 @@ def _resolve(name: str) -> ModelSource:
 
 
 def _have_one_vocabulary(*folders: Path) -> bool:
-    """Special tokens aside, to which a larger model of the family often adds."""
+    """Ignores special tokens, because a larger model of the same family often has more."""
     if not all((each / "tokenizer.json").exists() for each in folders):
         return len({ModelLimits.read(each).vocab_size for each in folders}) == 1
     ours, theirs = (load_tokenizer(each).get_vocab(with_added_tokens=False) for each in folders)

@@ -41,7 +41,7 @@ class Report:
     block_changes: dict[int, bool] = field(default_factory=dict)
     # The same for the host tier, if the engine tells its tiers apart.
     host_changes: dict[int, bool] = field(default_factory=dict)
-    # An order's id for each of its `tokens` that a draft foresaw.
+    # An order's id, once for each of its `tokens` that was an accepted draft token.
     accepted_drafts: list[int] = field(default_factory=list)
 
 
@@ -52,7 +52,7 @@ class Engine(Protocol):
     """
 
     async def start(self, report: Callable[[Report], None]) -> EngineInfo:
-        """Load, warm up and open the exchange. Raises SetupError for what an operator can mend.
+        """Load, warm up and open the exchange. Raises SetupError if the operator can fix the cause.
 
         From then on, call `report` on the event loop whenever there is output or `load` changes.
         """
@@ -65,8 +65,8 @@ class Engine(Protocol):
         With `prefill_only`, it ends as HANDED_OFF after one token, unless that token finishes it.
         A ticket that cannot be used is a cache miss: the engine computes what it lacks.
 
-        Only an engine with FEATURE_FETCH gets an order with a `kv_source`, or one that awaits a
-        hand-over. That one is submitted again, with one more token and a ticket, when it comes.
+        Only an engine with FEATURE_FETCH gets an order with a `kv_source`, or one with `awaits_kv`.
+        The latter is submitted again, with one more token and a ticket, when its `KvReady` comes.
         """
 
     def cancel(self, order_id: int) -> None:

@@ -27,7 +27,7 @@ def engine_choices() -> list[str]:
 
 
 def engine_definition(name: str) -> "EngineDefinition":
-    """The definition of a registered engine. For a name that may be `auto`, see below."""
+    """The definition of a registered engine. `resolve_engine` also accepts `auto`."""
     definition: EngineDefinition = resolve_name(ENGINES[name])(name)
     return definition
 

@@ -2,5 +2,5 @@
 
 
 def stall_limit_s(expected_s: float) -> float:
-    """Wide of any hiccup, as routers move a stuck worker's streams."""
+    """Far longer than an ordinary delay, because routers move a stuck worker's streams away."""
     return 3 + 20 * expected_s

@@ -62,7 +62,7 @@ class StepCostMeter:
 
 
 class _Fit:
-    """seconds = a * x + b * y, by least squares that forget, with neither a nor b negative.
+    """seconds = a * x + b * y, by least squares with exponential decay, where a, b >= 0.
 
     Each sample moves the answer one round of coordinate descent. Where samples are too alike to
     tell a from b, it then stays where it was, and an exact solution would swing wildly.
@@ -80,7 +80,7 @@ class _Fit:
         if self._xx:
             seconds = min(seconds, _MOST_SURPRISE * predicted_s + 1e-3)
         elif predicted_s:
-            # The assumed pace is good for its proportions alone.
+            # Only the ratio of the assumed costs is trusted, so scale both to the first step.
             self.a, self.b = self.a * seconds / predicted_s, self.b * seconds / predicted_s
         kept = math.exp(-(seconds + 1e-4) * count / _FIT_MEMORY_S)
         self._xx = self._xx * kept + count * x * x

@@ -31,7 +31,9 @@ def check_open_files() -> Finding:
     remedy = RAISE_HARD_LIMIT
     if hard == resource.RLIM_INFINITY or hard >= LEAST_OPEN_FILES:
         remedy = f"run `ulimit -n {hard if 0 < hard < 65536 else 65536}` first"
-    return Finding("warn", "open files", f"a limit of {soft} allows few streams", remedy)
+    return Finding(
+        "warn", "open files", f"the limit of {soft} allows few concurrent requests", remedy
+    )
 
 
 def check_locked_memory() -> Finding:

@@ -34,8 +34,8 @@ class LoraDelta(NamedTuple):
     # In the file, less `.lora_A.weight`.
     stem: str
     layer: int
-    product: str
-    # Which of the product's fused modules it is, and that module's first row.
+    linear: str
+    # Which of the linear layer's fused modules it is, and that module's first row.
     part: int
     first_row: int
     scale: float
@@ -61,8 +61,8 @@ class Adapter:
         except (OSError, SafetensorError) as error:
             raise SetupError(f"{key}: cannot read {path}: {error}") from None
         places = {
-            module: (product, part, sum(list(modules.values())[:part]), rows, columns)
-            for product, (modules, columns) in model.products.items()
+            module: (linear, part, sum(list(modules.values())[:part]), rows, columns)
+            for linear, (modules, columns) in model.linears.items()
             for part, (module, rows) in enumerate(modules.items())
         }
         deltas = {}
@@ -70,7 +70,7 @@ class Adapter:
             if not (found := _TENSOR.fullmatch(name)) or found[3] not in places:
                 raise SetupError(f"{key} has {name!r}; only the layers' projections can be adapted")
             module, layer, stem = found[1], int(found[2]), name.rsplit(".", 2)[0]
-            product, part, first_row, rows, columns = places[found[3]]
+            linear, part, first_row, rows, columns = places[found[3]]
             a, b = (shapes.get(f"{stem}.lora_{half}.weight") or [0] for half in "AB")
             rank = a[0]
             if layer >= model.layers or (a, b) != ([rank, columns], [rows, rank]):
@@ -80,7 +80,7 @@ class Adapter:
             scale = _alpha(files, module) / (math.sqrt(rank) if config.get("use_rslora") else rank)
             if not math.isfinite(scale):
                 raise SetupError(f"{key}: lora_alpha or alpha_pattern is not finite")
-            deltas[stem] = LoraDelta(stem, layer, product, part, first_row, scale)
+            deltas[stem] = LoraDelta(stem, layer, linear, part, first_row, scale)
         if not deltas:
             raise SetupError(f"{key}: {path} has no tensors")
         return cls(path, files.rank, list(deltas.values()), path.stat().st_mtime_ns)
@@ -104,12 +104,12 @@ class AdapterSet:
         return -(-max((each.rank for each in self.adapters.values()), default=0) // 8) * 8
 
     @property
-    def products(self) -> set[tuple[int, str]]:
-        """Each layer and product that any adapter changes."""
-        return {(d.layer, d.product) for each in self.adapters.values() for d in each.deltas}
+    def linears(self) -> set[tuple[int, str]]:
+        """The (layer index, linear layer name) pairs that any adapter changes."""
+        return {(d.layer, d.linear) for each in self.adapters.values() for d in each.deltas}
 
     def parameter_count(self, model: Architecture) -> int:
-        shapes = [model.products[product] for _, product in self.products]
+        shapes = [model.linears[linear] for _, linear in self.linears]
         sizes = [len(modules) * (sum(modules.values()) + columns) for modules, columns in shapes]
         return self.slots * self.rank * sum(sizes)
 

@@ -165,8 +165,9 @@ class Architecture:
         return 2 * self.layers * self.kv_size
 
     @property
-    def products(self) -> dict[str, tuple[dict[str, int], int]]:
-        """A layer's matrix products: the modules fused in each with their rows, and its columns."""
+    def linears(self) -> dict[str, tuple[dict[str, int], int]]:
+        """For each linear layer of a decoder layer: its fused modules' output sizes, and its input
+        size."""
         hidden, intermediate = self.hidden_size, self.intermediate_size
         qkv = {"q": self.query_size, "k": self.kv_size, "v": self.kv_size}
         return {
@@ -177,8 +178,8 @@ class Architecture:
         }
 
     @property
-    def product_parameter_count(self) -> int:
-        shapes = self.products.values()
+    def linear_parameter_count(self) -> int:
+        shapes = self.linears.values()
         return self.layers * sum(sum(rows.values()) * columns for rows, columns in shapes)
 
     @property
@@ -191,7 +192,7 @@ class Architecture:
             + self.mlp_bias * (2 * intermediate + hidden)
         )
         embeddings = (1 if self.tied_embeddings else 2) * self.vocab_size * hidden
-        return self.product_parameter_count + self.layers * (norms + biases) + embeddings + hidden
+        return self.linear_parameter_count + self.layers * (norms + biases) + embeddings + hidden
 
 
 def _family(raw: dict[str, Any]) -> str:

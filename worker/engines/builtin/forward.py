@@ -25,9 +25,9 @@ StepT = TypeVar("StepT", bound=StepRows, contravariant=True)
 
 
 class Ops(Protocol[StepT]):
-    """All but the matrix products. Tensors have a row for each token, chunk after chunk.
+    """All but the linear layers. Tensors have a row for each token, chunk after chunk.
 
-    With `fp8`, a result is as `products.quantize` would give it.
+    With `fp8`, a result is as `linear.quantize` would give it.
     """
 
     def add_norm(self, update: Scaled, residual: Tensor, weight: Tensor, fp8: bool) -> Scaled:
@@ -64,11 +64,11 @@ class Network:
         adapters = self._adapters
         unchosen = adapters.unchosen(step.adapter_slots) if adapters else None
 
-        def multiply(product: Linear, rows: Scaled) -> Scaled:
-            out = product.multiply(rows)
+        def multiply(linear: Linear, rows: Scaled) -> Scaled:
+            out = linear.multiply(rows)
             if adapters is None or unchosen is None:
                 return out
-            return adapters.add(product, rows, out, unchosen)
+            return adapters.add(linear, rows, out, unchosen)
 
         pending = self.drawn.index_select(0, (~step.tokens).clamp_(min=0))
         tokens = torch.where(step.tokens < 0, pending, step.tokens)

@@ -1,6 +1,6 @@
-"""Matrix products, in the model's type or in FP8.
+"""Linear layers, in the model's dtype or in FP8.
 
-An FP8 product runs with constant scales, which is cuBLAS's fastest kind. Each token's and each
+An FP8 matmul runs with constant scales, which is cuBLAS's fastest kind. Each token's and each
 channel's own scale is applied by the kernel that reads the result, which costs it nothing. A row's
 result then needs no calibration, and does not depend on the other rows.
 """
@@ -17,7 +17,7 @@ FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
 # Keeps a row of zeros from dividing by zero.
 LEAST_PEAK = 1e-12
-# Keeps the sums of any product of FP8 values within float16.
+# Keeps the sums of any matmul of FP8 values within float16.
 _SUM_SCALE = 2.0**-16
 _CAN_PACK = platform.machine() == "x86_64" and torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
 # The number of rows for which oneDNN chooses its layout. Any number can then use it.

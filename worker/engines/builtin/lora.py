@@ -1,8 +1,9 @@
 """LoRA adapters, mixed in one batch.
 
-Each product has the low-rank halves of all loaded adapters side by side. Every row goes through all
-of them, and a mask between the halves keeps its own. That is two dense products, which need no
-kernel of ours and fit in a CUDA graph; their cost grows with the slots and the rank.
+Each linear layer has the A and B matrices of all loaded adapters side by side. Every row goes
+through all of them, and a mask between A and B keeps only its own adapter. That is two dense
+matmuls, which need no custom kernel and fit in a CUDA graph; their cost grows with the slots and
+the rank.
 """
 
 from typing import NamedTuple
@@ -23,7 +24,7 @@ class _Halves(NamedTuple):
     b: Tensor  # [row, slot, fused module, rank]
 
 
-# One slot's part of each product's halves, on the host.
+# One slot's part of each linear layer's A and B matrices, on the host.
 SlotContents = dict[tuple[int, str], _Halves]
 
 
@@ -34,13 +35,13 @@ class AdapterBank:
         self._dtype, self._device = weights.embedding.dtype, weights.embedding.device
         self._slot_numbers = torch.arange(self.slots, device=self._device)
         self._halves: dict[tuple[int, str], _Halves] = {}
-        for layer, name in adapters.products:
-            modules, columns = model.products[name]
+        for layer, name in adapters.linears:
+            modules, columns = model.linears[name]
             ranks = (self.slots, len(modules), adapters.rank)
             zeros = weights.embedding.new_zeros
             halves = _Halves(zeros(*ranks, columns), zeros(sum(modules.values()), *ranks))
             self._halves[layer, name] = halves
-        self._by_product: dict[Linear, _Halves] = {
+        self._by_linear: dict[Linear, _Halves] = {
             getattr(weights.layers[layer], name): halves
             for (layer, name), halves in self._halves.items()
         }
@@ -57,7 +58,7 @@ class AdapterBank:
         }
         for delta in adapter.deltas:
             a, b = (tensors[f"{delta.stem}.lora_{half}.weight"].float() for half in "AB")
-            into = contents[delta.layer, delta.product]
+            into = contents[delta.layer, delta.linear]
             into.a[delta.part, : len(a)] = a
             rows = slice(delta.first_row, delta.first_row + len(b))
             into.b[rows, delta.part, : len(a)] = b * delta.scale
@@ -80,9 +81,10 @@ class AdapterBank:
         """A mask of the slots that are not each row's own."""
         return (slots[:, None] != self._slot_numbers)[:, :, None]
 
-    def add(self, product: Linear, rows: Scaled, out: Scaled, unchosen: Tensor) -> Scaled:
-        """`out` is the product of `rows`, and may be overwritten."""
-        if (halves := self._by_product.get(product)) is None:
+    def add(self, linear: Linear, rows: Scaled, out: Scaled, unchosen: Tensor) -> Scaled:
+        """Adds the adapters' part to `out`, which is the layer's output for `rows` and may be
+        overwritten."""
+        if (halves := self._by_linear.get(linear)) is None:
             return out
         low = rows.plain(self._dtype) @ halves.a.flatten(0, 2).T
         low.view(len(low), self.slots, -1).masked_fill_(unchosen, 0)

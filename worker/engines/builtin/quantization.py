@@ -10,9 +10,9 @@ _MODELOPT_ALGORITHMS = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN")
 
 
 class Quantization(NamedTuple):
-    """What it was prepared to have in FP8: the layers' matrix products, and KV."""
+    """Whether the checkpoint was quantised to FP8 for its linear layers, and for its KV cache."""
 
-    products: bool = False
+    linears: bool = False
     kv: bool = False
 
 

@@ -49,8 +49,8 @@ class BuiltinRunner:
         self._device = _device(spec, precision)
         dtype = getattr(torch, precision.dtype)
         kv_dtype = FP8 if precision.kv_dtype == "fp8" else dtype
-        # A checkpoint in FP8 may have kept some of its products out of it.
-        to_fp8 = spec.quantization == "fp8" or (precision.fp8_products and spec.weights == "random")
+        # A checkpoint in FP8 may have kept some linear layers in a wider dtype.
+        to_fp8 = spec.quantization == "fp8" or (precision.fp8_linears and spec.weights == "random")
         blocks = blocks or _pool_blocks(spec, Footprint.of(spec, model))
         try:
             self.weights = load_weights(model, source, dtype, self._device, to_fp8=to_fp8)
@@ -187,13 +187,13 @@ def _device(spec: EngineSpec, precision: Precision) -> torch.device:
     if not spec.gpus:
         return torch.device("cpu")
     if spec.gpus > 1:
-        raise SetupError(f"the builtin engine uses at most one GPU a worker, not {spec.gpus:g}")
+        raise SetupError(f"the builtin engine uses at most one GPU per worker, not {spec.gpus:g}")
     if not torch.cuda.is_available():
         raise SetupError(
             f"the worker was given a GPU, but torch {torch.__version__} finds none: "
             "install a CUDA build of torch, or set gpus_per_worker to 0"
         )
-    uses_fp8 = precision.fp8_products or precision.kv_dtype == "fp8"
+    uses_fp8 = precision.fp8_linears or precision.kv_dtype == "fp8"
     if uses_fp8 and torch.cuda.get_device_capability() < (8, 9):
         raise SetupError(f"FP8 needs an Ada or newer GPU, not {torch.cuda.get_device_name()}")
     return torch.device("cuda", 0)

@@ -92,7 +92,8 @@ def gumbel_noise(key: int, vocab_size: int) -> Tensor:
 
 
 def _least_kept(logits: Tensor, sharpness: float, top_p: float, top_k: int) -> float:
-    """The lowest logit that top-k, then top-p, lets through. Equal logits share one fate."""
+    """The lowest logit that top-k, then top-p, lets through. Equal logits are all kept or all
+    cut."""
     if not top_k and top_p == 1:
         return -math.inf
     # numpy sorts values without their indices, many times faster than torch.

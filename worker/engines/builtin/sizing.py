@@ -29,17 +29,17 @@ class Precision:
     # Of all that is not in FP8.
     dtype: str
     kv_dtype: str
-    fp8_products: bool
+    fp8_linears: bool
 
     @classmethod
     def of(cls, spec: EngineSpec, model: Architecture) -> Self:
         dtype = spec.dtype if spec.dtype != "auto" else "bfloat16" if spec.gpus else "float32"
         fp8_kv = spec.pool.kv_dtype == "fp8" or model.fp8.kv
-        fp8_products = spec.quantization == "fp8" or model.fp8.products
+        fp8_linears = spec.quantization == "fp8" or model.fp8.linears
         sides = (model.hidden_size, model.intermediate_size, model.query_size, model.qkv_size)
-        if fp8_products and spec.gpus and any(side % _FP8_ALIGNMENT for side in sides):
+        if fp8_linears and spec.gpus and any(side % _FP8_ALIGNMENT for side in sides):
             raise SetupError(f"FP8 needs a model whose sizes are multiples of {_FP8_ALIGNMENT}")
-        return cls(dtype, "fp8" if fp8_kv else dtype, fp8_products)
+        return cls(dtype, "fp8" if fp8_kv else dtype, fp8_linears)
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Footprint:
 
     @classmethod
     def of(cls, spec: EngineSpec, architecture: Architecture) -> Self:
-        """With its adapters, and its draft model, whose KV is in as many blocks again."""
+        """Includes the pool's adapters and its draft model, whose KV adds to each block's size."""
         weight_bytes, working_bytes, block_bytes = _model_bytes(spec, architecture)
         if (draft := draft_spec(spec)) is not None:
             more = _model_bytes(draft, Architecture.read(draft.model.folder()))
@@ -102,7 +102,8 @@ class Footprint:
             f"a worker needs {self.least_bytes / GIB:.2f} GiB of memory "
             f"(weights {self.weight_bytes / GIB:.2f}, "
             f"KV cache {self.least_blocks * self.block_bytes / GIB:.2f}, "
-            f"working room {self.working_bytes / GIB:.2f}) but has {memory_bytes / GIB:.2f} GiB: "
+            f"activations and runtime {self.working_bytes / GIB:.2f}) "
+            f"but has {memory_bytes / GIB:.2f} GiB: "
             f"{remedy}, or give each worker more memory"
         )
 
@@ -115,7 +116,7 @@ def check_fit(spec: EngineSpec, memory_bytes: int) -> int:
 
 
 def _model_bytes(spec: EngineSpec, model: Architecture) -> tuple[int, int, int]:
-    """Of its weights, of its working room, and of a block."""
+    """The bytes of the model's weights, of its activations, and of one KV block."""
     precision = Precision.of(spec, model)
     value_bytes = _VALUE_BYTES[precision.dtype]
     parameters = model.parameter_count + AdapterSet.read(spec, model).parameter_count(model)
@@ -123,13 +124,13 @@ def _model_bytes(spec: EngineSpec, model: Architecture) -> tuple[int, int, int]:
         # The head has its own packed copy.
         parameters += model.vocab_size * model.hidden_size
     weight_bytes = parameters * value_bytes
-    # A CPU only emulates FP8 products.
-    if precision.fp8_products and spec.gpus:
-        weight_bytes -= model.product_parameter_count * (value_bytes - 1)
+    # A CPU only emulates FP8 matmuls.
+    if precision.fp8_linears and spec.gpus:
+        weight_bytes -= model.linear_parameter_count * (value_bytes - 1)
     block_bytes = spec.block_tokens * model.kv_values_per_token * _VALUE_BYTES[precision.kv_dtype]
     working_bytes = _working_bytes(spec, model, value_bytes)
-    if precision.fp8_products and spec.pool.adapters:
-        # Before an adapter's part is added, the widest product is scaled, in two 32-bit copies.
+    if precision.fp8_linears and spec.pool.adapters:
+        # Before an adapter's part is added, the widest output is scaled, in two 32-bit copies.
         working_bytes += spec.batching.step_tokens * 2 * model.intermediate_size * 2 * 4
     return weight_bytes, working_bytes, block_bytes
 

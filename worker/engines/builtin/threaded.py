@@ -86,7 +86,10 @@ class ThreadedRunner:
             self._grammars = GrammarCompiler(self._spec.model.folder())
             features |= _GRAMMAR_FEATURES
         except (SetupError, ValueError) as error:
-            log.warning("grammars are off, as llguidance cannot use the tokeniser: %s", error)
+            log.warning(
+                "structured output is disabled, because llguidance cannot use the tokeniser: %s",
+                error,
+            )
         draft, bank = None, model.adapters
         if (spec := draft_spec(self._spec)) is not None:
             small = BuiltinRunner(spec, model.memory.total_blocks)
@@ -96,7 +99,8 @@ class ThreadedRunner:
             model.precision.kv_dtype,
             model.vocab_size,
             features,
-            details={"products": "fp8"} if model.precision.fp8_products else {},
+            # The key is compared with other workers' layouts, so it cannot be renamed.
+            details={"products": "fp8"} if model.precision.fp8_linears else {},
             overlaps=True,
             host=model.host,
             adapters=AdapterMemory(bank.slots, self._load_adapter) if bank else None,

@@ -56,7 +56,7 @@ class Checkpoint:
         elif tensor.dtype not in _FLOAT_TYPES:
             raise SetupError(
                 f"the checkpoint's {name} is {tensor.dtype}; "
-                "the builtin engine cannot run weights that are quantised to that"
+                "the builtin engine cannot run weights that are quantised to that type"
             )
         out.copy_(tensor)
         if not all(extreme.isfinite() for extreme in out.aminmax()):
@@ -125,7 +125,7 @@ class RandomWeights:
         if name.endswith("norm.weight"):
             out.fill_(1)
             return
-        # A variance of 1 / fan-in keeps each product's output about as large as its input.
+        # A variance of 1 / fan-in keeps each layer's output about as large as its input.
         bound = math.sqrt(3 / out.shape[-1])
         for slab, values in enumerate(torch.split(out.view(-1), _SLAB_VALUES)):
             key = struct.unpack("<2i", xxhash.xxh64_digest(name.encode(), seed=slab))

@@ -1,4 +1,4 @@
-"""A model's parameters on its device, with the products that share an input fused."""
+"""A model's parameters on its device, with the linear layers that share an input fused."""
 
 from dataclasses import dataclass
 
@@ -40,7 +40,7 @@ def load_weights(
     *,
     to_fp8: bool = False,
 ) -> Weights:
-    """A layer's product is in FP8 if the source has it so, or with `to_fp8`. The head never is."""
+    """A linear layer is in FP8 if it is stored so, or if `to_fp8` is set. The LM head never is."""
     hidden = model.hidden_size
 
     def stacked(rows: dict[str, int], suffix: str, *columns: int) -> Tensor:
@@ -50,8 +50,8 @@ def load_weights(
             source.fill(f"{module}.{suffix}", part)
         return out
 
-    def product(prefix: str, name: str, has_bias: bool) -> Linear:
-        modules, columns = model.products[name]
+    def linear(prefix: str, name: str, has_bias: bool) -> Linear:
+        modules, columns = model.linears[name]
         rows = {f"{prefix}.{module}": count for module, count in modules.items()}
         bias = stacked(rows, "bias") if has_bias else None
         stored = {each: source.fp8(f"{each}.weight", (n, columns)) for each, n in rows.items()}
@@ -69,12 +69,12 @@ def load_weights(
         qk_norms = {f"{prefix}.self_attn.{each}_norm": model.head_dim for each in "qk"}
         return Layer(
             attention_norm=stacked({f"{prefix}.input_layernorm": hidden}, "weight"),
-            qkv=product(prefix, "qkv", model.qkv_bias),
+            qkv=linear(prefix, "qkv", model.qkv_bias),
             qk_norm=stacked(qk_norms, "weight").view(2, -1) if model.qk_norm else None,
-            output=product(prefix, "output", model.output_bias),
+            output=linear(prefix, "output", model.output_bias),
             mlp_norm=stacked({f"{prefix}.post_attention_layernorm": hidden}, "weight"),
-            gate_up=product(prefix, "gate_up", model.mlp_bias),
-            down=product(prefix, "down", model.mlp_bias),
+            gate_up=linear(prefix, "gate_up", model.mlp_bias),
+            down=linear(prefix, "down", model.mlp_bias),
         )
 
     prefixes = [f"model.layers.{index}" for index in range(model.layers)]

@@ -33,7 +33,7 @@ class CheckpointInfo:
         config |= config.get("text_config") or {}
         for key in ("num_hidden_layers", "num_attention_heads", "hidden_size"):
             if not isinstance(config.get(key), int) or config[key] < 1:
-                raise SetupError(f"{folder / 'config.json'} states no {key}")
+                raise SetupError(f"{folder / 'config.json'} has no valid {key}")
         heads = config["num_attention_heads"]
         kv_heads = config.get("num_key_value_heads") or heads
         kv_values = 2 * kv_heads * (config.get("head_dim") or config["hidden_size"] // heads)

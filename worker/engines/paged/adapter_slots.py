@@ -31,7 +31,7 @@ class AdapterSlots:
 
     @property
     def loaded(self) -> list[str]:
-        """Those that a new order would wait for no longer than a load under way."""
+        """The adapters that a new order can use at once, or as soon as a running load ends."""
         slots = self._slots.items()
         return [name for name, slot in slots if name != self._closing and not slot.has_failed]
 

@@ -126,7 +126,7 @@ class PagedEngine:
         if self._failure is not None:
             raise RuntimeError("an engine step failed") from self._failure
         if self._timer.stalled_s > _REPLACE_AFTER_STALL_S:
-            raise RuntimeError("an engine step does not end")
+            raise RuntimeError("an engine step does not end, so the engine is taken to be hung")
 
     async def close(self) -> None:
         for task in self._tasks:
@@ -243,7 +243,10 @@ class PagedEngine:
         try:
             ticket = await self._exchange.borrow(borrow.kv_source, borrow.keys, borrow.skip_blocks)
         except Exception as error:  # whatever went wrong, the order can still be computed here
-            self._note_fault(borrow, f"worker {borrow.kv_source.worker_id} lent no KV: {error}")
+            self._note_fault(
+                borrow,
+                f"worker {borrow.kv_source.worker_id} did not supply its cached prefix: {error}",
+            )
         used = self._scheduler.inbound.lent(borrow, ticket)
         self._changed()
         if ticket is not None and ticket.blocks and not used:

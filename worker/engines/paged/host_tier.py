@@ -46,7 +46,7 @@ class HostTier:
         return blocks
 
     def take_save(self) -> Save | None:
-        """What to copy now. Pass it to `saved` before there is another."""
+        """The blocks to copy to the host now. Pass the result to `saved` before calling again."""
         device, host = self._device, self.pool
         if self._is_saving or not self._lead_blocks or device.turnover < self._look_at_turnover:
             return None

@@ -13,7 +13,7 @@ from worker.engines.paged.sequence import TokenSequence
 
 @dataclass(slots=True, eq=False)
 class Borrow:
-    """A KV source to ask for a ticket."""
+    """A request to another worker for a ticket to a prefix that it has cached."""
 
     sequence: TokenSequence
     kv_source: KvSource
@@ -100,7 +100,8 @@ class Inbound:
             self._on_done(sequence)
 
     def on_kv_ready(self, sequence: TokenSequence) -> None:
-        """Its ticket leads to more than its KV source could offer, so no answer is awaited."""
+        """The prefill worker's ticket covers more than the KV source could, so stop waiting for the
+        source."""
         if sequence in self._kv_loads and isinstance(self._kv_loads[sequence], Borrow | None):
             self.advance(sequence)
 
@@ -133,7 +134,8 @@ class Inbound:
         self._pool.release(restore.into)
 
     def lent(self, borrow: Borrow, ticket: Ticket | None) -> bool:
-        """The KV source's answer; None if it gave none. False if the ticket will not be used."""
+        """Records the KV source's ticket, or None if it gave none. Returns False if the ticket will
+        not be used."""
         if not self.is_awaited(borrow):
             return False
         sequence = borrow.sequence

@@ -1,4 +1,4 @@
-"""Lends this worker's cached blocks to other workers."""
+"""Serves the `Lend` RPC, by which another worker fetches a prefix from this worker's cache."""
 
 import asyncio
 from collections.abc import Callable, Mapping
@@ -8,7 +8,7 @@ from protocol.transfer_pb2 import LendRequest, Ticket
 from worker.engines.paged.block_pool import BlockPool
 from worker.engines.paged.scheduler import Offer
 
-# Well within a borrower's patience. It asks again if it still wants the blocks.
+# Well below the caller's timeout. The caller asks again if it still wants the blocks.
 _WAIT_S = 1.0
 
 
@@ -30,7 +30,7 @@ class Lending:
             blocks = self._pool.match(keys)
         if len(blocks) <= skip_blocks:
             return Ticket()
-        # Those that the borrower has too, or they would be evicted before what follows them.
+        # Also hold the blocks that the caller skips, or they would be evicted before later ones.
         self._pool.retain(blocks)
         ticket = self._offer(request.lease.order_id, len(blocks) * self._block_tokens, blocks)
         self._on_change()

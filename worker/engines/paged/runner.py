@@ -12,13 +12,13 @@ NO_ADAPTER = -1
 
 
 def pending_token(draw: int) -> int:
-    """Stands in a chunk for a token that the host has not seen: that draw of the step before."""
+    """A placeholder for a token that the previous step sampled and the host has not yet seen."""
     return ~draw
 
 
 @dataclass(slots=True, eq=False)
 class TokenHistory:
-    """For an order that asks for more than a plain draw. It lasts as long as the order does."""
+    """State for an order with sampling options such as penalties. It lasts as long as the order."""
 
     order: WorkOrder
     # The prompt and the reply so far. It grows between steps.
@@ -86,7 +86,7 @@ class StepWork(NamedTuple):
 
 
 class HostMemory(Protocol):
-    """Blocks beside the device's. Steps go on while they are copied."""
+    """KV blocks in host memory. Steps keep running while blocks are copied to or from it."""
 
     total_blocks: int
 
@@ -104,7 +104,7 @@ class AdapterMemory:
 
 @dataclass(frozen=True)
 class DraftModel:
-    """It has KV of its own in blocks of the same numbers, and takes `pending_token`s."""
+    """A draft model has its own KV under the same block ids, and accepts `pending_token`s."""
 
     run: Callable[[Sequence[Chunk]], Awaitable[Drawn]]
     vocab_size: int
@@ -137,7 +137,7 @@ class Runner(Protocol):
     """Called on the worker's event loop, which it must not block."""
 
     async def open(self) -> RunnerInfo:
-        """Load the model and warm up. Raises SetupError for what an operator can mend."""
+        """Load the model and warm up. Raises SetupError if the operator can fix the cause."""
 
     async def prepare(self, history: TokenHistory) -> None:
         """Compile an order's grammar, while steps go on. Raises GrammarError."""

@@ -210,7 +210,7 @@ class Scheduler:
         return report
 
     def _can_plan_ahead(self) -> bool:
-        """Not if a draw depends on the token before it, nor if a sequence must be preempted."""
+        """False if sampling depends on the previous token, or if a sequence must be preempted."""
         (step,) = self._steps
         if any(chunk.history and chunk.sampling is not None for chunk in step.chunks):
             return False
@@ -260,7 +260,8 @@ class Scheduler:
     # ---- Admitting ----
 
     def _fill(self, plan: StepPlan, budget_tokens: int) -> None:
-        """Spend the budget on prompts in their turn. None gets blocks while one ahead waits."""
+        """Spends the token budget on prompts in queue order. No prompt gets blocks while an earlier
+        one waits for them."""
         has_room = True
         spent_tokens = 0
         for sequence in self._turns.in_order([*self._prefilling, *self._waiting]):

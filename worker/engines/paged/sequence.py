@@ -67,7 +67,7 @@ class TokenSequence:
 
     @property
     def length(self) -> int:
-        """With the token that a `KvReady` will bring."""
+        """The number of tokens, including the one that a `KvReady` will bring."""
         return len(self.tokens) + self.awaits_kv
 
     @property
@@ -132,7 +132,7 @@ class TokenSequence:
         return self.last_chunk(tokens, start)
 
     def last_chunk(self, tokens: Sequence[int], start: int) -> Chunk:
-        """One that draws the token after it."""
+        """The chunk that samples the sequence's next token."""
         banned = self._stop_tokens if start + len(tokens) < self._min_length else ()
         return Chunk(
             tokens, start, self.blocks, self._sampling, banned, self.history, self.adapter_slot

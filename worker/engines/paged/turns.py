@@ -9,7 +9,8 @@ _HEAD_START_TOKENS = 16_384
 
 
 class Turns:
-    """Broken streams first; then by priority; then tenants in turn; then earliest deadline.
+    """Orders prompts: interrupted streams first, then by priority, then round-robin between
+    tenants, then by earliest deadline.
 
     A router gives a short prompt a near deadline, so it passes a long one. The long one's deadline
     comes nearer all the same, and so none starves.

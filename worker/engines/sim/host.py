@@ -11,7 +11,7 @@ from worker.settings import EngineSpec
 
 
 class SimHostMemory:
-    """With no `device` it only takes its time."""
+    """With no `device`, a copy takes its simulated time but moves no data."""
 
     def __init__(self, total_blocks: int, block_s: float, device: SimMemory | None) -> None:
         self.total_blocks = total_blocks

@@ -43,7 +43,7 @@ class Profile(Settings, frozen=True, kw_only=True):
             raise ValueError("model, gpu and engine cannot have control characters")
         for name, curve in (("decode_ms", self.decode_ms), ("prefill_ms", self.prefill_ms)):
             if any(left[0] >= right[0] for left, right in pairwise(curve)):
-                raise ValueError(f"the counts of {name} must rise from row to row")
+                raise ValueError(f"the counts of {name} must increase from row to row")
 
     def step_s(self, work: StepWork) -> float:
         curve = self.prefill_ms if work.prefill_tokens else self.decode_ms

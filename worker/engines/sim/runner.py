@@ -1,4 +1,4 @@
-"""Runs the simulated model at the pace of a real one."""
+"""Runs the simulated model with the step times of a real one."""
 
 import asyncio
 from collections.abc import Sequence

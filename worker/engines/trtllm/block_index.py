@@ -79,7 +79,7 @@ class BlockIndex:
 
     def _apply(self, event: Mapping[str, Any]) -> None:
         if event["event_id"] != self._next_event and self._keys_of:
-            log.warning("TensorRT-LLM dropped KV events; this worker's prefix index starts afresh")
+            log.warning("TensorRT-LLM dropped KV events; this worker's prefix index has been reset")
             # Any block may have been evicted in the gap, and there is no snapshot to ask for.
             for block_hash in list(self._keys_of):
                 self._remove(block_hash)

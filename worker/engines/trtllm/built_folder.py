@@ -10,7 +10,7 @@ _FIXED_AT_BUILD = ("speculation", "adapters", "kv_dtype", "cuda_graphs", "expert
 
 
 def check_built_folder(spec: EngineSpec, folder: Path) -> None:
-    """The library would lower most of these limits with a warning, behind the router's back."""
+    """The library would lower most of these limits with only a warning, unknown to the router."""
     config = read_model_json(folder / "config.json", required=False)
     if not {"build_config", "pretrained_config"} <= config.keys():
         raise SetupError(f"engine_dir: {folder} has no config.json from trtllm-build")

@@ -129,7 +129,10 @@ def _settings_fault(spec: EngineSpec) -> str | None:
     if 0 < spec.gpus < 1 and not pool.kv_cache_tokens:
         return "a worker that shares a GPU needs kv_cache_tokens, or it takes all free memory"
     if pool.role == "prefill" and not pool.engine_args.get("disable_overlap_scheduler", True):
-        return "engine_args.disable_overlap_scheduler must stay true, or no KV is handed off"
+        return (
+            "engine_args.disable_overlap_scheduler must stay true on a prefill pool, "
+            "or its KV cannot be transferred"
+        )
     for section, key, value in (
         ("speculative_config", "speculation", pool.speculation),
         ("lora_config", "adapters", pool.adapters),

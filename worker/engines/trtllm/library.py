@@ -39,7 +39,7 @@ class Library:
             ) from error
         if "kv_transfer_timeout_ms" not in api.CacheTransceiverConfig.model_fields:
             raise SetupError(
-                f"TensorRT-LLM {package.__version__} would hold an unread hand-off for ever: "
+                f"TensorRT-LLM {package.__version__} never frees KV that no decode worker reads: "
                 "install 1.2.1 or later"
             )
         sampler = Path(package.__path__[0]) / "_torch" / "pyexecutor" / "sampler"

@@ -137,7 +137,7 @@ class OrderRun:
         await self._serve(RequestPhase(list(self._tokens), max_tokens, self._generated, ban_stops))
 
     async def _decode_from_ticket(self) -> None:
-        """Returns with no token if the KV cannot be had."""
+        """Returns with no token if the KV transfer fails."""
         try:
             if (phase := await self._claim_ticket()) is None:
                 return
@@ -158,7 +158,7 @@ class OrderRun:
         params = generation_params(self._runtime.library, ticket.engine_state)
         inputs, drawn = self._tokens[: ticket.tokens], self._tokens[ticket.tokens :]
         if len(inputs) < self.order.prompt_tokens or not drawn or drawn != params.first_gen_tokens:
-            raise TransferError("the ticket is for other tokens")
+            raise TransferError("the ticket's KV does not match the request's tokens")
         if not self._runtime.abilities.can_transfer(self.order, len(inputs)):
             raise TransferError("the prompt exceeds this worker's max_tokens_in_buffer")
         # The lease is ended first: asked for KV that is gone or was read before, the library can
@@ -179,7 +179,9 @@ class OrderRun:
         except BaseException as error:
             request.abort_once_begun(latest_s=hold_s(settings))
             if isinstance(error, TimeoutError):
-                raise TransferError(f"no end after {settings.timeout_s:g} s") from None
+                raise TransferError(
+                    f"the transfer timed out after {settings.timeout_s:g} s"
+                ) from None
             if isinstance(error, self._runtime.library.api.RequestError):
                 raise TransferError(one_line(error)) from None
             raise

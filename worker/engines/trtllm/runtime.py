@@ -38,7 +38,7 @@ class Polled:
 
 class Runtime:
     def __init__(self, spec: EngineSpec, transfer: TransferSettings) -> None:
-        """Loads the model. Raises SetupError for what an operator can mend."""
+        """Loads the model. Raises SetupError if the operator can fix the cause."""
         if transfer.transport == "grpc":
             raise SetupError("transfer.transport is grpc, but engine trtllm moves KV over NIXL")
         # Before the library is imported, so that its ranks inherit these variables.

@@ -101,7 +101,7 @@ def test_quantising_at_load_stays_near_and_halves_the_memory(tiny):
     model = Architecture.read(tiny("llama"))
     small, large = (Footprint.of(make_spec(tiny("llama"), gpus=1, **k), model) for k in (fp8, {}))
     assert 2 * small.block_bytes == large.block_bytes
-    assert large.weight_bytes - small.weight_bytes == model.product_parameter_count
+    assert large.weight_bytes - small.weight_bytes == model.linear_parameter_count
 
 
 def product_error(rows, weight, dtype):

@@ -1,7 +1,7 @@
 # mypy: disable-error-code="no-untyped-def, untyped-decorator, assignment"
-"""The memory-bound stages between matrix products, each fused into one pass over its rows.
+"""The memory-bound stages between linear layers, each fused into one pass over its rows.
 
-Each applies the scales of the FP8 product before it, and quantises for the one after it.
+Each applies the scales of the FP8 matmul before it, and quantises for the one after it.
 """
 
 import torch

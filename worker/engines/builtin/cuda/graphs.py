@@ -12,7 +12,7 @@ from worker.engines.builtin.upload import upload
 from worker.engines.paged.runner import Chunk
 from worker.settings import Batching
 
-# Padding is cheap, as matrix products work in tiles of rows and padding rows skip attention.
+# Padding is cheap, as matmuls work in tiles of rows and padding rows skip attention.
 _DECODE_ROWS = (1, 2, 4, 8, *range(16, 257, 16), *range(288, 1025, 32))
 _MIXED_ROWS = (16, 32, *range(64, 512, 64), *range(512, 2049, 128))
 # Each prompt in a step may end in a tile that it does not fill. A step with more has no graph.

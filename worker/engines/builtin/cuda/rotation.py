@@ -1,5 +1,5 @@
 # mypy: disable-error-code="no-untyped-def, untyped-decorator"
-"""Between the QKV product and attention: norms, RoPE and the KV cache's writes, in one pass."""
+"""Between the QKV projection and attention: norms, RoPE and KV cache writes, in one pass."""
 
 import torch
 import triton

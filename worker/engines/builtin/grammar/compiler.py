@@ -65,7 +65,7 @@ class GrammarCompiler:
         return await asyncio.to_thread(self._catch_up, matcher, history)
 
     def close(self) -> None:
-        """Returns at once. A trial in progress runs to its end."""
+        """Returns at once. A compilation that is running in the sandbox still finishes."""
         if self._closed:
             return
         self._closed = True

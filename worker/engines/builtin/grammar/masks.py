@@ -52,4 +52,4 @@ def _fill_timed(guide: Guide, words: NDArray[np.int32], row: int) -> None:
     guide.overrun_s = max(0, guide.overrun_s + time.thread_time() - began_s - _ALLOWANCE_S)
     guide.is_suspect = guide.overrun_s > 0
     if guide.overrun_s > _OVERRUN_LIMIT_S:
-        guide.fault = "the grammar is too costly to follow"
+        guide.fault = "computing the grammar's token mask takes too long"

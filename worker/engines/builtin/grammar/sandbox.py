@@ -78,7 +78,7 @@ class SandboxProcess:
         )
         if not self._ask(self._vocabulary):
             self.close()
-            raise ChildProcessError("the process that tries grammars ended as it started")
+            raise ChildProcessError("the sandbox process that compiles grammars exited at start-up")
 
     def _ask(self, question: tuple[object, ...]) -> bytes:
         """Empty if the child has died."""

@@ -1,1 +1,1 @@
-"""What an order may ask for beyond a plain draw. Each option is a part beside the sampler."""
+"""Optional sampling features: grammars, min_p, logit_bias, penalties and log probabilities."""

@@ -68,7 +68,7 @@ class Row(NamedTuple):
 
 
 class Shaper(Protocol):
-    """A part that changes logits before the draw."""
+    """A logits processor: it changes the logits before sampling."""
 
     def wants(self, row: Row) -> bool: ...
 

@@ -1,4 +1,4 @@
-"""The end of a step in which some order asks for more than a plain draw."""
+"""Sampling for a step in which some order uses an optional sampling feature."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ from worker.engines.paged.runner import Chunk, Drawn
 
 
 class OptionSampler:
-    """Shapes the logits, lets the backend draw as ever, and scores what it drew."""
+    """Applies the logits processors, samples as usual, and computes the log probabilities."""
 
     def __init__(self, backend: Backend, head: UnquantizedLinear, max_sequences: int) -> None:
         self._backend = backend

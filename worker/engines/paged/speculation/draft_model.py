@@ -1,4 +1,4 @@
-"""Guesses with a small model. It draws with the stream's own seed, and so tends to draw alike."""
+"""Drafts tokens with a small model, which samples with the request's seed to raise acceptance."""
 
 import asyncio
 from collections.abc import Mapping, Sequence
@@ -23,7 +23,8 @@ class _Progress:
 
 
 class ModelDrafter:
-    """A hand-off brings none of its KV, so it computes a stream's context when it first guesses."""
+    """The draft model's KV is not transferred from prefill, so it computes a stream's context
+    before its first draft."""
 
     def __init__(self, model: DraftModel, target_vocab_size: int, step_tokens: int) -> None:
         self._model = model
@@ -76,7 +77,8 @@ class ModelDrafter:
         return chunks
 
     def _review(self, sequence: TokenSequence) -> _Progress:
-        """Count in the guesses that held. A sequence that was preempted has other blocks."""
+        """Counts the accepted draft tokens as computed. A sequence that was preempted has other
+        blocks."""
         progress = self._progress.get(sequence)
         if progress is None or progress.blocks is not sequence.blocks:
             progress = self._progress[sequence] = _Progress(sequence.blocks)

@@ -1,4 +1,4 @@
-"""What guesses a stream's next tokens."""
+"""The interface of whatever proposes draft tokens for speculative decoding."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -19,4 +19,4 @@ class Drafter(Protocol):
     def may_guess(self, sequence: TokenSequence) -> bool: ...
 
     async def propose(self, depths: Mapping[TokenSequence, int]) -> Proposal:
-        """Up to that many tokens for each. Their blocks have room for them."""
+        """Proposes up to the given number of tokens for each sequence, whose blocks have room."""

@@ -1,4 +1,4 @@
-"""Guesses that a stream goes on as it did where its last few tokens came before."""
+"""N-gram drafting (prompt lookup): proposes what followed the last few tokens earlier on."""
 
 from collections.abc import Mapping
 

@@ -45,7 +45,7 @@ class DraftPolicy:
         return self._saved_s >= 0
 
     def depth(self, streams: int) -> int:
-        """For each stream of the next step."""
+        """How many tokens to draft for each stream of the next step."""
         costs = self._costs[streams.bit_length()]
         if not costs.plain_s or costs.steps_since_plain >= _PLAIN_EVERY:
             return 0
