@@ -11,7 +11,7 @@ from tests.support.needs import needs_of
     [(cluster.one_cluster_at_a_time, "cluster"), (smollm.smollm_folder, "model")],
 )
 def test_a_helper_fails_a_test_that_reaches_it_unmarked(helper, marker):
-    with pytest.raises(pytest.fail.Exception, match=f"@pytest.mark.{marker}"), helper():
+    with pytest.raises(AssertionError, match=f"@pytest.mark.{marker}"), helper():
         pass
 
 

@@ -9,8 +9,6 @@ import inspect
 from functools import cache
 from types import CodeType
 
-import pytest
-
 _HELPERS = {
     "one_cluster_at_a_time": "cluster",
     "smollm_folder": "model",
@@ -20,30 +18,25 @@ _running_test = None
 
 
 def require_marker(name):
-    """Outside a test, as in a benchmark, there is nothing to check."""
+    """Outside a test there is nothing to check: benchmarks use the helpers too, without pytest."""
     if _running_test is not None and not _running_test.get_closest_marker(name):
-        pytest.fail(f"This test needs a {name}. Mark it with @pytest.mark.{name}.")
+        raise AssertionError(f"This test needs a {name}. Mark it with @pytest.mark.{name}.")
 
 
 def pytest_itemcollected(item):
-    needs = set(needs_of(item.function))
     # pytest has no public way to list the fixtures of a test before it runs.
-    for *_, fixture in item._fixtureinfo.name2fixturedefs.values():
-        # A fixture that marks some of its own parameters has said which of them need what.
-        marked = {mark.name for each in fixture.params or () for mark in getattr(each, "marks", ())}
-        needs |= needs_of(fixture.func) - marked
-    for name in needs:
+    fixtures = [definitions[-1] for definitions in item._fixtureinfo.name2fixturedefs.values()]
+    needs = {need for fixture in fixtures for need in needs_of(fixture.func)}
+    # A fixture that marks some of its parameters has said which of them have the need.
+    for parameter in (each for fixture in fixtures for each in fixture.params or ()):
+        needs -= {mark.name for mark in getattr(parameter, "marks", ())}
+    for name in needs | needs_of(item.function):
         item.add_marker(name)
 
 
-@pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol(item):
     global _running_test
     _running_test = item
-    try:
-        return (yield)
-    finally:
-        _running_test = None
 
 
 @cache

@@ -11,7 +11,9 @@ from router.text.vocabulary import Vocabulary
 from tests.support.smollm import smollm_folder
 
 
-@pytest.fixture(scope="module", params=["byte-level", "sentencepiece"])
+@pytest.fixture(
+    scope="module", params=[pytest.param("byte-level", marks=pytest.mark.model), "sentencepiece"]
+)
 def vocabulary(request, dialect_models):
     folder = smollm_folder() if request.param == "byte-level" else dialect_models["mistral"]
     return Codec(folder).vocabulary
