@@ -131,7 +131,7 @@ async def test_a_request_is_refused_until_those_under_way_have_ended(word_model,
             "/v1/completions", json=body | {"max_tokens": 2000, "stream": True}
         )
         status, answer = await stack.post("/v1/completions", body)
-        assert (status, "concurrent requests" in answer["error"]["message"]) == (429, True)
+        assert (status, "requests under way" in answer["error"]["message"]) == (429, True)
         stream.close()
         await eventually(lambda: not budgets[1].used_bytes)
         assert (await stack.post("/v1/completions", body | {"max_tokens": 1}))[0] == 200
