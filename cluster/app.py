@@ -12,15 +12,20 @@ from ray import serve
 from cluster.autoscaling.rules import Rules
 from cluster.config.blueprint import Blueprint, draw_blueprint
 from cluster.config.file import parse_config, read_config
+from cluster.config.parts import part_digests
 from cluster.config.preflight import check_blueprint
 from cluster.config.schema import Config
 from cluster.embedded.environment import WORKER_THREADS
 from cluster.hardware import local_gpus, usable_cores
+from cluster.ray.compat import check_ray
 from cluster.ray.registry import RayRegistry
 from cluster.ray.secret import cluster_access
+from cluster.ray.serve_status import current_messages
+from cluster.ray.versions import version_environment
 from decode.deployment import DecodeDeployment
 from prefill.deployment import PrefillDeployment
 from protocol.errors import SetupError
+from protocol.model import read_tokenizer_digest
 from protocol.rpc import Access
 from router.control.client import ControlPlaneSpec
 from router.control.interface import PoolTarget, Scaling
@@ -48,14 +53,22 @@ _REPLICA_ENVIRONMENT = {
 
 def build(args: dict[str, Any]) -> serve.Application:
     """`args` has the keys of the configuration file, or the one key `config` with a file's path."""
+    check_ray()
     gpu_count = ray.cluster_resources().get("GPU", 0) if ray.is_initialized() else len(local_gpus())
     config = _config(args)
     blueprint = draw_blueprint(config, int(gpu_count))
     get_access = partial(cluster_access, config.tls)
     check_blueprint(blueprint)
-    pools = [_pool(spec, blueprint, get_access) for spec in blueprint.pools]
+    rules = Rules.of(blueprint.router, blueprint.pools, config.autoscaling)
+    environments = _environments(config, blueprint, rules)
+    threads = int(
+        os.environ.get(WORKER_THREADS) or max(1, usable_cores() // blueprint.worker_count)
+    )
+    pools = [
+        _pool(spec, environments[spec.pool_name], get_access, threads) for spec in blueprint.pools
+    ]
     router: Any = RouterDeployment
-    actor_options = {"num_cpus": 0, "runtime_env": {"env_vars": _REPLICA_ENVIRONMENT}}
+    actor_options = {"num_cpus": 0, "runtime_env": {"env_vars": environments[ROUTERS]}}
     if config.router.labels:
         actor_options["label_selector"] = config.router.labels
     application: serve.Application = router.options(
@@ -65,7 +78,14 @@ def build(args: dict[str, Any]) -> serve.Application:
         graceful_shutdown_timeout_s=_ROUTER_DRAIN_S,
         logging_config={"enable_access_log": False},
         ray_actor_options=actor_options,
-    ).bind(blueprint.router, get_access, RayRegistry, _control_spec(config, blueprint), pools)
+    ).bind(
+        blueprint.router,
+        get_access,
+        RayRegistry,
+        current_messages,
+        _control_spec(config, blueprint, rules),
+        pools,
+    )
     return application
 
 
@@ -77,8 +97,21 @@ def _config(args: dict[str, Any]) -> Config:
     return read_config(Path(args["config"]))
 
 
-def _control_spec(config: Config, blueprint: Blueprint) -> ControlPlaneSpec:
-    rules = Rules.of(blueprint.router, blueprint.pools, config.autoscaling)
+def _environments(config: Config, blueprint: Blueprint, rules: Rules) -> dict[str, dict[str, str]]:
+    """Each deployment's environment variables, which include the deployment's version."""
+    # A branch on the hub or a local folder can change while the configuration stays the same, and
+    # routers that restarted alone with another tokeniser could use none of the workers.
+    model = blueprint.router.model, read_tokenizer_digest(blueprint.router.model)
+    resolved: dict[str, object] = {ROUTERS: (model, rules.pools)}
+    for spec in blueprint.pools:
+        resolved[spec.pool_name] = model, spec.engine.name, rules.pools[spec.pool_name]
+    return {
+        name: _REPLICA_ENVIRONMENT | version_environment(digest, resolved[name])
+        for name, digest in part_digests(config).items()
+    }
+
+
+def _control_spec(config: Config, blueprint: Blueprint, rules: Rules) -> ControlPlaneSpec:
     sizes = {name: pool.min_replicas for name, pool in config.deployed_pools().items()}
     sizes[ROUTERS] = config.router.min_replicas
     targets = {name: PoolTarget(n, n, n, "no policy runs") for name, n in sizes.items()}
@@ -92,14 +125,17 @@ def _fixed_size(replicas: int) -> dict[str, int]:
     return {"min_replicas": replicas, "max_replicas": max(1, replicas)}
 
 
-def _pool(spec: WorkerSpec, blueprint: Blueprint, get_access: Callable[[], Access]) -> Any:
+def _pool(
+    spec: WorkerSpec,
+    environment: dict[str, str],
+    get_access: Callable[[], Access],
+    cpu_threads: int,
+) -> Any:
     pool = spec.engine.pool
-    # Ray would give each worker one thread.
-    threads = os.environ.get(WORKER_THREADS) or max(1, usable_cores() // blueprint.worker_count)
     actor_options = {
         "num_cpus": 0,
         "num_gpus": spec.engine.gpus,
-        "runtime_env": {"env_vars": _REPLICA_ENVIRONMENT | {"OMP_NUM_THREADS": str(threads)}},
+        "runtime_env": {"env_vars": environment},
     }
     if pool.accelerator:
         actor_options["accelerator_type"] = pool.accelerator
@@ -114,5 +150,5 @@ def _pool(spec: WorkerSpec, blueprint: Blueprint, get_access: Callable[[], Acces
             logging_config={"enable_access_log": False},
             ray_actor_options=actor_options,
         )
-        .bind(spec, get_access, RayRegistry)
+        .bind(spec, get_access, RayRegistry, cpu_threads)
     )

@@ -8,7 +8,7 @@ from ray.util import get_node_ip_address
 from decode.role import DecodeRole
 from protocol.registry import Registry
 from protocol.rpc import Access
-from worker.replica import WorkerReplica
+from worker.replica import WorkerReplica, set_cpu_threads
 from worker.server import WorkerSpec
 
 
@@ -19,6 +19,8 @@ class DecodeDeployment(WorkerReplica):
         spec: WorkerSpec,
         get_access: Callable[[], Access],
         open_registry: Callable[[str], Registry],
+        cpu_threads: int,
     ) -> None:
+        set_cpu_threads(cpu_threads)
         registry = open_registry(serve.get_replica_context().app_name)
         await self.start(spec, DecodeRole(), get_node_ip_address(), get_access(), registry)

@@ -2,10 +2,10 @@
 
 import asyncio
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from ray import serve
-from ray._private.state import actors
 from ray.util import get_node_ip_address
 from starlette.applications import Starlette
 from starlette.routing import Router
@@ -15,7 +15,6 @@ from protocol.registry import Registry
 from protocol.rpc import Access
 from protocol.watchdog import Watchdog
 from router.control.client import ControlPlaneClient, ControlPlaneSpec
-from router.control.serve_messages import is_about_scheduling, lacks_node
 from router.server import RouterServer
 from router.settings import RouterSpec
 
@@ -34,18 +33,6 @@ def _built_app() -> Any:
     return _apps[-1]
 
 
-def current_message(app_name: str, deployment: str, message: str) -> str:
-    """Serve's message about a deployment, or nothing if it wrongly says that replicas lack a node.
-
-    Serve says so of any replica whose process takes 30 s to import its code, as on a busy
-    machine, and does not take it back when the replica goes on to load its model.
-    """
-    if not is_about_scheduling(message):
-        return message
-    pending_actors = actors(actor_state_name="PENDING_CREATION").values()
-    return message if lacks_node(app_name, deployment, pending_actors) else ""
-
-
 @serve.deployment
 @serve.ingress(_built_app)
 class RouterDeployment:
@@ -56,6 +43,7 @@ class RouterDeployment:
         spec: RouterSpec,
         get_access: Callable[[], Access],
         open_registry: Callable[[str], Registry],
+        read_serve_messages: Callable[[str], dict[str, str]],
         control_spec: ControlPlaneSpec,
         _pools: list[Any],
     ) -> None:
@@ -63,9 +51,9 @@ class RouterDeployment:
         log_to_stderr(spec.telemetry)
         watchdog = Watchdog("a router", spec.telemetry)
         context = serve.get_replica_context()
-        self._app_name = context.app_name
+        serve_messages = partial(read_serve_messages, context.app_name)
         control_plane = ControlPlaneClient(
-            open_registry(context.app_name), control_spec, self._serve_messages
+            open_registry(context.app_name), control_spec, serve_messages
         )
         server = RouterServer(spec, get_access(), control_plane)
         identity = await server.start(
@@ -94,13 +82,3 @@ class RouterDeployment:
             await self._server.fast_path.drain()
             await self._control_plane.close()
             await self._server.close()
-
-    def _serve_messages(self) -> dict[str, str]:
-        """Not from `serve.status`, which holds the GIL for 30 ms or more, and so stalls streams."""
-        try:
-            client = serve.context._get_global_client()
-            assert client is not None
-            statuses = client.get_serve_status(self._app_name).deployment_statuses
-            return {e.name: current_message(self._app_name, e.name, e.message) for e in statuses}
-        except Exception as error:  # the controller is restarting
-            raise ConnectionError(f"Serve gave no status: {error!r}") from None

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 
 from protocol.logs import keep_log_buffers_open, log, log_to_stderr
 from protocol.registry import Registry, keep_registered
@@ -12,6 +13,15 @@ from worker.role import Role
 from worker.server import WorkerServer, WorkerSpec
 
 _HEALTH_POLL_S = 1
+
+
+def set_cpu_threads(count: int) -> None:
+    """Call this before the engine imports torch. Ray would give each worker one thread.
+
+    The count is not in the replica's Ray options, because it depends on the other pools and on the
+    node that built the application, and Serve restarts a replica whose options change.
+    """
+    os.environ["OMP_NUM_THREADS"] = str(count)
 
 
 class WorkerReplica:

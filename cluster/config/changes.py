@@ -1,4 +1,4 @@
-"""What a deployment would change in the one that is running. It does no I/O."""
+"""What deploying a configuration would change in the running cluster. This does no I/O."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from cluster.config.file import parse_config
+from cluster.config.parts import BOUNDS, part_digests, shares_spare_gpus
 from cluster.config.schema import Config
 from protocol.errors import SetupError
 from router.control.pools import ROUTERS
@@ -17,43 +18,97 @@ Application = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
+class Running:
+    # Empty if the application was not deployed from a Serve config.
+    application: Application
+    # For each deployment, the digest of the part of the configuration that it was built from.
+    # None means that the deployment has no version of its own, and so restarts with any change.
+    part_digests: Mapping[str, str | None]
+
+
+@dataclass(frozen=True)
 class Changes:
     # One for each key of the configuration file that differs.
     lines: list[str] = field(default_factory=list)
-    replaces_replicas: bool = False
+    # The names of the running deployments whose replicas will be replaced.
+    restarts: list[str] = field(default_factory=list)
+    # Other deployments, which restart only if the GPU shares that Baton chooses come out different.
+    may_restart: list[str] = field(default_factory=list)
     # What an operator would not want to do by accident, as whole sentences.
     warnings: list[str] = field(default_factory=list)
 
 
-def compare(running: Application, new: Application) -> Changes:
+def compare(running: Running, new: Application) -> Changes:
     after = _config_of(new)
+    restarts, may_restart = _restarts(running, new)
     try:
-        before = _config_of(running)
+        before = _config_of(running.application)
     except SetupError as error:
         warning = (
             f"The running deployment cannot be compared with this one ({error}), "
             "so this may replace its model or remove its authentication."
         )
-        return Changes(replaces_replicas=True, warnings=[warning])
-    return Changes(
-        list(_differences(_document(before), _document(after))),
-        # Serve goes by the arguments as they are written.
-        replaces_replicas=running.get("args", {}) != new["args"],
-        warnings=list(_warnings(before, after)),
+        return Changes([], restarts, may_restart, [warning])
+    lines = list(_differences(_document(before), _document(after)))
+    return Changes(lines, restarts, may_restart, list(_warnings(before, after)))
+
+
+def describe_restarts(changes: Changes) -> str:
+    if changes == Changes():
+        return "The running deployment already has this configuration."
+    if not changes.restarts and not changes.may_restart:
+        return "No router or worker will be restarted."
+    sentences = []
+    if changes.restarts:
+        sentences.append(f"This will restart {_listed(changes.restarts)}.")
+    if changes.may_restart:
+        sentences.append(
+            f"If the GPU share of a pool that sets no gpus_per_worker changes, "
+            f"{_listed(changes.may_restart)} may restart."
+        )
+    return " ".join([*sentences, "Nothing else will be restarted."])
+
+
+def _listed(deployments: list[str]) -> str:
+    *others, last = ("the routers" if name == ROUTERS else f"pool {name}" for name in deployments)
+    return f"{', '.join(others)} and {last}" if others else last
+
+
+def _restarts(running: Running, new: Application) -> tuple[list[str], list[str]]:
+    """The deployments that will restart, and the others that may."""
+    # As `cluster.app:build` will see it, which is without the replica bounds.
+    config = parse_config(new["args"])
+    digests = {name: d for name, d in part_digests(config).items() if name in running.part_digests}
+    if running.application.get("runtime_env"):
+        # Every replica has that environment, and Baton's own Serve config sets none.
+        return list(digests), []
+    # Serve builds the application again only if one of these differs.
+    is_rebuilt = any(
+        running.application.get(key) != new[key]
+        for key in ("import_path", "args", "autoscaling_policy")
     )
+    restarts = []
+    for name, digest in digests.items():
+        running_digest = running.part_digests[name]
+        if digest != running_digest and (running_digest or is_rebuilt):
+            restarts.append(name)
+    sharing = [name for name, pool in config.pools.items() if shares_spare_gpus(config, pool)]
+    # Routers know each pool's share, for the scaling policy.
+    uncertain = [ROUTERS, *sharing] if sharing and is_rebuilt else []
+    return restarts, [name for name in uncertain if name in digests and name not in restarts]
 
 
 def _config_of(application: Application) -> Config:
     """Undoes `serve_config`, which keeps the numbers of replicas out of the arguments."""
     args = application.get("args", {})
     if "import_path" not in application or "config" in args:
-        raise SetupError("Serve does not hold its configuration")
+        raise SetupError("its Serve config does not contain Baton's configuration")
     document = msgspec.to_builtins(parse_config(args))
     sections = document["pools"] | {ROUTERS: document["router"]}
     for deployment in application.get("deployments", []):
         bounds = deployment.get("autoscaling_config") or {}
         section = sections.get(deployment["name"], {})
-        section |= {key: bounds[key] for key in ("min_replicas", "max_replicas") if key in bounds}
+        section |= {key: bounds[key] for key in BOUNDS if key in bounds}
         if deployment["name"] == ROUTERS:
             document["autoscaling"] = deployment.get("user_config")
     return parse_config(document)

@@ -25,6 +25,7 @@ from cluster.embedded.launcher import FAILURE_FILE, READY_FILE
 from cluster.embedded.loopback import confine
 from cluster.embedded.processes import adopt_orphans, kill_descendants
 from cluster.embedded.stopping import DEPLOYED_FILE, drain_routers
+from cluster.ray.compat import check_ray, init_in_folder
 from cluster.ray.deploying import deploy, watch
 from cluster.ray.registry import RayRegistry
 from cluster.ray.serve_config import APP_NAME
@@ -100,8 +101,10 @@ def _drain() -> NoReturn:
 def _start_ray(config: Config, gpu_count: int) -> None:
     # Ray's workers do this too, but there a refusal would not reach the operator.
     confine()
+    check_ray()
     say("Starting Ray")
-    ray.init(
+    init_in_folder(
+        str(Path.cwd()),
         address="local",
         num_gpus=gpu_count,
         object_store_memory=_OBJECT_STORE_BYTES,
@@ -112,7 +115,6 @@ def _start_ray(config: Config, gpu_count: int) -> None:
             "env_vars": {"HOME": os.environ[REAL_HOME]},
             "worker_process_setup_hook": "cluster.embedded.loopback.confine",
         },
-        _temp_dir=str(Path.cwd()),
     )
     resources = ray.cluster_resources()
     for name, pool in config.deployed_pools().items():

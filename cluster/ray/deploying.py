@@ -9,13 +9,16 @@ from typing import Any
 from ray import serve
 from ray.serve.schema import ServeDeploySchema
 
+from cluster.config.changes import Running
 from cluster.config.schema import Config
 from cluster.console import note, say
+from cluster.ray import compat
 from cluster.ray.serve_config import APP_NAME, serve_config
+from cluster.ray.serve_status import current_message
+from cluster.ray.versions import running_part_digests
 from protocol.errors import SetupError
 from router.control.pools import ROUTERS
 from router.control.serve_messages import last_line, problem_in
-from router.deployment import current_message
 
 _POLL_S = 0.25
 _PROGRESS_INTERVAL_S = 15
@@ -34,42 +37,39 @@ def serve_document(config: Config) -> dict[str, Any]:
     return serve_config(config, host=str(host))
 
 
-def running_application(document: dict[str, Any]) -> dict[str, Any] | None:
-    """The Serve config that `document` would replace. It is empty if Serve was given none.
+def running_application(document: dict[str, Any]) -> Running | None:
+    """The application that `document` would replace, if there is one.
 
     This starts nothing, and raises SetupError if Serve could not take `document`.
     """
-    client = serve.context._get_global_client(raise_if_no_controller_running=False)
-    if client is None:
+    if not compat.is_serve_running():
         return None
-    applications = _applications(client, document)
-    kept_s = client.http_config.keep_alive_timeout_s
+    applications = _applications(document)
+    kept_s = compat.keep_alive_timeout_s()
     if kept_s != document["http_options"]["keep_alive_timeout_s"]:
         note(f"Warning: router.keep_alive_timeout_s stays at {kept_s} until Serve is restarted.")
     if APP_NAME not in applications:
         return None
-    return applications[APP_NAME].get("deployed_app_config") or {}
+    details = applications[APP_NAME]
+    return Running(details.get("deployed_app_config") or {}, running_part_digests(details))
 
 
 def deploy(config: Config) -> None:
     document = serve_document(config)
     logging.getLogger("ray.serve").addFilter(lambda record: record.levelno > logging.WARNING)
     serve.start(http_options=document["http_options"])
-    # The public way to submit a declarative config is the dashboard, which may be off.
-    client = serve.context._get_global_client()
-    assert client is not None
     # Serve would delete the applications of earlier configs that this one does not list.
     document["applications"] += [
         application["deployed_app_config"]
-        for name, application in _applications(client, document).items()
+        for name, application in _applications(document).items()
         if name != APP_NAME and application.get("deployed_app_config")
     ]
-    client.deploy_apps(ServeDeploySchema.model_validate(document))
+    compat.deploy_applications(ServeDeploySchema.model_validate(document))
 
 
-def _applications(client: Any, document: dict[str, Any]) -> dict[str, Any]:
+def _applications(document: dict[str, Any]) -> dict[str, Any]:
     """Those that Serve runs, by name. Raises SetupError if `document` cannot run beside them."""
-    details = client.get_serve_details()
+    details = compat.serve_details()
     _check_listener(details["http_options"], document["http_options"])
     applications: dict[str, Any] = details["applications"]
     for name, application in applications.items():

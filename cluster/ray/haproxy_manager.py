@@ -14,15 +14,12 @@ from typing import Any
 
 import psutil
 
-from cluster.ray.compat import require, unsupported_ray
+from cluster.ray import compat
 from protocol.logs import log, log_to_stderr
 from protocol.telemetry import TelemetrySettings
 from protocol.watchdog import Watchdog
 
-PURPOSE = "supervise HAProxy"
-_MODULE = "ray.serve._private.haproxy"
-SERVES_MANAGER = require(f"{_MODULE}:HAProxyManager", PURPOSE)
-_Base: Any = SERVES_MANAGER.__ray_actor_class__
+_Base: Any = compat.HAPROXY_MANAGER_CLASS.get()
 
 # From a connection's opening, or a later request's first byte, to the end of the headers. Without
 # it, a client that sends nothing, or a byte now and then, keeps its connection.
@@ -52,26 +49,28 @@ def with_503_until_routed(template: str) -> str:
         template,
     )
     if not count:
-        raise unsupported_ray("HAProxy's configuration has no rule for unknown paths", PURPOSE)
+        difference = "HAProxy's configuration has no rule for unknown paths"
+        raise compat.unsupported_ray(difference, compat.SUPERVISE_HAPROXY)
     return template
 
 
 # On import, so that a release of Ray that differs stops the controller and not each manager.
-_TEMPLATE = with_503_until_routed(require(f"{_MODULE}:HAPROXY_CONFIG_TEMPLATE", PURPOSE))
-_Config = require(f"{_MODULE}:HAProxyConfig", PURPOSE)
+_TEMPLATE = with_503_until_routed(compat.HAPROXY_TEMPLATE.get())
+_Config = compat.HAPROXY_CONFIG.get()
 
 
 class HAProxyManager(_Base):  # type: ignore[misc]
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         log_to_stderr(TelemetrySettings())
-        module = require(_MODULE, PURPOSE)
-        module.HAPROXY_CONFIG_TEMPLATE = _TEMPLATE
-        module.HAProxyConfig = partial(_Config, timeout_http_request_s=HEADER_TIMEOUT_S)
+        compat.HAPROXY_TEMPLATE.replace(_TEMPLATE)
+        compat.HAPROXY_CONFIG.replace(partial(_Config, timeout_http_request_s=HEADER_TIMEOUT_S))
         super().__init__(*arguments, **keywords)
-        _kill_orphans(self._haproxy.config_file_path)
+        self._managed = compat.ManagedHAProxy(self)
+        _kill_orphans(self._managed.config_path)
         self._is_shutting_down = False
-        self._supervising = self.event_loop.create_task(self._supervise())
-        self.event_loop.call_soon_threadsafe(Watchdog("HAProxy's manager").start_heartbeats)
+        loop = self._managed.event_loop
+        self._supervising = loop.create_task(self._supervise())
+        loop.call_soon_threadsafe(Watchdog("HAProxy's manager").start_heartbeats)
 
     async def check_health(self) -> bool:
         # Otherwise Serve could count three failures while HAProxy is restarting.
@@ -85,8 +84,7 @@ class HAProxyManager(_Base):  # type: ignore[misc]
     async def _supervise(self) -> None:
         stopped_checks: Counter[Any] = Counter()
         while not self._is_shutting_down:
-            # Those from before a reload are still finishing their streams.
-            processes = filter(_is_stopped, [self._haproxy._proc, *self._haproxy._old_procs])
+            processes = filter(_is_stopped, [self._managed.process, *self._managed.old_processes])
             stopped_checks = Counter({each: stopped_checks[each] + 1 for each in processes})
             for process, checks in stopped_checks.items():
                 if checks * _CHECK_INTERVAL_S >= _STOPPED_LIMIT_S:
@@ -98,17 +96,17 @@ class HAProxyManager(_Base):  # type: ignore[misc]
             await asyncio.sleep(_CHECK_INTERVAL_S)
 
     async def _restart_if_dead(self) -> None:
-        if not self._has_died():
+        if self._exit_status() is None:
             return
-        async with self._reload_lock:
-            if self._has_died():
-                status = self._haproxy._proc.returncode
+        async with self._managed.reload_lock:
+            if (status := self._exit_status()) is not None:
                 log.error("HAProxy exited with status %d, and is being restarted", status)
-                await self._haproxy.start()
+                await self._managed.start()
 
-    def _has_died(self) -> bool:
-        process = self._haproxy._proc
-        return process is not None and process.returncode is not None and not self._is_shutting_down
+    def _exit_status(self) -> int | None:
+        """None unless HAProxy has exited when it should be running."""
+        process = self._managed.process
+        return None if process is None or self._is_shutting_down else process.returncode
 
 
 def _is_stopped(process: asyncio.subprocess.Process | None) -> bool:

@@ -7,12 +7,13 @@ The store also stays in reach while Serve's controller restarts.
 
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from ray.exceptions import RayError
-from ray.experimental import internal_kv
 
+from cluster.ray.compat import KeyValueStore
 from protocol.registry import POST_INTERVAL_S, Notice, Roster
 
 _TIMEOUT_S = 2
@@ -21,26 +22,35 @@ _LAPSE_S = 6 * POST_INTERVAL_S
 _STAMP_BYTES = 8
 
 
+@contextmanager
+def _raising_connection_error() -> Iterator[None]:
+    try:
+        yield
+    except RayError as error:
+        raise ConnectionError(f"cannot reach Ray's key-value store: {error}") from None
+
+
 class RayRegistry:
     def __init__(
         self, app_name: str, store: Any = None, clock: Callable[[], float] = time.monotonic
     ) -> None:
-        self._namespace = f"baton/{app_name}".encode()
-        self._store = store or internal_kv.internal_kv_get_gcs_client()
+        self._store = KeyValueStore(f"baton/{app_name}".encode(), _TIMEOUT_S, store)
         self._clock = clock
         # For each entry, its stamp and when that was first seen.
         self._seen: dict[Roster, dict[bytes, tuple[bytes, float]]] = {}
 
+    @_raising_connection_error()
     def post(self, roster: Roster, name: str, entry: bytes) -> None:
         stamp = secrets.token_bytes(_STAMP_BYTES)
-        self._call("put", f"{roster}/{name}".encode(), stamp + entry, True)
+        self._store.put(f"{roster}/{name}".encode(), stamp + entry)
 
+    @_raising_connection_error()
     def withdraw(self, roster: Roster, name: str) -> None:
-        self._call("del", f"{roster}/{name}".encode(), False)
+        self._store.delete(f"{roster}/{name}".encode())
 
+    @_raising_connection_error()
     def entries(self, roster: Roster) -> list[bytes]:
-        keys = self._call("keys", f"{roster}/".encode())
-        found = self._call("multi_get", keys) if keys else {}
+        found = self._store.with_prefix(f"{roster}/".encode())
         now_s, before = self._clock(), self._seen.get(roster, {})
         seen, entries = {}, []
         for key, value in sorted(found.items()):
@@ -49,23 +59,17 @@ class RayRegistry:
                 stamp, since_s = value[:_STAMP_BYTES], now_s
             if now_s - since_s > _LAPSE_S:
                 # A replica that was only held up will post it again.
-                self._call("del", key, False)
+                self._store.delete(key)
             else:
                 seen[key] = stamp, since_s
                 entries.append(value[_STAMP_BYTES:])
         self._seen[roster] = seen
         return entries
 
+    @_raising_connection_error()
     def pin(self, notice: Notice, text: bytes) -> None:
-        self._call("put", notice.encode(), text, True)
+        self._store.put(notice.encode(), text)
 
+    @_raising_connection_error()
     def notice(self, notice: Notice) -> bytes | None:
-        text: bytes | None = self._call("get", notice.encode())
-        return text
-
-    def _call(self, method: str, *arguments: object) -> Any:
-        call = getattr(self._store, f"internal_kv_{method}")
-        try:
-            return call(*arguments, namespace=self._namespace, timeout=_TIMEOUT_S)
-        except RayError as error:
-            raise ConnectionError(f"Ray's store is out of reach: {error}") from None
+        return self._store.get(notice.encode())

@@ -8,11 +8,12 @@ import ray
 import typer
 
 from cluster.autoscaling.budget import check_gpu_budget
-from cluster.config.changes import compare
+from cluster.config.changes import compare, describe_restarts
 from cluster.config.model_files import resolve_model
 from cluster.config.pinning import pin
 from cluster.config.schema import Config
 from cluster.console import note, say
+from cluster.ray.compat import check_ray
 from cluster.ray.deploying import (
     UNBUILT,
     Pending,
@@ -34,6 +35,7 @@ def serve(
     config: Config, address: str, wait_s: float, *, dry_run: bool = False, yes: bool = False
 ) -> None:
     """Waits for the routers, and up to `wait_s` in all for workers, whose nodes may be far off."""
+    check_ray()
     check_gpu_budget(config)
     _check_address(address)
     say(f"Finding {config.model}")
@@ -71,12 +73,7 @@ def _show_changes(config: Config) -> bool:
     changes = compare(running, document["applications"][0])
     if changes.lines:
         say("\n  ".join(["Changes to the running deployment:", *changes.lines]))
-    if changes.replaces_replicas:
-        say("Every router and worker will be replaced.")
-    elif changes.lines:
-        say("No router or worker will be restarted.")
-    else:
-        say("The running deployment already has this configuration.")
+    say(describe_restarts(changes))
     for warning in changes.warnings:
         note(f"Warning: {warning}")
     return bool(changes.warnings)

@@ -1,10 +1,9 @@
-"""The secret that routers and workers show each other."""
+"""The cluster secret, with which routers and workers authenticate each other."""
 
 import os
 import secrets
 
-from ray.experimental import internal_kv
-
+from cluster.ray.compat import KeyValueStore
 from protocol.rpc import Access, TlsSettings
 
 _KEY = b"cluster_secret"
@@ -17,6 +16,9 @@ def cluster_access(tls: TlsSettings | None) -> Access:
 
 
 def _stored_secret() -> str:
-    """Made once for the Ray cluster, and kept in its store."""
-    internal_kv._internal_kv_put(_KEY, secrets.token_hex(32), overwrite=False, namespace=_NAMESPACE)
-    return str(internal_kv._internal_kv_get(_KEY, namespace=_NAMESPACE).decode())
+    """The first replica to ask generates the secret, and Ray's key-value store keeps it."""
+    store = KeyValueStore(_NAMESPACE, timeout_s=None)
+    store.put(_KEY, secrets.token_hex(32).encode(), overwrite=False)
+    secret = store.get(_KEY)
+    assert secret is not None
+    return secret.decode()

@@ -1,7 +1,8 @@
 """The declarative Serve config of a cluster. Making it needs no GPU, no Ray and no model files.
 
-Serve restarts every replica when an application's `args` change, and none when its deployment
-overrides do. So all that says how many replicas there are goes into the overrides.
+The application's `args` hold the configuration. When they change, Serve builds the application
+again and restarts the deployments whose part has changed (see `cluster.ray.versions`). Replica
+bounds and the `autoscaling` section go into the deployment overrides, which restart nothing.
 """
 
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import msgspec
 
 from cluster.autoscaling.budget import check_gpu_budget
+from cluster.config.parts import BOUNDS, stated
 from cluster.config.pool_checks import check_pool_settings
 from cluster.config.schema import Config
 from router.control.pools import ROUTERS
@@ -17,7 +19,6 @@ from worker.settings import PoolSettings
 
 APP_NAME = "baton"
 _SURGE_PERCENT = 25
-_BOUNDS = ("min_replicas", "max_replicas")
 
 
 def serve_config(config: Config, *, host: str) -> dict[str, Any]:
@@ -36,7 +37,7 @@ def serve_config(config: Config, *, host: str) -> dict[str, Any]:
         "deployments": [routers, *pools],
         "autoscaling_policy": {
             "policy_function": "cluster.autoscaling.serve_policy:ServePolicy",
-            "policy_kwargs": {"telemetry": _stated(config.telemetry)},
+            "policy_kwargs": {"telemetry": stated(config.telemetry)},
         },
     }
     return {
@@ -68,27 +69,11 @@ def _deployment(name: str, section: RouterSettings | PoolSettings) -> dict[str, 
 
 
 def _arguments(config: Config) -> dict[str, Any]:
-    document = _stated(config)
-    document["pools"] = {name: _stated(pool) for name, pool in config.deployed_pools().items()}
+    document = stated(config)
+    document["pools"] = {name: stated(pool) for name, pool in config.deployed_pools().items()}
     for section in (document.get("router", {}), *document["pools"].values()):
-        for key in _BOUNDS:
+        for key in BOUNDS:
             section.pop(key, None)
     for key in ("autoscaling", "deploy"):
         document.pop(key, None)
     return {key: value for key, value in document.items() if value != {}}
-
-
-def _stated(section: msgspec.Struct) -> dict[str, Any]:
-    """The keys that differ from their defaults, as plain values."""
-    document = {}
-    for field in msgspec.structs.fields(section):
-        value = getattr(section, field.name)
-        has_factory = field.default_factory is not msgspec.NODEFAULT
-        if value == (field.default_factory() if has_factory else field.default):
-            continue
-        if isinstance(value, msgspec.Struct):
-            document[field.encode_name] = _stated(value)
-        else:
-            # By way of JSON, which leaves no tuple for YAML to refuse.
-            document[field.encode_name] = msgspec.json.decode(msgspec.json.encode(value))
-    return document

@@ -8,24 +8,27 @@ from typing import Any
 
 import ray
 
-from cluster.ray.compat import require
-from cluster.ray.haproxy_manager import PURPOSE, SERVES_MANAGER, HAProxyManager
+from cluster.ray import compat
+from cluster.ray.haproxy_manager import HAProxyManager
+from cluster.ray.versions import use_own_versions
 from protocol.watchdog import Watchdog
 
 
 def prepare() -> None:
+    compat.check_ray()
+    use_own_versions()
     _use_our_haproxy_manager()
     # Ray restarts a controller that dies, but nothing else watches for one that freezes.
     Watchdog("Serve's controller").start_heartbeats()
 
 
 def _use_our_haproxy_manager() -> None:
-    proxies = require("ray.serve._private.proxy_state:ProxyStateManager", PURPOSE)
-    initialise = proxies.__init__
+    initialise = compat.INIT_PROXY_STATE_MANAGER.get()
+    serves_manager = compat.HAPROXY_MANAGER_ACTOR.get()
 
     def initialise_with_ours(self: Any, *, proxy_actor_class: Any, **keywords: Any) -> None:
-        if proxy_actor_class is SERVES_MANAGER:
+        if proxy_actor_class is serves_manager:
             proxy_actor_class = ray.remote(num_cpus=0)(HAProxyManager)
         initialise(self, proxy_actor_class=proxy_actor_class, **keywords)
 
-    proxies.__init__ = initialise_with_ours
+    compat.INIT_PROXY_STATE_MANAGER.replace(initialise_with_ours)

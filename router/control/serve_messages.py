@@ -2,8 +2,6 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping
-from typing import Any
 
 _UNSCHEDULED = re.compile(
     r"has (\d+) replicas that have taken more than \S+ to be scheduled.*"
@@ -33,12 +31,6 @@ def problem_in(message: str, labels: dict[str, str] | None = None) -> str:
 
 def is_about_scheduling(message: str) -> bool:
     return "to be scheduled" in message
-
-
-def lacks_node(app_name: str, deployment: str, pending_actors: Iterable[Mapping[str, Any]]) -> bool:
-    """Whether a replica has no process yet, going by Ray's table of actors being created."""
-    prefix = f"SERVE_REPLICA::{app_name}#{deployment}#"
-    return any(each["Name"].startswith(prefix) and not each["Pid"] for each in pending_actors)
 
 
 def last_line(text: str) -> str:

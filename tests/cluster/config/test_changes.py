@@ -2,8 +2,9 @@
 
 import pytest
 
-from cluster.config.changes import Changes, compare
+from cluster.config.changes import Changes, Running, compare, describe_restarts
 from cluster.config.file import parse_config
+from cluster.config.parts import part_digests
 from cluster.ray.serve_config import serve_config
 
 OPS = {"name": "ops", "api_key_env": "OPS_KEY"}
@@ -16,7 +17,9 @@ def application(keys):
 
 
 def changes(before, after):
-    return compare(application(before), application(after))
+    running = application(before)
+    digests = part_digests(parse_config(running["args"]))
+    return compare(Running(running, digests), application(after))
 
 
 def test_the_same_configuration_changes_nothing():
@@ -48,7 +51,41 @@ def test_an_upgrade_is_listed_and_needs_no_question():
         "pools.prefill: removed",
         "pools.long: added",
     ]
-    assert changes(before, after) == Changes(lines, replaces_replicas=True)
+    assert changes(before, after) == Changes(lines, restarts=["router", "decode"])
+
+
+def pools(**decode):
+    return {
+        "pools": {"prefill": {"accelerator": "H100"}, "decode": {"accelerator": "H100"} | decode}
+    }
+
+
+@pytest.mark.parametrize(
+    ("after", "sentence"),
+    [
+        (pools(), "The running deployment already has this configuration."),
+        (pools(max_replicas=3), "No router or worker will be restarted."),
+        (pools() | {"tenants": [OPS]}, "This will restart the routers. Nothing else"),
+        (pools(accelerator="H200"), "This will restart pool decode. Nothing else"),
+        (pools(gpus_per_worker=0.5), "This will restart the routers and pool decode. Nothing else"),
+        (pools() | {"tls": TLS}, "This will restart the routers, pool prefill and pool decode."),
+    ],
+)
+def test_the_deployments_that_will_restart_are_named(after, sentence):
+    assert describe_restarts(changes(pools(), after)).startswith(sentence)
+
+
+def test_pools_whose_gpu_share_is_left_to_baton_are_not_promised_to_stay():
+    found = changes({}, {"tenants": [OPS]})
+    assert (found.restarts, found.may_restart) == (["router"], ["prefill", "decode"])
+    assert "changes, pool prefill and pool decode may restart" in describe_restarts(found)
+
+
+def test_deployments_without_versions_of_their_own_all_restart_when_the_arguments_change():
+    running = Running(application(pools()), dict.fromkeys(["router", "prefill", "decode"]))
+    assert compare(running, application(pools(max_replicas=3))).restarts == []
+    after = application(pools() | {"tenants": [OPS]})
+    assert compare(running, after).restarts == ["router", "prefill", "decode"]
 
 
 @pytest.mark.parametrize(
@@ -87,5 +124,5 @@ def test_neither_a_key_nor_a_control_character_is_printed():
     ],
 )
 def test_a_deployment_that_cannot_be_read_is_not_taken_for_a_harmless_one(running):
-    (warning,) = compare(running, application({})).warnings
+    (warning,) = compare(Running(running, {}), application({})).warnings
     assert "cannot be compared" in warning

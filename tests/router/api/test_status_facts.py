@@ -3,11 +3,12 @@
 import msgspec
 import pytest
 
+from cluster.ray.serve_status import lacks_node
 from protocol.errors import RequestError
 from protocol.worker_pb2 import Hello
 from router.control.interface import PoolTarget, Scaling
 from router.control.pools import StartUp, pool_statuses
-from router.control.serve_messages import lacks_node, problem_in
+from router.control.serve_messages import problem_in
 from router.dispatch.refusals import barred, overloaded, worker_failed
 from router.dispatch.request_state import Trace
 from router.fleet.departures import KEPT_S, Departures

@@ -6,8 +6,8 @@ import pytest
 import ray
 from ray import serve
 
+from cluster.ray.serve_status import current_message
 from router.control.serve_messages import is_about_scheduling, problem_in
-from router.deployment import current_message
 from tests.support.cluster import one_cluster_at_a_time
 from tests.support.waiting import wait_until
 

@@ -1,0 +1,72 @@
+"""Splits the configuration into the part that each Serve deployment depends on.
+
+A deployment restarts when its part changes. A top-level key that is not listed here belongs to
+every part, so a new setting restarts too much, and is never ignored.
+"""
+
+import hashlib
+from typing import Any
+
+import msgspec
+
+from cluster.autoscaling.budget import worker_gpus
+from cluster.config.schema import Config
+from router.control.pools import ROUTERS
+from worker.settings import PoolSettings
+
+BOUNDS = ("min_replicas", "max_replicas")
+_NOT_FOR_WORKERS = ("served_name", "slo", "router", "api", "tenants", "autoscaling", "deploy")
+_NOT_FOR_ROUTERS = ("engine", "dtype", "quantization", "weights", "transfer", "sim", "deploy")
+# Routers learn the rest about a pool from its workers, when they connect.
+_POOL_KEYS_FOR_ROUTERS = ("role", "max_context_tokens", "labels", "min_replicas")
+
+
+def deployment_parts(config: Config) -> dict[str, dict[str, Any]]:
+    """Each deployment's part, by the deployment's name: the routers first, and then each pool."""
+    document = stated(config)
+    pools = config.deployed_pools()
+    known_to_routers = {name: _known_to_routers(config, pool) for name, pool in pools.items()}
+    parts = {ROUTERS: _without(document, _NOT_FOR_ROUTERS) | {"pools": known_to_routers}}
+    for name, pool in pools.items():
+        own = {name: _without(stated(pool), BOUNDS)}
+        parts[name] = _without(document, _NOT_FOR_WORKERS) | {"pools": own}
+    return parts
+
+
+def part_digests(config: Config) -> dict[str, str]:
+    return {name: digest(part) for name, part in deployment_parts(config).items()}
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()[:16]
+
+
+def shares_spare_gpus(config: Config, pool: PoolSettings) -> bool:
+    """Whether the pool's GPU share may depend on the other pools and on the cluster's size."""
+    return pool.gpus_per_worker is None and not pool.accelerator and worker_gpus(config, pool) > 0
+
+
+def stated(section: msgspec.Struct) -> dict[str, Any]:
+    """The keys that differ from their defaults, as plain values."""
+    document = {}
+    for field in msgspec.structs.fields(section):
+        value = getattr(section, field.name)
+        has_factory = field.default_factory is not msgspec.NODEFAULT
+        if value == (field.default_factory() if has_factory else field.default):
+            continue
+        if isinstance(value, msgspec.Struct):
+            document[field.encode_name] = stated(value)
+        else:
+            # A round trip through JSON turns tuples, which YAML refuses, into lists.
+            document[field.encode_name] = msgspec.json.decode(msgspec.json.encode(value))
+    return document
+
+
+def _known_to_routers(config: Config, pool: PoolSettings) -> dict[str, Any]:
+    # Routers pass each pool's GPUs per worker on to the scaling policy.
+    gpus = None if shares_spare_gpus(config, pool) else float(worker_gpus(config, pool))
+    return {key: getattr(pool, key) for key in _POOL_KEYS_FOR_ROUTERS} | {"gpus_per_worker": gpus}
+
+
+def _without(document: dict[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:
+    return {key: value for key, value in document.items() if key not in keys}
