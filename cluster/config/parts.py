@@ -12,6 +12,7 @@ import msgspec
 from cluster.autoscaling.budget import worker_gpus
 from cluster.config.schema import Config
 from router.control.pools import ROUTERS
+from worker.engines.registry import required_engine
 from worker.settings import PoolSettings
 
 BOUNDS = ("min_replicas", "max_replicas")
@@ -43,7 +44,9 @@ def digest(value: object) -> str:
 
 def shares_spare_gpus(config: Config, pool: PoolSettings) -> bool:
     """Whether the pool's GPU share may depend on the other pools and on the cluster's size."""
-    return pool.gpus_per_worker is None and not pool.accelerator and worker_gpus(config, pool) > 0
+    if pool.gpus_per_worker is not None or pool.accelerator:
+        return False
+    return required_engine(pool.engine or config.engine, pool).gpu_use == "optional"
 
 
 def stated(section: msgspec.Struct) -> dict[str, Any]:
