@@ -35,18 +35,18 @@ from worker.draining import DRAIN_TIMEOUT_S
 from worker.server import WorkerSpec
 
 _DEPLOYMENTS: dict[str, Any] = {"prefill": PrefillDeployment, "decode": DecodeDeployment}
-# Serve's default of 5 would queue the sixth stream. Admission is the workers' business.
+# Serve's default of 5 would queue the sixth stream. Baton does its own admission control.
 _ROUTER_MAX_REQUESTS = 100_000
 # Serve's default of 20 s would cut the streams of a router that is being removed.
 _ROUTER_DRAIN_S = 24 * 3600
-# For a drained worker to free its GPUs.
+# The time that a drained worker gets to free its GPUs.
 _CLOSE_S = 30
 _REPLICA_ENVIRONMENT = {
     # gRPC's asyncio layer works with one event loop in a process, and Serve uses it too.
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-    # The parts of one prompt would be spread over every core, which wastes a fifth of the work.
+    # Tokenising one prompt on every core would waste a fifth of the CPU time.
     "TOKENIZERS_PARALLELISM": "false",
 }
 
@@ -93,7 +93,7 @@ def _config(args: dict[str, Any]) -> Config:
     if "config" not in args:
         return parse_config(args)
     if len(args) > 1:
-        raise SetupError("give either config=FILE or the configuration's keys, not both")
+        raise SetupError("args must have either config=FILE or the configuration's keys, not both")
     return read_config(Path(args["config"]))
 
 
@@ -114,14 +114,16 @@ def _environments(config: Config, blueprint: Blueprint, rules: Rules) -> dict[st
 def _control_spec(config: Config, blueprint: Blueprint, rules: Rules) -> ControlPlaneSpec:
     sizes = {name: pool.min_replicas for name, pool in config.deployed_pools().items()}
     sizes[ROUTERS] = config.router.min_replicas
-    targets = {name: PoolTarget(n, n, n, "no policy runs") for name, n in sizes.items()}
+    targets = {
+        name: PoolTarget(n, n, n, "no scaling policy is running") for name, n in sizes.items()
+    }
     labels = {spec.pool_name: spec.engine.pool.labels for spec in blueprint.pools}
     labels[ROUTERS] = config.router.labels
     return ControlPlaneSpec(rules.kinds(), rules.split, Scaling(targets), rules.notice, labels)
 
 
 def _fixed_size(replicas: int) -> dict[str, int]:
-    """Unless the Serve config overrides it. `num_replicas` could not be zero."""
+    """The size unless the Serve config overrides it. `num_replicas` would not allow zero."""
     return {"min_replicas": replicas, "max_replicas": max(1, replicas)}
 
 

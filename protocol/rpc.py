@@ -48,7 +48,7 @@ class TlsSettings(Settings, frozen=True):
         return TlsSettings(cert_file, key_file, ca_file, self.server_name)
 
     def check(self) -> None:
-        """gRPC would only fail each handshake, without saying why."""
+        """Raises SetupError for unusable files. gRPC would fail each handshake with no reason."""
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         try:
             context.load_verify_locations(self.ca_file)
@@ -61,7 +61,7 @@ class TlsSettings(Settings, frozen=True):
 
 
 class Access:
-    """What it takes to call, and be called by, the cluster's other processes."""
+    """The credentials with which the cluster's processes call each other."""
 
     def __init__(self, secret: str, tls: TlsSettings | None = None) -> None:
         # A digest, because gRPC metadata takes printable ASCII only and a secret may be anything.
@@ -76,7 +76,7 @@ class Access:
             )
 
     def open_channel(self, address: str, *, reads_ahead: bool = True) -> grpc.aio.Channel:
-        """Unless it `reads_ahead`, a sender waits once 64 KiB are unread, and not megabytes."""
+        """Without `reads_ahead`, the sender blocks once 64 KiB are unread, and not megabytes."""
         options = [*_OPTIONS, ("grpc.http2.bdp_probe", int(reads_ahead))]
         if self._tls is None:
             return grpc.aio.insecure_channel(address, options=options)

@@ -1,7 +1,7 @@
 """Both ends of the stream between a router and a worker.
 
-Each end writes from one task, and whatever gathers during a write leaves as one message, or
-as several if a router's commands come to more than a MiB.
+Each end writes from one task, and batches all that is queued during a write into the next message.
+A router's commands are split into several messages if they come to more than 1 MiB.
 """
 
 import asyncio
@@ -26,7 +26,7 @@ MESSAGE_BYTES = 1 << 20
 
 
 class Stream(Protocol):
-    """A router's way to one worker."""
+    """A router's connection to one worker."""
 
     def send(self, command: pb.Command) -> None:
         """The command must not be changed afterwards."""
@@ -56,7 +56,8 @@ class RouterEnd:
         self._has_pending.set()
 
     async def run(self, on_frame: Callable[[pb.Frame], None]) -> None:
-        # If we fall behind, tokens are to gather in few frames at the worker, by which we catch up.
+        # If this router falls behind, the worker then batches tokens into fewer frames, which lets
+        # the router catch up.
         async with self._access.open_channel(self._address, reads_ahead=False) as channel:
             call = WorkerStub(channel).Connect(metadata=self._access.metadata)
             try:
@@ -67,7 +68,9 @@ class RouterEnd:
             except grpc.aio.AioRpcError as error:
                 raise ConnectionError(error.details()) from None
             except TimeoutError:
-                raise ConnectionError("the worker did not answer") from None
+                raise ConnectionError(
+                    f"the worker did not answer within {_HELLO_TIMEOUT_S} s"
+                ) from None
         raise ConnectionError("the worker closed the stream")
 
     async def _exchange(
@@ -101,7 +104,7 @@ class RouterEnd:
 
 
 class Session(Protocol):
-    """A worker's dealings with one router."""
+    """A worker's side of its connection to one router."""
 
     def handle(self, command: pb.Command) -> None: ...
 
@@ -145,9 +148,9 @@ class WorkerEnd:
 
 
 class _Alarm:
-    """Rings at once for what is urgent, and for the rest at most once in COALESCE_S.
+    """Wakes the writer at once for an urgent frame, and otherwise at most once per COALESCE_S.
 
-    The first change after a quiet spell goes at once: other routers are placing by it.
+    The first change after an idle period is sent at once, because other routers route by it.
     """
 
     def __init__(self) -> None:

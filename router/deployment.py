@@ -1,4 +1,4 @@
-"""The router as a Ray Serve deployment. Ray carries addresses and load here, and never a token."""
+"""The router as a Ray Serve deployment. Ray carries addresses and load, but never tokens."""
 
 import asyncio
 from collections.abc import Callable
@@ -68,13 +68,14 @@ class RouterDeployment:
         server.fast_path.install()
 
     async def reconfigure(self, autoscaling: dict[str, Any]) -> None:
-        """Serve calls it with the `user_config`, which can change with no restart."""
-        await asyncio.to_thread(self._control_plane.pin_rules, autoscaling)
+        """Serve calls this with the `user_config`, which can change without a restart."""
+        await asyncio.to_thread(self._control_plane.publish_rules, autoscaling)
 
     async def check_health(self) -> None:
-        # A controller that restarts forgets what it was stopping, and would count it for ever.
+        # A restarted controller forgets which replicas it was stopping, and would count this one
+        # as running for ever.
         if self._stopping:
-            raise RuntimeError("this router was told to stop")
+            raise RuntimeError("this router is shutting down")
 
     async def __del__(self) -> None:
         self._stopping = True

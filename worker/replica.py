@@ -42,17 +42,18 @@ class WorkerReplica:
             await self._server.close()
             raise
         watchdog.start_heartbeats()
-        # Only now do routers learn of it.
+        # Routers discover the worker only now that it can serve.
         entry = self._server.address.encode
-        self._posting = asyncio.create_task(
+        self._registration = asyncio.create_task(
             keep_registered(registry, "workers", self._server.worker_id, entry)
         )
         self._serving = True
 
     async def check_health(self) -> None:
-        # A controller that restarts forgets what it was stopping, and would count it for ever.
+        # A restarted controller forgets which replicas it was stopping, and would count this one
+        # as running for ever.
         if not self._serving:
-            raise RuntimeError("this worker was told to stop")
+            raise RuntimeError("this worker is shutting down")
         self._server.engine.check_health()
 
     async def __del__(self) -> None:
@@ -60,8 +61,8 @@ class WorkerReplica:
         if self._serving:
             self._serving = False
             await self._drain_while_healthy()
-            self._posting.cancel()
-            await asyncio.wait([self._posting])
+            self._registration.cancel()
+            await asyncio.wait([self._registration])
             await self._server.close()
 
     async def _drain_while_healthy(self) -> None:
@@ -71,7 +72,11 @@ class WorkerReplica:
             try:
                 self._server.engine.check_health()
             except Exception as error:
-                log.warning("worker %s stops without draining: %s", self._server.worker_id, error)
+                log.warning(
+                    "worker %s is exiting without draining, because its engine failed: %s",
+                    self._server.worker_id,
+                    error,
+                )
                 draining.cancel()
                 return
             await asyncio.wait([draining], timeout=_HEALTH_POLL_S)

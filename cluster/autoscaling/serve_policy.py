@@ -1,4 +1,4 @@
-"""The policy as Serve takes it: one for the whole application, run inside Serve's controller."""
+"""Baton's scaling policy as an application-level Serve policy, run in Serve's controller."""
 
 import math
 import time
@@ -30,7 +30,7 @@ class ServePolicy:
                 log.warning("scaling is on hold: %s", error)
             except Exception:
                 # An error here would also keep Serve from replacing replicas.
-                log.exception("scaling is on hold")
+                log.exception("scaling is on hold, because the scaling policy failed")
             self._next_s = time.monotonic() + DECISION_INTERVAL_S
         return {
             deployment: counts.get(deployment.name, context.target_num_replicas)

@@ -1,1 +1,1 @@
-"""A Ray cluster on this machine alone, which lives as long as `baton serve` does."""
+"""The embedded cluster: a single-machine Ray that starts and stops with `baton serve`."""

@@ -1,4 +1,4 @@
-"""The process that runs Ray for `baton serve`. Its working folder is the cluster's own."""
+"""The process that runs Ray for `baton serve`. It works in the cluster's private folder."""
 
 import io
 import json
@@ -58,7 +58,7 @@ def main() -> NoReturn:
         # Raises if Ray's head processes die.
         while any(node["Alive"] for node in ray.nodes()):
             time.sleep(_WATCH_INTERVAL_S)
-        raise SetupError("Ray's node died")
+        raise SetupError("the local Ray node died")
     except Exception as error:
         Path(FAILURE_FILE).write_text(last_line(str(error)) or type(error).__name__)
     # Ray's exit handlers would wait for processes that the launcher is about to end.
@@ -66,7 +66,7 @@ def main() -> NoReturn:
 
 
 class _WithoutServeChatter(io.TextIOBase):
-    """Passes on what Baton logs. What Serve says of itself stays in its log files."""
+    """Prints Baton's log lines, and leaves those of Serve's controller to its log files."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
@@ -99,7 +99,7 @@ def _drain() -> NoReturn:
 
 
 def _start_ray(config: Config, gpu_count: int) -> None:
-    # Ray's workers do this too, but there a refusal would not reach the operator.
+    # Ray's worker processes do this too, but an error there would not reach the operator.
     confine()
     check_ray()
     say("Starting Ray")
@@ -119,14 +119,19 @@ def _start_ray(config: Config, gpu_count: int) -> None:
     resources = ray.cluster_resources()
     for name, pool in config.deployed_pools().items():
         if pool.labels and not pool.labels.items() <= ray.nodes()[0]["Labels"].items():
-            raise SetupError(f"pools.{name}.labels are not those of this machine; see --address")
+            raise SetupError(
+                f"pools.{name}.labels do not match this machine: remove them, "
+                "or deploy to a cluster that has such nodes with --address"
+            )
         wanted = pool.accelerator
         if wanted and f"accelerator_type:{wanted}" not in resources:
-            raise SetupError(f"pools.{name}.accelerator is {wanted}, and this machine has none")
+            raise SetupError(
+                f"pools.{name}.accelerator is {wanted}, but this machine has none of that type"
+            )
 
 
 def _wait_for_workers(config: Config) -> None:
-    """Until every router, asked through the public port, has a stream to every worker."""
+    """Waits until every router, asked through the public port, is connected to every worker."""
     expected = sum(pool.min_replicas for pool in config.pools.values())
     deadline_s = time.monotonic() + _CONNECT_TIMEOUT_S
     complete_answers = 0
@@ -136,7 +141,10 @@ def _wait_for_workers(config: Config) -> None:
             complete_answers += 1
             continue
         if time.monotonic() > deadline_s:
-            raise SetupError("the workers started, but the router cannot reach them all")
+            raise SetupError(
+                f"the workers started, but after {_CONNECT_TIMEOUT_S} s "
+                "the routers still cannot reach them all"
+            )
         complete_answers = 0
         time.sleep(_POLL_S)
 

@@ -1,4 +1,4 @@
-"""The environment that keeps an embedded Ray private, quiet and apart from any other."""
+"""The environment that keeps an embedded Ray on loopback, offline and apart from other clusters."""
 
 import os
 import random
@@ -14,9 +14,9 @@ from cluster.ray.serve_environment import serve_environment
 from protocol.errors import SetupError
 from router.http.open_files import raise_open_files_limit
 
-# Where the driver finds the home folder that replicas are given back.
+# The user's real HOME. Ray runs with another, and the driver restores this one for replicas.
 REAL_HOME = "BATON_REAL_HOME"
-# How many threads a worker is to compute with.
+# The number of CPU threads for each worker.
 WORKER_THREADS = "BATON_WORKER_THREADS"
 
 # Neither Ray nor the kernel hands these out, so one stays free until Serve comes to bind it.

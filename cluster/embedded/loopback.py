@@ -1,6 +1,6 @@
-"""Moves to loopback the ports that Serve has no setting for.
+"""Binds to loopback the ports that Serve has no setting for.
 
-Ray runs `confine` in each of its workers before anything else. It reaches into Ray's private
+Ray runs `confine` first in each of its worker processes. It patches Ray's and gRPC's private
 modules, and refuses a release in which it cannot find what it has to change. A test checks every
 listening socket of a live cluster.
 """
@@ -25,7 +25,7 @@ def confine() -> None:
 
 
 def _confine_grpc_servers() -> None:
-    """Every replica has one for calls through handles."""
+    """Every replica has a gRPC server, for calls through deployment handles."""
     server_type = async_server_class(compat.KEEP_ON_LOOPBACK)
     add_port = server_type.add_insecure_port
 

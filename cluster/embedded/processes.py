@@ -18,7 +18,7 @@ def adopt_orphans() -> None:
 
 def kill_descendants() -> None:
     deadline_s = time.monotonic() + _DEADLINE_S
-    # Again and again, as Ray starts processes in place of those that die.
+    # This repeats, because Ray replaces the processes that die.
     while (found := psutil.Process().children(recursive=True)) and time.monotonic() < deadline_s:
         for process in found:
             with suppress(psutil.NoSuchProcess):

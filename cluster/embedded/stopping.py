@@ -15,15 +15,15 @@ DEPLOYED_FILE = "deployed"
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 # A wrapper such as `timeout` signals its child and then its group, which is one request to stop.
 _REPEAT_S = 0.05
-# Beyond the routers' time: for them to hear of it, and to write their errors.
+# Added to the routers' timeout, for them to learn of the shutdown and to send their last errors.
 _MARGIN_S = 3
 _POLL_S = 0.1
-# For HAProxy to pass on the routers' last bytes.
+# The time that HAProxy gets to pass on the routers' last bytes.
 _FLUSH_S = 0.3
 
 
 def interrupt_on_signals(*, hang_up: bool = True) -> None:
-    """The next signal raises KeyboardInterrupt. Later ones cannot cut the tidying short."""
+    """The next signal raises KeyboardInterrupt. Later ones cannot interrupt the clean-up."""
     signal.signal(signal.SIGINT, _interrupt)
     signal.signal(signal.SIGTERM, _interrupt)
     # Under nohup the hang-up is ignored, and must stay so.
@@ -42,17 +42,17 @@ def _interrupt(_number: int, _frame: FrameType | None) -> None:
 
 
 def say_if_heard(message: str) -> None:
-    """The signal may have come from a terminal that closed, or have ended the pipe's reader too."""
+    """Prints `message` if it can. The terminal may have closed, or the pipe's reader exited."""
     with suppress(OSError):
         say(message)
 
 
 def drain_cluster(driver: subprocess.Popen[bytes], folder: Path, timeout_s: float) -> None:
-    """In the launcher. Returns when the driver has left, or is late; a second signal raises."""
+    """Runs in the launcher until the driver exits or times out. A second signal raises."""
     if not (folder / DEPLOYED_FILE).exists():
         return
     time.sleep(_REPEAT_S)
-    # A terminal that closes can hang up twice, and neither means that anybody is in a hurry.
+    # A terminal that closes can hang up twice, which is not a request to stop at once.
     interrupt_on_signals(hang_up=False)
     say_if_heard(
         f"Stopping. Open requests have up to {timeout_s:g} s to finish; "
@@ -70,7 +70,7 @@ def drain_cluster(driver: subprocess.Popen[bytes], folder: Path, timeout_s: floa
 
 
 def drain_routers(registry: Registry, timeout_s: float) -> None:
-    """In the driver. A router leaves the registry when it has drained, and a dead one lapses."""
+    """Runs in the driver until every router has drained and deregistered, or has died."""
     while True:
         with suppress(ConnectionError):
             registry.pin("shutdown", str(timeout_s).encode())

@@ -1,4 +1,4 @@
-"""Hands a cluster's Serve config to the Ray that this process is connected to, and watches it."""
+"""Submits Baton's Serve config to the connected Ray cluster, and waits for it to be running."""
 
 import logging
 import socket
@@ -23,9 +23,9 @@ from router.control.serve_messages import last_line, problem_in
 _POLL_S = 0.25
 _PROGRESS_INTERVAL_S = 15
 
-# For each deployment that is not yet as configured, how it stands.
+# The state of each deployment that does not yet match its configuration, by name.
 Pending = dict[str, str]
-# Stands for them all while Serve builds the application.
+# The only key of `Pending` while Serve is still building the application.
 UNBUILT = "Serve"
 
 
@@ -47,7 +47,10 @@ def running_application(document: dict[str, Any]) -> Running | None:
     applications = _applications(document)
     kept_s = compat.keep_alive_timeout_s()
     if kept_s != document["http_options"]["keep_alive_timeout_s"]:
-        note(f"Warning: router.keep_alive_timeout_s stays at {kept_s} until Serve is restarted.")
+        note(
+            f"Warning: router.keep_alive_timeout_s will stay at {kept_s} s, "
+            "because Serve reads it only when Serve itself starts."
+        )
     if APP_NAME not in applications:
         return None
     details = applications[APP_NAME]
@@ -68,18 +71,24 @@ def deploy(config: Config) -> None:
 
 
 def _applications(document: dict[str, Any]) -> dict[str, Any]:
-    """Those that Serve runs, by name. Raises SetupError if `document` cannot run beside them."""
+    """Serve's applications, by name. Raises SetupError if `document` cannot run beside them."""
     details = compat.serve_details()
     _check_listener(details["http_options"], document["http_options"])
     applications: dict[str, Any] = details["applications"]
     for name, application in applications.items():
         if name != APP_NAME and application.get("route_prefix") == "/":
-            raise SetupError(f"Serve's application {name!r} has the route /, which Baton needs")
+            raise SetupError(
+                f"the Serve application {name!r} has the route prefix /, which Baton needs: "
+                "delete that application or give it another route_prefix"
+            )
     return applications
 
 
 def watch(is_enough: Callable[[Pending, float], bool] = lambda pending, waited_s: False) -> Pending:
-    """Until all runs or `is_enough`. There is no deadline, but a failure ends it at once."""
+    """Waits until every deployment is running or `is_enough` is true, and returns what is pending.
+
+    There is no deadline, but a deployment that fails raises SetupError at once.
+    """
     started_s = time.monotonic()
     next_report_s = _PROGRESS_INTERVAL_S
     while pending := _pending():
@@ -87,7 +96,7 @@ def watch(is_enough: Callable[[Pending, float], bool] = lambda pending, waited_s
         if is_enough(pending, waited_s):
             break
         if waited_s > next_report_s:
-            say(f"  {next_report_s} s: waiting for {describe(pending)}")
+            say(f"  After {next_report_s} s, still waiting for {describe(pending)}")
             next_report_s += _PROGRESS_INTERVAL_S
         time.sleep(_POLL_S)
     return pending
@@ -122,5 +131,6 @@ def _check_listener(running: dict[str, Any], wanted: dict[str, Any]) -> None:
     if any(running.get(key, wanted[key]) != wanted[key] for key in ("host", "port")):
         raise SetupError(
             f"Serve already listens on {running.get('host')}, port {running.get('port')}, and "
-            "cannot move: give those as --host and --port, or run `serve shutdown` first"
+            "cannot change its address while it runs: pass that address as --host and --port, "
+            "or run `serve shutdown` first"
         )

@@ -29,7 +29,7 @@ _CHECK_INTERVAL_S = 0.25
 _STOPPED_LIMIT_S = 5
 _NO_ROUTES = {
     "error": {
-        "message": "the proxy is starting, and does not know the routers yet",
+        "message": "the proxy is still starting and has no routers yet; retry shortly",
         "type": "server_error",
         "param": None,
         "code": "not_ready",
@@ -54,7 +54,7 @@ def with_503_until_routed(template: str) -> str:
     return template
 
 
-# On import, so that a release of Ray that differs stops the controller and not each manager.
+# Computed on import, so that an unsupported Ray stops the controller, and not each manager.
 _TEMPLATE = with_503_until_routed(compat.HAPROXY_TEMPLATE.get())
 _Config = compat.HAPROXY_CONFIG.get()
 

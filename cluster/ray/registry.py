@@ -1,8 +1,8 @@
-"""The registry, in Ray's key-value store.
+"""Service discovery through Ray's key-value store.
 
-Serve's own channels will not do. Its custom metrics are single numbers that go one way, by default
-every 10 s. A broadcast to replicas fails as a whole if one is frozen, and Ray 2.55 has none.
-The store also stays in reach while Serve's controller restarts.
+Serve's own channels are not enough. Its custom metrics are single numbers that go one way, by
+default every 10 s. A broadcast to replicas fails as a whole if one replica is frozen, and Ray 2.55
+has no broadcast. The store also stays reachable while Serve's controller restarts.
 """
 
 import secrets
@@ -18,7 +18,8 @@ from protocol.registry import POST_INTERVAL_S, Notice, Roster
 
 _TIMEOUT_S = 2
 _LAPSE_S = 6 * POST_INTERVAL_S
-# Each post begins with a new stamp, by which readers see life with no clock in common.
+# Each write begins with a new random stamp, so readers can tell that a replica is alive without
+# sharing its clock.
 _STAMP_BYTES = 8
 
 
@@ -58,7 +59,7 @@ class RayRegistry:
             if stamp != value[:_STAMP_BYTES]:
                 stamp, since_s = value[:_STAMP_BYTES], now_s
             if now_s - since_s > _LAPSE_S:
-                # A replica that was only held up will post it again.
+                # A replica that was only delayed will write its entry again.
                 self._store.delete(key)
             else:
                 seen[key] = stamp, since_s

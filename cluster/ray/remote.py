@@ -1,4 +1,4 @@
-"""`baton serve --address`: deploys to a Ray cluster that is already running, and leaves."""
+"""`baton serve --address`: deploys to a Ray cluster that is already running, and exits."""
 
 import logging
 import socket
@@ -34,7 +34,7 @@ _ROUTERS_TIMEOUT_S = 600
 def serve(
     config: Config, address: str, wait_s: float, *, dry_run: bool = False, yes: bool = False
 ) -> None:
-    """Waits for the routers, and up to `wait_s` in all for workers, whose nodes may be far off."""
+    """Waits for the routers, but only `wait_s` for workers, whose nodes may be slow to launch."""
     check_ray()
     check_gpu_budget(config)
     _check_address(address)
@@ -61,11 +61,11 @@ def serve(
     pending = watch(is_enough)
     say(f"Baton is deployed, on port {config.router.port} of {config.router.host}.")
     if pending:
-        say(f"Still pending: {describe(pending)}. `baton status` shows them as they come.")
+        say(f"Still pending: {describe(pending)}. Follow their progress with `baton status`.")
 
 
 def _show_changes(config: Config) -> bool:
-    """Returns whether any of them deserves a question."""
+    """Prints what will change, and returns whether any change needs confirmation."""
     document = serve_document(config)
     if (running := running_application(document)) is None:
         say(f"Baton is not running on this cluster yet. It will serve {config.served_name}.")
@@ -81,18 +81,21 @@ def _show_changes(config: Config) -> bool:
 
 def _ask() -> None:
     if sys.stdin is None or not sys.stdin.isatty():
-        note("Going ahead, as there is no terminal to ask at. --dry-run only shows the changes.")
+        note(
+            "Deploying without confirmation, because standard input is not a terminal. "
+            "To see the changes without deploying, use --dry-run."
+        )
     elif not typer.confirm("Deploy anyway?", err=True):
-        raise SetupError("nothing was deployed; --yes deploys without asking")
+        raise SetupError("nothing was deployed; to deploy without confirmation, pass --yes")
 
 
 def _check_address(address: str) -> None:
-    """Ray would try an address where nothing listens for many minutes."""
+    """Fails quickly where nothing listens. Ray would keep retrying for many minutes."""
     if address == "auto":
         return
     host, _, port = address.rpartition(":")
     if not host or "/" in host or not port.isdecimal() or int(port) > 65535:
-        raise SetupError(f"--address is {address!r}, but must be auto or the head's HOST:PORT")
+        raise SetupError(f"--address is {address!r}, but must be auto or the head node's HOST:PORT")
     try:
         socket.create_connection((host.strip("[]"), int(port)), _CONNECT_TIMEOUT_S).close()
     except (OSError, UnicodeError) as error:
@@ -104,8 +107,8 @@ def _check_host(host: str) -> None:
     addresses = {node["NodeManagerAddress"] for node in ray.nodes() if node["Alive"]}
     if len(addresses) > 1 and host not in ("0.0.0.0", "::"):
         raise SetupError(
-            f"the cluster has {len(addresses)} hosts, which could not reach a router on {host}: "
-            "give --host 0.0.0.0"
+            f"the cluster has {len(addresses)} hosts, and they cannot reach a router that listens "
+            f"only on {host}: pass --host 0.0.0.0"
         )
 
 

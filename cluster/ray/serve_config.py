@@ -26,7 +26,8 @@ def serve_config(config: Config, *, host: str) -> dict[str, Any]:
     check_pool_settings(config)
     check_gpu_budget(config)
     pools = [_deployment(name, pool) for name, pool in config.deployed_pools().items()]
-    # Routers pass these on to the policy, as a change of its own arguments would restart all.
+    # Routers pass these on to the scaling policy. As the policy's own arguments, a change to them
+    # would make Serve build the application again.
     settings = {"user_config": msgspec.to_builtins(config.autoscaling)}
     routers = _deployment(ROUTERS, config.router) | settings
     application = {
@@ -56,7 +57,7 @@ def _deployment(name: str, section: RouterSettings | PoolSettings) -> dict[str, 
     stops_first = name != ROUTERS and section.min_replicas > 1
     return {
         "name": name,
-        # Also where the size is fixed: the policy sees no other deployments.
+        # Even a deployment of fixed size has this, or the scaling policy would not see it.
         "autoscaling_config": {
             "min_replicas": section.min_replicas,
             "max_replicas": section.max_replicas or section.min_replicas,

@@ -1,4 +1,4 @@
-"""What Ray's processes must be started with for Serve to carry streams well."""
+"""The environment variables that Ray must be started with for Serve to stream responses well."""
 
 # HAProxy takes its timeouts as 32-bit milliseconds, so "never" is a day.
 _DAY_S = 24 * 3600
@@ -12,7 +12,7 @@ def serve_environment(open_files_limit: int) -> dict[str, str]:
         "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
         "RAY_SERVE_ENABLE_HA_PROXY": "1",
         "RAY_SERVE_CONTROLLER_CALLBACK_IMPORT_PATH": "cluster.ray.serve_controller.prepare",
-        # Serve gives up on a proxy that misses three of these, as one may on a busy machine.
+        # Serve gives up on a proxy that fails three readiness checks, as on a busy machine.
         "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",
         # Serve replaces a dead HAProxy manager after three checks, by default 10 s apart.
         "RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S": "0.5",

@@ -1,4 +1,4 @@
-"""A router's dealings with the control plane: it finds workers, reports load and hears the plan."""
+"""A router's control plane client: it discovers workers, reports load and reads scale targets."""
 
 import asyncio
 import time
@@ -32,11 +32,11 @@ _CONNECT_S = 3
 class ControlPlaneSpec:
     pools: dict[str, PoolKind]
     split: Split
-    # The sizes that stand if no policy runs.
+    # The replica counts to report if no scaling policy is running.
     fixed: Scaling
-    # Turns the `autoscaling` section into the notice that the policy reads.
+    # Encodes the `autoscaling` section as the rules that the scaling policy reads.
     write_rules: Callable[[dict[str, Any]], bytes]
-    # What each deployment asks of its nodes.
+    # The node labels that each deployment requires.
     labels: dict[str, dict[str, str]] = field(default_factory=dict)
 
 
@@ -46,7 +46,7 @@ class RouterEntry(msgspec.Struct):
 
 
 class ControlPlaneClient:
-    """The router's `ControlPlane`. While Ray is out of reach it keeps what it last heard."""
+    """The router's `ControlPlane`. While Ray is unreachable, it keeps the last known state."""
 
     def __init__(
         self,
@@ -73,7 +73,7 @@ class ControlPlaneClient:
         with suppress(ConnectionError, TimeoutError):
             await self._discover()
             async with asyncio.timeout(_CONNECT_S):
-                while self._has_unmet_workers():  # noqa: ASYNC110
+                while self._has_unconnected_workers():  # noqa: ASYNC110
                     await asyncio.sleep(0.02)
 
         def entry() -> bytes:
@@ -82,28 +82,28 @@ class ControlPlaneClient:
         loops = (
             keep_registered(self._registry, "routers", identity["id"], entry),
             _repeat(self._discover, _DISCOVERY_INTERVAL_S),
-            _repeat(self._listen, POST_INTERVAL_S),
+            _repeat(self._read_scaling, POST_INTERVAL_S),
             _repeat(self._look_for_problems, _STATUS_INTERVAL_S),
         )
         self._tasks = [asyncio.create_task(each) for each in loops]
 
     def on_shutdown(self, drain: Callable[[float], Awaitable[None]]) -> None:
-        """After `start`. `drain` is given its time, and when it returns we leave the registry."""
+        """Call this after `start`. At shutdown it calls `drain(timeout_s)`, then deregisters."""
 
-        async def obey() -> None:
+        async def drain_if_asked() -> None:
             if timeout_s := await asyncio.to_thread(self._registry.notice, "shutdown"):
                 await drain(float(timeout_s))
                 for task in self._tasks:
                     task.cancel()
 
-        self._tasks.append(asyncio.create_task(_repeat(obey, _SHUTDOWN_INTERVAL_S)))
+        self._tasks.append(asyncio.create_task(_repeat(drain_if_asked, _SHUTDOWN_INTERVAL_S)))
 
     async def close(self) -> None:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
-    def pin_rules(self, autoscaling: dict[str, Any]) -> None:
+    def publish_rules(self, autoscaling: dict[str, Any]) -> None:
         self._registry.pin("rules", self._control_spec.write_rules(autoscaling))
 
     async def routers(self) -> list[dict[str, Any]]:
@@ -119,21 +119,21 @@ class ControlPlaneClient:
         }
         return Scaling(targets, self._scaling.decisions)
 
-    def _has_unmet_workers(self) -> bool:
-        met = {worker.hello.address for worker in self._dispatcher.workers.values()}
-        return not met.issuperset(self._addresses)
+    def _has_unconnected_workers(self) -> bool:
+        connected = {worker.hello.address for worker in self._dispatcher.workers.values()}
+        return not connected.issuperset(self._addresses)
 
     async def _discover(self) -> None:
         entries = await asyncio.to_thread(self._registry.entries, "workers")
         self._addresses = [entry.decode() for entry in entries]
         self._connections.connect(self._addresses)
 
-    async def _listen(self) -> None:
+    async def _read_scaling(self) -> None:
         if text := await asyncio.to_thread(self._registry.notice, "scaling"):
             self._scaling = msgspec.json.decode(text, type=Scaling)
 
     async def _look_for_problems(self) -> None:
-        """Even with none missing: old workers make up the numbers in an upgrade that is stuck."""
+        """Runs even if no replica is missing, as old workers can hide an upgrade that is stuck."""
         messages = await asyncio.to_thread(self._serve_messages)
         self._problems = {
             name: problem_in(message, self._control_spec.labels.get(name))
@@ -148,5 +148,5 @@ async def _repeat(action: Callable[[], Awaitable[None]], interval_s: float) -> N
         except ConnectionError as error:
             log.debug("%s", error)
         except Exception:
-            log.exception("the control plane was not understood")
+            log.exception("could not process an update from the control plane")
         await asyncio.sleep(interval_s)

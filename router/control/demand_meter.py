@@ -33,7 +33,7 @@ class _Span(NamedTuple):
 
 
 class DemandMeter:
-    """Work is charged to the pool that is there for it, even when another has had to take it."""
+    """Charges work to the pool that is meant for it, even when another pool had to take it."""
 
     def __init__(
         self,
@@ -115,7 +115,7 @@ class DemandMeter:
         return pool
 
     def _pool(self, role: str, tokens: int, chosen: Target | None) -> str | None:
-        """The chosen worker's if it has that role; else the one with the least context to spare."""
+        """The chosen worker's pool if it fits, or else the fitting pool of shortest context."""
         fitting = [
             name
             for name, kind in self._pools.items()

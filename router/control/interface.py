@@ -6,14 +6,14 @@ from typing import Any, Protocol
 
 @dataclass(frozen=True)
 class PoolTarget:
-    """For a pool, or for the routers under the name `router`."""
+    """The scaling target of a pool, or of the routers under the name `router`."""
 
     min_replicas: int
     max_replicas: int
     wanted_replicas: int
-    # Why so many are wanted.
+    # Why the scaling policy wants that many replicas.
     reason: str = ""
-    # Why some have not come, such as a kind of node that is not to be had.
+    # Why some replicas have not started, such as a node type that is unavailable.
     problem: str = ""
 
 
@@ -38,4 +38,4 @@ class ControlPlane(Protocol):
         """Each router's `id`, `node` and `pid`, and whatever its server's `start` returned."""
 
     def scaling(self) -> Scaling:
-        """As last heard. It is kept while the control plane cannot be reached."""
+        """The last known targets, which are kept while the control plane is unreachable."""

@@ -1,4 +1,4 @@
-"""How each pool stands against what is wanted of it, for `/v1/cluster` and for the metrics."""
+"""Each pool's ready replicas against its target, for `/v1/cluster` and for the metrics."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ class PoolStatus:
 
     @property
     def state(self) -> Literal["ready", "degraded", "down"]:
-        """Replicas that are merely loading, above the minimum, are no fault."""
+        """A pool that has its minimum is ready, even while more replicas are loading."""
         least = self.target.min_replicas if self.target else 1
         if self.ready_replicas >= least and not (self.target and self.target.problem):
             return "ready"
@@ -36,7 +36,7 @@ class StartUp:
         self._have_started: set[str] = set()
 
     def is_starting(self, pool: PoolStatus) -> bool:
-        """Once a pool has been seen whole, or with a worker in trouble, it never is again."""
+        """False for good once the pool has been ready, or has had an unhealthy worker."""
         gone = [each.hello for each, _ in self._fleet.departures.recent()]
         unfit = [each.hello for each in self._fleet.workers.values() if each.state != "ready"]
         if pool.state == "ready" or any(hello.pool == pool.name for hello in gone + unfit):

@@ -1,4 +1,4 @@
-"""Makes one line of what Serve says about a deployment."""
+"""Reduces Serve's status message about a deployment to one line."""
 
 import json
 import re
@@ -12,7 +12,10 @@ _UNSCHEDULED = re.compile(
 
 
 def problem_in(message: str, labels: dict[str, str] | None = None) -> str:
-    """Empty if replicas are only on their way. Ray 2.55 leaves the `labels` that they need out."""
+    """Why replicas cannot start, or an empty string if they are only slow to.
+
+    `labels` are the node labels that the replicas require, which Ray 2.55's message leaves out.
+    """
     if found := _UNSCHEDULED.search(message):
         count, resources, constraints = found.groups()
         if labels and not constraints:
@@ -34,6 +37,6 @@ def is_about_scheduling(message: str) -> bool:
 
 
 def last_line(text: str) -> str:
-    """The end of a traceback, which is its cause, less the name of our own exception."""
+    """The last line of a traceback, which gives the cause, without the `SetupError` prefix."""
     lines = text.strip().splitlines() or [""]
     return re.sub(r"protocol\.errors\.SetupError: |\x1b\[[0-9;]*m", "", lines[-1])

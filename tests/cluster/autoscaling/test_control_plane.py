@@ -1,4 +1,4 @@
-"""The board, and the policy and a router on either side of it, with a dict for Ray's store."""
+"""The registry between the scaling policy and a router, with a dict in place of Ray's store."""
 
 import asyncio
 from types import SimpleNamespace
