@@ -1,9 +1,22 @@
+import gc
+
 import pytest
 
 from tests.support.isolation import pytest_pyfunc_call  # noqa: F401 (a hook)
 from tests.support.needs import pytest_itemcollected, pytest_runtest_protocol  # noqa: F401 (hooks)
 from tests.support.word_model import save_weightless_model
 from tests.support.workers import WorkerClient, start_worker
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Collection imports torch, transformers and Ray, whose objects every full GC would visit."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(scope="session")
