@@ -12,9 +12,9 @@ serve: .venv/.serve
 test: .venv/.dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
-# The tests of `make test` that need no cluster and no model (see tests/support/needs.py), except a
-# few heavy ones. The hub and its cache are out of reach, so that a test cannot come to depend on a
-# model unnoticed. Bytecode is cached, as many tests start the `baton` command.
+# The tests of `make test` that need no cluster and no model (see tests/support/needs.py), except
+# those marked heavy. The hub and its cache are out of reach, so that a test cannot come to depend
+# on a model unnoticed. Bytecode is cached, as many tests start the `baton` command.
 test-unit: .venv/.dev
 	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= HF_HUB_OFFLINE=1 HF_HUB_CACHE=$(CURDIR)/build/empty-hub-cache \
 	$(BIN)/pytest --numprocesses 2 --dist loadfile \

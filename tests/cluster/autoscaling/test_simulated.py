@@ -47,6 +47,7 @@ def run(config, workload, rps, seconds=25, link_gb_per_s=50):
         ("always", LONG_OUTPUTS, "decode"),
     ],
 )
+@pytest.mark.heavy
 def test_only_the_bottleneck_grows_and_it_drains_on_the_way_down(split, load, pool):
     statuses, decisions = run(configured(split), *load)
     assert {each.pool for each in decisions} == {pool}

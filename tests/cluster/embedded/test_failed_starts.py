@@ -57,6 +57,7 @@ def refusal(tmp_path, word_model):
         ({"pools": {"decode": {"host_kv_cache_gib": 10**5}}}, "host_kv_cache_gib"),
     ],
 )
+@pytest.mark.heavy
 def test_a_configuration_that_cannot_run(refusal, config, cause):
     assert cause in refusal(config)
 
@@ -121,6 +122,7 @@ def test_a_signal_while_ray_starts_leaves_no_process(tmp_path, word_model, numbe
     ("address", "cause"),
     [("http://127.0.0.1:8265", "must be auto or"), ("127.0.0.1:{port}", "no Ray cluster answers")],
 )
+@pytest.mark.heavy
 def test_an_address_with_no_cluster(refusal, address, cause):
     assert cause in refusal({}, "--address", address.format(port=free_port()))
 

@@ -10,6 +10,7 @@ from tests.support.waiting import eventually
 from tests.support.word_model import ids_of
 from tests.support.workers import BLOCK_TOKENS, random_prompt, worker_spec
 from worker.engines.sim.settings import SimSettings
+from worker.settings import Batching
 
 HELLO = [{"role": "user", "content": "good day"}]
 
@@ -128,7 +129,10 @@ async def test_a_disconnect_stops_the_work(word_model, stage, stream):
     # Either stage would outlast the test's patience.
     timing = {"step_ms": 100, "prefill_tokens_per_s": 30 if stage == "prefill" else 1e9}
     prompt = random_prompt(2500 if stage == "prefill" else 20)
-    async with Stack(*specs(word_model, "prefill", "decode", **timing), split="always") as stack:
+    # A step that has begun runs to its end, so the steps are kept short.
+    fields = {"sim": SimSettings(**timing), "batching": Batching(step_tokens=8, max_sequences=4)}
+    workers = [worker_spec(word_model, role, **fields) for role in ("prefill", "decode")]
+    async with Stack(*workers, split="always") as stack:
         body = {"prompt": prompt, "max_tokens": 1500, "stream": stream}
 
         async def read_all():

@@ -27,6 +27,7 @@ def first_token_s(calls):
 
 @pytest.mark.parametrize("split", ["always", "auto"])
 @in_virtual_time
+@pytest.mark.heavy
 async def test_overload_is_refused_at_once_and_the_rest_keep_their_objective(split):
     cluster = await Cluster(split=split, slo={"ttft_ms": 600}).start("prefill", "decode")
     calls = await offer(cluster, per_s=60, seconds=12)

@@ -135,6 +135,7 @@ async def test_auto_leaves_a_slow_link_and_tries_it_again_later():
 
 @pytest.mark.parametrize("split", ["auto", "always"])
 @in_virtual_time
+@pytest.mark.heavy
 async def test_a_prefill_worker_on_a_slow_link_takes_no_work_from_one_on_a_fast_link(split):
     async def served_by_the_near_one(*others):
         cluster = Cluster(split=split)

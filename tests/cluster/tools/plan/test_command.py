@@ -128,6 +128,7 @@ def test_a_workload_that_no_layout_can_serve_is_said_to_be_so(baton, config, wor
         (["--html", "absent/plan.html"], "no folder absent"),
     ],
 )
+@pytest.mark.heavy
 def test_bad_flags_get_one_line(baton, flags, cause):
     assert re.fullmatch(f"baton: .*{cause}.*\n", baton("plan", {}, *flags, fails=True))
 

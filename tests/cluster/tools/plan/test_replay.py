@@ -47,6 +47,7 @@ def test_a_hand_off_takes_what_its_link_takes():
 
 
 @pytest.mark.parametrize("pool", [{}, {"kv_cache_tokens": 8192}])
+@pytest.mark.heavy
 def test_strides_give_the_figures_of_single_steps(monkeypatch, pool):
     def run():
         cluster = layout(pool=pool, sim={"profile": "llama-3.1-8b-h100"})
