@@ -80,7 +80,7 @@ def describe_objectives(slo: SloSettings) -> str:
         *([f"{slo.ttft_slowdown:g} times its unloaded time"] if slo.ttft_slowdown else []),
     ]
     objectives = [
-        *([f"first token within {' or '.join(first_token)}"] if first_token else []),
-        *([f"{slo.tpot_ms:g} ms a token"] if slo.tpot_ms else []),
+        *([f"TTFT within {' or '.join(first_token)}"] if first_token else []),
+        *([f"TPOT within {slo.tpot_ms:g} ms"] if slo.tpot_ms else []),
     ]
-    return f"Objectives: {'; '.join(objectives) or 'none, so every completed request meets them'}"
+    return f"SLOs: {'; '.join(objectives) or 'none, so every completed request meets them'}"
