@@ -32,8 +32,8 @@ def with_openapi(operations: Sequence[Operation]) -> list[Operation]:
 
 
 def _document(operations: Sequence[Operation]) -> Json:
-    # The root only redirects a browser, so it is no part of the API.
-    operations = [each for each in operations if each.path != "/"]
+    # A GET of the root only redirects a browser, so it is no part of the API.
+    operations = [each for each in operations if (each.method, each.path) != ("GET", "/")]
     bodies = list(dict.fromkeys(each.body for each in operations if each.body))
     references, schemas = msgspec.json.schema_components(
         bodies, ref_template="#/components/schemas/{name}"

@@ -33,8 +33,6 @@ from router.text.vocabulary import Vocabulary
 MAX_REQUEST_TOKENS = 8 << 20
 # For a text that is only counted, or cut down, and so may be longer than the context.
 MAX_TOKENIZED_TOKENS = 1 << 18
-# OpenAI's default on /v1/completions. A chat reply may fill the context.
-_DEFAULT_COMPLETION_TOKENS = 16
 # Enough of a prompt to tell whether its continuation starts with a space.
 _CONTEXT_TOKENS = 8
 # A choice's echo is held as its text, and again in the encoded reply.
@@ -158,7 +156,7 @@ class Preprocessor:
         if request.max_tokens is not None:
             return max(1, request.max_tokens)
         room_tokens = max(0, self._spec.max_context_tokens - prompt_tokens)
-        return min(max(_DEFAULT_COMPLETION_TOKENS, request.min_tokens or 0), room_tokens)
+        return min(max(request.default_max_tokens, request.min_tokens or 0), room_tokens)
 
     def _limit_tokens(self, request: Options) -> int:
         truncates = request.truncate_prompt_tokens

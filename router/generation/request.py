@@ -4,7 +4,7 @@ Their fields have the names that vLLM's users know, so that OpenAI's bodies can 
 decoded with no copy.
 """
 
-from typing import Annotated, Literal, cast
+from typing import Annotated, ClassVar, Literal, cast
 
 from msgspec import Meta
 
@@ -67,6 +67,9 @@ class CompletionRequest(Options, kw_only=True):
     add_special_tokens: bool | None = None
     suffix: Refused = None
     prompt_embeds: Refused = None
+
+    # OpenAI's default on /v1/completions. A chat reply may fill the context.
+    default_max_tokens: ClassVar[int] = 16
 
     def __post_init__(self) -> None:
         super().__post_init__()

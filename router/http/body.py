@@ -13,23 +13,32 @@ from router.text.bounded_json import MAX_BODY_BYTES, Body, JsonGauge, too_large
 MAX_ARRIVING_BYTES = 256 << 20
 
 
-async def read_body(context: RequestContext, budget: Budget, timeout_s: float) -> Body:
+class _NoGauge(JsonGauge):
+    def feed(self, chunk: bytes) -> None:
+        """A binary body has no structure to measure."""
+
+
+async def read_body(
+    context: RequestContext, budget: Budget, timeout_s: float, *, is_json: bool = True
+) -> Body:
+    gauge = JsonGauge() if is_json else _NoGauge()
     stated = context.header(b"content-length") or ""
     stated_bytes = int(stated) if stated.isdecimal() else 0
     if stated_bytes > MAX_BODY_BYTES:
         raise too_large(f"{MAX_BODY_BYTES >> 20} MiB")
     if context.scope.get(ARRIVED_KEY):
-        return await _receive_body(context, budget, stated_bytes)
+        return await _receive_body(context, budget, stated_bytes, gauge)
     try:
         async with asyncio.timeout(timeout_s):
-            return await _receive_body(context, budget, stated_bytes)
+            return await _receive_body(context, budget, stated_bytes, gauge)
     except TimeoutError:
         late = f"the body did not arrive within {timeout_s:g} s"
         raise RequestError(late, status=408, code="slow_client") from None
 
 
-async def _receive_body(context: RequestContext, budget: Budget, stated_bytes: int) -> Body:
-    gauge = JsonGauge()
+async def _receive_body(
+    context: RequestContext, budget: Budget, stated_bytes: int, gauge: JsonGauge
+) -> Body:
     chunk, has_more = await _receive_chunk(context, gauge, 0)
     if not has_more:
         # Nothing is held while the client is waited for, so stalled uploads cannot keep this out.

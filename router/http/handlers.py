@@ -22,7 +22,10 @@ T = TypeVar("T")
 
 
 class Handlers:
-    """Makes handlers from functions of a parsed body, which block and may run in any thread."""
+    """Makes handlers from functions of a parsed body, which block and may run in any thread.
+
+    The body is JSON of the type `kind`. If `kind` is `bytes`, the function gets the body unparsed.
+    """
 
     def __init__(self, settings: ApiSettings, *, is_shared: bool) -> None:
         """It `is_shared` if there are several tenants."""
@@ -78,12 +81,13 @@ class Handlers:
         kind: type[B],
         prepare: Callable[[B, RequestContext, Claim], T],
     ) -> T:
-        body = await read_body(context, self._arriving, self._timeout_s)
+        body = await read_body(context, self._arriving, self._timeout_s, is_json=kind is not bytes)
 
         def work() -> T:
             # A reply may keep parts of its body, such as the tools, for as long as it lasts.
             claim.resize(body.parsed_bytes)
-            return prepare(parse_body(body.data, kind), context, claim)
+            parsed: Any = body.data if kind is bytes else parse_body(body.data, kind)
+            return prepare(parsed, context, claim)
 
         return await self._threads.prepare(
             work, body, context.tenant_name, context.wait_for_disconnect

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 import msgspec
+from starlette.responses import Response
 
 from protocol.errors import RequestError
 from router.generation.delta import Delta
@@ -54,8 +55,8 @@ class ReplyFormat(ABC):
         self.traced = False
 
     @abstractmethod
-    def whole(self, deltas: list[Delta]) -> Json:
-        """From one delta for each choice, in any order."""
+    def whole(self, deltas: list[Delta]) -> Json | Response:
+        """From one delta for each choice, in any order. Most formats return a JSON object."""
 
     @abstractmethod
     def events(self, delta: Delta) -> bytes: ...

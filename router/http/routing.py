@@ -1,12 +1,15 @@
 """Finds the endpoint that answers a path."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from starlette.routing import Route, Router, compile_path
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from protocol.errors import RequestError
 from router.http.endpoint import Endpoint, Operation
+from router.http.reply_format import error_body
 from router.http.responses import error_response
 from router.observability.request_log import RequestLog
 from router.tenants.directory import Directory
@@ -15,8 +18,17 @@ from router.tenants.directory import Directory
 def routing(
     operations: Sequence[Operation], directory: Directory, request_log: RequestLog
 ) -> Router:
-    routes = [Route(each.path, Endpoint(each, directory, request_log)) for each in operations]
-    return Router(routes, redirect_slashes=False, default=_not_found)
+    # An endpoint refuses other methods itself, unless another endpoint shares its path.
+    uses = Counter(each.path for each in operations)
+    routes = [
+        Route(
+            each.path,
+            Endpoint(each, directory, request_log),
+            methods=[each.method] if uses[each.path] > 1 else None,
+        )
+        for each in operations
+    ]
+    return Router(routes, redirect_slashes=False, default=partial(_not_found, operations))
 
 
 def post_routing(
@@ -34,8 +46,12 @@ def post_routing(
     return find
 
 
-async def _not_found(scope: Scope, receive: Receive, send: Send) -> None:
+async def _not_found(
+    operations: Sequence[Operation], scope: Scope, receive: Receive, send: Send
+) -> None:
+    """A path below one of a protocol's routes, such as `/v2`, gets that protocol's error."""
     if scope["type"] == "http":
         message = "there is no such route; /openapi.json lists them, and /status is the status page"
         error = RequestError(message, status=404)
-        await error_response(error)(scope, receive, send)
+        above = (e.error_format for e in operations if scope["path"].startswith(f"{e.path}/"))
+        await error_response(error, next(above, error_body))(scope, receive, send)

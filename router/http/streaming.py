@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
+from starlette.responses import Response
 from starlette.types import Message
 
 from protocol.errors import RequestError
@@ -82,7 +83,7 @@ class ReplyWriter:
             if generation.streamed:
                 await self._stream(deltas)
             else:
-                whole = await self._write(lambda d: json_response(self._format.whole(d)), deltas)
+                whole = await self._write(self._whole, deltas)
                 await send_whole(self._context, whole, self._timeout_s)
         except RequestError as error:
             self._format.rename(error)
@@ -91,6 +92,10 @@ class ReplyWriter:
             raise not_reading(self._timeout_s) from None
         finally:
             stop_watching()
+
+    def _whole(self, deltas: list[Delta]) -> Response:
+        content = self._format.whole(deltas)
+        return content if isinstance(content, Response) else json_response(content)
 
     def _watch_for_disconnect(self) -> Callable[[], object]:
         if (connection := self._connection) is None:
