@@ -59,6 +59,11 @@ class Choice:
         """Breaks the reference cycles, or the prompt would stay until a full garbage collection."""
         del self.state, self._generation
 
+    @property
+    def stop_string(self) -> str | None:
+        """The stop string that ended the choice, if one did."""
+        return self._stops.match if self._stops else None
+
     def on_token(self, token: int, logprobs: TokenLogprobs | None) -> None:
         generation, delta = self._generation, self._delta()
         now_s = monotonic()

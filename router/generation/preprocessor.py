@@ -86,6 +86,8 @@ class Preprocessor:
         if rules.grammar is not None:
             shared.grammar.CopyFrom(rules.grammar)
         tokens, keys = self._truncated(prompt, request, max_tokens)
+        if request.stops_at_context_end:
+            max_tokens = max(0, min(max_tokens, self._spec.max_context_tokens - len(tokens)))
         _check_size(len(tokens), request)
         _claim_choices(
             claim, request, order_memory_bytes(shared) + TOKEN_MEMORY_BYTES * len(tokens)

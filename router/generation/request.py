@@ -50,6 +50,9 @@ class ChatRequest(ChatOptions, kw_only=True):
     function_call: Literal["none", "auto"] | Json | None = None
     echo: Refused = None
 
+    # If so, a `max_tokens` that does not fit is no error, and the reply may fill the context.
+    stops_at_context_end: ClassVar[bool] = False
+
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.top_logprobs and not self.logprobs:

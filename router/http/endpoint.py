@@ -76,7 +76,13 @@ class Endpoint:
             if context.method not in self._methods:
                 raise RequestError(f"this route takes {operation.method}", status=405)
             if operation.access != "anyone":
-                context.tenant = self._directory.authenticate(context.header(b"authorization"))
+                try:
+                    context.tenant = self._directory.authenticate(context.header(b"authorization"))
+                except RequestError:
+                    # Anthropic's clients send the key in this header, and some fill in both.
+                    if (key := context.header(b"x-api-key")) is None:
+                        raise
+                    context.tenant = self._directory.tenant_of(key)
                 context.tenant_name = context.tenant.name
                 if operation.access == "admin" and not context.tenant.admin:
                     raise RequestError("this needs an admin's key", status=403, code="not_admin")

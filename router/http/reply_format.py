@@ -30,6 +30,10 @@ def event(content: Any) -> bytes:
     return b"data: %b\n\n" % encode_line(content)
 
 
+def named_event(name: str, content: Any) -> bytes:
+    return b"event: %b\ndata: %b\n\n" % (name.encode(), encode_line(content))
+
+
 def error_message(error: RequestError) -> str:
     message, half = str(error), _MAX_MESSAGE_CHARS // 2
     return message if len(message) <= 2 * half else f"{message[:half]} ... {message[-half:]}"
@@ -49,6 +53,9 @@ def error_body(error: RequestError) -> Json:
 
 class ReplyFormat(ABC):
     """Writes one request's reply: `whole`, or else `events` as deltas come and then an ending."""
+
+    # Added to the response, unless the request fails before its first token.
+    headers: tuple[tuple[bytes, bytes], ...] = ()
 
     def __init__(self, generation: Generation) -> None:
         self.generation = generation

@@ -84,6 +84,7 @@ class ReplyWriter:
                 await self._stream(deltas)
             else:
                 whole = await self._write(self._whole, deltas)
+                whole.raw_headers += self._format.headers
                 await send_whole(self._context, whole, self._timeout_s)
         except RequestError as error:
             self._format.rename(error)
@@ -115,9 +116,8 @@ class ReplyWriter:
     async def _stream(self, deltas: list[Delta]) -> None:
         generation, events = self._generation, self._events
         self._context.responding = True
-        await self._send(
-            {"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)}
-        )
+        headers = [*_STREAM_HEADERS, *self._format.headers]
+        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
         try:
             while True:
                 last = generation.is_read

@@ -45,6 +45,9 @@ class Directory:
         if scheme.lower() != "bearer":
             message = "send an API key in the header `Authorization: Bearer KEY`"
             raise RequestError(message, status=401, code="missing_api_key")
+        return self.tenant_of(key)
+
+    def tenant_of(self, key: str) -> Tenant:
         # Digests have one length, and all are compared, so that timing reveals nothing.
         offered = _digest(key.strip())
         found = [each for digest, each in self._by_digest if hmac.compare_digest(digest, offered)]

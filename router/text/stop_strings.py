@@ -12,6 +12,8 @@ class StopStrings:
         # For each stop, where in the held text it may still begin, so that none is read twice.
         self._starts = [0] * len(stops)
         self.matched = False
+        # The stop string that was matched.
+        self.match: str | None = None
 
     def push(self, text: str) -> str:
         """The text that can no longer be part of a stop string. Not to be called once matched."""
@@ -21,6 +23,7 @@ class StopStrings:
         if matches:
             self.matched, self._held = True, ""
             end, start = min(matches)
+            self.match = text[start:end]
             return text[: end if self._keep_match else start]
         starts = list(map(partial(possible_start, text), self._stops, self._starts))
         safe_chars = min(starts)
