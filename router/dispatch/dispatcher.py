@@ -118,10 +118,13 @@ class Dispatcher:
         for order_id in frame.accepted_drafts:
             if (request := requests.get(order_id)) is not None:
                 request.trace.accepted_draft_tokens += 1
+        # These loops do not use `_isolating`, which would add several calls to each token.
         for start in frame.starts:
             if (request := requests.get(start.order_id)) is not None:
-                with self._isolating(request):
+                try:
                     self._on_start(request, start)
+                except Exception as error:
+                    self._abort(request, error)
         # Lists, which are quicker to go through than protobuf's own containers.
         tokens = frame.token_ids[:]
         logprobs: list[pb.TokenLogprobs | None] = [None] * len(tokens)
@@ -130,15 +133,16 @@ class Dispatcher:
         for order_id, token, scores in zip(frame.order_ids[:], tokens, logprobs, strict=True):
             if (request := requests.get(order_id)) is not None:
                 request.generated.append(token)
-                # Not `_isolating`, which would add several calls to each token.
                 try:
                     request.listener.on_token(token, scores)
                 except Exception as error:
                     self._abort(request, error)
         for ending in frame.endings:
             if (request := requests.get(ending.order_id)) is not None:
-                with self._isolating(request):
+                try:
                     self._on_ending(request, ending)
+                except Exception as error:
+                    self._abort(request, error)
         if self._admission.waiting and (
             frame.endings or worker.report.active_requests < had_requests or frame.HasField("hello")
         ):

@@ -18,6 +18,8 @@ class Budget:
         self.used_bytes = 0
         self._contents = contents
         self._capacity_bytes = capacity_bytes
+        # While no more than this is in use, every check would pass.
+        self._unchecked_bytes = capacity_bytes // 4
         self._is_shared = is_shared
         self._tenant_bytes: Counter[str] = Counter()
         self._lock = threading.Lock()
@@ -48,12 +50,15 @@ class Budget:
 
     def resize(self, claim: "Claim", size_bytes: int) -> None:
         with self._lock:
-            if size_bytes > claim.size_bytes:
+            more_bytes = size_bytes - claim.size_bytes
+            if more_bytes > 0:
                 if claim.is_released:
                     raise client_gone()
-                self.check(claim, size_bytes)
-            self.used_bytes += size_bytes - claim.size_bytes
-            self._tenant_bytes[claim.tenant] += size_bytes - claim.size_bytes
+                if self.used_bytes + more_bytes > self._unchecked_bytes:
+                    self.check(claim, size_bytes)
+            self.used_bytes += more_bytes
+            if self._is_shared:
+                self._tenant_bytes[claim.tenant] += more_bytes
             claim.size_bytes = size_bytes
 
 

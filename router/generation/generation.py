@@ -122,13 +122,16 @@ class Generation:
         was_left = self._error is None or self._error.status in _CLIENT_FAULTS
         usage = Usage()
         for choices in self._by_prompt:
-            states = [each.state for each in choices if each.state.generated]
-            if states or (was_left and choices[0].state.was_started):
+            cached_tokens = []
+            for choice in choices:
+                usage.completion_tokens += choice.tokens
+                usage.reasoning_tokens += choice.reasoning_tokens
+                if choice.state.generated:
+                    cached_tokens.append(choice.state.cached_tokens)
+            if cached_tokens or (was_left and choices[0].state.was_started):
                 usage.prompt_tokens += choices[0].order.prompt_tokens
                 # Its other choices find in the cache what the first one had to compute.
-                usage.cached_tokens += min((state.cached_tokens for state in states), default=0)
-            usage.completion_tokens += sum(each.tokens for each in choices)
-            usage.reasoning_tokens += sum(each.reasoning_tokens for each in choices)
+                usage.cached_tokens += min(cached_tokens, default=0)
         return usage
 
     def close(self) -> None:

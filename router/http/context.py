@@ -19,6 +19,8 @@ class RequestContext(Request):
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         super().__init__(scope, receive, send)
         self.send = send
+        # Reversed, so that the first of a repeated header counts.
+        self._raw_headers: dict[bytes, bytes] = dict(reversed(scope["headers"]))
         self.arrived_s = time.monotonic()
         self.tenant_name = ""
         # Once it is true, an error can no longer be an HTTP status.
@@ -29,10 +31,8 @@ class RequestContext(Request):
 
     def header(self, name: bytes) -> str | None:
         """As `headers.get`, which raises and catches an error for each that is absent."""
-        for key, value in self.scope["headers"]:
-            if key == name:
-                return str(value, "latin-1")
-        return None
+        value = self._raw_headers.get(name)
+        return None if value is None else str(value, "latin-1")
 
     async def wait_for_disconnect(self) -> None:
         """Only once the body has been read."""

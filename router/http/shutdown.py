@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 from starlette.responses import Response
 
@@ -20,8 +21,9 @@ _WRITE_ERRORS_S = 1
 class Shutdown:
     def __init__(self) -> None:
         self._has_begun = False
-        # Each open request, and what interrupts it while it has no reply to end.
-        self._open: dict[int, tuple[RequestContext, asyncio.Timeout]] = {}
+        # The task of each open request. An `asyncio.timeout` for each would cost more CPU.
+        self._open: dict[asyncio.Task[Any], RequestContext] = {}
+        self._interrupted: set[asyncio.Task[Any]] = set()
 
     def guard(self, operations: Sequence[Operation]) -> list[Operation]:
         """Every POST does work. The other routes, such as the metrics, answer to the end."""
@@ -41,9 +43,10 @@ class Shutdown:
         if not self._open:
             return
         log.warning("ending %d request(s) that did not finish in %g s", len(self._open), timeout_s)
-        for context, interruption in list(self._open.values()):
+        for task, context in list(self._open.items()):
             if context.generation is None:
-                interruption.reschedule(0)
+                self._interrupted.add(task)
+                task.cancel()
             else:
                 context.generation.abandon(_unfinished())
         await self._wait_for_requests(_WRITE_ERRORS_S)
@@ -51,16 +54,17 @@ class Shutdown:
     def _guarded(self, handler: Handler) -> Handler:
         async def handle(context: RequestContext) -> Response | None:
             self.refuse_if_begun()
+            task = asyncio.current_task()
+            assert task is not None
+            self._open[task] = context
             try:
-                async with asyncio.timeout(None) as interruption:
-                    self._open[id(context)] = context, interruption
-                    return await handler(context)
-            except TimeoutError:
-                if interruption.expired():
+                return await handler(context)
+            except asyncio.CancelledError:
+                if task in self._interrupted and not task.uncancel():
                     raise _unfinished() from None
                 raise
             finally:
-                del self._open[id(context)]
+                del self._open[task]
 
         return handle
 
