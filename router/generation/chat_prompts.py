@@ -16,14 +16,12 @@ from router.text.chat_template import Conversation
 from router.text.codec import Codec
 from router.text.dialects import (
     HERMES,
-    MISTRAL,
     PLAIN_JSON,
     find_thought_tags,
     find_tool_format,
 )
 from router.text.prompt_cache import CacheScope, Prompt
 from router.text.reply_parser import ReplyShape
-from router.text.tool_prompt import with_short_call_ids, with_tools_as_text
 
 _PLAIN_REPLY = ReplyShape()
 
@@ -133,6 +131,4 @@ class ChatPrompts:
             add_generation_prompt=request.add_generation_prompt is not False and not continues,
             continue_final_message=continues,
         )
-        if not self._codec.chat_template.takes_tools:
-            return with_tools_as_text(conversation)
-        return with_short_call_ids(conversation) if self._tool_format is MISTRAL else conversation
+        return self._codec.message_fitter.fit(conversation)

@@ -23,12 +23,14 @@ _END_MARK = f"{secrets.token_hex(8)} "
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _LOOP_COUNTERS = frozenset(("first", "last", "index", "index0"))
 
+Message = dict[str, Any]
+
 
 @dataclass(frozen=True, slots=True)
 class Conversation:
     """All that a template is given. Messages and tools have the shapes that transformers uses."""
 
-    messages: list[dict[str, Any]]
+    messages: list[Message]
     tools: list[dict[str, Any]] | None = None
     variables: dict[str, Any] = field(default_factory=dict)
     add_generation_prompt: bool = True
@@ -46,20 +48,22 @@ class ChatTemplate:
         self.source = sources.get("tool_use") or sources.get("default", "")
         self._default = _compile(sources.get("default"))
         self._for_tools = _compile(sources.get("tool_use")) or self._default
-        self.takes_tools = "tools" in find_undeclared_variables(_environment().parse(self.source))
+        variables = find_undeclared_variables(_environment().parse(self.source))
+        self.takes_tools = "tools" in variables
+        self.takes_messages = "messages" in variables
 
     def render(self, conversation: Conversation) -> str:
         if not conversation.continue_final_message:
             return self._render(conversation, conversation.messages)
         *earlier, last = conversation.messages
-        marked = last | {"content": last["content"] + _END_MARK}
+        marked = last | {"content": _with_end_mark(last["content"])}
         text, mark, rest = self._render(conversation, [*earlier, marked]).rpartition(_END_MARK[:-1])
         if not mark:
             message = "the model's chat template leaves out the last message"
             raise RequestError(message, param="continue_final_message")
         return text if rest.startswith(" ") else text.rstrip()
 
-    def _render(self, conversation: Conversation, messages: list[dict[str, Any]]) -> str:
+    def _render(self, conversation: Conversation, messages: list[Message]) -> str:
         template = self._for_tools if conversation.tools else self._default
         if template is None:
             raise RequestError(
@@ -80,6 +84,12 @@ class ChatTemplate:
             raise RequestError(
                 f"the model's chat template refused the messages: {error}", param="messages"
             ) from None
+
+
+def _with_end_mark(content: str | list[dict[str, str]] | None) -> str | list[dict[str, str]]:
+    if isinstance(content, list):
+        return [*content[:-1], content[-1] | {"text": content[-1]["text"] + _END_MARK}]
+    return (content or "") + _END_MARK
 
 
 def _special_tokens(config: dict[str, Any]) -> dict[str, str]:

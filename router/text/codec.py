@@ -10,6 +10,7 @@ from protocol.model import ModelLimits, load_tokenizer
 from router.text.allowance import spend_on, stop_if_withdrawn
 from router.text.chat_template import ChatTemplate, Conversation
 from router.text.control_tokens import ControlTokens, TooManySpellings
+from router.text.message_fitter import MessageFitter
 from router.text.prompt_cache import CacheScope, Prompt
 from router.text.split_points import ANCHOR, SplitPoints
 from router.text.vocabulary import Vocabulary
@@ -51,6 +52,7 @@ class Codec:
     def __init__(self, folder: Path, part_chars: int = _PART_CHARS) -> None:
         self.tokenizer = load_tokenizer(folder)
         self.chat_template = ChatTemplate(folder)
+        self.message_fitter = MessageFitter(self.chat_template)
         limits = ModelLimits.read(folder)
         self.vocabulary = Vocabulary(self.tokenizer, limits.vocab_size)
         # Some checkpoints name the token that ends a turn only in the tokeniser's files.
