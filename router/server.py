@@ -55,8 +55,9 @@ class RouterServer:
         status = StatusRoutes(spec, dispatcher, control_plane, self.shutdown)
         handlers = Handlers(spec.api, is_shared=len(spec.tenants) > 1)
         operations = self.shutdown.guard(all_operations(self.model, handlers, status, monitoring))
-        self.app = routing(operations, directory, request_log)
-        self.fast_path = FastPath(post_routing(operations, directory, request_log))
+        origins = spec.api.cors_origins
+        self.app = routing(operations, directory, request_log, origins)
+        self.fast_path = FastPath(post_routing(operations, directory, request_log, origins))
         self._metrics_server = MetricsServer(
             routing(monitoring.metrics_server_operations(), directory, request_log)
         )

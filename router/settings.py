@@ -1,10 +1,14 @@
 """The `router`, `api` and `slo` sections of the configuration, and what a router is built from."""
 
+import re
+import ssl
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Annotated, Literal
 
 import msgspec
 
+from protocol.errors import SetupError
 from protocol.model import ModelSource
 from protocol.settings import PositiveFloat, PositiveInt, Settings
 from protocol.telemetry import TelemetrySettings
@@ -13,6 +17,38 @@ from router.text.dialects import ReasoningName, ToolFormatName
 
 Policy = Literal["kv", "round_robin", "least_loaded"]
 Split = Literal["auto", "always", "never"]
+# A scheme, a host and perhaps a port. Browser extensions and desktop apps have their own schemes.
+_ORIGIN = re.compile(r"(?i)\*|[a-z][a-z0-9+.-]*://([a-z0-9._-]+|\[[0-9a-f:]+\])(:\d+)?/?")
+
+
+class HttpsSettings(Settings, frozen=True):
+    """PEM files, at the same paths on every node."""
+
+    # The certificate, followed by any intermediate certificates.
+    cert_file: str
+    key_file: str
+
+    def with_absolute_paths(self) -> "HttpsSettings":
+        files = (self.cert_file, self.key_file)
+        return HttpsSettings(*(str(Path(name).expanduser().absolute()) for name in files))
+
+    def check(self) -> None:
+        """Raises SetupError unless the files hold a certificate and its unencrypted key."""
+        files = self.with_absolute_paths()
+        for key in ("cert_file", "key_file"):
+            try:
+                Path(name := getattr(files, key)).open("rb").close()
+            except OSError as error:
+                cause = f"cannot read router.https.{key} {name}: {error.strerror}"
+                raise SetupError(cause) from None
+        try:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(files.cert_file, files.key_file, password="")
+        except OSError as error:
+            raise SetupError(
+                "router.https.cert_file and key_file must hold a PEM certificate and its private "
+                f"key, with no passphrase: {error}"
+            ) from None
 
 
 class RouterSettings(Settings, frozen=True):
@@ -20,6 +56,8 @@ class RouterSettings(Settings, frozen=True):
     max_replicas: PositiveInt | None = None
     host: Annotated[str, msgspec.Meta(min_length=1)] = "127.0.0.1"
     port: Annotated[int, msgspec.Meta(ge=1, le=65535)] = 8000
+    # With a certificate, the API's port takes HTTPS and no plain HTTP.
+    https: HttpsSettings | None = None
     # How long a connection may be idle between requests. Serve takes it only when it starts.
     keep_alive_timeout_s: Annotated[int, msgspec.Meta(ge=1, le=24 * 3600)] = 50
     # Routers run only on Ray nodes that this label selector matches.
@@ -49,6 +87,16 @@ class ApiSettings(Settings, frozen=True):
     request_memory_mib: Annotated[float, msgspec.Meta(ge=1, le=1 << 20)] = 512
     access_log: bool = False
     metrics_need_admin: bool = False
+    # The web pages that may call the API from a browser. "*" stands for every origin.
+    cors_origins: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        for origin in self.cors_origins:
+            if not _ORIGIN.fullmatch(origin):
+                raise ValueError(
+                    f"cors_origins has {origin!r}, which is not an origin: give a scheme, a host "
+                    'and any port, as in http://localhost:3000, or "*" alone for every origin'
+                )
 
 
 class SloSettings(Settings, frozen=True):

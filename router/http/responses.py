@@ -86,6 +86,8 @@ def error_response(error: RequestError, error_format: ErrorFormat = error_body) 
         headers["retry-after"] = str(max(1, math.ceil(error.retry_after_s)))
     elif error.status == 401:
         headers["www-authenticate"] = "Bearer"
+    elif error.status == 415:
+        headers["accept-encoding"] = "gzip"
     elif error.status == 408:
         # Or the rest of a late body could trickle in for ever.
         headers["connection"] = "close"

@@ -4,10 +4,12 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from starlette.middleware import Middleware
 from starlette.routing import Route, Router, compile_path
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from protocol.errors import RequestError
+from router.http.cors import allowing_origins
 from router.http.endpoint import Endpoint, Operation
 from router.http.reply_format import error_body
 from router.http.responses import error_response
@@ -16,7 +18,10 @@ from router.tenants.directory import Directory
 
 
 def routing(
-    operations: Sequence[Operation], directory: Directory, request_log: RequestLog
+    operations: Sequence[Operation],
+    directory: Directory,
+    request_log: RequestLog,
+    cors_origins: Sequence[str] = (),
 ) -> Router:
     # An endpoint refuses other methods itself, unless another endpoint shares its path.
     uses = Counter(each.path for each in operations)
@@ -28,17 +33,30 @@ def routing(
         )
         for each in operations
     ]
-    return Router(routes, redirect_slashes=False, default=partial(_not_found, operations))
+    return Router(
+        routes,
+        redirect_slashes=False,
+        default=partial(_not_found, operations),
+        middleware=[Middleware(allowing_origins, cors_origins)],
+    )
 
 
 def post_routing(
-    operations: Sequence[Operation], directory: Directory, request_log: RequestLog
+    operations: Sequence[Operation],
+    directory: Directory,
+    request_log: RequestLog,
+    cors_origins: Sequence[str] = (),
 ) -> Callable[[str], ASGIApp | None]:
     """Finds what answers a POST to a path, if it is one of ours. A fixed path takes one look-up."""
     posts = [each for each in operations if each.method == "POST"]
-    fixed = {e.path: Endpoint(e, directory, request_log) for e in posts if "{" not in e.path}
-    variable = routing([each for each in posts if each.path not in fixed], directory, request_log)
-    patterns = [compile_path(each.path)[0] for each in posts if each.path not in fixed]
+    fixed = {
+        each.path: allowing_origins(Endpoint(each, directory, request_log), cors_origins)
+        for each in posts
+        if "{" not in each.path
+    }
+    others = [each for each in posts if each.path not in fixed]
+    variable = routing(others, directory, request_log, cors_origins)
+    patterns = [compile_path(each.path)[0] for each in others]
 
     def find(path: str) -> ASGIApp | None:
         return fixed.get(path) or (variable if any(p.match(path) for p in patterns) else None)
