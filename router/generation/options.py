@@ -12,6 +12,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from router.generation.errors import unsupported
+from router.generation.nvext import apply_nvext
 
 MAX_STOP_STRINGS = 64
 MAX_STOP_CHARS = 1024
@@ -80,15 +81,19 @@ class Options(Struct, kw_only=True):
     cache_salt: Annotated[str, Meta(max_length=1024)] | None = None
     # As in vLLM, a larger number goes later.
     priority: Annotated[int, Meta(ge=-(1 << 30), le=1 << 30)] | None = None
+    nvext: Json | None = None
     best_of: int | None = None
     use_beam_search: Refused = None
     guided_grammar: Refused = None
     bad_words: Refused = None
     allowed_token_ids: Refused = None
     logits_processors: Refused = None
+    # A route that can write these in its reply gives them their real types.
     prompt_logprobs: Refused = None
     return_token_ids: Refused = None
 
+    # Whether the prompt goes to the model with no chat template.
+    has_raw_prompt: ClassVar[bool] = False
     # Filled in for each class on first use.
     _refused: ClassVar[dict[type, tuple[list[str], Callable[[Any], Any]]]] = {}
 
@@ -101,10 +106,12 @@ class Options(Struct, kw_only=True):
         if name := next(compress(names, values_of(self)), None):
             raise unsupported(name)
         # Here 0 is a request too: for the scores with no alternatives.
-        if type(self.prompt_logprobs) is int:
+        if type(self.prompt_logprobs) is int and "prompt_logprobs" in names:
             raise unsupported("prompt_logprobs")
         if self.best_of not in (None, 1, self.n):
             raise unsupported("best_of", " unless it equals n")
+        if self.nvext:
+            apply_nvext(self, self.nvext, has_raw_prompt=self.has_raw_prompt)
 
     @property
     def stop_strings(self) -> list[str]:

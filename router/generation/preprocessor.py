@@ -74,6 +74,8 @@ class Preprocessor:
     def _chat(self, request: ChatRequest, tenant: Tenant, claim: Claim) -> PreparedRequest:
         top_logprobs = (request.top_logprobs or 0) if request.logprobs else None
         shared = self.orders.shared(request, tenant, top_logprobs)
+        if type(request.prompt_logprobs) is int:
+            _score_prompt(shared, request.prompt_logprobs)
         max_tokens = request.max_tokens or 0
         try:
             prompt, rules = self.chat_prompts.build(
@@ -106,6 +108,8 @@ class Preprocessor:
     ) -> PreparedRequest:
         shared = self.orders.shared(request, tenant, request.logprobs)
         shared.sampling.prompt_logprobs = bool(request.echo) and request.logprobs is not None
+        if type(request.prompt_logprobs) is int:
+            _score_prompt(shared, request.prompt_logprobs)
         if (constraint := read_constraint(request)) is not None:
             shared.grammar.CopyFrom(constraint.grammar())
         choices: list[Choice] = []
@@ -223,6 +227,12 @@ class Preprocessor:
             echoes=echoes,
             grammar_param=grammar_param,
         )
+
+
+def _score_prompt(order: WorkOrder, top_count: int) -> None:
+    """An order has one number of alternatives, for both the prompt's tokens and the reply's."""
+    order.sampling.prompt_logprobs = True
+    order.sampling.top_logprobs = max(order.sampling.top_logprobs, top_count)
 
 
 def _claim_choices(claim: Claim, request: Options, each_bytes: int) -> None:

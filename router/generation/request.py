@@ -71,6 +71,8 @@ class CompletionRequest(Options, kw_only=True):
     suffix: Refused = None
     prompt_embeds: Refused = None
 
+    has_raw_prompt: ClassVar[bool] = True
+
     # OpenAI's default on /v1/completions. A chat reply may fill the context.
     default_max_tokens: ClassVar[int] = 16
 

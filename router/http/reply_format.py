@@ -90,5 +90,7 @@ class ReplyFormat(ABC):
         """To merge into the object that finishes a choice."""
         if not self.traced:
             return {}
-        trace = msgspec.to_builtins(self.generation.choices[index].state.trace)
+        choice = self.generation.choices[index]
+        trace = msgspec.to_builtins(choice.state.trace)
+        trace["first_token_ms"] = max(0, choice.first_token_s - self.generation.arrived_s) * 1e3
         return {"baton": {k: round(v, 3) if k.endswith("_ms") else v for k, v in trace.items()}}

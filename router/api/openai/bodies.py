@@ -4,8 +4,9 @@ from typing import Any
 
 from msgspec import Struct
 
+from protocol.errors import RequestError
 from router.generation.errors import unsupported
-from router.generation.options import PositiveTokenCount, Refused
+from router.generation.options import PositiveTokenCount, Refused, TopCount
 from router.generation.request import ChatRequest, CompletionRequest
 
 
@@ -17,6 +18,8 @@ class StreamOptions(Struct):
 class ChatBody(ChatRequest, kw_only=True):
     stream_options: StreamOptions | None = None
     max_completion_tokens: PositiveTokenCount | None = None
+    prompt_logprobs: TopCount | bool | None = None
+    return_token_ids: bool | None = None
     modalities: list[str] | None = None
     web_search_options: Any = None
     audio: Refused = None
@@ -32,3 +35,16 @@ class ChatBody(ChatRequest, kw_only=True):
 
 class CompletionBody(CompletionRequest, kw_only=True):
     stream_options: StreamOptions | None = None
+    prompt_logprobs: TopCount | bool | None = None
+    return_token_ids: bool | None = None
+
+
+def prompt_top_count(body: ChatBody | CompletionBody) -> int | None:
+    """How many alternatives `prompt_logprobs` asks for. Clients send false to ask for nothing."""
+    if body.prompt_logprobs is None or body.prompt_logprobs is False:
+        return None
+    if body.prompt_logprobs is True:
+        raise RequestError("prompt_logprobs takes a number from 0 to 20", param="prompt_logprobs")
+    if body.stream:
+        raise unsupported("prompt_logprobs", " with stream: true")
+    return body.prompt_logprobs

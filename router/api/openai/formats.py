@@ -7,10 +7,11 @@ from typing import ClassVar
 
 import msgspec
 
+from protocol.errors import RequestError
 from protocol.tokens import order_tokens
 from protocol.worker_pb2 import TokenLogprobs
-from router.api.openai.bodies import ChatBody, CompletionBody, StreamOptions
-from router.api.openai.logprobs import chat_logprobs, completion_logprobs
+from router.api.openai.bodies import ChatBody, CompletionBody, StreamOptions, prompt_top_count
+from router.api.openai.logprobs import chat_logprobs, completion_logprobs, prompt_logprobs
 from router.generation.delta import Delta, Scored
 from router.generation.generation import Generation
 from router.generation.options import Json
@@ -26,12 +27,19 @@ class ChoicesFormat(ReplyFormat):
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
+    # vLLM describes a completion's prompt in each choice, and a chat's beside the choices.
+    has_prompt_in_choice: ClassVar[bool]
 
     def __init__(
-        self, generation: Generation, body: ChatBody | CompletionBody, *, scored: bool
+        self, generation: Generation, body: ChatBody | CompletionBody, top_count: int | None
     ) -> None:
+        """`top_count` is the number of alternatives, or None if the reply has no `logprobs`."""
         super().__init__(generation)
-        self._scored = scored
+        self._scored = top_count is not None
+        self._top_count = top_count
+        self._prompt_top_count = None if body.prompt_logprobs is None else prompt_top_count(body)
+        # With `return_token_ids`, how many ids of each choice have been written.
+        self._written_ids = [0] * len(generation.choices) if body.return_token_ids else None
         options = body.stream_options or StreamOptions()
         self._ends_with_usage = bool(options.include_usage)
         self._usage_in_chunks = self._ends_with_usage and bool(options.continuous_usage_stats)
@@ -47,24 +55,31 @@ class ChoicesFormat(ReplyFormat):
 
     def whole(self, deltas: list[Delta]) -> Json:
         deltas.sort(key=lambda delta: delta.index)
-        return self._head | {
+        reply = self._head | {
             "object": self.whole_object,
             "choices": [self._choice(delta, first=True) for delta in deltas],
             "usage": self._usage(),
             **self._trace(0),
         }
+        if self._written_ids is not None or self._prompt_top_count is not None:
+            self._add_token_fields(reply, deltas, first=True)
+        return reply
 
     def events(self, delta: Delta) -> bytes:
         frame = self._frames.get(delta.index)
         if frame is not None and delta.finish_reason is None and not delta.parts:
             return encode_line(delta.text).join(frame) if delta.text else b""
         first = delta.index not in self._begun
-        if not (first or delta.text or delta.parts or delta.scores or delta.finish_reason):
+        has_ids = self._written_ids is not None
+        has_news = delta.text or delta.parts or delta.scores or delta.finish_reason
+        if not (first or has_news or has_ids):
             return b""
         chunk = self._chunk(self._choice(delta, first=first))
+        if has_ids:
+            self._add_token_fields(chunk, [delta], first=first)
         if delta.finish_reason is not None:
             chunk |= self._trace(delta.index)
-        elif first and not (self._scored or self._usage_in_chunks):
+        elif first and not (self._scored or self._usage_in_chunks or has_ids):
             plain = {"index": delta.index, **self._text_delta(msgspec.Raw(_GAP))}
             plain |= {"logprobs": None, "finish_reason": None}
             self._frames[delta.index] = event(self._chunk(plain)).split(_GAP)
@@ -77,11 +92,54 @@ class ChoicesFormat(ReplyFormat):
             return done
         return event(self._head | {"choices": [], "usage": self._usage()}) + done
 
+    def rename(self, error: RequestError) -> None:
+        """Workers score a prompt in one way, whichever parameter asked for it."""
+        super().rename(error)
+        is_unasked = error.param == "echo" or (error.param == "logprobs" and not self._scored)
+        if self._prompt_top_count is not None and error.param and is_unasked:
+            error.args = (str(error).replace(error.param, "prompt_logprobs"),)
+            error.param = "prompt_logprobs"
+
     @abstractmethod
     def _choice(self, delta: Delta, *, first: bool) -> Json: ...
 
     @abstractmethod
     def _text_delta(self, text: object) -> Json: ...
+
+    def _add_token_fields(self, reply: Json, deltas: list[Delta], *, first: bool) -> None:
+        """Adds what vLLM returns for `return_token_ids` and `prompt_logprobs`."""
+        for choice, delta in zip(reply["choices"], deltas, strict=True):
+            if self._written_ids is not None:
+                choice["token_ids"] = self._new_token_ids(delta, self._written_ids)
+            if first and self.has_prompt_in_choice:
+                choice |= self._prompt_fields(delta.index)
+        if first and not self.has_prompt_in_choice:
+            reply |= self._prompt_fields(deltas[0].index)
+
+    def _new_token_ids(self, delta: Delta, written_ids: list[int]) -> list[int]:
+        choice, start = self.generation.choices[delta.index], written_ids[delta.index]
+        # A thread may write a delta that has scores, while the choice gains more tokens.
+        is_behind = self._scored and delta.finish_reason is None
+        written_ids[delta.index] = end = start + len(delta.scores) if is_behind else choice.tokens
+        return list(choice.state.generated[start:end])
+
+    def _prompt_fields(self, index: int) -> Json:
+        state, fields = self.generation.choices[index].state, dict[str, object]()
+        prompt = order_tokens(state.template)[: state.template.prompt_tokens]
+        if self._written_ids is not None:
+            fields["prompt_token_ids"] = list(prompt)
+        if (top_count := self._prompt_top_count) is not None:
+            pairs = zip(prompt[1:], state.prompt_logprobs, strict=True)
+            scores = [Scored.of(token, 0, logprobs) for token, logprobs in pairs]
+            vocabulary = self.generation.request.vocabulary
+            fields["prompt_logprobs"] = prompt_logprobs(scores, top_count, vocabulary)
+        return fields
+
+    def _as_asked(self, scores: list[Scored]) -> list[Scored]:
+        """Without the further alternatives that the worker sent for `prompt_logprobs`."""
+        if self._prompt_top_count is None:
+            return scores
+        return [each._replace(top=each.top[: self._top_count]) for each in scores]
 
     def _chunk(self, choice: Json) -> Json:
         chunk = self._head | {"choices": [choice]}
@@ -108,9 +166,10 @@ class ChatFormat(ChoicesFormat):
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
+    has_prompt_in_choice = False
 
     def __init__(self, generation: Generation, body: ChatBody) -> None:
-        super().__init__(generation, body, scored=bool(body.logprobs))
+        super().__init__(generation, body, (body.top_logprobs or 0) if body.logprobs else None)
         self._uses_functions = bool(body.functions and not body.tools)
         self._calls = [0] * len(self.generation.choices)
 
@@ -124,8 +183,9 @@ class ChatFormat(ChoicesFormat):
             message = {"role": "assistant", "content": None if calls else ""} | message
         logprobs = None
         if self._scored:
+            scores = self._as_asked(delta.scores)
             logprobs = {
-                "content": chat_logprobs(delta.scores, self.generation.request.vocabulary),
+                "content": chat_logprobs(scores, self.generation.request.vocabulary),
                 "refusal": None,
             }
         reason: str | None = delta.finish_reason
@@ -166,9 +226,10 @@ class ChatFormat(ChoicesFormat):
 class CompletionFormat(ChoicesFormat):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
+    has_prompt_in_choice = True
 
     def __init__(self, generation: Generation, body: CompletionBody) -> None:
-        super().__init__(generation, body, scored=body.logprobs is not None)
+        super().__init__(generation, body, body.logprobs)
         self._n = body.n or 1
         self._echoes = generation.request.echoes
 
@@ -183,7 +244,8 @@ class CompletionFormat(ChoicesFormat):
             scores_prompt = first and bool(self._echoes)
             if scores_prompt:
                 scores = self._prompt_scores(delta.index, echo) + scores
-            logprobs = completion_logprobs(scores, self.generation.request.vocabulary)
+            vocabulary = self.generation.request.vocabulary
+            logprobs = completion_logprobs(self._as_asked(scores), vocabulary)
             if scores_prompt:
                 # Nothing comes before the first token to predict it.
                 logprobs["token_logprobs"][0] = logprobs["top_logprobs"][0] = None

@@ -1,4 +1,4 @@
-"""Log probabilities in OpenAI's two layouts."""
+"""Log probabilities in OpenAI's two layouts, and those of a prompt in vLLM's."""
 
 from router.generation.delta import Scored
 from router.generation.options import Json
@@ -17,6 +17,26 @@ def chat_logprobs(scores: list[Scored], vocabulary: Vocabulary) -> list[Json]:
         entry(each.token, each.logprob) | {"top_logprobs": [entry(*top) for top in each.top]}
         for each in scores
     ]
+
+
+def prompt_logprobs(
+    scores: list[Scored], top_count: int, vocabulary: Vocabulary
+) -> list[Json | None]:
+    """`scores` begin at the prompt's second token, as nothing comes before the first."""
+
+    def entry(token: int, logprob: float, rank: int | None) -> Json:
+        text = vocabulary.spelling(token)[0]
+        return {"logprob": max(_LEAST_LOGPROB, logprob), "rank": rank, "decoded_token": text}
+
+    def position(scored: Scored) -> Json:
+        # Workers do not report the rank of a token that is not among the alternatives.
+        entries = {str(scored.token): entry(scored.token, scored.logprob, None)}
+        for rank, (token, logprob) in enumerate(scored.top, 1):
+            if rank <= top_count or token == scored.token:
+                entries[str(token)] = entry(token, logprob, rank)
+        return entries
+
+    return [None, *map(position, scores)]
 
 
 def completion_logprobs(scores: list[Scored], vocabulary: Vocabulary) -> Json:

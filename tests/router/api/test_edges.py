@@ -51,6 +51,8 @@ async def test_a_continued_thought_is_reasoning(dialect_models):
     ("route", "body", "cause"),
     [
         ("/v1/completions", {"prompt_logprobs": 0}, "prompt_logprobs"),
+        ("/v2/models/tiny/generate", {"prompt_logprobs": 0}, "prompt_logprobs"),
+        ("/v2/models/tiny/generate", {"return_token_ids": True}, "return_token_ids"),
         ("/v2/models/tiny/generate", {"lora_task_id": 1}, "lora_task_id"),
         ("/v2/models/tiny/generate", {"guided_decoding_guide_type": "ebnf_grammar"}, "guide_type"),
     ],

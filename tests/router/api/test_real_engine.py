@@ -196,3 +196,23 @@ async def test_a_response_has_logprobs_when_asked(stack):
     )
     entries = response.output[0].content[0].logprobs
     assert [(entry.token, len(entry.top_logprobs)) for entry in entries] == [("x", 2)] * 3
+
+
+@pytest.mark.parametrize(("top_count", "reply_count"), [(3, 1), (0, 2)])
+async def test_prompt_logprobs_match_transformers(stack, model, top_count, reply_count):
+    asked = {"prompt_logprobs": top_count, "return_token_ids": True, "max_tokens": 2}
+    body = asked | {"messages": HELLO, "logprobs": True, "top_logprobs": reply_count}
+    _, chat = await stack.post("/v1/chat/completions", body)
+    assert len(chat["choices"][0]["logprobs"]["content"][0]["top_logprobs"]) == reply_count
+    prompt = chat["prompt_token_ids"]
+    _, completion = await stack.post("/v1/completions", asked | {"prompt": prompt})
+    assert completion["choices"][0]["logprobs"] is None
+    expected = reference_logits(model, prompt).log_softmax(-1)
+    for first, *positions in (chat["prompt_logprobs"], completion["choices"][0]["prompt_logprobs"]):
+        assert first is None
+        for token, entries, row in zip(prompt[1:], positions, expected[:-1], strict=True):
+            likeliest = row.topk(top_count).indices.tolist()
+            assert set(entries) == set(map(str, [token, *likeliest]))
+            assert [entries[str(each)]["rank"] for each in likeliest] == [*range(1, top_count + 1)]
+            for each, entry in entries.items():
+                assert entry["logprob"] == pytest.approx(row[int(each)].item(), abs=1e-3)
