@@ -18,6 +18,7 @@ from cluster.config.schema import Config
 from cluster.embedded.environment import WORKER_THREADS
 from cluster.hardware import local_gpus, usable_cores
 from cluster.ray.compat import check_ray
+from cluster.ray.https import announce_https
 from cluster.ray.registry import RayRegistry
 from cluster.ray.secret import cluster_access
 from cluster.ray.serve_status import current_messages
@@ -83,6 +84,7 @@ def build(args: dict[str, Any]) -> serve.Application:
         get_access,
         RayRegistry,
         current_messages,
+        announce_https,
         _control_spec(config, blueprint, rules),
         pools,
     )

@@ -16,7 +16,7 @@ from protocol.rpc import Access
 from protocol.watchdog import Watchdog
 from router.control.client import ControlPlaneClient, ControlPlaneSpec
 from router.server import RouterServer
-from router.settings import RouterSpec
+from router.settings import HttpsSettings, RouterSpec
 
 # Serve calls `_built_app` after the constructor, with no argument. Ray 2.55 has no other way.
 _apps: list[Any] = []
@@ -44,12 +44,14 @@ class RouterDeployment:
         get_access: Callable[[], Access],
         open_registry: Callable[[str], Registry],
         read_serve_messages: Callable[[str], dict[str, str]],
+        announce_https: Callable[[HttpsSettings | None], None],
         control_spec: ControlPlaneSpec,
         _pools: list[Any],
     ) -> None:
         """The pools are arguments only so that Serve deploys them."""
         log_to_stderr(spec.telemetry)
         watchdog = Watchdog("a router", spec.telemetry)
+        await asyncio.to_thread(announce_https, spec.settings.https)
         context = serve.get_replica_context()
         serve_messages = partial(read_serve_messages, context.app_name)
         control_plane = ControlPlaneClient(

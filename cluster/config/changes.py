@@ -148,5 +148,7 @@ def _warnings(before: Config, after: Config) -> Iterator[str]:
         yield "This removes authentication: with no tenants, the API needs no key."
     elif before.tenants and before.api.metrics_need_admin and not after.api.metrics_need_admin:
         yield "This removes authentication from the metrics, which will need no key."
+    if before.router.https and not after.router.https:
+        yield "This removes HTTPS: the API's port will take plain HTTP."
     if before.tls and not after.tls:
         yield "This removes TLS, by which routers and workers authenticate each other."

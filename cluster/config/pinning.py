@@ -8,9 +8,11 @@ from protocol.model import ModelSource
 
 
 def pin(config: Config, model: ModelSource) -> Config:
+    https = config.router.https
     return replace(
         with_absolute_profiles(config),
         tls=config.tls and config.tls.with_absolute_paths(),
+        router=replace(config.router, https=https and https.with_absolute_paths()),
         model=model.name,
         revision=model.revision or None,
         served_name=config.served_name or config.model,

@@ -8,10 +8,11 @@ import re
 import shlex
 import shutil
 import signal
+import ssl
 import sys
 import threading
 import time
-from http.client import HTTPConnection, HTTPException
+from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from pathlib import Path
 from typing import NoReturn, TextIO
 
@@ -150,7 +151,7 @@ def _wait_for_workers(config: Config) -> None:
 
 
 def _connected_workers(config: Config) -> int:
-    connection = HTTPConnection(_local_host(config), config.router.port, timeout=10)
+    connection = _connect(config)
     try:
         # Not /v1/cluster, which with tenants needs an admin's key.
         connection.request("GET", "/ready")
@@ -161,9 +162,19 @@ def _connected_workers(config: Config) -> int:
         connection.close()
 
 
+def _connect(config: Config) -> HTTPConnection:
+    address = _local_host(config), config.router.port
+    if config.router.https is None:
+        return HTTPConnection(*address, timeout=10)
+    # The certificate is for the name that clients use. This call stays here, and carries no key.
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    return HTTPSConnection(*address, timeout=10, context=context)
+
+
 def _announce(config: Config) -> None:
-    host = _local_host(config)
-    url = f"http://{f'[{host}]' if ':' in host else host}:{config.router.port}"
+    host, scheme = _local_host(config), "https" if config.router.https else "http"
+    url = f"{scheme}://{f'[{host}]' if ':' in host else host}:{config.router.port}"
     body = {
         "model": config.served_name,
         "messages": [{"role": "user", "content": "What is the capital of France?"}],

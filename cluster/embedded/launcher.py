@@ -72,6 +72,8 @@ def serve(config: Config, *, dry_run: bool = False, on_ready: OnReady | None = N
 
 def _prepare(config: Config, gpus: list[Gpu]) -> Blueprint:
     check_port(config.router.host, config.router.port)
+    if config.router.https:
+        config.router.https.check()
     if config.tls:
         config.tls.check()
     check_engines_installed(config)

@@ -218,6 +218,7 @@ _MANAGER_STATE = PrivateName(
     mentions=("_haproxy", "_reload_lock", "event_loop"),
 )
 _HAPROXY_START = PrivateName(f"{_HAPROXY}:HAProxyApi.start", SUPERVISE_HAPROXY)
+_HAPROXY_RELOAD = PrivateName(f"{_HAPROXY}:HAProxyApi.reload", SUPERVISE_HAPROXY)
 _HAPROXY_STATE = PrivateName(
     f"{_HAPROXY}:HAProxyApi.__init__",
     SUPERVISE_HAPROXY,
@@ -247,6 +248,12 @@ class ManagedHAProxy:
 
     async def start(self) -> None:
         await self._api.start()
+
+    async def reload(self) -> None:
+        """Raises RuntimeError if it fails. Open requests finish in the old process."""
+        if self.process is None:
+            raise RuntimeError("HAProxy has not started yet")
+        await self._api.reload()
 
 
 # The servers that Serve has no setting to bind to loopback.

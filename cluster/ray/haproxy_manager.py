@@ -15,6 +15,7 @@ from typing import Any
 import psutil
 
 from cluster.ray import compat
+from cluster.ray.https import Certificate, with_https
 from protocol.logs import log, log_to_stderr
 from protocol.telemetry import TelemetrySettings
 from protocol.watchdog import Watchdog
@@ -55,21 +56,31 @@ def with_503_until_routed(template: str) -> str:
 
 
 # Computed on import, so that an unsupported Ray stops the controller, and not each manager.
-_TEMPLATE = with_503_until_routed(compat.HAPROXY_TEMPLATE.get())
+_TEMPLATE = with_https(with_503_until_routed(compat.HAPROXY_TEMPLATE.get()))
 _Config = compat.HAPROXY_CONFIG.get()
+
+
+def _config(certificate: Certificate, **keywords: Any) -> Any:
+    config = _Config(timeout_http_request_s=HEADER_TIMEOUT_S, **keywords)
+    config.certificate = certificate
+    return config
 
 
 class HAProxyManager(_Base):  # type: ignore[misc]
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         log_to_stderr(TelemetrySettings())
         compat.HAPROXY_TEMPLATE.replace(_TEMPLATE)
-        compat.HAPROXY_CONFIG.replace(partial(_Config, timeout_http_request_s=HEADER_TIMEOUT_S))
+        certificate = Certificate.announced()
+        compat.HAPROXY_CONFIG.replace(partial(_config, certificate))
         super().__init__(*arguments, **keywords)
         self._managed = compat.ManagedHAProxy(self)
         _kill_orphans(self._managed.config_path)
         self._is_shutting_down = False
         loop = self._managed.event_loop
         self._supervising = loop.create_task(self._supervise())
+        self._following = loop.create_task(
+            certificate.follow(self._managed.reload_lock, self._managed.reload)
+        )
         loop.call_soon_threadsafe(Watchdog("HAProxy's manager").start_heartbeats)
 
     async def check_health(self) -> bool:
@@ -79,6 +90,7 @@ class HAProxyManager(_Base):  # type: ignore[misc]
 
     async def shutdown(self) -> None:
         self._is_shutting_down = True
+        self._following.cancel()
         await super().shutdown()
 
     async def _supervise(self) -> None:

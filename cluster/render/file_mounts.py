@@ -73,9 +73,13 @@ def pack(config: Config, origin: Origin) -> tuple[FileMounts, Config]:
         return copied[source]
 
     if tls := config.tls:
-        keys = ("cert_file", "key_file", "ca_file")
+        keys = ["cert_file", "key_file", "ca_file"]
         moved = {key: move(f"tls.{key}", getattr(tls, key)) for key in keys}
         config = replace(config, tls=replace(tls, **moved))
+    if https := config.router.https:
+        keys = ["cert_file", "key_file"]
+        moved = {key: move(f"router.https.{key}", getattr(https, key)) for key in keys}
+        config = replace(config, router=replace(config.router, https=replace(https, **moved)))
     return mounts, move_paths(config, move)
 
 

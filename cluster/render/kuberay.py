@@ -14,6 +14,7 @@ from cluster.render.origin import Origin
 from cluster.render.paths import is_within, move_paths
 from cluster.render.pods import (
     DASHBOARD_PORT,
+    HTTPS_FOLDER,
     RAY_METRICS_PORT,
     TLS_FOLDER,
     cluster_labels,
@@ -25,6 +26,7 @@ from cluster.render.settings import DeploySettings
 from cluster.render.weights import check_weights_fit
 from protocol.errors import SetupError
 from router.observability.metrics_server import PORTS_TRIED
+from router.settings import HttpsSettings
 
 _HEADING = [
     "Made by `baton render kuberay`, for `kubectl apply -f FILE` with KubeRay 1.5.1 or later.",
@@ -72,6 +74,8 @@ def render_kuberay(config: Config, origin: Origin) -> Rendered:
         "spec": {
             # KubeRay would delete the old cluster, and cut its streams, 60 s after an upgrade.
             "rayClusterDeletionDelaySeconds": deploy.kubernetes.upgrade_grace_s,
+            # KubeRay checks the head's proxy over plain HTTP, and that check could only fail.
+            **({"excludeHeadPodFromServeSvc": True} if config.router.https else {}),
             "serveConfigV2": to_yaml(serve_config(config, host=config.router.host)),
             "rayClusterConfig": cluster,
         },
@@ -96,6 +100,9 @@ def _with_pod_paths(config: Config) -> Config:
         files = {"cert_file": "tls.crt", "key_file": "tls.key", "ca_file": "ca.crt"}
         paths = {key: f"{TLS_FOLDER}/{name}" for key, name in files.items()}
         config = replace(config, tls=replace(config.tls, **paths))
+    if config.router.https:
+        https = HttpsSettings(f"{HTTPS_FOLDER}/tls.crt", f"{HTTPS_FOLDER}/tls.key")
+        config = replace(config, router=replace(config.router, https=https))
     return move_paths(config, mounted)
 
 

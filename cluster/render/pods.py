@@ -19,6 +19,7 @@ from protocol.errors import SetupError
 DASHBOARD_PORT = 8265
 RAY_METRICS_PORT = 8080
 TLS_FOLDER = "/etc/baton/tls"
+HTTPS_FOLDER = "/etc/baton/https"
 _AGENT_PORT = 52365
 _GPU = "nvidia.com/gpu"
 _KUBERAY_OPEN_FILES = 65536
@@ -86,6 +87,8 @@ def worker_pod(config: Config, group: NodeGroup, gpus: int) -> Document:
     container = merged(container, _rdma(config.deploy, group)) | _before_ray_starts(config.deploy)
     # The Service sends clients to ready pods, and Serve runs its proxy only beside a replica.
     container["readinessProbe"] = _probe("/-/healthz", config.router.port, failures=2)
+    if config.router.https:
+        container["readinessProbe"]["httpGet"]["scheme"] = "HTTPS"
     spec: Document = {"terminationGracePeriodSeconds": settings.termination_grace_s}
     if gpus:
         spec["tolerations"] = [{"key": _GPU, "operator": "Exists", "effect": "NoSchedule"}]
@@ -196,6 +199,9 @@ def _pod(config: Config, node: NodeSettings, container: Document, extra: Documen
     if config.tls:
         secret = deploy.kubernetes.tls_secret or f"{deploy.name}-tls"
         volumes[TLS_FOLDER] = {"name": "baton-tls", "secret": {"secretName": secret}}
+    if config.router.https:
+        secret = deploy.kubernetes.https_secret or f"{deploy.name}-https"
+        volumes[HTTPS_FOLDER] = {"name": "baton-https", "secret": {"secretName": secret}}
     for number, (folder, claim) in enumerate(deploy.kubernetes.volume_claims.items()):
         volumes[folder] = {"name": f"claim-{number}", "persistentVolumeClaim": {"claimName": claim}}
     mounts = [{"name": volume["name"], "mountPath": folder} for folder, volume in volumes.items()]

@@ -66,9 +66,10 @@ class NodeSettings(Settings, frozen=True):
 
 class KubernetesSettings(Settings, frozen=True):
     namespace: str | None = None
-    # The names of Secrets. By default, the cluster's name with -secrets and -tls.
+    # The names of Secrets. By default, the cluster's name with -secrets, -tls and -https.
     secret: str | None = None
     tls_secret: str | None = None
+    https_secret: str | None = None
     # A folder in the pods, and the PersistentVolumeClaim that is mounted there.
     volume_claims: dict[str, str] = msgspec.field(default_factory=dict)
     # Who the NetworkPolicy admits. With no client_namespaces, anyone may call the API.
@@ -88,7 +89,7 @@ class KubernetesSettings(Settings, frozen=True):
     def __post_init__(self) -> None:
         namespaces = (self.namespace, self.monitoring_namespace, self.operator_namespace)
         claims = self.volume_claims.values()
-        secrets = (self.secret, self.tls_secret, *self.image_pull_secrets)
+        secrets = (self.secret, self.tls_secret, self.https_secret, *self.image_pull_secrets)
         names = (*namespaces, *self.client_namespaces, *secrets, *claims)
         _require(_KUBERNETES_NAME, names, "Kubernetes' names take a-z, 0-9, dots and -")
         _require(_FOLDER, self.volume_claims, "the keys of volume_claims are absolute paths")

@@ -48,6 +48,8 @@ async def _get(session: aiohttp.ClientSession, url: str, expected_key: str) -> J
                 return answer
     except (aiohttp.ContentTypeError, ValueError):
         pass
+    except aiohttp.ClientConnectorCertificateError as error:
+        cause = f"{error.certificate_error}; to trust a private authority, set SSL_CERT_FILE"
     except aiohttp.ClientSSLError as error:
         cause = str(error)
     except aiohttp.ClientConnectorError:

@@ -199,3 +199,17 @@ def test_the_open_files_limit_holds_under_a_kuberay_that_sets_its_own(tmp_path):
     assert (tmp_path / "ray_bootstrap_config.yaml").read_text() == "{}\n"
     with pytest.raises(AssertionError, match=r"does not allow a deploy\.open_files_limit"):
         limits_in_pods(2**40)
+
+
+def test_with_https_the_pods_mount_the_certificate_and_are_probed_over_tls():
+    https = {"cert_file": "cert.pem", "key_file": "key.pem"}
+    service, _ = kubernetes_objects({"router": {"https": https}})
+    assert application_of(service).router.https.key_file == "/etc/baton/https/tls.key"
+    assert service["spec"]["excludeHeadPodFromServeSvc"]
+    head, *workers = (each["spec"] for each in pods_of(service))
+    for pod in (head, *workers):
+        assert {"name": "baton-https", "secret": {"secretName": "baton-https"}} in pod["volumes"]
+        (container,) = pod["containers"]
+        assert {"name": "baton-https", "mountPath": "/etc/baton/https"} in container["volumeMounts"]
+        probe = container["readinessProbe"]["httpGet"]
+        assert probe.get("scheme") == (None if pod is head else "HTTPS")

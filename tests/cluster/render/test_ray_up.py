@@ -268,3 +268,13 @@ def test_the_command_prints_the_file_alone_or_one_line(home):
     refused = render({"tenants": [{"name": "a", "api_key_env": "sk-1"}]})
     assert (refused.returncode, refused.stdout, refused.stderr.count("\n")) == (1, "", 1)
     assert "sk-1" not in refused.stderr
+
+
+def test_the_apis_certificate_is_copied_to_the_nodes(home, tmp_path):
+    for name in ("cert.pem", "key.pem"):
+        (home / name).touch()
+    https = {"cert_file": "cert.pem", "key_file": "~/key.pem"}
+    document = launcher({"router": {"https": https}, "deploy": AWS})
+    on_nodes = read_config(write_node_files(document, tmp_path) / "baton.yaml").router.https
+    for path, source in ((on_nodes.cert_file, "~/cert.pem"), (on_nodes.key_file, "~/key.pem")):
+        assert document["file_mounts"][path.replace(".", "~/baton-node", 1)] == source
