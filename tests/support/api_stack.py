@@ -91,6 +91,10 @@ class ApiStack(Stack):
         with mock.patch.object(SimModel, "_draw", draw):
             yield
 
+    def last_prompt(self):
+        tokens = memoryview(self.orders[-1].packed_tokens).cast("I").tolist()
+        return self.tokenizer.decode(tokens, skip_special_tokens=False)
+
     async def chat(self, messages=HELLO, tenant=None, **options):
         client = self.client.with_options(api_key=key_of(tenant)) if tenant else self.client
         options = {"max_tokens": 300, "temperature": 0} | options

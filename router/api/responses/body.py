@@ -5,23 +5,39 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from protocol.errors import RequestError
+from router.api.responses.custom_input import as_arguments
+from router.api.responses.tools import Toolset, function_name
 from router.generation.errors import unsupported
 from router.generation.messages import Content, FunctionCall, Message, ToolCall, text_of
 from router.generation.options import Json, JsonSchema, PositiveTokenCount, Refused, ResponseFormat
-from router.generation.request import ChatOptions, ChatRequest
+from router.generation.request import ChatOptions, ChatRequest, ToolList
 
 # What the chat request calls a parameter, and what this one does.
 PARAM_NAMES = {"messages": "input", "prompt": "input", "response_format": "text"}
 
+ItemType = Literal[
+    "message",
+    "reasoning",
+    "function_call",
+    "function_call_output",
+    "custom_tool_call",
+    "custom_tool_call_output",
+    "additional_tools",
+]
+
 
 class Item(Struct):
-    type: Literal["message", "function_call", "function_call_output", "reasoning"] | None = None
+    type: ItemType | None = None
     role: Literal["system", "developer", "user", "assistant"] | None = None
     content: Content = None
     call_id: str | None = None
     name: str | None = None
+    namespace: str | None = None
     arguments: str | None = None
+    # What a custom tool's call has in place of `arguments`.
+    input: str | None = None
     output: Content = None
+    tools: ToolList | None = None
 
 
 class TextFormat(Struct, omit_defaults=True):
@@ -47,6 +63,7 @@ class ResponsesBody(ChatOptions, kw_only=True):
     reasoning: Reasoning | None = None
     include: list[str] | None = None
     metadata: dict[str, str] | None = None
+    truncation: Literal["auto", "disabled"] | None = None
     # These need state that outlives a request.
     previous_response_id: Refused = None
     conversation: Refused = None
@@ -57,13 +74,17 @@ class ResponsesBody(ChatOptions, kw_only=True):
     def scored(self) -> bool:
         return bool(self.top_logprobs) or "message.output_text.logprobs" in (self.include or [])
 
-    def as_chat(self) -> ChatRequest:
+    def toolset(self) -> Toolset:
+        items = [] if isinstance(self.input, str) else self.input
+        added = [t for item in items if item.type == "additional_tools" for t in item.tools or []]
+        return Toolset([*(self.tools or []), *added])
+
+    def as_chat(self, toolset: Toolset) -> ChatRequest:
         if self.n not in (None, 1):
             raise unsupported("n", " on this route")
         fields: dict[str, Any] = {f: getattr(self, f) for f in ChatOptions.__struct_fields__}
-        fields["tools"] = [_chat_tool(tool, "tools") for tool in self.tools or []]
-        if isinstance(self.tool_choice, dict):
-            fields["tool_choice"] = _chat_tool_choice(self.tool_choice)
+        fields["tools"] = toolset.functions
+        fields["tool_choice"] = toolset.chat_choice(self.tool_choice)
         if self.text is not None and (given := self.text.format) is not None:
             fields["response_format"] = ResponseFormat(
                 given.type, JsonSchema(given.schema, given.strict)
@@ -82,7 +103,8 @@ class ResponsesBody(ChatOptions, kw_only=True):
             [Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input
         )
         for item in items:
-            _add_item(messages, item)
+            if item.type != "additional_tools":
+                _add_item(messages, item)
         if not messages:
             raise RequestError("input is empty", param="input")
         return messages
@@ -90,7 +112,7 @@ class ResponsesBody(ChatOptions, kw_only=True):
 
 def _add_item(messages: list[Message], item: Item) -> None:
     """Reasoning, text and calls are items apart here, and one message to a template."""
-    if item.type == "function_call_output":
+    if item.type in ("function_call_output", "custom_tool_call_output"):
         messages.append(Message("tool", item.output, tool_call_id=item.call_id))
         return
     if item.type in (None, "message") and item.role != "assistant":
@@ -103,7 +125,8 @@ def _add_item(messages: list[Message], item: Item) -> None:
             messages.append(Message("user" if item.role == "user" else "system", item.content))
         return
     joins = bool(messages) and messages[-1].role == "assistant"
-    if not joins or (item.type != "function_call" and messages[-1].content):
+    is_call = item.type in ("function_call", "custom_tool_call")
+    if not joins or (not is_call and messages[-1].content):
         messages.append(Message("assistant"))
     turn = messages[-1]
     if item.type in (None, "message"):
@@ -111,21 +134,11 @@ def _add_item(messages: list[Message], item: Item) -> None:
     elif item.type == "reasoning":
         turn.reasoning_content = text_of(item.content)
     elif item.name is None:
-        raise RequestError("a function_call in input lacks its name", param="input")
+        raise RequestError(f"a {item.type} in input lacks its name", param="input")
     else:
         turn.tool_calls = turn.tool_calls or []
-        turn.tool_calls.append(ToolCall(FunctionCall(item.name, item.arguments), item.call_id))
-
-
-def _chat_tool(tool: Any, param: str) -> Json:
-    if not isinstance(tool, dict) or tool.get("type") != "function":
-        raise unsupported(param, " but for functions")
-    function = {key: value for key, value in tool.items() if key != "type" and value is not None}
-    return {"type": "function", "function": function}
-
-
-def _chat_tool_choice(choice: Json) -> Json:
-    if choice.get("type") != "allowed_tools" or not isinstance(choice.get("tools"), list):
-        return _chat_tool(choice, "tool_choice")
-    tools = [_chat_tool(tool, "tool_choice") for tool in choice["tools"]]
-    return {"type": "allowed_tools", "allowed_tools": choice | {"tools": tools}}
+        arguments = (
+            item.arguments if item.type == "function_call" else as_arguments(item.input or "")
+        )
+        function = FunctionCall(function_name(item.name, item.namespace), arguments)
+        turn.tool_calls.append(ToolCall(function, item.call_id))

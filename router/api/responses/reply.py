@@ -4,13 +4,16 @@ import secrets
 import time
 
 from protocol.errors import RequestError
+from router.api.omitted_tools import omitted_tools_headers
 from router.api.openai.formats import new_call_id
 from router.api.openai.logprobs import chat_logprobs
 from router.api.responses.body import PARAM_NAMES, ResponsesBody
+from router.api.responses.custom_input import CustomInput
+from router.api.responses.tools import Toolset
 from router.generation.delta import Delta
 from router.generation.generation import Generation
 from router.generation.options import Json
-from router.http.reply_format import ReplyFormat, encode_line, error_body
+from router.http.reply_format import ReplyFormat, error_body, named_event
 from router.text.reply_parser import Part
 
 # For each type of item: the prefix of its id, and of the events that carry its text.
@@ -18,13 +21,16 @@ _ITEMS = {
     "message": ("msg", "response.output_text"),
     "reasoning": ("rs", "response.reasoning_text"),
     "function_call": ("fc", "response.function_call_arguments"),
+    "custom_tool_call": ("ctc", "response.custom_tool_call_input"),
 }
 _ITEM_OF_PART = {"content": "message", "reasoning": "reasoning"}
 
 
 class ResponsesFormat(ReplyFormat):
-    def __init__(self, generation: Generation, body: ResponsesBody) -> None:
+    def __init__(self, generation: Generation, body: ResponsesBody, toolset: Toolset) -> None:
         super().__init__(generation)
+        self.headers = omitted_tools_headers(toolset.omitted_types)
+        self._toolset = toolset
         self._output: list[Json] = []
         self._response = _new_response(generation.request.model, body) | {"output": self._output}
         self._written: list[bytes] = []
@@ -33,6 +39,8 @@ class ResponsesFormat(ReplyFormat):
         self._item: Json | None = None
         self._texts: list[str] = []
         self._logprobs: list[Json] = []
+        # Set while that item is a custom tool's call.
+        self._custom_input: CustomInput | None = None
         # Of tokens whose text is still held back.
         self._early_logprobs: list[Json] = []
 
@@ -68,15 +76,32 @@ class ResponsesFormat(ReplyFormat):
 
     def _add(self, part: Part) -> None:
         if part.kind == "call":
-            self._open("function_call", call_id=new_call_id(), name=part.text, arguments="")
+            self._open_call(part.text)
+        elif part.kind == "arguments":
+            self._append(self._custom_input.push(part.text) if self._custom_input else part.text)
+        else:
+            if self._item is None or self._item["type"] != _ITEM_OF_PART[part.kind]:
+                self._open_text(_ITEM_OF_PART[part.kind])
+            self._append(part.text)
+
+    def _append(self, text: str) -> None:
+        if not text:
             return
-        kind = _ITEM_OF_PART.get(part.kind, "function_call")
-        if self._item is None or self._item["type"] != kind:
-            self._open_text(kind)
-        self._texts.append(part.text)
+        self._texts.append(text)
         logprobs, self._early_logprobs = self._early_logprobs, []
         self._logprobs += logprobs
-        self._emit_text("delta", logprobs, delta=part.text)
+        self._emit_text("delta", logprobs, delta=text)
+
+    def _open_call(self, function: str) -> None:
+        tool = self._toolset.find(function)
+        fields = {"call_id": new_call_id(), "name": tool.name}
+        if tool.namespace:
+            fields["namespace"] = tool.namespace
+        if tool.is_custom:
+            self._open("custom_tool_call", **fields, input="")
+            self._custom_input = CustomInput()
+        else:
+            self._open("function_call", **fields, arguments="")
 
     def _open_text(self, kind: str) -> None:
         fields: Json = {"role": "assistant"} if kind == "message" else {"summary": []}
@@ -92,10 +117,16 @@ class ResponsesFormat(ReplyFormat):
     def _close(self, status: str) -> None:
         if (item := self._item) is None:
             return
+        if self._custom_input is not None:
+            self._append(self._custom_input.flush())
+            self._custom_input = None
         text = "".join(self._texts)
         if item["type"] == "function_call":
             item["arguments"] = text
             self._emit_text("done", [], name=item["name"], arguments=text)
+        elif item["type"] == "custom_tool_call":
+            item["input"] = text
+            self._emit_text("done", [], input=text)
         else:
             item["content"] = [part := self._content_part(text)]
             self._emit_text("done", self._logprobs, text=text)
@@ -138,7 +169,7 @@ class ResponsesFormat(ReplyFormat):
     def _place(self) -> Json:
         assert self._item is not None
         place = {"item_id": self._item["id"], "output_index": len(self._output)}
-        return place if self._item["type"] == "function_call" else place | {"content_index": 0}
+        return place if "call_id" in self._item else place | {"content_index": 0}
 
     def _emit_text(self, stage: str, logprobs: list[Json], **fields: object) -> None:
         assert self._item is not None
@@ -148,8 +179,8 @@ class ResponsesFormat(ReplyFormat):
 
     def _emit(self, name: str, /, **fields: object) -> None:
         if self.generation.streamed:
-            data = encode_line({"type": name, "sequence_number": self._sequence_number, **fields})
-            self._written.append(b"event: %b\ndata: %b\n\n" % (name.encode(), data))
+            content = {"type": name, "sequence_number": self._sequence_number, **fields}
+            self._written.append(named_event(name, content))
         self._sequence_number += 1
 
     def _take_events(self) -> bytes:
@@ -191,5 +222,5 @@ def _new_response(model: str, body: ResponsesBody) -> Json:
         "tool_choice": body.tool_choice or "auto",
         "tools": body.tools or [],
         "top_p": 1 if body.top_p is None else body.top_p,
-        "truncation": "disabled",
+        "truncation": body.truncation or "disabled",
     }

@@ -3,6 +3,7 @@
 from protocol.errors import RequestError
 from router.api.responses.body import ResponsesBody
 from router.api.responses.reply import ResponsesFormat, rename_for_responses
+from router.api.responses.truncation import generate_truncated
 from router.generation.budget import Claim
 from router.http.context import RequestContext
 from router.http.endpoint import JSON_OR_EVENTS, Operation
@@ -28,8 +29,13 @@ class ResponsesRoutes:
         self, body: ResponsesBody, context: RequestContext, claim: Claim
     ) -> ResponsesFormat:
         try:
-            generation = self._model.generate(body.as_chat(), context.tenant, claim)
+            toolset = body.toolset()
+            chat = body.as_chat(toolset)
+            if body.truncation == "auto":
+                generation = generate_truncated(self._model, chat, context.tenant, claim)
+            else:
+                generation = self._model.generate(chat, context.tenant, claim)
         except RequestError as error:
             rename_for_responses(error)
             raise
-        return ResponsesFormat(generation, body)
+        return ResponsesFormat(generation, body, toolset)
