@@ -2,6 +2,7 @@
 
 from router.api.admin.monitoring import MonitoringRoutes
 from router.api.admin.status import StatusRoutes
+from router.api.anthropic.routes import AnthropicRoutes
 from router.api.openai.routes import OpenAiRoutes
 from router.api.openai.tokenize import TokenizeRoutes
 from router.api.openapi import with_openapi
@@ -20,6 +21,7 @@ def all_operations(
         [
             *OpenAiRoutes(model, handlers).operations(),
             *ResponsesRoutes(model, handlers).operations(),
+            *AnthropicRoutes(model, handlers).operations(),
             *TritonRoutes(model, handlers, status).operations(),
             *TokenizeRoutes(model, handlers).operations(),
             *status.operations(),

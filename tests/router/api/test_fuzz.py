@@ -5,6 +5,7 @@ import random
 
 import pytest
 
+from router.api.anthropic.body import MessagesBody
 from router.api.openai.bodies import ChatBody, CompletionBody
 from router.api.openai.tokenize import TokenizeBody
 from router.api.responses.body import ResponsesBody
@@ -23,7 +24,14 @@ ITEMS = [
     {"type": "reasoning", "content": [{"type": "reasoning_text", "text": "hm"}]},
     {"type": "function_call", "call_id": "1", "name": "clock", "arguments": "{}"},
     {"type": "function_call_output", "call_id": "1", "output": "noon"},
+    {"type": "custom_tool_call", "call_id": "2", "name": "a", "namespace": "b", "input": "c"},
 ]
+TURNS = [
+    *HELLO,
+    {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "a", "input": {}}]},
+    {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": "noon"}]},
+]
+NAMESPACE = {"type": "namespace", "name": "b", "tools": [{"type": "custom", "name": "a"}]}
 FLAT_TOOL = {"type": "function", **WEATHER["function"]}
 ALLOWED = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [CLOCK]}}
 TRITON_FIELDS = ["stop_words", "bad_words", "end_id", "beam_width", "sampling_parameters"]
@@ -37,8 +45,18 @@ ROUTES = {
         CompletionBody.__struct_fields__,
     ),
     "/v1/responses": (
-        {"input": ITEMS, "tools": [FLAT_TOOL], "max_output_tokens": 2, "stream": True},
+        {
+            "input": ITEMS,
+            "tools": [FLAT_TOOL, NAMESPACE],
+            "max_output_tokens": 2,
+            "truncation": "auto",
+            "stream": True,
+        },
         ResponsesBody.__struct_fields__,
+    ),
+    "/v1/messages": (
+        {"messages": TURNS, "tools": [{"name": "a", "input_schema": {}}], "max_tokens": 2},
+        MessagesBody.__struct_fields__,
     ),
     "/v2/models/tiny/generate": (
         {"text_input": "a", "parameters": {"max_tokens": 2}},

@@ -1,0 +1,1 @@
+"""Anthropic's Messages API: each request is served as a chat request."""
