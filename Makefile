@@ -27,8 +27,8 @@ test-resolve: .venv/.dev
 test-slow: .venv/.dev
 	$(BIN)/pytest -m slow $(ARGS)
 
-# Other projects' clients, in an environment of their own, against a live cluster.
-test-clients: .venv/.dev .venv-clients/.installed
+# Other projects' clients, in an environment of their own, against a live cluster. It needs npm.
+test-clients: .venv/.dev .venv-clients/.installed .venv-clients/.codex
 	$(BIN)/pytest -m clients $(ARGS)
 
 # `ray up` on test hosts, Kubernetes' API server, Prometheus and a browser. It needs root, and the
@@ -81,4 +81,8 @@ stubs: .venv/.dev
 
 .venv-clients/.installed: tests/clients/requirements.txt | .venv-clients/bin/python
 	.venv-clients/bin/pip install --requirement $<
+	@touch $@
+
+.venv-clients/.codex: Makefile | .venv-clients/bin/python
+	npm install --prefix .venv-clients --no-save --no-audit --no-fund @openai/codex@0.177.3
 	@touch $@
