@@ -11,7 +11,7 @@ from protocol.worker_pb2 import Sampling, WorkOrder
 from tests.support.smollm import smollm_folder
 from tests.support.workers import BLOCK_TOKENS, worker_spec
 from worker.engines.builtin.runner import BuiltinRunner
-from worker.engines.paged.runner import Chunk, History
+from worker.engines.paged.runner import Chunk, TokenHistory
 from worker.settings import Batching
 
 WINDOW_TOKENS, WINDOWS = 512, 8
@@ -26,7 +26,7 @@ CASES = {
 def perplexity(runner: BuiltinRunner, tokens: list[int]) -> float:
     sampling, logprobs = Sampling(top_logprobs=0, prompt_logprobs=True), []
     for window in torch.tensor(tokens).view(-1, WINDOW_TOKENS).tolist():
-        history = History(WorkOrder(prompt_tokens=len(window), sampling=sampling), window)
+        history = TokenHistory(WorkOrder(prompt_tokens=len(window), sampling=sampling), window)
         blocks = list(range(WINDOW_TOKENS // BLOCK_TOKENS))
         drawn = runner.run([Chunk(window, 0, blocks, None, history=history)])
         logprobs += [each.logprob for each in drawn.prompt_logprobs[0]]

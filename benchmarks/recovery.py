@@ -19,11 +19,11 @@ FAULT_AT_TOKEN = 50
 SIM = {"step_ms": 7, "prefill_tokens_per_s": 45_000}
 
 
-async def longest_gap_s(cluster: SimCluster, fault: signal.Signals, sandbox: int) -> float:
+async def longest_gap_s(cluster: SimCluster, fault: signal.Signals, trial: int) -> float:
     live = cluster.live
     wait_until(lambda: [each["state"] for each in live.workers()] == ["ready"] * 3, 180)
-    prompt = random_prompt(PROMPT_TOKENS, f"{fault} {sandbox}")
-    body = {"prompt": prompt, "max_tokens": 300, "temperature": 1, "seed": sandbox}
+    prompt = random_prompt(PROMPT_TOKENS, f"{fault} {trial}")
+    body = {"prompt": prompt, "max_tokens": 300, "temperature": 1, "seed": trial}
     tokens, times_s, victim = [], [], None
     async with aiohttp.ClientSession() as session:
         async for new_tokens, event in cluster.stream(session, body):

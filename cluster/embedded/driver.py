@@ -76,7 +76,9 @@ class _WithoutServeChatter(io.TextIOBase):
         *lines, self._partial_line = (self._partial_line + text).split("\n")
         for line in lines:
             is_controller = re.match(r"(\x1b\[\d+m)*\(ServeController ", line)
-            if not is_controller or re.search(r"\bscaling (\S+ from \d|is on hold)", line):
+            if not is_controller or re.search(
+                r"\bscaling (\S+ from \d|is on hold)|\bkilling ", line
+            ):
                 print(line, file=self._stream, flush=True)
         return len(text)
 

@@ -9,9 +9,9 @@ from cluster.render.settings import VARIABLE
 from protocol.errors import SetupError
 from protocol.text_file import decode_text, line_error
 
-# As in a shell, a # after white space starts a comment unless it is inside quotes.
+# A password may hold a #, so only one with white space on both sides starts a comment.
 _QUOTED = re.compile(r"""\s*(['"])(.*?)\1(?:\s+#.*)?""")
-_COMMENT = re.compile(r"\s#")
+_COMMENT = re.compile(r"\s#\s")
 
 
 def read_secrets(path: Path) -> dict[str, str]:

@@ -4,8 +4,8 @@ import asyncio
 from collections.abc import Callable
 from typing import Any
 
-# Where a request's scope has its wire, if its server offers one.
-CONNECTION_KEY = "baton.wire"
+# Where a request's scope has its connection, if its server offers one.
+CONNECTION_KEY = "baton.connection"
 # True there once the whole body has come, so that reading it needs no deadline.
 ARRIVED_KEY = "baton.arrived"
 

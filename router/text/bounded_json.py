@@ -113,4 +113,4 @@ def naming_the_field(param: str | None = None) -> Iterator[None]:
 
 
 def too_large(limit: str) -> RequestError:
-    return RequestError(f"the body has more than {limit}", status=413, code="requesttoo_large")
+    return RequestError(f"the body has more than {limit}", status=413, code="request_too_large")

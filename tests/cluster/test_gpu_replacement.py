@@ -22,3 +22,5 @@ def test_a_killed_workers_memory_goes_to_its_replacement():
         assert kill["freed_s"] < 5
         assert kill["used_mib_after"] < 0.55 * kill["used_mib_before"]
         assert kill["pool_blocks_after"] == kill["pool_blocks_before"]
+        # A mapping that is not kept, or a fall back to TCP, takes 20 ms or more.
+        assert kill["hand_off_ms"] < 5

@@ -1,6 +1,6 @@
 """The commands that the manual shows exist, and take the arguments that it gives them."""
 
-import importlib.util
+import importlib
 import re
 
 import pytest
@@ -65,4 +65,5 @@ def test_benchmarks_and_other_modules_that_are_run_exist(page):
     # A capital letter marks a placeholder, as in `benchmarks.NAME`.
     pattern = r"python -m ((?:benchmarks|tests)(?:\.[a-z]\w*)+)"
     modules = re.findall(pattern, (ROOT / page).read_text())
-    assert [each for each in modules if importlib.util.find_spec(each) is None] == []
+    for module in modules:
+        importlib.import_module(module)

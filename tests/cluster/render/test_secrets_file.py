@@ -11,6 +11,7 @@ from cluster.render.secrets_file import read_secrets
         (" # to be filled in", ""),
         ("sk#1", "sk#1"),
         ("#1", "#1"),
+        ("pass word #1", "pass word #1"),
         ("'sk #1'", "sk #1"),
         ('"a"b"', 'a"b'),
     ],

@@ -125,7 +125,9 @@ async def test_too_long_a_request_is_told_both_numbers(stack, body, numbers):
     ids=lambda value: repr(value)[:30],
 )
 async def test_a_malformed_request_gets_an_openai_error(stack, method, path, data, status):
-    assert (await refusal(stack, path, data, method))[0] == status
+    found, error = await refusal(stack, path, data, method)
+    assert found == status
+    assert (error["code"] == "request_too_large") == (status == 413)
 
 
 async def test_what_is_inside_strings_counts_toward_no_limit_however_the_body_is_cut():

@@ -205,7 +205,7 @@ async def test_a_grammar_that_slows_every_step_is_ended_and_no_other(bench, monk
     # So ambiguous that each token costs more than the last.
     ambiguous = guided({"lark": "start: e\ne: e e | /[a-z]/"}, min_tokens=900, max_tokens=900)
     slow, quick = await bench.run(ambiguous, guided({"regex": "[xz]{150}"}))
-    assert "too costly" in slow.ending.detail
+    assert "takes too long" in slow.ending.detail
     assert quick.ending.reason == pb.Ending.STOP
 
 
