@@ -43,7 +43,7 @@ OPTIONS = Sampling(
 
 
 def matrix_ms(weights: Weights, rows: int, sampled_rows: int, repeats: int) -> float:
-    products = [p for lr in weights.layers for p in (lr.qkv, lr.output, lr.gate_up, lr.down)]
+    products = [p for layer in weights.layers for p in layer.linears.values()]
     inputs = {width: noise(rows, width) for width in {p.weight.shape[1] for p in products}}
     # As in the engine, only rows that draw a token go on from the last layer's attention.
     of_all_rows, of_sampled_rows = products[:-3], [*products[-3:], weights.head]

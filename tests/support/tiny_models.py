@@ -11,6 +11,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
 from tests.support.needs import require_marker
+from worker.engines.builtin import families
 
 _COMMON: dict[str, Any] = {
     "vocab_size": 512,
@@ -22,6 +23,12 @@ _COMMON: dict[str, Any] = {
     "num_hidden_layers": 2,
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
+}
+_GRANITE = {
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.6,
+    "attention_multiplier": 0.2,
+    "logits_scaling": 1.5,
 }
 _BY_FAMILY: dict[str, dict[str, Any]] = {
     "llama": {
@@ -36,8 +43,19 @@ _BY_FAMILY: dict[str, dict[str, Any]] = {
     "mistral": {"sliding_window": 11},
     "qwen2": {"hidden_size": 96, "num_attention_heads": 6},
     "qwen3": {"head_dim": 24},
+    "granite": _GRANITE,
+    "granitemoe": _GRANITE | {"num_local_experts": 8, "num_experts_per_tok": 3},
+    "mixtral": {"num_local_experts": 4, "sliding_window": 11},
+    "qwen3_moe": {
+        "head_dim": 24,
+        "num_experts": 12,
+        "num_experts_per_tok": 4,
+        "moe_intermediate_size": 48,
+        "norm_topk_prob": True,
+    },
 }
-FAMILIES = tuple(_BY_FAMILY)
+FAMILIES = tuple(families.FAMILIES)
+GPU_FAMILIES = tuple(name for name in FAMILIES if families.FAMILIES[name].runs_on_gpu)
 SPECIAL_TOKENS = ["<unk>", "<s>", "</s>", "<tool_call>", "</tool_call>"]
 _TOKENIZER_TEXT = '{"name": "red river", "tags": [true, false, null], "age": 120}\n\n    yes or no'
 
@@ -57,7 +75,7 @@ def save_tiny_model(folder: Path, family: str, seed: int = 0, **config_overrides
         else:
             # With transformers' own small weights, attention is flat and output repeats one token.
             gain = 1.5 if name.endswith(("q_proj.weight", "k_proj.weight")) else 1
-            parameter.data = gain * noise * parameter.shape[1] ** -0.5
+            parameter.data = gain * noise * parameter.shape[-1] ** -0.5
     model.save_pretrained(folder)
     return folder
 

@@ -52,6 +52,9 @@ class Adapter:
     @classmethod
     def read(cls, files: AdapterFiles, model: Architecture) -> Self:
         key, config, path = f"adapters.{files.name}", files.config, files.folder / _FILE
+        if model.experts and config.get("target_parameters"):
+            # This is how PEFT adapts experts that are stacked in one tensor.
+            raise SetupError(f"{key} has target_parameters; {_adaptable(model)}")
         if fault := _config_fault(files):
             raise SetupError(f"{key} has {fault}; the builtin engine runs plain LoRA only")
         try:
@@ -68,7 +71,7 @@ class Adapter:
         deltas = {}
         for name in shapes:
             if not (found := _TENSOR.fullmatch(name)) or found[3] not in places:
-                raise SetupError(f"{key} has {name!r}; only the layers' projections can be adapted")
+                raise SetupError(f"{key} has {name!r}; {_adaptable(model)}")
             module, layer, stem = found[1], int(found[2]), name.rsplit(".", 2)[0]
             linear, part, first_row, rows, columns = places[found[3]]
             a, b = (shapes.get(f"{stem}.lora_{half}.weight") or [0] for half in "AB")
@@ -112,6 +115,12 @@ class AdapterSet:
         shapes = [model.linears[linear] for _, linear in self.linears]
         sizes = [len(modules) * (sum(modules.values()) + columns) for modules, columns in shapes]
         return self.slots * self.rank * sum(sizes)
+
+
+def _adaptable(model: Architecture) -> str:
+    if model.experts:
+        return "the builtin engine can adapt attention, but not experts or their router"
+    return "only the layers' projections can be adapted"
 
 
 def _config_fault(files: AdapterFiles) -> str | None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.functional import rms_norm, scaled_dot_product_attention, silu
+from torch.nn.functional import embedding, rms_norm, scaled_dot_product_attention, silu
 
 from worker.engines.builtin.architecture import Architecture
 from worker.engines.builtin.forward import Network
@@ -71,8 +71,12 @@ class TorchOps:
             groups_by_window={w: self._groups(chunks, w) for w in set(self._model.windows)},
         )
 
+    def embed(self, tokens: Tensor, table: Tensor) -> tuple[Scaled, Tensor]:
+        rows = embedding(tokens, table).mul_(self._model.multipliers.embedding)
+        return Scaled(torch.zeros_like(rows)), rows
+
     def add_norm(self, update: Scaled, residual: Tensor, weight: Tensor, fp8: bool) -> Scaled:
-        total = residual.add_(update.plain())
+        total = residual.add_(update.plain(), alpha=self._model.multipliers.residual)
         return _result(rms_norm(total, weight.shape, weight, self._model.norm_eps), fp8)
 
     def silu_mul(self, gate_up: Scaled, fp8: bool) -> Scaled:
@@ -114,7 +118,7 @@ class TorchOps:
             scales = self._kv_scales[layer].view(2, 1, 1, 1, 1)
             context = (context.view(FP8).float() * scales).to(queries.dtype)
         keys, values = context.unbind()
-        return _attention(queries, keys, values, group.mask)
+        return _attention(queries, keys, values, group.mask, self._model.multipliers.attention)
 
     def _slots(self, chunk: Chunk, positions: Tensor) -> Tensor:
         """Each position's first vector: that of the first key head in the first layer."""
@@ -153,15 +157,18 @@ def _result(rows: Tensor, fp8: bool) -> Scaled:
     return quantize(rows) if fp8 else Scaled(rows)
 
 
-def _attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+def _attention(
+    queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float | None
+) -> Tensor:
     """Queries and the result are [chunk, query, head, head_dim]."""
     chunks, query_count, _, head_dim = queries.shape
     if query_count == 1:
         # Heads that share a KV head pose as its queries, so that it is read once.
         grouped = queries.view(chunks, keys.shape[1], -1, head_dim)
-        return scaled_dot_product_attention(grouped, keys, values, mask).reshape(queries.shape)
+        out = scaled_dot_product_attention(grouped, keys, values, mask, scale=scale)
+        return out.reshape(queries.shape)
     by_head = queries.transpose(1, 2)
-    out = scaled_dot_product_attention(by_head, keys, values, mask, enable_gqa=True)
+    out = scaled_dot_product_attention(by_head, keys, values, mask, scale=scale, enable_gqa=True)
     return out.transpose(1, 2)
 
 

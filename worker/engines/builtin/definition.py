@@ -41,5 +41,5 @@ class BuiltinDefinition(EngineDefinition):
         Architecture.read(folder)
 
     def check_pool(self, spec: EngineSpec) -> None:
-        # Sizing a worker reads and checks its precision, its adapters and its draft model.
+        # Sizing a worker checks its device, its precision, its adapters and its draft model.
         Footprint.of(spec, Architecture.read(spec.model.folder()))

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from worker.engines.builtin.linear import Linear, Scaled
 from worker.engines.builtin.lora import AdapterBank
+from worker.engines.builtin.mlp import Activation
 from worker.engines.builtin.sampling import Draws
 from worker.engines.builtin.weights import Weights
 from worker.engines.paged.runner import Chunk
@@ -24,22 +25,23 @@ class StepRows(Protocol):
 StepT = TypeVar("StepT", bound=StepRows, contravariant=True)
 
 
-class Ops(Protocol[StepT]):
+class Ops(Activation, Protocol[StepT]):
     """All but the linear layers. Tensors have a row for each token, chunk after chunk.
 
     With `fp8`, a result is as `linear.quantize` would give it.
     """
 
+    def embed(self, tokens: Tensor, table: Tensor) -> tuple[Scaled, Tensor]:
+        """The `update` and the `residual` from which `add_norm` makes the first layer's input."""
+
     def add_norm(self, update: Scaled, residual: Tensor, weight: Tensor, fp8: bool) -> Scaled:
-        """Add `update` to `residual` in place, and return the sum's RMSNorm."""
+        """Add `update`, times the model's residual multiplier, to `residual` in place. Returns the
+        sum's RMSNorm."""
 
     def attend(
         self, qkv: Scaled, qk_norm: Tensor | None, layer: int, step: StepT, fp8: bool
     ) -> Scaled:
         """Rotate queries and keys, store keys and values, and attend. May overwrite `qkv`."""
-
-    def silu_mul(self, gate_up: Scaled, fp8: bool) -> Scaled:
-        """SiLU of each row's first half, times its second half."""
 
 
 class Backend(Protocol):
@@ -72,8 +74,7 @@ class Network:
 
         pending = self.drawn.index_select(0, (~step.tokens).clamp_(min=0))
         tokens = torch.where(step.tokens < 0, pending, step.tokens)
-        update = Scaled(torch.nn.functional.embedding(tokens, self.weights.embedding))
-        residual = torch.zeros_like(update.values)
+        update, residual = ops.embed(tokens, self.weights.embedding)
         for index, layer in enumerate(self.weights.layers):
             hidden = ops.add_norm(update, residual, layer.attention_norm, layer.qkv.is_fp8)
             qkv = multiply(layer.qkv, hidden)
@@ -85,9 +86,8 @@ class Network:
                 if not len(wanted):
                     return residual
             update = multiply(layer.output, hidden)
-            hidden = ops.add_norm(update, residual, layer.mlp_norm, layer.gate_up.is_fp8)
-            hidden = ops.silu_mul(multiply(layer.gate_up, hidden), layer.down.is_fp8)
-            update = multiply(layer.down, hidden)
+            hidden = ops.add_norm(update, residual, layer.mlp_norm, layer.mlp.is_fp8)
+            update = layer.mlp(hidden, ops, multiply)
         return ops.add_norm(update, residual, self.weights.final_norm, False).values
 
 

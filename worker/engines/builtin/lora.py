@@ -42,7 +42,7 @@ class AdapterBank:
             halves = _Halves(zeros(*ranks, columns), zeros(sum(modules.values()), *ranks))
             self._halves[layer, name] = halves
         self._by_linear: dict[Linear, _Halves] = {
-            getattr(weights.layers[layer], name): halves
+            weights.layers[layer].linears[name]: halves
             for (layer, name), halves in self._halves.items()
         }
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from protocol.errors import SetupError
 from protocol.model import read_model_json
+from worker.engines.builtin.refusals import unsupported
 
 _MODELOPT_ALGORITHMS = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN")
 
@@ -62,7 +63,8 @@ def _is_fp8_group(group: Any) -> bool:
 
 
 def _unsupported(scheme: str) -> SetupError:
-    return SetupError(
-        f"the builtin engine cannot run a checkpoint quantised with {scheme}; it supports FP8 "
-        "weights and activations with a scale for each tensor or channel, and `quantization: fp8`"
+    return unsupported(
+        f"a checkpoint quantised with {scheme}",
+        "FP8 weights and activations with a scale for each tensor or channel, "
+        "and `quantization: fp8`",
     )

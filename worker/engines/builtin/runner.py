@@ -43,6 +43,7 @@ class BuiltinRunner:
         )
         folder = spec.model.folder(weights=spec.weights == "checkpoint")
         model = Architecture.read(folder)
+        model.check_device(spec.gpus)
         source: WeightSource = RandomWeights() if spec.weights == "random" else Checkpoint(folder)
         self.vocab_size = model.vocab_size
         self.precision = precision = Precision.of(spec, model)

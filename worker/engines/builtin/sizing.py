@@ -6,7 +6,9 @@ from typing import Self
 from protocol.errors import SetupError
 from worker.engines.builtin.adapter_shapes import AdapterSet
 from worker.engines.builtin.architecture import Architecture
+from worker.engines.builtin.refusals import unsupported
 from worker.engines.draft_files import draft_spec
+from worker.engines.registry import engine_names
 from worker.settings import EngineSpec
 
 GIB = 2**30
@@ -36,6 +38,12 @@ class Precision:
         dtype = spec.dtype if spec.dtype != "auto" else "bfloat16" if spec.gpus else "float32"
         fp8_kv = spec.pool.kv_dtype == "fp8" or model.fp8.kv
         fp8_linears = spec.quantization == "fp8" or model.fp8.linears
+        if fp8_linears and model.experts:
+            cause = "an FP8 checkpoint" if model.fp8.linears else "quantization: fp8"
+            raise unsupported(
+                f"a mixture-of-experts model with FP8 weights ({cause})",
+                "experts in float32, bfloat16 and float16",
+            )
         sides = (model.hidden_size, model.intermediate_size, model.query_size, model.qkv_size)
         if fp8_linears and spec.gpus and any(side % _FP8_ALIGNMENT for side in sides):
             raise SetupError(f"FP8 needs a model whose sizes are multiples of {_FP8_ALIGNMENT}")
@@ -91,7 +99,8 @@ class Footprint:
 
     def _shortfall(self, memory_bytes: int) -> str:
         if self.weight_bytes >= memory_bytes:
-            remedy = "use a smaller model or dtype"
+            others = engine_names(lambda each: each.spans_gpus)
+            remedy = f"use a smaller model or dtype, or several GPUs with engine: {others}"
         elif self.weight_bytes + self.working_bytes >= memory_bytes:
             remedy = "lower step_tokens and max_sequences, use a smaller model"
         elif self.pool_grows:
@@ -117,6 +126,7 @@ def check_fit(spec: EngineSpec, memory_bytes: int) -> int:
 
 def _model_bytes(spec: EngineSpec, model: Architecture) -> tuple[int, int, int]:
     """The bytes of the model's weights, of its activations, and of one KV block."""
+    model.check_device(spec.gpus)
     precision = Precision.of(spec, model)
     value_bytes = _VALUE_BYTES[precision.dtype]
     parameters = model.parameter_count + AdapterSet.read(spec, model).parameter_count(model)
@@ -132,6 +142,8 @@ def _model_bytes(spec: EngineSpec, model: Architecture) -> tuple[int, int, int]:
     if precision.fp8_linears and spec.pool.adapters:
         # Before an adapter's part is added, the widest output is scaled, in two 32-bit copies.
         working_bytes += spec.batching.step_tokens * 2 * model.intermediate_size * 2 * 4
+    # While a layer's experts are being packed, they are in memory twice.
+    working_bytes += model.expert_parameters_per_layer * value_bytes
     return weight_bytes, working_bytes, block_bytes
 
 
@@ -142,6 +154,10 @@ def _working_bytes(spec: EngineSpec, architecture: Architecture, value_bytes: in
         + architecture.query_size
         + 3 * architecture.intermediate_size
     )
+    if experts := architecture.experts:
+        # Experts run one at a time, and one of them may get every row. Its input, its output and
+        # the sum are kept beside the router's scores and the sorted choices.
+        row_values += 6 * architecture.hidden_size + 3 * experts.count + 16 * experts.per_token
     step_values = (
         spec.batching.step_tokens * row_values
         + spec.batching.max_sequences * architecture.vocab_size

@@ -1,12 +1,16 @@
 """A model's parameters on its device, with the linear layers that share an input fused."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from worker.engines.builtin.architecture import Architecture
+from worker.engines.builtin.experts import LoopedExperts
+from worker.engines.builtin.families.family import ExpertLayout
 from worker.engines.builtin.linear import Fp8Linear, Linear, Scaled, UnquantizedLinear, quantize
+from worker.engines.builtin.mlp import DenseMlp, Mlp, SparseMlp
 from worker.engines.builtin.weight_sources import WeightSource
 
 
@@ -18,8 +22,12 @@ class Layer:
     qk_norm: Tensor | None
     output: Linear
     mlp_norm: Tensor
-    gate_up: Linear
-    down: Linear
+    mlp: Mlp
+
+    @property
+    def linears(self) -> dict[str, Linear]:
+        """By their names in `Architecture.linears`."""
+        return {"qkv": self.qkv, "output": self.output} | self.mlp.linears
 
 
 @dataclass(frozen=True)
@@ -65,16 +73,27 @@ def load_weights(
         weight = Scaled(*(torch.cat([t.to(device) for t in each]) for each in (values, scales)))
         return Fp8Linear(weight, bias, dtype)
 
+    def dense_mlp(prefix: str) -> Mlp:
+        return DenseMlp(*(linear(prefix, name, model.biases.mlp) for name in ("gate_up", "down")))
+
+    def sparse_mlp(prefix: str, layout: ExpertLayout) -> Mlp:
+        count, width = layout.count, model.intermediate_size
+        router = stacked({f"{prefix}.{layout.router}": count}, "weight", hidden)
+        gate_up = router.new_empty(count, 2 * width, hidden)
+        down = router.new_empty(count, hidden, width)
+        _fill_experts(source, prefix, layout.gate_up, gate_up)
+        _fill_experts(source, prefix, [layout.down], down)
+        return SparseMlp(UnquantizedLinear.packed(router), LoopedExperts(gate_up, down), layout)
+
     def layer(prefix: str) -> Layer:
         qk_norms = {f"{prefix}.self_attn.{each}_norm": model.head_dim for each in "qk"}
         return Layer(
             attention_norm=stacked({f"{prefix}.input_layernorm": hidden}, "weight"),
-            qkv=linear(prefix, "qkv", model.qkv_bias),
+            qkv=linear(prefix, "qkv", model.biases.qkv),
             qk_norm=stacked(qk_norms, "weight").view(2, -1) if model.qk_norm else None,
-            output=linear(prefix, "output", model.output_bias),
+            output=linear(prefix, "output", model.biases.output),
             mlp_norm=stacked({f"{prefix}.post_attention_layernorm": hidden}, "weight"),
-            gate_up=linear(prefix, "gate_up", model.mlp_bias),
-            down=linear(prefix, "down", model.mlp_bias),
+            mlp=sparse_mlp(prefix, model.experts) if model.experts else dense_mlp(prefix),
         )
 
     prefixes = [f"model.layers.{index}" for index in range(model.layers)]
@@ -83,12 +102,24 @@ def load_weights(
     return Weights(
         embedding=embedding,
         layers=[layer(prefix) for prefix in prefixes],
-        final_norm=stacked({"model.norm": hidden}, "weight"),
+        # The head has no bias, so scaling its input scales the logits, at no cost to a step.
+        final_norm=stacked({"model.norm": hidden}, "weight").mul_(model.multipliers.logits),
         head=UnquantizedLinear.packed(
             embedding if tied else stacked({"lm_head": model.vocab_size}, "weight", hidden)
         ),
         kv_scales=[(_kv_scale(source, p, "k"), _kv_scale(source, p, "v")) for p in prefixes],
     )
+
+
+def _fill_experts(source: WeightSource, prefix: str, modules: Sequence[str], out: Tensor) -> None:
+    """`out` is [expert, row, column]. The modules have equal shares of its rows, in order."""
+    for module, part in zip(modules, out.chunk(len(modules), dim=1), strict=True):
+        name = f"{prefix}.{module}.weight"
+        if "{expert}" in name:
+            for expert, matrix in enumerate(part):
+                source.fill(name.format(expert=expert), matrix)
+        else:
+            source.fill(name, part)
 
 
 def _kv_scale(source: WeightSource, prefix: str, kind: str) -> float:

@@ -3,6 +3,7 @@ import sys
 
 import pytest
 from safetensors.torch import load_file
+from transformers import AutoConfig
 
 from tests.support.tiny_models import FAMILIES, save_tiny_model
 from tests.worker.engines.builtin.helpers import one_line_error, write_config
@@ -15,6 +16,14 @@ def test_parameter_count_is_the_checkpoints(tmp_path, family, flag):
     save_tiny_model(tmp_path, family, tie_word_embeddings=flag, attention_bias=flag, mlp_bias=flag)
     tensors = load_file(tmp_path / "model.safetensors").values()
     assert Architecture.read(tmp_path).parameter_count == sum(t.numel() for t in tensors)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_an_absent_key_means_what_it_does_to_transformers(tmp_path, family):
+    write_config(tmp_path, model_type=family, num_attention_heads=32, num_key_value_heads=...)
+    sparse = Architecture.read(tmp_path)
+    AutoConfig.from_pretrained(tmp_path).to_json_file(tmp_path / "config.json", use_diff=False)
+    assert Architecture.read(tmp_path) == sparse
 
 
 def test_kv_values_follow_an_explicit_head_dim(tmp_path):
@@ -51,7 +60,13 @@ def test_windows(tmp_path, family, overrides, windows):
         ({"model_type": "gemma2"}, "gemma2"),
         ({"model_type": ...}, "model_type"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
-        ({"model_type": "mixtral", "num_local_experts": 8}, "mixture-of-experts"),
+        ({"model_type": "deepseek_v3"}, "deepseek_v3.*qwen3_moe.*engine: .*trtllm"),
+        ({"num_local_experts": 8}, "llama model with experts"),
+        ({"model_type": "mixtral", "num_experts_per_tok": 9}, r"\(9\) is more than its 8 experts"),
+        ({"model_type": "granitemoe", "num_local_experts": 0}, "num_local_experts"),
+        ({"model_type": "granite", "logits_scaling": 0}, "logits_scaling"),
+        ({"model_type": "qwen3_moe", "mlp_only_layers": [0]}, "mlp_only_layers"),
+        ({"model_type": "qwen3_moe", "decoder_sparse_step": 2}, "decoder_sparse_step"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantised"),
         ({"hidden_act": "gelu"}, "gelu"),
         ({"hidden_size": ...}, "hidden_size"),

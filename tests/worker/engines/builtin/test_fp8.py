@@ -80,7 +80,7 @@ def test_a_checkpoint_runs_as_transformers_does_with_the_same_rounding(tiny, tmp
     expected = torch.stack([peer(torch.tensor([each])).logits[0, -1] for each in PROMPTS])
     # One value that rounds the other way spoils its prompt, so most must match, not all.
     assert ((last_logits(runner) - expected).norm(dim=1) / expected.norm(dim=1)).median() < 1e-4
-    assert [layer.down.is_fp8 for layer in runner.weights.layers] == [True, False]
+    assert [layer.mlp.down.is_fp8 for layer in runner.weights.layers] == [True, False]
     assert runner.precision.kv_dtype == "float32"
 
 

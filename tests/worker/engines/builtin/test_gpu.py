@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 from protocol.model import load_tokenizer
 from protocol.worker_pb2 import Sampling
 from tests.support.tiny_models import (
-    FAMILIES,
+    GPU_FAMILIES,
     reference_logits,
     save_byte_tokenizer,
     save_tiny_model,
@@ -34,7 +34,7 @@ from worker.engines.paged.runner import Chunk
 pytestmark = pytest.mark.skipif(not ON_GPU, reason="needs a CUDA GPU")
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", GPU_FAMILIES)
 def test_bfloat16_logits_are_as_close_as_transformers_own(tmp_path, family):
     shape = {"hidden_size": 512, "num_attention_heads": 8, "head_dim": 128}
     folder = save_tiny_model(tmp_path, family, **shape)

@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 
-from tests.support.tiny_models import FAMILIES
+from tests.support.tiny_models import GPU_FAMILIES
 from tests.support.workers import random_prompt
 from tests.worker.engines.builtin.helpers import (
     GREEDY,
@@ -241,7 +241,7 @@ def kernel_logits(folder, to_fp8=False):
     return logits
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", GPU_FAMILIES)
 def test_the_kernels_together_match_transformers(tiny, family):
     logits = kernel_logits(tiny(family))
     assert error_over_mixed_steps(logits, tiny(family), [2, 15], 4, 16, 12) < 1e-4

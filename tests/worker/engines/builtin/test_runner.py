@@ -7,7 +7,13 @@ import pytest
 import torch
 
 from protocol.worker_pb2 import Sampling
-from tests.support.tiny_models import FAMILIES, reference_logits, reference_tokens, save_tiny_model
+from tests.support.tiny_models import (
+    FAMILIES,
+    GPU_FAMILIES,
+    reference_logits,
+    reference_tokens,
+    save_tiny_model,
+)
 from tests.worker.engines.builtin.helpers import (
     GREEDY,
     ON_GPU,
@@ -18,6 +24,7 @@ from tests.worker.engines.builtin.helpers import (
     relative_error,
     scattered_tables,
 )
+from worker.engines.builtin.architecture import Architecture
 from worker.engines.builtin.runner import BuiltinRunner
 from worker.engines.paged.runner import Chunk
 
@@ -28,6 +35,8 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
 @pytest.fixture(params=[0, 1] if ON_GPU else [0], ids=lambda gpus: "gpu" if gpus else "cpu")
 def start(request):
     def start(folder, **fields):
+        if request.param and Architecture.read(folder).model_type not in GPU_FAMILIES:
+            pytest.skip("this family runs on the CPU only")
         runner = BuiltinRunner(make_spec(folder, gpus=request.param, dtype="float32", **fields))
         runner.memory.values.fill_(math.nan)
         if request.param:
@@ -47,6 +56,8 @@ def start(request):
         ("llama", {"rope_scaling": YARN | {"beta_fast": 8, "mscale": 2.0, "mscale_all_dim": 0.5}}),
         ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
         ("qwen2", {"use_sliding_window": True, "sliding_window": 6, "max_window_layers": 1}),
+        ("granite", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
+        ("qwen3_moe", {"norm_topk_prob": False, "use_sliding_window": True, "sliding_window": 6}),
     ],
 )
 def test_logits_match_transformers(tmp_path, start, family, overrides):

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from worker.engines.builtin.architecture import Architecture
 from worker.engines.builtin.cuda import attention, fused, rotation
 from worker.engines.builtin.cuda.step import Packer, Step
 from worker.engines.builtin.cuda.tiling import Tiling
+from worker.engines.builtin.families.family import Multipliers
 from worker.engines.builtin.kv_pool import KvPool
 from worker.engines.builtin.linear import Scaled
 
@@ -22,12 +24,17 @@ class TritonOps:
         tiling: Tiling,
         packer: Packer,
     ) -> None:
+        assert model.multipliers == Multipliers(), "the kernels apply no multipliers"
         self._model = model
         self._kv_by_layer = pool.values.unbind(1)
         self._kv_scales = kv_scales if pool.is_fp8 else [(1.0, 1.0)] * model.layers
         self._rotations = rotations
         self._tiling = tiling
         self._packer = packer
+
+    def embed(self, tokens: Tensor, table: Tensor) -> tuple[Scaled, Tensor]:
+        rows = torch.nn.functional.embedding(tokens, table)
+        return Scaled(rows), torch.zeros_like(rows)
 
     def add_norm(self, update: Scaled, residual: Tensor, weight: Tensor, fp8: bool) -> Scaled:
         return fused.add_norm(update, residual, weight, self._model.norm_eps, fp8)
