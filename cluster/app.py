@@ -104,7 +104,7 @@ def _environments(config: Config, blueprint: Blueprint, rules: Rules) -> dict[st
     # A branch on the hub or a local folder can change while the configuration stays the same, and
     # routers that restarted alone with another tokeniser could use none of the workers.
     model = blueprint.router.model, read_tokenizer_digest(blueprint.router.model)
-    resolved: dict[str, object] = {ROUTERS: (model, rules.pools)}
+    resolved: dict[str, object] = {ROUTERS: (model, rules.pools, blueprint.router.chat_template)}
     for spec in blueprint.pools:
         resolved[spec.pool_name] = model, spec.engine.name, rules.pools[spec.pool_name]
     return {

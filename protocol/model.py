@@ -9,10 +9,18 @@ from typing import Any
 from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer
 
+from protocol.added_tokens import add_configured_tokens, start_texts_with_bos
 from protocol.errors import SetupError
+from protocol.tokenizer_conversion import CONVERTIBLE_FILES, converted_tokenizer
 
 # Small enough for every process to fetch: configuration, tokeniser and chat template.
-DESCRIPTION_FILES = ["*config.json", "tokenizer.json", "special_tokens_map.json", "*.jinja"]
+DESCRIPTION_FILES = [
+    "*config.json",
+    "tokenizer.json",
+    "special_tokens_map.json",
+    "chat_template.json",
+    "*.jinja",
+]
 WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
 # Shows how a tokeniser normalises and splits text. Routers and workers of every release must
 # agree on digests, so neither this text nor the digest's method may change.
@@ -25,6 +33,8 @@ class ModelSource:
 
     name: str
     revision: str = ""
+    # Where the tokeniser and the chat template come from, if not from the model itself.
+    tokenizer: "ModelSource | None" = None
 
     def folder(self, *, weights: bool = False) -> Path:
         """The model's folder on this node. Blocks while missing files download."""
@@ -32,6 +42,15 @@ class ModelSource:
             return Path(self.name)
         patterns = DESCRIPTION_FILES + (WEIGHT_FILES if weights else [])
         return Path(snapshot_download(self.name, revision=self.revision, allow_patterns=patterns))
+
+    def tokenizer_folder(self) -> Path:
+        """The folder with the tokeniser and chat template. Blocks while missing files download."""
+        if self.tokenizer:
+            return self.tokenizer.tokenizer_folder()
+        folder = self.folder()
+        if self.revision and not (folder / "tokenizer.json").exists():
+            snapshot_download(self.name, revision=self.revision, allow_patterns=CONVERTIBLE_FILES)
+        return folder
 
 
 @dataclass(frozen=True)
@@ -60,10 +79,22 @@ class ModelLimits:
         if not isinstance(config.get("max_position_embeddings"), int | None):
             raise SetupError(f"{folder / 'config.json'}: max_position_embeddings is not an integer")
         return cls(
-            config["vocab_size"],
-            config.get("max_position_embeddings"),
-            tuple(dict.fromkeys(eos_token_ids)),
+            config["vocab_size"], _context_tokens(config), tuple(dict.fromkeys(eos_token_ids))
         )
+
+
+def _context_tokens(config: dict[str, Any]) -> int | None:
+    """Qwen's model cards say to add YaRN and to leave max_position_embeddings as it is."""
+    stated: int | None = config.get("max_position_embeddings")
+    # transformers 4 and 5 name this section differently.
+    rope = config.get("rope_scaling") or config.get("rope_parameters")
+    if not isinstance(rope, dict) or (rope.get("rope_type") or rope.get("type")) != "yarn":
+        return stated
+    key = "original_max_position_embeddings"
+    trained, factor = config.get(key) or rope.get(key) or stated, rope.get("factor") or 1
+    if not isinstance(trained, int) or not isinstance(factor, int | float) or not 0 < factor < 1e6:
+        raise SetupError(f"the model's YaRN configuration needs a positive factor and {key}")
+    return max(stated or 0, int(trained * factor))
 
 
 def read_model_json(path: Path, *, required: bool = True) -> dict[str, Any]:
@@ -86,7 +117,12 @@ def read_model_json(path: Path, *, required: bool = True) -> dict[str, Any]:
 
 def load_tokenizer(folder: Path) -> Tokenizer:
     path = folder / "tokenizer.json"
-    content = json.dumps(read_model_json(path))
+    config = read_model_json(folder / "tokenizer_config.json", required=False)
+    if path.exists():
+        content = json.dumps(read_model_json(path))
+    else:
+        has_added_tokens = bool(config.get("added_tokens_decoder"))
+        content = converted_tokenizer(folder, has_added_tokens=has_added_tokens)
     try:
         tokenizer = Tokenizer.from_str(content)
     except Exception as error:  # the library raises nothing narrower
@@ -94,6 +130,9 @@ def load_tokenizer(folder: Path) -> Tokenizer:
     # Left over from training in some checkpoints, and would silently truncate prompts.
     tokenizer.no_truncation()
     tokenizer.no_padding()
+    add_configured_tokens(tokenizer, config)
+    if not path.exists() and config.get("add_bos_token"):
+        start_texts_with_bos(tokenizer, config)
     return tokenizer
 
 
@@ -113,4 +152,4 @@ def tokenizer_digest(tokenizer: Tokenizer) -> str:
 
 def read_tokenizer_digest(model: ModelSource) -> str:
     """Blocks while missing files download."""
-    return tokenizer_digest(load_tokenizer(model.folder()))
+    return tokenizer_digest(load_tokenizer(model.tokenizer_folder()))

@@ -25,7 +25,7 @@ class ServedModel:
 
     def __init__(self, spec: RouterSpec, access: Access, counts: Counts) -> None:
         self.spec = spec
-        self.codec = Codec(spec.model.folder())
+        self.codec = Codec.of(spec.model, spec.chat_template)
         tokenizers = Tokenizers(spec.model, tokenizer_digest(self.codec.tokenizer))
         self.dispatcher = Dispatcher(spec, time.monotonic, random.Random(), tokenizers=tokenizers)
         self.connections = Connections(self.dispatcher, lambda address: RouterEnd(address, access))

@@ -77,6 +77,8 @@ class ApiSettings(Settings, frozen=True):
     model_aliases: tuple[str, ...] = ()
     tool_format: ToolFormatName = "auto"
     reasoning: ReasoningName = "auto"
+    # For what a request leaves out: the model's generation_config.json, or OpenAI's defaults.
+    sampling_defaults: Literal["model", "openai"] = "model"
     # How long a client may take to send its body, or leave a reply unread.
     client_timeout_s: PositiveFloat = 60
     # How far a stream may run ahead of its client, once the sockets between them are full.
@@ -129,3 +131,5 @@ class RouterSpec:
     pools: dict[str, str] = field(default_factory=dict)
     # The context that each pool is configured for, by its name.
     pool_context_tokens: dict[str, int] = field(default_factory=dict)
+    # The source of a template to use in place of the model's own.
+    chat_template: str | None = None

@@ -21,6 +21,12 @@ ConfigOption = Annotated[
         help="The YAML configuration file. Default: the built-in settings.",
     ),
 ]
+ChatTemplateOption = Annotated[
+    str | None,
+    typer.Option(
+        metavar="FILE", help="A Jinja chat template to use. Default: the model's own template."
+    ),
+]
 TraceOption = Annotated[
     Path | None,
     typer.Option(

@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from cluster.cli.options import (
+    ChatTemplateOption,
     ConfigOption,
 )
 from worker.engines.registry import engine_choices
@@ -28,6 +29,7 @@ def serve(
             help=f"The inference engine: {', '.join(engine_choices())}. Default: auto.",
         ),
     ] = None,
+    chat_template: ChatTemplateOption = None,
     prefill: Annotated[
         int | None, typer.Option(metavar="N", help="The number of prefill workers. Default: 1.")
     ] = None,
@@ -96,7 +98,7 @@ def serve(
 
     config = override(
         read_config(config_file),
-        keys={"model": model, "engine": engine},
+        keys={"model": model, "engine": engine, "chat_template": chat_template},
         router={"split": split, "host": host, "port": port},
         workers={"prefill": prefill, "decode": decode},
     )

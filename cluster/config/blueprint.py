@@ -3,10 +3,11 @@
 import math
 from dataclasses import dataclass
 
-from cluster.config.model_files import resolve_model
+from cluster.config.model_files import resolve_configured_model
 from cluster.config.pool_checks import check_context_limits, check_pool_settings
 from cluster.config.profiles import pool_profile
 from cluster.config.schema import Config
+from cluster.config.template_file import read_chat_template
 from decode.role import DecodeRole
 from prefill.role import PrefillRole
 from protocol.errors import SetupError
@@ -51,7 +52,7 @@ class Blueprint:
 def draw_blueprint(config: Config, gpu_count: int) -> Blueprint:
     """Resolves every `auto` and default, for a cluster with `gpu_count` GPUs."""
     check_pool_settings(config)
-    model = resolve_model(config.model, config.revision)
+    model = resolve_configured_model(config)
     context_tokens = _context_tokens(config, ModelLimits.read(model.folder()))
     check_context_limits(config, context_tokens)
     pools = config.deployed_pools()
@@ -91,6 +92,7 @@ def draw_blueprint(config: Config, gpu_count: int) -> Blueprint:
         telemetry=config.telemetry,
         api=config.api,
         tenants=tuple(config.tenants),
+        chat_template=read_chat_template(config.chat_template),
     )
     return Blueprint(router, specs)
 

@@ -73,7 +73,7 @@ def override(
     return parse_config(document)
 
 
-def read_yaml(path: Path) -> object:
+def read_text(path: Path) -> str:
     try:
         with path.open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
@@ -82,9 +82,13 @@ def read_yaml(path: Path) -> object:
     if len(data) > MAX_FILE_BYTES:
         raise SetupError(
             f"{path} is over {MAX_FILE_BYTES >> 20} MiB, "
-            "the limit for a configuration file or profile"
+            "the limit for a configuration file or profile, or a chat template"
         )
-    text = decode_text(path, data)
+    return decode_text(path, data)
+
+
+def read_yaml(path: Path) -> object:
+    text = read_text(path)
     try:
         documents = [each for each in yaml.load_all(text, _Loader) if each is not None]
     except yaml.MarkedYAMLError as error:

@@ -1,5 +1,6 @@
 """Pins the configured model to one commit and fetches it, with errors an operator can act on."""
 
+import dataclasses
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,8 +16,24 @@ from huggingface_hub.errors import (
 )
 from huggingface_hub.utils.tqdm import disable_progress_bars, enable_progress_bars
 
+from cluster.config.schema import Config
 from protocol.errors import SetupError
 from protocol.model import DESCRIPTION_FILES, ModelSource
+
+
+def resolve_configured_model(config: Config) -> ModelSource:
+    """The model, with the tokeniser that the configuration gives it."""
+    model = resolve_model(config.model, config.revision)
+    if config.tokenizer:
+        try:
+            tokenizer = resolve_model(config.tokenizer, config.tokenizer_revision)
+        except SetupError as error:
+            raise SetupError(f"tokenizer: {error}") from None
+        model = dataclasses.replace(model, tokenizer=tokenizer)
+    source = model.tokenizer or model
+    with _hub_errors(source.name, source.revision):
+        source.tokenizer_folder()
+    return model
 
 
 def resolve_model(name: str, revision: str | None) -> ModelSource:

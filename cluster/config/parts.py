@@ -16,7 +16,16 @@ from worker.engines.registry import required_engine
 from worker.settings import PoolSettings
 
 BOUNDS = ("min_replicas", "max_replicas")
-_NOT_FOR_WORKERS = ("served_name", "slo", "router", "api", "tenants", "autoscaling", "deploy")
+_NOT_FOR_WORKERS = (
+    "served_name",
+    "chat_template",
+    "slo",
+    "router",
+    "api",
+    "tenants",
+    "autoscaling",
+    "deploy",
+)
 _NOT_FOR_ROUTERS = ("engine", "dtype", "quantization", "weights", "transfer", "sim", "deploy")
 # Routers learn the rest about a pool from its workers, when they connect.
 _POOL_KEYS_FOR_ROUTERS = ("role", "max_context_tokens", "labels", "min_replicas")

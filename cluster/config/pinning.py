@@ -4,6 +4,7 @@ from msgspec.structs import replace
 
 from cluster.config.profiles import with_absolute_profiles
 from cluster.config.schema import Config
+from cluster.config.template_file import read_chat_template
 from protocol.model import ModelSource
 
 
@@ -15,5 +16,9 @@ def pin(config: Config, model: ModelSource) -> Config:
         router=replace(config.router, https=https and https.with_absolute_paths()),
         model=model.name,
         revision=model.revision or None,
+        tokenizer=model.tokenizer.name if model.tokenizer else None,
+        tokenizer_revision=(model.tokenizer.revision or None) if model.tokenizer else None,
+        # As text, so that the cluster's nodes do not need the file.
+        chat_template=read_chat_template(config.chat_template),
         served_name=config.served_name or config.model,
     )

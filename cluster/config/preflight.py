@@ -15,6 +15,7 @@ from cluster.config.pool_checks import check_engine_support
 from cluster.config.schema import Config
 from cluster.hardware import Gpu
 from protocol.errors import SetupError
+from router.generation.sampling_defaults import Recommended
 from router.tenants.directory import Directory
 from router.text.codec import Codec
 from worker.engines.draft_files import draft_spec
@@ -36,7 +37,6 @@ def check_engines_installed(config: Config) -> None:
 def check_blueprint(blueprint: Blueprint) -> None:
     """Raises SetupError for what would fail on any machine."""
     Directory(blueprint.router.tenants, os.environ, time.monotonic)
-    folder = blueprint.router.model.folder()
     for spec in blueprint.pools:
         engine = spec.engine
         definition = engine_definition(engine.name)
@@ -45,7 +45,8 @@ def check_blueprint(blueprint: Blueprint) -> None:
             draft_spec(engine)
     for definition, pools in blueprint.pools_by_engine():
         definition.check_pools(pools)
-    Codec(folder)
+    Codec.of(blueprint.router.model, blueprint.router.chat_template)
+    Recommended.read(blueprint.router)
 
 
 def check_socat() -> None:

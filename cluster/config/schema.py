@@ -29,6 +29,11 @@ class Config(Settings, frozen=True):
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     revision: str | None = None
     served_name: str | None = None
+    # Another model or folder, whose tokeniser and chat template replace the model's own.
+    tokenizer: str | None = None
+    tokenizer_revision: str | None = None
+    # A file, or the template itself.
+    chat_template: str | None = None
     engine: str = "auto"
     dtype: Dtype = "auto"
     quantization: Quantization = "auto"
@@ -50,6 +55,8 @@ class Config(Settings, frozen=True):
     def __post_init__(self) -> None:
         if not self.model.strip():
             raise ValueError("model is empty: give a Hugging Face model ID or a folder")
+        if self.tokenizer_revision and not self.tokenizer:
+            raise ValueError("tokenizer_revision needs tokenizer; for the model, set revision")
         engines = {f"pools.{name}.engine": pool.engine for name, pool in self.pools.items()}
         for key, engine in ({"engine": self.engine} | engines).items():
             if engine is not None and engine not in engine_choices():

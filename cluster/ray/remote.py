@@ -9,7 +9,7 @@ import typer
 
 from cluster.autoscaling.budget import check_gpu_budget
 from cluster.config.changes import compare, describe_restarts
-from cluster.config.model_files import resolve_model
+from cluster.config.model_files import resolve_configured_model
 from cluster.config.pinning import pin
 from cluster.config.schema import Config
 from cluster.console import note, say
@@ -39,7 +39,7 @@ def serve(
     check_gpu_budget(config)
     _check_address(address)
     say(f"Finding {config.model}")
-    config = pin(config, resolve_model(config.model, config.revision))
+    config = pin(config, resolve_configured_model(config))
     _connect(address)
 
     def is_enough(pending: Pending, waited_s: float) -> bool:

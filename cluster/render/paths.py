@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from cluster.config.profiles import shipped_profiles
 from cluster.config.schema import Config
+from cluster.config.template_file import is_template_text
 from worker.settings import PoolSettings
 
 # Given a key and its path on this machine, the path on the nodes.
@@ -23,6 +24,9 @@ def move_paths(config: Config, move: Move) -> Config:
 
     def profile(key: str, name: str | None) -> str | None:
         return move(key, name) if name and name not in shipped_profiles() else name
+
+    def template(value: str | None) -> str | None:
+        return move("chat_template", value) if value and not is_template_text(value) else value
 
     def moved(key: str, pool: PoolSettings) -> PoolSettings:
         speculation = pool.speculation
@@ -44,6 +48,8 @@ def move_paths(config: Config, move: Move) -> Config:
     return replace(
         config,
         model=model,
+        tokenizer=config.tokenizer and folder_or_hub_id("tokenizer", config.tokenizer),
+        chat_template=template(config.chat_template),
         # Clients go on asking for it by the name in the file.
         served_name=config.served_name or (None if model == config.model else config.model),
         pools={name: moved(f"pools.{name}", pool) for name, pool in config.pools.items()},

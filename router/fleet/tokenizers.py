@@ -30,7 +30,7 @@ class Tokenizers:
             return ""
         if digest is None:
             return f"the tokeniser of its model, {_name(model)}, could not be read"
-        if model == self._model:
+        if _name(model) == _name(self._model):
             return f"the tokeniser of {_name(model)} differs between it and this router"
         return (
             f"its model, {_name(model)}, has a different tokeniser "

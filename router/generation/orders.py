@@ -11,6 +11,8 @@ from protocol.errors import RequestError
 from router.dispatch.refusals import too_long
 from router.generation.catalog import Catalog
 from router.generation.options import Options
+from router.generation.sampling_defaults import Recommended, SamplingDefaults
+from router.settings import RouterSpec
 from router.tenants.tenant import Tenant
 from router.text.allowance import spend_on_ids
 from router.text.codec import Codec
@@ -18,16 +20,18 @@ from router.text.codec import Codec
 
 class OrderBuilder:
     def __init__(
-        self, codec: Codec, catalog: Catalog, max_context_tokens: int, rng: random.Random
+        self, codec: Codec, catalog: Catalog, spec: RouterSpec, rng: random.Random
     ) -> None:
+        self.defaults = SamplingDefaults(Recommended.read(spec), catalog)
         self._codec = codec
         self._catalog = catalog
         self._vocab_size = codec.vocabulary.size
-        self._max_context_tokens = max_context_tokens
+        self._max_context_tokens = spec.max_context_tokens
         self._rng = rng
 
     def shared(self, request: Options, tenant: Tenant, top_logprobs: int | None) -> pb.WorkOrder:
-        """What all of a request's orders have in common."""
+        """What all of a request's orders have in common. It fills in the request's defaults."""
+        self.defaults.fill_in(request)
         self.check_vocabulary(request.stop_token_ids or [], "stop_token_ids")
         self.check_vocabulary(list(request.logit_bias or {}), "logit_bias")
         eos_token_ids = () if request.ignore_eos else self._codec.eos_token_ids
@@ -59,7 +63,8 @@ class OrderBuilder:
     def for_prompt(
         self, shared: pb.WorkOrder, request: Options, tokens: "array[int]", max_tokens: int
     ) -> list[pb.WorkOrder]:
-        """One for each of `n`. A `max_tokens` of 0 stands for whatever there is room for."""
+        """One for each of `n`. A `max_tokens` of 0 stands for the model's default, if it has one,
+        and otherwise for whatever there is room for."""
         if not tokens:
             raise RequestError("the prompt is empty", param="prompt")
         room_tokens = self._max_context_tokens - len(tokens)
@@ -67,6 +72,8 @@ class OrderBuilder:
             raise too_long(len(tokens), max_tokens, self._max_context_tokens)
         if (request.min_tokens or 0) > (max_tokens or room_tokens):
             raise RequestError("min_tokens is above max_tokens", param="min_tokens")
+        if not max_tokens and self.defaults.max_tokens:
+            max_tokens = min(max(self.defaults.max_tokens, request.min_tokens or 0), room_tokens)
         if self._codec.vocabulary.has_tokens_beyond:
             self.check_vocabulary(tokens, "prompt")
         packed_tokens = tokens.tobytes()

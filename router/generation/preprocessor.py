@@ -58,7 +58,7 @@ class PreparedRequest(Struct, frozen=True):
 class Preprocessor:
     def __init__(self, spec: RouterSpec, codec: Codec, catalog: Catalog) -> None:
         self.chat_prompts = ChatPrompts(codec, catalog, spec.api)
-        self.orders = OrderBuilder(codec, catalog, spec.max_context_tokens, random.Random())
+        self.orders = OrderBuilder(codec, catalog, spec, random.Random())
         self.max_tokenized_tokens = max(MAX_TOKENIZED_TOKENS, spec.max_context_tokens)
         self._caches = PromptCaches(spec)
         self._spec = spec

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, ClassVar, NoReturn
 
 import jinja2
+import msgspec
 from jinja2.ext import Extension, loopcontrols
 from jinja2.meta import find_undeclared_variables
 from jinja2.nodes import Node
@@ -17,11 +18,15 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from protocol.errors import RequestError, SetupError
 from protocol.model import read_model_json
+from protocol.text_file import decode_text
+from protocol.tokenizer_conversion import TEKKEN_FILE
 
 # The space shows whether the template trims a message.
 _END_MARK = f"{secrets.token_hex(8)} "
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _LOOP_COUNTERS = frozenset(("first", "last", "index", "index0"))
+# Mistral's own format has no tokenizer_config.json to name them.
+_TEKKEN_TOKENS: dict[str, Any] = {"bos_token": "<s>", "eos_token": "</s>"}
 
 Message = dict[str, Any]
 
@@ -39,11 +44,13 @@ class Conversation:
 
 
 class ChatTemplate:
-    def __init__(self, folder: Path) -> None:
-        config = read_model_json(folder / "special_tokens_map.json", required=False)
+    def __init__(self, folder: Path, source: str | None = None) -> None:
+        """`source` is a template to use in place of those in the folder."""
+        config = dict(_TEKKEN_TOKENS) if (folder / TEKKEN_FILE).exists() else {}
+        config |= read_model_json(folder / "special_tokens_map.json", required=False)
         config |= read_model_json(folder / "tokenizer_config.json", required=False)
         self.special_tokens = _special_tokens(config)
-        sources = _template_sources(folder, config)
+        sources = {"default": source} if source else _template_sources(folder, config)
         # Of the template that renders tools, which tells most about what the model writes.
         self.source = sources.get("tool_use") or sources.get("default", "")
         self._default = _compile(sources.get("default"))
@@ -66,9 +73,11 @@ class ChatTemplate:
     def _render(self, conversation: Conversation, messages: list[Message]) -> str:
         template = self._for_tools if conversation.tools else self._default
         if template is None:
-            raise RequestError(
-                "this model has no chat template; use /v1/completions", param="messages"
+            message = (
+                "this model has no chat template; use /v1/completions, "
+                "or serve the model with --chat-template FILE"
             )
+            raise RequestError(message, param="messages")
         ours = {
             "messages": messages,
             "tools": conversation.tools,
@@ -106,11 +115,25 @@ def _template_sources(folder: Path, config: dict[str, Any]) -> dict[str, str]:
     if (file := folder / "chat_template.jinja").exists():
         files["default"] = file
     if files:
-        return {name: file.read_text(encoding="utf-8-sig") for name, file in files.items()}
-    source = config.get("chat_template")
+        return {name: decode_text(file, file.read_bytes()) for name, file in files.items()}
+    # Multimodal checkpoints keep it with their processor's files.
+    stated = config.get("chat_template") or read_model_json(
+        folder / "chat_template.json", required=False
+    ).get("chat_template")
+    try:
+        source = msgspec.convert(stated, str | list[_NamedTemplate] | dict[str, str] | None)
+    except msgspec.ValidationError as error:
+        raise SetupError(
+            f"the chat_template of the model in {folder} is invalid: {error}"
+        ) from None
     if isinstance(source, list):
-        return {each["name"]: each["template"] for each in source}
-    return {"default": source} if isinstance(source, str) else {}
+        return {each.name: each.template for each in source}
+    return {"default": source} if isinstance(source, str) else source or {}
+
+
+class _NamedTemplate(msgspec.Struct):
+    name: str
+    template: str
 
 
 def _compile(source: str | None) -> jinja2.Template | None:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
-from protocol.model import ModelLimits, load_tokenizer
+from protocol.model import ModelLimits, ModelSource, load_tokenizer
 from router.text.allowance import spend_on, stop_if_withdrawn
 from router.text.chat_template import ChatTemplate, Conversation
 from router.text.control_tokens import ControlTokens, TooManySpellings
@@ -49,9 +49,19 @@ class TooMuchText(Exception):
 
 
 class Codec:
-    def __init__(self, folder: Path, part_chars: int = _PART_CHARS) -> None:
-        self.tokenizer = load_tokenizer(folder)
-        self.chat_template = ChatTemplate(folder)
+    def __init__(
+        self,
+        folder: Path,
+        part_chars: int = _PART_CHARS,
+        *,
+        tokenizer_folder: Path | None = None,
+        chat_template: str | None = None,
+    ) -> None:
+        """The last two replace the model's own tokeniser and the source of its template."""
+        self.tokenizer = load_tokenizer(tokenizer_folder or folder)
+        self.chat_template = ChatTemplate(tokenizer_folder or folder, chat_template)
+        if tokenizer_folder not in (None, folder) and not self.chat_template.source:
+            self.chat_template = ChatTemplate(folder)
         self.message_fitter = MessageFitter(self.chat_template)
         limits = ModelLimits.read(folder)
         self.vocabulary = Vocabulary(self.tokenizer, limits.vocab_size)
@@ -62,11 +72,19 @@ class Codec:
             for token in dict.fromkeys((*limits.eos_token_ids, named))
             if token is not None and token < limits.vocab_size
         )
-        self._control_tokens = ControlTokens(self.tokenizer, self.chat_template.source)
+        self._control_tokens = ControlTokens(
+            self.tokenizer, self.chat_template.source, self.message_fitter.sample_prompt()
+        )
         self.split_points = SplitPoints(self.tokenizer)
         self._part_chars = part_chars
         self._anchor_tokens = len(_encode(self.tokenizer, [ANCHOR])[0])
         self._special_ends = _special_ends(self.tokenizer)
+
+    @classmethod
+    def of(cls, model: ModelSource, chat_template: str | None = None) -> "Codec":
+        """Blocks while missing files download."""
+        folder = model.tokenizer_folder()
+        return cls(model.folder(), tokenizer_folder=folder, chat_template=chat_template)
 
     def encode(
         self,

@@ -22,6 +22,9 @@ _SEPARATOR = str(10**19 + secrets.randbelow(9 * 10**19))
 # A search holds the GIL.
 _SLICE_CHARS = 1 << 16
 _DELETION = re.compile(r"""replace\(\s*(['"])([^'"\\]+)\1\s*,\s*(?:''|"")""")
+# Other added tokens are words or runs of spaces. DeepSeek's markers start with a wide bar, and
+# some of Kimi's with a triangle.
+_MARKER = re.compile(r"[<\[]|[^\w\s]+\w.*[^\w\s]$")
 # A model writes these itself, and templates look for them in its earlier replies.
 _IN_REPLIES = {"<think>", "</think>", "<tool_call>", "</tool_call>"}
 
@@ -31,13 +34,15 @@ class TooManySpellings(Exception):
 
 
 class ControlTokens:
-    def __init__(self, tokenizer: Tokenizer, template_source: str) -> None:
+    def __init__(self, tokenizer: Tokenizer, template_source: str, sample_prompt: str = "") -> None:
+        """A template may build a marker from pieces, and then only `sample_prompt` spells it."""
         added = [token for _, token in sorted(tokenizer.get_added_tokens_decoder().items())]
         # Some models leave the tokens that frame turns and tool results unmarked.
+        written = f"{template_source}\n{sample_prompt}"
         spellings = {
             token.content
             for token in added
-            if token.special or (token.content[0] in "<[" and token.content in template_source)
+            if token.special or (token.content in written and _MARKER.match(token.content))
         }
         self._longest_chars = max(map(len, spellings), default=0)
         self._first_chars = {each[0] for each in spellings}

@@ -12,12 +12,20 @@ from protocol.errors import RequestError
 from router.text.chat_template import ChatTemplate, Conversation
 from router.text.message_fields import MessageFields
 from router.text.message_repairs import REPAIRS, Repair
-from router.text.outline import Outline, StandIn, try_rendering
+from router.text.outline import Kind, Outline, StandIn, try_rendering
 from router.text.tool_prompt import with_tools_as_text
 
 # Together these bound the cache to a few MiB. Real outlines have up to a few dozen messages.
 _CACHED_OUTLINES = 512
 _MOST_CACHED_MESSAGES = 128
+_EVERY_KIND = Outline(
+    (
+        *map(Kind, ("system", "user", "assistant", "user")),
+        Kind("assistant", has_text=False, has_reasoning=True, calls=1),
+        Kind("tool"),
+    ),
+    has_tools=True,
+)
 
 
 class MessageFitter:
@@ -42,6 +50,13 @@ class MessageFitter:
             repairs = self._find_repairs(outline, conversation.variables)
         # If it refuses the conversation in every form, rendering will report its own words.
         return self._repaired(conversation, repairs or ())
+
+    def sample_prompt(self) -> str:
+        """A prompt with every kind of message, which shows the markers that the template writes."""
+        try:
+            return self._template.render(self.fit(StandIn.of(_EVERY_KIND).conversation))
+        except RequestError:
+            return ""
 
     def _repaired(self, conversation: Conversation, repairs: Sequence[Repair]) -> Conversation:
         for repair in repairs:

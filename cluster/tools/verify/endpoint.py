@@ -66,6 +66,10 @@ class Endpoint:
         self._additions: Json = {
             "ignore_eos": True,
             "skip_special_tokens": False,
+            # A server may otherwise take these from the model's generation_config.json.
+            "repetition_penalty": 1,
+            "presence_penalty": 0,
+            "frequency_penalty": 0,
             "cache_salt": secrets.token_hex(16),
         }
 

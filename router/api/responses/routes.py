@@ -28,6 +28,8 @@ class ResponsesRoutes:
     def _respond(
         self, body: ResponsesBody, context: RequestContext, claim: Claim
     ) -> ResponsesFormat:
+        # Here, so that the reply echoes the values that were used.
+        self._model.preprocessor.orders.defaults.fill_in(body)
         try:
             toolset = body.toolset()
             chat = body.as_chat(toolset)

@@ -11,6 +11,7 @@ from router.generation.errors import unsupported
 from router.generation.generation import Generation
 from router.generation.options import Json
 from router.generation.request import CompletionRequest
+from router.generation.sampling_defaults import NEUTRAL_SAMPLING
 from router.http.reply_format import ReplyFormat, error_message, event
 from router.text.bounded_json import JsonGauge, naming_the_field, parse_embedded
 
@@ -87,6 +88,8 @@ def as_completion(body: Json, model: str, *, stream: bool) -> tuple[CompletionRe
         del fields["top_p"]
     if not any(fields.get(name) for name in ("top_k", "top_p")):
         fields.setdefault("temperature", 0)
+    # Nor does Triton take defaults from the model's generation_config.json.
+    fields = NEUTRAL_SAMPLING | fields
     if extras.end_id is not None:
         fields |= {"ignore_eos": True, "stop_token_ids": [extras.end_id] * (extras.end_id >= 0)}
     fields |= {"prompt": extras.text_input, "model": model, "stream": stream, "echo": False}

@@ -173,3 +173,16 @@ def test_what_a_template_refuses_is_the_requests_fault(tmp_path, template, cause
 def test_a_broken_template_is_the_operators_to_mend(tmp_path):
     with pytest.raises(SetupError, match="line 2"):
         with_template(tmp_path, "fine\n{% if %}")
+
+
+@pytest.mark.parametrize(
+    ("marker", "template"),
+    [("<|user|>", "{{ '<|' + m.role + '|>' }}"), ("¦calls¦", "¦calls¦")],
+    ids=["built from pieces", "with no bracket"],
+)
+def test_a_marker_that_is_no_special_token_stays_text_in_a_message(tmp_path, marker, template):
+    tokenizer = load_tokenizer(save_dialect_model(tmp_path, "hermes"))
+    tokenizer.add_tokens([marker])
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    source = "{% for m in messages %}" + template + "{{ m.content }}{% endfor %}"
+    assert added_tokens_in(Codec(tmp_path, chat_template=source), said(marker)) == [marker]

@@ -83,7 +83,7 @@ class ThreadedRunner:
         self._model = model = BuiltinRunner(self._spec)
         features = _OPTION_FEATURES
         try:
-            self._grammars = GrammarCompiler(self._spec.model.folder())
+            self._grammars = GrammarCompiler(self._spec.model)
             features |= _GRAMMAR_FEATURES
         except (SetupError, ValueError) as error:
             log.warning(

@@ -1,7 +1,5 @@
 """Describes the simulated engine to the registry."""
 
-from pathlib import Path
-
 from kvtransfer.exchange import Exchange
 from worker.engines.definition import EngineDefinition
 from worker.engines.interface import Engine
@@ -20,5 +18,5 @@ class SimDefinition(EngineDefinition):
     def create(self, spec: EngineSpec, exchange: Exchange) -> Engine:
         return PagedEngine(spec, exchange, SimRunner.for_spec(spec))
 
-    def check_model(self, folder: Path) -> None:
-        word_tokens(folder)
+    def check_pool(self, spec: EngineSpec) -> None:
+        word_tokens(spec.model.tokenizer_folder())

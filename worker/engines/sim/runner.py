@@ -35,7 +35,9 @@ class SimRunner:
     @classmethod
     def for_spec(cls, spec: EngineSpec) -> "SimRunner":
         folder = spec.model.folder()
-        return cls(spec, word_tokens(folder), ModelLimits.read(folder).vocab_size)
+        return cls(
+            spec, word_tokens(spec.model.tokenizer_folder()), ModelLimits.read(folder).vocab_size
+        )
 
     async def open(self) -> RunnerInfo:
         return RunnerInfo(self._model.memory, "uint64", self._vocab_size, host=self._host)

@@ -48,6 +48,8 @@ def llm_args(
         args |= {"model": pool.engine_dir, "tokenizer": str(folder)}
     else:
         args |= {"model": str(folder)} | _checkpoint_args(spec, args["max_batch_size"])
+    if spec.model.tokenizer:
+        args["tokenizer"] = str(spec.model.tokenizer_folder())
     if adapters:
         args["lora_config"] = lora_config(adapters, pool.max_loaded_adapters)
     args = merge(args, pool.engine_args)

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from protocol import worker_pb2 as pb
-from protocol.model import load_tokenizer
+from protocol.model import ModelSource, load_tokenizer
 from protocol.tokens import order_tokens
 from tests.support.tiny_models import save_byte_tokenizer, save_tiny_model
 from tests.support.waiting import eventually
@@ -230,7 +230,7 @@ async def test_grammars_are_not_declared_for_a_tokeniser_without_bytes(tmp_path)
 
 async def test_one_process_tries_a_shared_grammar_and_ends_with_its_compiler(bench):
     others = set(psutil.Process().children())
-    compiler = GrammarCompiler(bench.folder)
+    compiler = GrammarCompiler(ModelSource(str(bench.folder)))
     await asyncio.gather(*(compiler.guide(history_of(guided({"regex": "z"}))) for _ in range(8)))
     [child] = set(psutil.Process().children()) - others
     compiler.close()

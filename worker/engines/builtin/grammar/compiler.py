@@ -4,13 +4,12 @@ import asyncio
 import time
 from collections import OrderedDict
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
 from queue import LifoQueue
 
 from llguidance import LLMatcher
 
 from protocol.logs import log
-from protocol.model import ModelLimits, load_tokenizer
+from protocol.model import ModelLimits, ModelSource, load_tokenizer
 from protocol.worker_pb2 import Ending, Grammar
 from worker.engines.builtin.grammar.guide import Guide
 from worker.engines.builtin.grammar.sandbox import GrammarVocabulary, SandboxProcess, start_matcher
@@ -25,9 +24,12 @@ _CACHED_GRAMMARS = 64
 
 
 class GrammarCompiler:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, model: ModelSource) -> None:
         """Blocks. Raises SetupError or ValueError if llguidance cannot use the tokeniser."""
-        limits, tokenizer = ModelLimits.read(folder), load_tokenizer(folder)
+        limits, tokenizer = (
+            ModelLimits.read(model.folder()),
+            load_tokenizer(model.tokenizer_folder()),
+        )
         # Either may have tokens that the other lacks.
         size = max(limits.vocab_size, max(tokenizer.get_vocab().values()) + 1)
         vocabulary = GrammarVocabulary(
