@@ -1,6 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PROTOC := $(BIN)/python -m grpc_tools.protoc -I. protocol/*.proto
+PROTOC := $(BIN)/python -m grpc_tools.protoc -I.
+# Writes the stubs under the folder $(1). kserve.proto has messages only.
+write_stubs = $(PROTOC) --python_out=$(1) --pyi_out=$(1) protocol/*.proto \
+	&& $(PROTOC) --grpc_python_out=$(1) protocol/worker.proto protocol/transfer.proto
 
 .PHONY: serve test test-unit test-resolve test-slow test-clients test-fleet test-faults soak test-oldest lint format stubs
 
@@ -52,7 +55,7 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	@fresh=$$(mktemp -d) && trap 'rm -r "$$fresh"' EXIT \
-	&& $(PROTOC) --python_out=$$fresh --pyi_out=$$fresh --grpc_python_out=$$fresh \
+	&& $(call write_stubs,$$fresh) \
 	&& for stub in $$fresh/protocol/*; do \
 		cmp $$stub protocol/$${stub##*/} || { echo "The stubs are stale: run make stubs"; exit 1; }; \
 	done
@@ -62,7 +65,7 @@ format: .venv/.dev
 	$(BIN)/ruff format .
 
 stubs: .venv/.dev
-	$(PROTOC) --python_out=. --pyi_out=. --grpc_python_out=.
+	$(call write_stubs,.)
 
 .venv/bin/python .venv-oldest/bin/python .venv-clients/bin/python:
 	$(PYTHON) -m venv $(@:/bin/python=)

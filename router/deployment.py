@@ -82,6 +82,6 @@ class RouterDeployment:
     async def __del__(self) -> None:
         self._stopping = True
         if hasattr(self, "_server"):
-            await self._server.fast_path.drain()
+            await self._server.drain()
             await self._control_plane.close()
             await self._server.close()

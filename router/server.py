@@ -10,8 +10,10 @@ from protocol.rpc import Access
 from router.api.admin.monitoring import MonitoringRoutes
 from router.api.admin.status import StatusRoutes
 from router.api.operations import all_operations
+from router.api.triton.grpc_service import SERVICE, TritonService
 from router.control.interface import ControlPlane
 from router.generation.options import Json
+from router.grpc.server import GrpcServer
 from router.http.fast_path import FastPath
 from router.http.handlers import Handlers
 from router.http.open_files import open_files_warning, raise_open_files_limit
@@ -61,14 +63,32 @@ class RouterServer:
         self._metrics_server = MetricsServer(
             routing(monitoring.metrics_server_operations(), directory, request_log)
         )
+        self._grpc_port = spec.settings.grpc_port
+        self._grpc: GrpcServer | None = None
+        if self._grpc_port is not None:
+            service = TritonService(self.model, handlers, status)
+            methods = service.methods(self.shutdown, directory, request_log)
+            self._grpc = GrpcServer(SERVICE, methods, spec.api.client_timeout_s)
         self._first_port = spec.telemetry.metrics_port
 
     async def start(self, router_id: str, node: str) -> Json:
         """Returns what other routers are to list of this one."""
         address = await self._metrics_server.open(node, self._first_port)
-        return {"id": router_id, "node": node, "pid": os.getpid(), "metrics_address": address}
+        identity = {"id": router_id, "node": node, "pid": os.getpid(), "metrics_address": address}
+        if self._grpc is not None:
+            # Each node's HAProxy listens on the port, and passes calls on to the address.
+            identity |= {"grpc_port": self._grpc_port, "grpc_address": await self._grpc.open(node)}
+        return identity
+
+    async def drain(self) -> None:
+        """Waits for the requests that Serve does not see, when it removes this router."""
+        if self._grpc is not None:
+            await self._grpc.drain()
+        await self.fast_path.drain()
 
     async def close(self) -> None:
+        if self._grpc is not None:
+            await self._grpc.close()
         self.history.close()
         await self.model.close()
         self._metrics_server.close()

@@ -58,6 +58,8 @@ class RouterSettings(Settings, frozen=True):
     port: Annotated[int, msgspec.Meta(ge=1, le=65535)] = 8000
     # With a certificate, the API's port takes HTTPS and no plain HTTP.
     https: HttpsSettings | None = None
+    # The port of Triton's gRPC API, on the same host. None: there is no gRPC API.
+    grpc_port: Annotated[int, msgspec.Meta(ge=1, le=65535)] | None = None
     # How long a connection may be idle between requests. Serve takes it only when it starts.
     keep_alive_timeout_s: Annotated[int, msgspec.Meta(ge=1, le=24 * 3600)] = 50
     # Routers run only on Ray nodes that this label selector matches.
@@ -70,6 +72,15 @@ class RouterSettings(Settings, frozen=True):
     resume_wait_s: PositiveFloat = 120
     # How long open requests may go on after `baton serve` is told to stop. Kubernetes waits 30 s.
     shutdown_timeout_s: Annotated[float, msgspec.Meta(ge=0, le=24 * 3600)] = 25
+
+    def __post_init__(self) -> None:
+        if self.grpc_port == self.port:
+            raise ValueError(f"grpc_port must differ from port, but both are {self.port}")
+
+    @property
+    def public_ports(self) -> list[int]:
+        """The ports that clients connect to."""
+        return [self.port] if self.grpc_port is None else [self.port, self.grpc_port]
 
 
 class ApiSettings(Settings, frozen=True):

@@ -99,14 +99,14 @@ def check_memory(blueprint: Blueprint, gpus: Sequence[Gpu], host_bytes: int) -> 
     return checked
 
 
-def check_port(host: str, port: int) -> None:
+def check_port(host: str, port: int, setting: str = "--port") -> None:
     try:
         family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         socket.create_server(address, family=family).close()
     except (OSError, UnicodeError) as error:
         if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
             raise SetupError(
-                f"port {port} on {host} is taken; choose another with --port"
+                f"port {port} on {host} is taken; choose another with {setting}"
             ) from None
         raise SetupError(f"cannot listen on {host}, port {port}: {error}") from None
 

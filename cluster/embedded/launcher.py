@@ -74,6 +74,8 @@ def _prepare(config: Config, gpus: list[Gpu]) -> Blueprint:
     check_port(config.router.host, config.router.port)
     if config.router.https:
         config.router.https.check()
+    if config.router.grpc_port is not None:
+        check_port(config.router.host, config.router.grpc_port, "router.grpc_port")
     if config.tls:
         config.tls.check()
     check_engines_installed(config)

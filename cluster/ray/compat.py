@@ -8,7 +8,7 @@ else in Baton spells out a private Ray name, and a test keeps it so.
 import asyncio
 import inspect
 import pkgutil
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Any
@@ -222,7 +222,11 @@ _HAPROXY_RELOAD = PrivateName(f"{_HAPROXY}:HAProxyApi.reload", SUPERVISE_HAPROXY
 _HAPROXY_STATE = PrivateName(
     f"{_HAPROXY}:HAProxyApi.__init__",
     SUPERVISE_HAPROXY,
-    mentions=("_proc", "_old_procs", "config_file_path"),
+    mentions=("_proc", "_old_procs", "config_file_path", "cfg", "backend_configs"),
+)
+_HAPROXY_HOST = PrivateName(f"{HAPROXY_CONFIG.path}.frontend_host", SUPERVISE_HAPROXY)
+_HAPROXY_BACKEND = PrivateName(
+    f"{_HAPROXY}:BackendConfig", SUPERVISE_HAPROXY, ("servers", "app_name")
 )
 
 
@@ -245,6 +249,26 @@ class ManagedHAProxy:
     def old_processes(self) -> list[asyncio.subprocess.Process]:
         """The processes from before a reload, which are still finishing their streams."""
         return list(self._api._old_procs)
+
+    @property
+    def host(self) -> str:
+        """Where HAProxy listens for clients. It is empty for every interface."""
+        return str(self._api.cfg.frontend_host).removeprefix("*")
+
+    @property
+    def servers(self) -> dict[str, str]:
+        """The application of each replica that Serve routes to, by its name in HAProxy."""
+        backends = self._api.backend_configs.values()
+        return {server.name: each.app_name for each in backends for server in each.servers}
+
+    def before_each_reload(self, prepare: Callable[[], Awaitable[object]]) -> None:
+        reload = self._api.reload
+
+        async def prepare_and_reload() -> None:
+            await prepare()
+            await reload()
+
+        self._api.reload = prepare_and_reload
 
     async def start(self) -> None:
         await self._api.start()

@@ -15,7 +15,9 @@ from typing import Any
 import psutil
 
 from cluster.ray import compat
+from cluster.ray.haproxy_grpc import GRPC_TEMPLATE, GrpcRouters
 from cluster.ray.https import Certificate, with_https
+from cluster.ray.registry import RayRegistry
 from protocol.logs import log, log_to_stderr
 from protocol.telemetry import TelemetrySettings
 from protocol.watchdog import Watchdog
@@ -28,21 +30,26 @@ HEADER_TIMEOUT_S = 30
 _CHECK_INTERVAL_S = 0.25
 # HAProxy aborts by itself if one of its threads is stuck, which leaves only a stopped process.
 _STOPPED_LIMIT_S = 5
+_STARTING = "the proxy is still starting and has no routers yet; retry shortly"
+# Each protocol's error, by the condition that finds its paths: Triton's, TGI's and OpenAI's.
 _NO_ROUTES = {
-    "error": {
-        "message": "the proxy is still starting and has no routers yet; retry shortly",
-        "type": "server_error",
-        "param": None,
-        "code": "not_ready",
-    }
+    "if { path_reg ^/v2(/|$) }": {"error": _STARTING},
+    "if { path / /generate /generate_stream /info }": {
+        "error": _STARTING,
+        "error_type": "overloaded",
+    },
+    "": {
+        "error": {"message": _STARTING, "type": "server_error", "param": None, "code": "not_ready"}
+    },
 }
 
 
 def with_503_until_routed(template: str) -> str:
     """Clients' SDKs retry a 503, but take a 404 as final. `template` is HAProxy's configuration."""
-    unavailable = (
+    unavailable = "\n    ".join(
         "http-request return status 503 hdr retry-after 1 content-type application/json "
-        f"string '{json.dumps(_NO_ROUTES)}'"
+        f"string '{json.dumps(error)}' {condition}"
+        for condition, error in _NO_ROUTES.items()
     )
     template, count = re.subn(
         r"http-request return status 404 .*",
@@ -56,13 +63,13 @@ def with_503_until_routed(template: str) -> str:
 
 
 # Computed on import, so that an unsupported Ray stops the controller, and not each manager.
-_TEMPLATE = with_https(with_503_until_routed(compat.HAPROXY_TEMPLATE.get()))
+_TEMPLATE = with_https(with_503_until_routed(compat.HAPROXY_TEMPLATE.get())) + GRPC_TEMPLATE
 _Config = compat.HAPROXY_CONFIG.get()
 
 
-def _config(certificate: Certificate, **keywords: Any) -> Any:
+def _config(certificate: Certificate, grpc_routers: GrpcRouters, **keywords: Any) -> Any:
     config = _Config(timeout_http_request_s=HEADER_TIMEOUT_S, **keywords)
-    config.certificate = certificate
+    config.certificate, config.grpc_routers = certificate, grpc_routers
     return config
 
 
@@ -71,9 +78,12 @@ class HAProxyManager(_Base):  # type: ignore[misc]
         log_to_stderr(TelemetrySettings())
         compat.HAPROXY_TEMPLATE.replace(_TEMPLATE)
         certificate = Certificate.announced()
-        compat.HAPROXY_CONFIG.replace(partial(_config, certificate))
+        grpc_routers = GrpcRouters(RayRegistry)
+        compat.HAPROXY_CONFIG.replace(partial(_config, certificate, grpc_routers))
         super().__init__(*arguments, **keywords)
         self._managed = compat.ManagedHAProxy(self)
+        # So that a new router takes gRPC calls from the reload that removes the one it replaces.
+        self._managed.before_each_reload(partial(grpc_routers.update, self._managed))
         _kill_orphans(self._managed.config_path)
         self._is_shutting_down = False
         loop = self._managed.event_loop
@@ -81,6 +91,7 @@ class HAProxyManager(_Base):  # type: ignore[misc]
         self._following = loop.create_task(
             certificate.follow(self._managed.reload_lock, self._managed.reload)
         )
+        self._following_grpc = loop.create_task(grpc_routers.follow(self._managed))
         loop.call_soon_threadsafe(Watchdog("HAProxy's manager").start_heartbeats)
 
     async def check_health(self) -> bool:
@@ -91,6 +102,7 @@ class HAProxyManager(_Base):  # type: ignore[misc]
     async def shutdown(self) -> None:
         self._is_shutting_down = True
         self._following.cancel()
+        self._following_grpc.cancel()
         await super().shutdown()
 
     async def _supervise(self) -> None:

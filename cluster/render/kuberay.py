@@ -144,7 +144,7 @@ def _network_policy(config: Config) -> Document:
         | _namespace(settings.operator_namespace)
         for label in ("app.kubernetes.io/name", "app.kubernetes.io/component")
     ]
-    api = _ports(config.router.port)
+    api = _ports(*config.router.public_ports)
     if settings.client_namespaces:
         api["from"] = [_namespace(name) for name in settings.client_namespaces]
     rules = [
@@ -204,6 +204,8 @@ def _notes(config: Config) -> list[str]:
     if needed:
         secret = settings.secret or f"{config.deploy.name}-secrets"
         notes.append(f"The pods wait until the Secret {secret} has {', '.join(needed)}")
+    if port := config.router.grpc_port:
+        notes.append(f"gRPC clients connect to {config.deploy.name}-head-svc:{port}")
     if settings.redis_address and config.router.min_replicas < 2:
         notes.append("A single router may go down with the head pod: set router.min_replicas to 2")
     return notes

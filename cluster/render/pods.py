@@ -159,6 +159,12 @@ def _container(
     optional = dict.fromkeys((HUB_TOKEN, CLUSTER_SECRET, TRACE_HEADERS), True)
     optional |= dict.fromkeys(key_variables(config), False)
     requests: Document = {"cpu": cpus, "memory": f"{memory_gib}Gi"} | ({_GPU: gpus} if gpus else {})
+    # KubeRay puts each of the head's ports in the head's Service, but only `serve` in Serve's.
+    ports = {
+        "serve": config.router.port,
+        "grpc": config.router.grpc_port,
+        "metrics": RAY_METRICS_PORT,
+    }
     return {
         "name": name,
         "image": deploy.image,
@@ -170,10 +176,7 @@ def _container(
                 for key, is_optional in optional.items()
             ),
         ],
-        "ports": [
-            {"name": "serve", "containerPort": config.router.port},
-            {"name": "metrics", "containerPort": RAY_METRICS_PORT},
-        ],
+        "ports": [{"name": key, "containerPort": port} for key, port in ports.items() if port],
         "resources": {"requests": requests, "limits": requests},
         "startupProbe": _probe("/api/healthz", _AGENT_PORT, failures=120),
         # Ten minutes, which is also how long a worker waits for a head that is being replaced.

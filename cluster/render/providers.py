@@ -74,7 +74,9 @@ def aws(config: Config, groups: list[NodeGroup]) -> Document:
         "cache_stopped_nodes": False,
     }
     if deploy.api_cidrs:
-        rules = [Rule(config.router.port, cidr) for cidr in _api_cidrs(deploy)]
+        rules = [
+            Rule(port, cidr) for port in config.router.public_ports for cidr in _api_cidrs(deploy)
+        ]
         provider["security_group"] = {
             "GroupName": group_name(deploy.name),
             "IpPermissions": [rule.permission() for rule in rules],
@@ -97,9 +99,10 @@ def aws(config: Config, groups: list[NodeGroup]) -> Document:
 
 
 def security_group_command(config: Config) -> str:
-    """What the head of an AWS cluster runs to apply today's `api_cidrs` and port."""
+    """What the head of an AWS cluster runs to apply today's `api_cidrs` and ports."""
     deploy = config.deploy
-    words = [_aws_region(deploy), deploy.name, str(config.router.port), *_api_cidrs(deploy)]
+    ports = ",".join(map(str, config.router.public_ports))
+    words = [_aws_region(deploy), deploy.name, ports, *_api_cidrs(deploy)]
     return f"python3 -m cluster.render.security_group {' '.join(words)}"
 
 

@@ -3,7 +3,7 @@
 Ray writes rules only into a group that has none, and a group with a new name would make `ray up`
 replace the head. So the head runs this module whenever it deploys:
 
-    python -m cluster.render.security_group REGION CLUSTER PORT [CIDR...]
+    python -m cluster.render.security_group REGION CLUSTER PORT[,PORT] [CIDR...]
 """
 
 import sys
@@ -42,7 +42,7 @@ def group_name(cluster: str) -> str:
     return f"ray-autoscaler-{cluster}"
 
 
-def changes_for(permissions: list[dict[str, Any]], port: int, cidrs: list[str]) -> Changes:
+def changes_for(permissions: list[dict[str, Any]], ports: list[int], cidrs: list[str]) -> Changes:
     """`permissions` is the group's `IpPermissions`, as EC2 describes them."""
     descriptions = {
         Rule(each["FromPort"], source["CidrIp"]): source.get("Description")
@@ -50,20 +50,20 @@ def changes_for(permissions: list[dict[str, Any]], port: int, cidrs: list[str]) 
         if each["IpProtocol"] == "tcp" and each["FromPort"] == each["ToPort"] != _SSH_PORT
         for source in each.get("IpRanges", [])
     }
-    wanted = {Rule(port, cidr) for cidr in cidrs}
+    wanted = {Rule(port, cidr) for port in ports for cidr in cidrs}
     changes = Changes(add=sorted(wanted - descriptions.keys()))
     for rule, description in sorted(descriptions.items()):
         if rule in wanted:
             if not description:
                 changes.mark.append(rule)
-        elif description == DESCRIPTION or (wanted and rule.port == port and not description):
+        elif description == DESCRIPTION or (wanted and rule.port in ports and not description):
             changes.remove.append(rule)
-        elif rule.port == port or not description:
+        elif rule.port in ports or not description:
             changes.leave.append(rule)
     return changes
 
 
-def update(region: str, cluster: str, port: int, cidrs: list[str]) -> None:
+def update(region: str, cluster: str, ports: list[int], cidrs: list[str]) -> None:
     import boto3
 
     ec2 = boto3.resource("ec2", region_name=region)
@@ -80,7 +80,7 @@ def update(region: str, cluster: str, port: int, cidrs: list[str]) -> None:
     }
     for group_id in sorted(group_ids):
         group = ec2.SecurityGroup(group_id)
-        changes = changes_for(group.ip_permissions, port, cidrs)
+        changes = changes_for(group.ip_permissions, ports, cidrs)
         # Adding comes first, so that a client in both an old range and a new one is never shut out.
         for rule in changes.add:
             group.authorize_ingress(IpPermissions=[rule.permission()])
@@ -105,4 +105,4 @@ def update(region: str, cluster: str, port: int, cidrs: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    update(sys.argv[1], sys.argv[2], int(sys.argv[3]), sys.argv[4:])
+    update(sys.argv[1], sys.argv[2], [*map(int, sys.argv[3].split(","))], sys.argv[4:])

@@ -7,6 +7,7 @@ from router.api.openai.routes import OpenAiRoutes
 from router.api.openai.tokenize import TokenizeRoutes
 from router.api.openapi import with_openapi
 from router.api.responses.routes import ResponsesRoutes
+from router.api.tgi.routes import TgiRoutes
 from router.api.triton.routes import TritonRoutes
 from router.http.endpoint import Operation
 from router.http.handlers import Handlers
@@ -23,6 +24,7 @@ def all_operations(
             *ResponsesRoutes(model, handlers).operations(),
             *AnthropicRoutes(model, handlers).operations(),
             *TritonRoutes(model, handlers, status).operations(),
+            *TgiRoutes(model, handlers).operations(),
             *TokenizeRoutes(model, handlers).operations(),
             *status.operations(),
             *monitoring.operations(),

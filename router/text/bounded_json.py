@@ -51,6 +51,11 @@ class JsonGauge:
         self._open_escape = b""
         self._depth = 0
 
+    def feed_whole(self, document: bytes) -> None:
+        self.next_document()
+        for start in range(0, len(document), _CHUNK_BYTES):
+            self.feed(document[start : start + _CHUNK_BYTES])
+
     def feed(self, chunk: bytes) -> None:
         chunk = self._open_escape + chunk
         if b"\\" in chunk:
@@ -88,9 +93,7 @@ def parse_body(data: bytes, kind: type[T]) -> T:
 def parse_embedded(text: str, gauge: JsonGauge) -> dict[str, Any] | None:
     """An object that a body holds as a string; None if the string is something else."""
     data = text.encode()
-    gauge.next_document()
-    for start in range(0, len(data), _CHUNK_BYTES):
-        gauge.feed(data[start : start + _CHUNK_BYTES])
+    gauge.feed_whole(data)
     try:
         return msgspec.json.decode(data, type=dict[str, Any])
     except msgspec.DecodeError:

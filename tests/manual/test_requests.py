@@ -68,6 +68,9 @@ async def test_the_table_of_routes_says_which_key_each_needs(word_model):
                         statuses.append(response.status)
                 # A POST that gets past authentication is refused for having no body.
                 passed = 400 if method == "POST" else 200
+                passed = {"[TGI's API](#tgi)": 422, "Triton's list of models": 200}.get(
+                    row["Purpose"], passed
+                )
                 expected = {
                     "None": [passed, passed, passed],
                     "Any key": [401, passed, passed],

@@ -76,12 +76,16 @@ class StatusRoutes:
         return json_response({"status": "ok"})
 
     async def ready(self, _request: Request) -> Response:
-        """One worker of either role can serve a request."""
+        self.check_ready()
+        workers = self._dispatcher.fleet.compatible_workers
+        return json_response({"status": "ready", "workers": workers})
+
+    def check_ready(self) -> None:
+        """Raises RequestError if no request can be served. One worker of either role is enough."""
         self._shutdown.refuse_if_begun()
         fleet = self._dispatcher.fleet
         if not fleet.ready_workers:
             raise RequestError(fleet.explain_unready(), status=503, code="not_ready")
-        return json_response({"status": "ready", "workers": fleet.compatible_workers})
 
     def _describe_pool(self, pool: PoolStatus, ready_key: str) -> Json:
         return {

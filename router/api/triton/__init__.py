@@ -1,1 +1,1 @@
-"""Triton's generate extension, and its health and metadata routes."""
+"""Triton's API, which is version 2 of KServe's inference protocol, over HTTP and gRPC."""

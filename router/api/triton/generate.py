@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Struct
 
 from protocol.errors import RequestError
+from router.api.triton.repository import VERSION
 from router.generation.delta import Delta
 from router.generation.errors import unsupported
 from router.generation.generation import Generation
@@ -15,7 +16,8 @@ from router.generation.sampling_defaults import NEUTRAL_SAMPLING
 from router.http.reply_format import ReplyFormat, error_message, event
 from router.text.bounded_json import JsonGauge, naming_the_field, parse_embedded
 
-VERSION = "1"
+# Every response repeats the id, so a long one would be sent again with each token.
+MAX_ID_CHARS = 1024
 # The TensorRT-LLM backend's names for ours. The vLLM backend's are ours already.
 _RENAMED = {
     "text_input": "prompt",
@@ -44,6 +46,8 @@ class GenerateBody(Struct):
     """For the OpenAPI document. Any parameter may also stand beside `text_input`."""
 
     text_input: str
+    # Each response repeats it.
+    id: str | None = None
     parameters: Json | None = None
     sampling_parameters: Json | str | None = None
 
@@ -59,6 +63,12 @@ class _Extras(Struct):
 
 def triton_error(error: RequestError) -> Json:
     return {"error": error_message(error)}
+
+
+def check_id(request_id: str) -> str:
+    if len(request_id) > MAX_ID_CHARS:
+        raise RequestError(f"the id has more than {MAX_ID_CHARS} characters", param="id")
+    return request_id
 
 
 def as_completion(body: Json, model: str, *, stream: bool) -> tuple[CompletionRequest, str]:
@@ -93,10 +103,16 @@ def as_completion(body: Json, model: str, *, stream: bool) -> tuple[CompletionRe
     if extras.end_id is not None:
         fields |= {"ignore_eos": True, "stop_token_ids": [extras.end_id] * (extras.end_id >= 0)}
     fields |= {"prompt": extras.text_input, "model": model, "stream": stream, "echo": False}
-    with naming_the_field():
-        completion = msgspec.convert(fields, CompletionRequest, strict=False, str_keys=True)
+    their_names = {_RENAMED[key]: key for key in given if key in _RENAMED}
+    try:
+        with naming_the_field():
+            completion = msgspec.convert(fields, CompletionRequest, strict=False, str_keys=True)
+    except RequestError as error:
+        if (ours := error.param) in their_names:
+            error.args = (str(error).replace(f"`{ours}", f"`{their_names[ours]}"),)
+        raise
     if completion.n not in (None, 1):
-        raise unsupported("n", " above 1 on this route")
+        raise unsupported(their_names.get("n", "n"), " above 1 on this route")
     repeats_input = not stream and not extras.exclude_input_in_output
     return completion, extras.text_input if repeats_input else ""
 
@@ -114,9 +130,11 @@ def _flattened(body: Json) -> Json:
 
 
 class TritonFormat(ReplyFormat):
-    def __init__(self, generation: Generation, lead_text: str) -> None:
+    def __init__(self, generation: Generation, lead_text: str, request_id: object) -> None:
         super().__init__(generation)
         self._head = {"model_name": generation.request.model, "model_version": VERSION}
+        if isinstance(request_id, str) and request_id:
+            self._head["id"] = check_id(request_id)
         self._lead_text = lead_text
 
     def whole(self, deltas: list[Delta]) -> Json:
@@ -129,13 +147,3 @@ class TritonFormat(ReplyFormat):
 
     def failure(self, error: RequestError) -> bytes:
         return event(triton_error(error))
-
-
-def model_metadata(name: str) -> Json:
-    return {
-        "name": name,
-        "versions": [VERSION],
-        "platform": "baton",
-        "inputs": [{"name": "text_input", "datatype": "BYTES", "shape": [1]}],
-        "outputs": [{"name": "text_output", "datatype": "BYTES", "shape": [-1]}],
-    }

@@ -2,19 +2,15 @@
 
 from functools import partial
 
+from msgspec import Struct
 from starlette.responses import Response
 
 from protocol.errors import RequestError
 from router.api.admin.status import StatusRoutes
-from router.api.openapi import baton_version
-from router.api.triton.generate import (
-    VERSION,
-    GenerateBody,
-    TritonFormat,
-    as_completion,
-    model_metadata,
-    triton_error,
-)
+from router.api.triton.generate import GenerateBody, TritonFormat, as_completion, triton_error
+from router.api.triton.http_infer import JSON_BYTES_HEADER, InferBody, InferFormat, read_infer
+from router.api.triton.inference import Inference
+from router.api.triton.repository import Repository
 from router.generation.budget import Claim
 from router.generation.options import Json
 from router.http.context import RequestContext
@@ -22,6 +18,12 @@ from router.http.endpoint import Operation
 from router.http.handlers import Handlers
 from router.http.responses import json_response
 from router.served_model import ServedModel
+from router.text.bounded_json import parse_body
+
+
+class IndexBody(Struct):
+    # List only the models that are ready.
+    ready: bool = False
 
 
 class TritonRoutes:
@@ -29,7 +31,7 @@ class TritonRoutes:
         self._model = model
         self._handlers = handlers
         self._status = status
-        self._server = {"name": "baton", "version": baton_version(), "extensions": ["generate"]}
+        self._repository = Repository(model.catalog, status)
 
     def operations(self) -> list[Operation]:
         get = partial(Operation, "GET", error_format=triton_error)
@@ -37,7 +39,10 @@ class TritonRoutes:
         post = partial(Operation, "POST", body=GenerateBody, error_format=triton_error)
         whole = self._handlers.generating(Json, partial(self._generate, stream=False))
         stream = self._handlers.generating(Json, partial(self._generate, stream=True))
+        infer = self._handlers.generating(bytes, self._infer)
+        index = self._handlers.answering(bytes, self._index)
         events = ("text/event-stream",)
+        tensors = ("application/json", "application/octet-stream")
         # A name may hold slashes, so the longer paths go first.
         models = ["/v2/models/{name:path}/versions/{version}", "/v2/models/{name:path}"]
         return [
@@ -46,8 +51,14 @@ class TritonRoutes:
                 post(f"{m}/generate_stream", "Stream it", stream, media_types=events)
                 for m in models
             ),
+            *(
+                post(f"{m}/infer", "Complete a tensor", infer, body=InferBody, media_types=tensors)
+                for m in models
+            ),
             *(probe(f"{m}/ready", "Whether the model is served", self._ready) for m in models),
+            *(get(f"{m}/config", "The model's configuration", self._config) for m in models),
             *(get(m, "Describe the model", self._describe_model) for m in models),
+            post("/v2/repository/index", "List the models", index, body=IndexBody),
             probe("/v2/health/live", "Whether the router lives", self._status.health),
             probe("/v2/health/ready", "Whether requests can be served", self._status.ready),
             get("/v2", "Describe the server", self._describe_server),
@@ -57,7 +68,18 @@ class TritonRoutes:
         self, body: Json, context: RequestContext, claim: Claim, *, stream: bool
     ) -> TritonFormat:
         completion, lead_text = as_completion(body, self._model_name(context), stream=stream)
-        return TritonFormat(self._model.generate(completion, context.tenant, claim), lead_text)
+        generation = self._model.generate(completion, context.tenant, claim)
+        return TritonFormat(generation, lead_text, body.get("id"))
+
+    def _infer(self, data: bytes, context: RequestContext, claim: Claim) -> InferFormat:
+        json_bytes = context.header(JSON_BYTES_HEADER.encode())
+        body, request = read_infer(data, json_bytes, self._model_name(context), claim)
+        inference = Inference(request, self._model, context.tenant, claim, can_stream=False)
+        return InferFormat(inference, body)
+
+    def _index(self, data: bytes) -> list[Json]:
+        # tritonclient sends an empty body.
+        return self._repository.index(only_ready=parse_body(data or b"{}", IndexBody).ready)
 
     async def _ready(self, context: RequestContext) -> Response:
         try:
@@ -67,15 +89,20 @@ class TritonRoutes:
             raise RequestError("this model is not served here", status=404) from None
         return await self._status.ready(context)
 
+    async def _config(self, context: RequestContext) -> Response:
+        return json_response(self._repository.config(*_name_and_version(context)))
+
     async def _describe_model(self, context: RequestContext) -> Response:
-        return json_response(model_metadata(self._model_name(context)))
+        return json_response(self._repository.metadata(*_name_and_version(context)))
 
     async def _describe_server(self, _context: RequestContext) -> Response:
-        return json_response(self._server)
+        return json_response(self._repository.server_metadata)
 
     def _model_name(self, context: RequestContext) -> str:
-        name: str = context.path_params["name"]
-        self._model.catalog.adapter(name)
-        if context.path_params.get("version", VERSION) != VERSION:
-            raise RequestError(f"the model's only version is {VERSION}", status=404)
+        name, version = _name_and_version(context)
+        self._repository.check(name, version)
         return name
+
+
+def _name_and_version(context: RequestContext) -> tuple[str, str]:
+    return context.path_params["name"], context.path_params.get("version", "")

@@ -4,7 +4,9 @@ import re
 
 import pytest
 
+from cluster.config.file import parse_config
 from cluster.render.document import merged
+from cluster.render.providers import security_group_command
 from cluster.render.security_group import DESCRIPTION, Changes, Rule, changes_for
 from tests.cluster.render.launching import (
     AWS,
@@ -66,6 +68,15 @@ def test_new_rules_change_nothing_that_would_make_ray_replace_a_node():
     assert new["provider"]["security_group"]["GroupName"] == "ray-autoscaler-baton"
 
 
+def test_the_grpc_port_is_opened_and_closed_with_the_apis():
+    config = {"router": {"grpc_port": 8001}, "deploy": AWS | {"api_cidrs": [WIDE]}}
+    rules = launcher(config)["provider"]["security_group"]["IpPermissions"]
+    assert [each["FromPort"] for each in rules] == [8000, 8001]
+    assert security_group_command(parse_config(config)).endswith(f" 8000,8001 {WIDE}")
+    assert changes_for(rules[:1], [8000, 8001], [WIDE]) == Changes(add=[Rule(8001, WIDE)])
+    assert changes_for(rules, [8000], [WIDE]) == Changes(remove=[Rule(8001, WIDE)])
+
+
 def test_deploying_updates_the_group_and_serves_even_if_it_cannot(tmp_path):
     deploy = AWS | {"api_cidrs": ["10.0.0.1", WIDE, WIDE]}
     programs = write_node_files(launcher({"deploy": deploy}), tmp_path) / "venv/bin"
@@ -100,4 +111,4 @@ def test_only_rules_that_are_batons_are_removed(port, description, cidrs, expect
     source = {"CidrIp": WIDE} | ({"Description": description} if description else {})
     rule = {"IpProtocol": "tcp", "FromPort": port, "ToPort": port, "IpRanges": [source]}
     among_nodes = {"IpProtocol": "-1", "IpRanges": [], "UserIdGroupPairs": [{"GroupId": "sg-1"}]}
-    assert changes_for([among_nodes, rule], 8000, cidrs) == expected
+    assert changes_for([among_nodes, rule], [8000], cidrs) == expected

@@ -96,6 +96,14 @@ def test_the_network_policy_opens_only_named_ports_to_others():
     }
 
 
+def test_the_grpc_port_is_named_on_the_head_and_open_to_clients():
+    service, policy = kubernetes_objects({"router": {"grpc_port": 8001}})
+    (container,) = pods_of(service)[0]["spec"]["containers"]
+    assert {"name": "grpc", "containerPort": 8001} in container["ports"]
+    assert [each["port"] for each in policy["spec"]["ingress"][1]["ports"]] == [8000, 8001]
+    assert application_of(service).router.grpc_port == 8001
+
+
 def test_fault_tolerance_is_on_only_with_a_redis():
     def options(settings):
         service, _ = kubernetes_objects({"deploy": {"kubernetes": settings}})

@@ -111,7 +111,9 @@ async def test_the_openapi_document_lists_real_routes_and_judges_bodies_as_they_
     for template, (method,) in document["paths"].items():
         path = re.sub(r"{\w+}", MODEL, template.replace("{version}", "1"))
         async with words.http.request(method, path, data=b"{}") as response:
-            assert response.status == (200 if method == "get" else 400), path
+            is_answered = method == "get" or path == "/v2/repository/index"
+            # TGI's routes refuse a body with 422.
+            assert response.status in ((200,) if is_answered else (400, 422)), path
     content = document["paths"]["/v1/chat/completions"]["post"]["requestBody"]["content"]
     schema = content["application/json"]["schema"] | {"components": document["components"]}
     validator = jsonschema.Draft202012Validator(schema)

@@ -1,0 +1,133 @@
+"""The methods of Triton's gRPC service."""
+
+from collections.abc import Callable
+from functools import partial
+
+from google.protobuf.json_format import ParseDict
+from google.protobuf.message import Message
+from starlette.responses import Response
+
+from protocol import kserve_pb2 as pb
+from protocol.errors import RequestError
+from router.api.admin.status import StatusRoutes
+from router.api.triton.grpc_infer import StreamFormat, UnaryFormat, parse_message, read_infer
+from router.api.triton.grpc_stream import InferStream
+from router.api.triton.inference import Inference
+from router.api.triton.repository import Repository
+from router.generation.budget import Claim
+from router.grpc.call import Call
+from router.grpc.exchange import Exchange, error_format, framed
+from router.grpc.server import Method
+from router.http.context import RequestContext
+from router.http.endpoint import Endpoint, Handler, Operation
+from router.http.handlers import Handlers
+from router.http.shutdown import Shutdown
+from router.observability.request_log import RequestLog
+from router.served_model import ServedModel
+from router.tenants.directory import Directory
+
+SERVICE = "inference.GRPCInferenceService"
+
+
+class TritonService:
+    def __init__(self, model: ServedModel, handlers: Handlers, status: StatusRoutes) -> None:
+        self._model = model
+        self._handlers = handlers
+        self._repository = Repository(model.catalog, status)
+
+    def methods(
+        self, shutdown: Shutdown, directory: Directory, request_log: RequestLog
+    ) -> dict[str, Method]:
+        def operation(name: str, handler: Handler, *, is_probe: bool = False) -> Operation:
+            return Operation(
+                "POST",
+                f"/{SERVICE}/{name}",
+                name,
+                handler,
+                access="anyone" if is_probe else "tenant",
+                error_format=error_format,
+            )
+
+        infer = partial(self._handlers.generating, bytes)
+        operations = [
+            operation("ServerLive", _answering(self._live), is_probe=True),
+            operation("ServerReady", _answering(self._server_ready), is_probe=True),
+            operation("ModelReady", _answering(self._model_ready), is_probe=True),
+            operation("ServerMetadata", _answering(self._server_metadata)),
+            operation("ModelMetadata", _answering(self._model_metadata)),
+            operation("ModelConfig", _answering(self._model_config)),
+            operation("RepositoryIndex", _answering(self._index)),
+            *shutdown.guard(
+                [
+                    operation("ModelInfer", infer(partial(self._infer, on_stream=False))),
+                    operation("ModelStreamInfer", infer(partial(self._infer, on_stream=True))),
+                ]
+            ),
+        ]
+        endpoints = {each.summary: Endpoint(each, directory, request_log) for each in operations}
+        methods: dict[str, Method] = {n: partial(_unary, each) for n, each in endpoints.items()}
+        methods["ModelStreamInfer"] = partial(_stream, endpoints["ModelStreamInfer"], directory)
+        return methods
+
+    def _infer(
+        self, data: bytes, context: RequestContext, claim: Claim, *, on_stream: bool
+    ) -> UnaryFormat:
+        message = parse_message(data, pb.InferRequest)
+        self._repository.check(message.model_name, message.model_version)
+        request = read_infer(message)
+        inference = Inference(request, self._model, context.tenant, claim, can_stream=on_stream)
+        return StreamFormat(inference, request, context) if on_stream else UnaryFormat(inference)
+
+    def _live(self, _data: bytes) -> Message:
+        return pb.ServerLiveResponse(live=True)
+
+    def _server_ready(self, _data: bytes) -> Message:
+        return pb.ReadyResponse(ready=self._repository.why_unready() is None)
+
+    def _model_ready(self, data: bytes) -> Message:
+        request = parse_message(data, pb.ModelRequest)
+        try:
+            self._repository.check(request.name, request.version)
+        except RequestError:
+            return pb.ReadyResponse(ready=False)
+        return self._server_ready(data)
+
+    def _server_metadata(self, _data: bytes) -> Message:
+        return ParseDict(self._repository.server_metadata, pb.ServerMetadataResponse())
+
+    def _model_metadata(self, data: bytes) -> Message:
+        request = parse_message(data, pb.ModelRequest)
+        metadata = self._repository.metadata(request.name, request.version)
+        return ParseDict(metadata, pb.ModelMetadataResponse())
+
+    def _model_config(self, data: bytes) -> Message:
+        request = parse_message(data, pb.ModelRequest)
+        config = self._repository.config(request.name, request.version)
+        return ParseDict({"config": config}, pb.ModelConfigResponse())
+
+    def _index(self, data: bytes) -> Message:
+        only_ready = parse_message(data, pb.RepositoryIndexRequest).ready
+        models = self._repository.index(only_ready=only_ready)
+        return ParseDict({"models": models}, pb.RepositoryIndexResponse())
+
+
+def _answering(answer: Callable[[bytes], Message]) -> Handler:
+    async def handle(context: RequestContext) -> Response:
+        return Response(framed(answer(await context.body())))
+
+    return handle
+
+
+async def _unary(endpoint: Endpoint, call: Call) -> None:
+    if (error := await Exchange(call, call.read_only_message).run(endpoint)) is not None:
+        call.fail(error)
+
+
+async def _stream(endpoint: Endpoint, directory: Directory, call: Call) -> None:
+    try:
+        directory.authenticate(call.metadata.get("authorization"))
+    except RequestError:
+        # The endpoint refuses and counts the call, and reads none of its messages.
+        await _unary(endpoint, call)
+    else:
+        await InferStream(call, endpoint).run()
