@@ -1,5 +1,6 @@
 """The body of a Responses request, and the chat request that means the same."""
 
+from itertools import takewhile
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -107,6 +108,10 @@ class ResponsesBody(ChatOptions, kw_only=True):
                 _add_item(messages, item)
         if not messages:
             raise RequestError("input is empty", param="input")
+        # Agents send their instructions in several parts, and a model expects one system message.
+        leading = [text_of(m.content) for m in takewhile(lambda m: m.role == "system", messages)]
+        if len(leading) > 1:
+            messages[: len(leading)] = [Message("system", "\n\n".join(leading))]
         return messages
 
 
@@ -118,11 +123,7 @@ def _add_item(messages: list[Message], item: Item) -> None:
     if item.type in (None, "message") and item.role != "assistant":
         if item.role is None:
             raise RequestError("a message in input lacks its role", param="input")
-        if item.role != "user" and [each.role for each in messages] == ["system"]:
-            # Many templates take one system message, and agents send instructions beside theirs.
-            messages[0].content = f"{text_of(messages[0].content)}\n\n{text_of(item.content)}"
-        else:
-            messages.append(Message("user" if item.role == "user" else "system", item.content))
+        messages.append(Message("user" if item.role == "user" else "system", item.content))
         return
     joins = bool(messages) and messages[-1].role == "assistant"
     is_call = item.type in ("function_call", "custom_tool_call")

@@ -216,3 +216,29 @@ async def test_prompt_logprobs_match_transformers(stack, model, top_count, reply
             assert [entries[str(each)]["rank"] for each in likeliest] == [*range(1, top_count + 1)]
             for each, entry in entries.items():
                 assert entry["logprob"] == pytest.approx(row[int(each)].item(), abs=1e-3)
+
+
+async def test_anthropics_forced_tool_and_output_format_follow_their_schemas(stack):
+    body = {"messages": HELLO, "max_tokens": 200, "thinking": {"type": "disabled"}}
+    tools = [{"name": name, "input_schema": CITY_SCHEMA} for name in ("tide", "weather")]
+    forced = {"tools": tools, "tool_choice": {"type": "tool", "name": "weather"}}
+    (call,) = (await stack.post("/v1/messages", body | forced))[1]["content"]
+    assert call["name"] == "weather"
+    jsonschema.validate(call["input"], CITY_SCHEMA)
+    guided = {"output_config": {"format": {"type": "json_schema", "schema": CITY_SCHEMA}}}
+    (block,) = (await stack.post("/v1/messages", body | guided))[1]["content"]
+    jsonschema.validate(json.loads(block["text"]), CITY_SCHEMA)
+
+
+async def test_a_response_can_force_a_custom_tool_in_a_namespace(stack):
+    tools = [{"type": "custom", "name": name} for name in ("chart", "log")]
+    response = await stack.client.responses.create(
+        model=MODEL,
+        input="a",
+        tools=[{"type": "namespace", "name": "sea", "description": "Sea data", "tools": tools}],
+        tool_choice={"type": "custom", "name": "log"},
+        max_output_tokens=60,
+        extra_body=NO_THOUGHT,
+    )
+    (call,) = response.output
+    assert (call.type, call.namespace, call.name) == ("custom_tool_call", "sea", "log")
