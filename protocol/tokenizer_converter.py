@@ -11,6 +11,13 @@ from typing import Any
 
 from tokenizers import Tokenizer, processors
 
+# The first versions of tekken.json do not list them.
+_EARLY_SPECIAL_TOKENS = """
+    <unk> <s> </s> [INST] [/INST] [AVAILABLE_TOOLS] [/AVAILABLE_TOOLS] [TOOL_RESULTS]
+    [/TOOL_RESULTS] [TOOL_CALLS] [IMG] <pad> [IMG_BREAK] [IMG_END] [PREFIX] [MIDDLE] [SUFFIX]
+    [SYSTEM_PROMPT] [/SYSTEM_PROMPT] [TOOL_CONTENT]
+"""
+
 
 def _from_tiktoken(file: Path, pattern: str) -> Tokenizer:
     from transformers.convert_slow_tokenizer import TikTokenConverter
@@ -28,9 +35,8 @@ def _from_tekken(file: Path) -> Tokenizer:
     """
     tekken = json.loads(file.read_bytes())
     config = tekken["config"]
-    if not tekken.get("special_tokens"):
-        sys.exit("this early version of tekken.json does not list its special tokens")
-    names = {each["rank"]: each["token_str"] for each in tekken["special_tokens"]}
+    names = {each["rank"]: each["token_str"] for each in tekken.get("special_tokens") or ()}
+    names = names or dict(enumerate(_EARLY_SPECIAL_TOKENS.split()))
     special_count = config.get("default_num_special_tokens", len(names))
     special = [names.get(rank, f"<SPECIAL_{rank}>") for rank in range(special_count)]
     # The file may list more tokens than the model uses.

@@ -1,11 +1,13 @@
 """Writes tools, calls and results as plain text, for a template that would leave them out."""
 
 import json
+import re
 from dataclasses import replace
 from typing import Any
 
 from router.text.chat_template import Conversation, Message
 
+OWN_TAGS = re.compile("</?tool_(?:call|response)>")
 _LISTING = "These functions are available, one on each line:\n"
 # The Hermes format, which most models can follow from an example.
 _CALL = "<tool_call>{}</tool_call>"

@@ -186,3 +186,10 @@ def test_a_marker_that_is_no_special_token_stays_text_in_a_message(tmp_path, mar
     tokenizer.save(str(tmp_path / "tokenizer.json"))
     source = "{% for m in messages %}" + template + "{{ m.content }}{% endfor %}"
     assert added_tokens_in(Codec(tmp_path, chat_template=source), said(marker)) == [marker]
+
+
+def test_the_tags_of_the_routers_own_tool_prompt_are_the_models_tokens(dialect_models):
+    source = "{% for m in messages %}{{ m.content }}{% endfor %}"
+    codec = Codec(dialect_models["hermes"], chat_template=source)
+    fitted = codec.message_fitter.fit(Conversation(HELLO.messages, [{"function": {"name": "f"}}]))
+    assert added_tokens_in(codec, fitted) == ["<tool_call>", "</tool_call>"]
