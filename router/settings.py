@@ -4,7 +4,7 @@ import re
 import ssl
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -13,7 +13,8 @@ from protocol.model import ModelSource
 from protocol.settings import PositiveFloat, PositiveInt, Settings
 from protocol.telemetry import TelemetrySettings
 from router.tenants.settings import TenantSettings
-from router.text.dialects import ReasoningName, ToolFormatName
+from router.text.dialects import THOUGHT_FORMAT_NAMES, TOOL_FORMAT_NAMES
+from router.text.replies.response_template import ResponseTemplate
 
 Policy = Literal["kv", "round_robin", "least_loaded"]
 Split = Literal["auto", "always", "never"]
@@ -86,8 +87,10 @@ class RouterSettings(Settings, frozen=True):
 class ApiSettings(Settings, frozen=True):
     # Other names that clients use for the model, such as Triton's `ensemble`.
     model_aliases: tuple[str, ...] = ()
-    tool_format: ToolFormatName = "auto"
-    reasoning: ReasoningName = "auto"
+    tool_format: str = "auto"
+    reasoning: str = "auto"
+    # Describes replies that no format reads, as transformers does.
+    response_template: dict[str, Any] | None = None
     # For what a request leaves out: the model's generation_config.json, or OpenAI's defaults.
     sampling_defaults: Literal["model", "openai"] = "model"
     # How long a client may take to send its body, or leave a reply unread.
@@ -110,6 +113,14 @@ class ApiSettings(Settings, frozen=True):
                     f"cors_origins has {origin!r}, which is not an origin: give a scheme, a host "
                     'and any port, as in http://localhost:3000, or "*" alone for every origin'
                 )
+        for key, names in (
+            ("tool_format", ("auto", *TOOL_FORMAT_NAMES)),
+            ("reasoning", ("auto", "none", *THOUGHT_FORMAT_NAMES)),
+        ):
+            if (name := getattr(self, key)) not in names:
+                raise ValueError(f"{key} is {name!r}, and must be one of {', '.join(names)}")
+        if self.response_template is not None:
+            ResponseTemplate(self.response_template)
 
 
 class SloSettings(Settings, frozen=True):

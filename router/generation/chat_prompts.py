@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from protocol.errors import RequestError
 from protocol.worker_pb2 import FEATURE_LARK, Grammar
+from router.generation.call_grammars import CallGrammar
 from router.generation.catalog import Catalog
 from router.generation.grammars import Constraint, call_constraint, read_constraint
 from router.generation.messages import for_template, text_of
@@ -14,16 +15,19 @@ from router.generation.tools import ToolUse, read_tool_use
 from router.settings import ApiSettings
 from router.text.chat_template import Conversation
 from router.text.codec import Codec
-from router.text.dialects import (
-    HERMES,
-    PLAIN_JSON,
-    find_thought_tags,
-    find_tool_format,
-)
+from router.text.dialects import PLAIN_JSON
 from router.text.prompt_cache import CacheScope, Prompt
+from router.text.replies.calls import Toolset
+from router.text.replies.model_formats import ModelFormats
 from router.text.reply_parser import ReplyShape
 
 _PLAIN_REPLY = ReplyShape()
+_ENDING_CHARS = 256
+_UNKNOWN_FORMAT = (
+    "Baton cannot tell from this model's chat template how the model writes tool calls. Use "
+    "tool_choice: required or name a tool, or ask the operator to set api.tool_format or "
+    "api.response_template in the cluster's configuration"
+)
 
 
 class ReplyRules(Struct, frozen=True):
@@ -39,15 +43,13 @@ class ChatPrompts:
     def __init__(self, codec: Codec, catalog: Catalog, settings: ApiSettings) -> None:
         self._codec = codec
         self._catalog = catalog
-        self._tool_format = find_tool_format(codec.chat_template, settings.tool_format)
-        self._thought_tags = find_thought_tags(codec.chat_template, settings.reasoning)
-        markers = list(self._tool_format.markers) if self._tool_format else []
-        if tags := self._thought_tags:
-            markers += [tags.opener, tags.closer]
-        # For a reply that is parsed: these may be special tokens, and the parser must see them.
-        self.hidden_from_parser = codec.vocabulary.hidden.difference(
-            map(codec.tokenizer.token_to_id, markers)
+        self._formats = formats = ModelFormats(
+            codec, settings.tool_format, settings.reasoning, settings.response_template
         )
+        self.tool_format_name = formats.tool_format_name
+        self.reasoning_format_name = formats.reasoning_format_name
+        # For a reply that is parsed: markers may be special tokens, and the parser must see them.
+        self.hidden_from_parser = codec.vocabulary.hidden.difference(formats.marker_tokens.values())
 
     def tokens(self, request: ChatRequest, limit_tokens: int) -> list[int]:
         conversation = self._conversation(request, read_tool_use(request))
@@ -60,62 +62,75 @@ class ChatPrompts:
         encoded, text = self._codec.encode_chat(
             self._conversation(request, use), limit_tokens, scope
         )
-        return encoded, self._rules(self._thought_shape(text, request), use, constraint)
+        use = use if use and use.callable else None
+        shape = self._thought_shape(text, request)
+        if use is not None:
+            tools = Toolset({each.name: each.parameters for each in use.callable}, use.excluded)
+            shape = replace(
+                shape, tool_formats=self._formats.tools, tools=tools, one_call=use.one_call
+            )
+        if constraint is not None or (use and use.required):
+            return encoded, self._constrained(shape, use, constraint)
+        if use and shape.tool_formats and any(f.strict for f in use.callable) and self._has_lark():
+            grammar = self._call_grammar(shape, use).when_called(shape.tool_formats)
+            return encoded, ReplyRules(shape, grammar, "tools")
+        return encoded, ReplyRules(self._unconstrained(shape, use, text, request), None, None)
 
-    def _rules(
+    def _unconstrained(
+        self, shape: ReplyShape, use: ToolUse | None, prompt_text: str, request: ChatRequest
+    ) -> ReplyShape | None:
+        template = self._formats.template
+        if template is not None and (use is None or template.has("call")):
+            prefill = template.prefill(prompt_text) if _begins_reply(request) else ""
+            return replace(shape, template=template, prefill=prefill)
+        if use is not None and not shape.tool_formats:
+            raise RequestError(_UNKNOWN_FORMAT, param="tool_choice", code="unsupported_parameter")
+        return shape if shape.thought or use else None
+
+    def _constrained(
         self, shape: ReplyShape, use: ToolUse | None, constraint: Constraint | None
     ) -> ReplyRules:
-        if use is not None and use.callable:
-            tool_format = self._tool_format
-            if use.required or constraint is not None:
-                native = tool_format or HERMES
-                use = replace(use, one_call=use.one_call or not native.parallel)
-                answer = None if use.required else constraint
-                constraint = call_constraint(use, native.arguments_key, answer)
-                tool_format = PLAIN_JSON
-            elif tool_format is None:
-                raise RequestError(
-                    "this model writes tool calls in a format that is not known here; "
-                    "use tool_choice: required, or name a tool",
-                    param="tool_choice",
-                    code="unsupported_parameter",
-                )
-            tools = {function.name: function.parameters for function in use.callable}
-            shape = replace(
-                shape,
-                tool_format=tool_format,
-                tools=tools,
-                one_call=use.one_call,
-                excluded=use.excluded,
+        if use is not None:
+            native = shape.tool_formats[0] if shape.tool_formats else PLAIN_JSON
+            use = replace(use, one_call=use.one_call or not native.parallel)
+            shape = replace(shape, one_call=use.one_call)
+            if use.required and shape.tool_formats and self._has_lark():
+                grammar = self._call_grammar(shape, use).forced(native)
+                return ReplyRules(shape, grammar, "tool_choice")
+            arguments_key = "parameters" if '"parameters"' in native.head else "arguments"
+            constraint = call_constraint(use, arguments_key, None if use.required else constraint)
+            shape = replace(shape, tool_formats=(PLAIN_JSON,))
+        assert constraint is not None
+        if shape.thought and isinstance(constraint.rule, dict) and self._has_lark():
+            grammar = constraint.grammar_after_thought(
+                shape.thought, self._formats.marker_tokens, opened=shape.starts_in_thought
             )
-        grammar = None
-        if constraint is not None:
-            is_schema = isinstance(constraint.rule, dict)
-            if shape.thought and is_schema and self._catalog.all_workers_have(FEATURE_LARK):
-                grammar = constraint.grammar_after_thought(
-                    shape.thought, self._codec.tokenizer, opened=shape.starts_in_thought
-                )
-            else:
-                # It binds from the first token, so there is no reasoning.
-                grammar = constraint.grammar()
-                shape = replace(shape, thought=None, starts_in_thought=False)
-        is_parsed = shape.thought or shape.tool_format
-        param = constraint.param if constraint else None
-        return ReplyRules(shape if is_parsed else None, grammar, param)
+        else:
+            # It binds from the first token, so there is no reasoning.
+            grammar = constraint.grammar()
+            shape = replace(shape, thought=None, starts_in_thought=False)
+        return ReplyRules(shape if shape.thought or use else None, grammar, constraint.param)
+
+    def _has_lark(self) -> bool:
+        return self._catalog.all_workers_have(FEATURE_LARK)
+
+    def _call_grammar(self, shape: ReplyShape, use: ToolUse) -> CallGrammar:
+        tokens = self._formats.marker_tokens
+        return CallGrammar(use, shape.thought, tokens, starts_in_thought=shape.starts_in_thought)
 
     def _thought_shape(self, prompt_text: str, request: ChatRequest) -> ReplyShape:
-        tags = self._thought_tags
-        if tags is None:
+        thought = self._formats.thought
+        if thought is None:
             return _PLAIN_REPLY
         if request.continue_final_message:
-            _, opener, rest = text_of(request.messages[-1].content).rpartition(tags.opener)
-            if opener and tags.closer not in rest:
-                return ReplyShape(tags, starts_in_thought=True)
-        ending = prompt_text[-100:].rstrip()
+            _, opener, rest = text_of(request.messages[-1].content).rpartition(thought.opener)
+            if opener and thought.closer not in rest:
+                return ReplyShape(thought, starts_in_thought=True)
+        ending = prompt_text[-_ENDING_CHARS:].rstrip() if _begins_reply(request) else ""
         # A template turns reasoning off by writing an empty thought.
-        if ending.endswith(tags.closer):
+        if ending.endswith(thought.closer) and not (thought.framing or thought.answer_opener):
             return _PLAIN_REPLY
-        return ReplyShape(tags, starts_in_thought=ending.endswith(tags.opener))
+        return ReplyShape(thought, starts_in_thought=ending.endswith(thought.opener))
 
     def _conversation(self, request: ChatRequest, use: ToolUse | None) -> Conversation:
         variables: dict[str, object] = {}
@@ -132,3 +147,8 @@ class ChatPrompts:
             continue_final_message=continues,
         )
         return self._codec.message_fitter.fit(conversation)
+
+
+def _begins_reply(request: ChatRequest) -> bool:
+    """If not, the prompt may end with a user's text, which says nothing about the reply."""
+    return bool(request.continue_final_message) or request.add_generation_prompt is not False

@@ -128,7 +128,7 @@ class Choice:
         if parser is None:
             delta.text += text
         else:
-            parser.push(text, delta.parts, last=True)
+            parser.push(text, delta.parts, last=True, cut=reason == "length")
         # Only now, or a client would be told that a reply whose parser raised had finished.
         has_calls = parser is not None and parser.calls
         delta.finish_reason = "tool_calls" if has_calls and reason == "stop" else reason

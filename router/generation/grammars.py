@@ -1,18 +1,19 @@
 """The grammar that holds a reply to what its request asks for. Workers compile it."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import msgspec
-from tokenizers import Tokenizer
 
 from protocol.errors import RequestError
 from protocol.worker_pb2 import Grammar
 from router.generation.errors import unsupported
+from router.generation.lark import Lark
 from router.generation.options import Json, Options, StructuredOutputs
-from router.generation.tools import ToolUse, moved_schema
+from router.generation.tools import ToolUse, moved_schema, without_lookaround
 from router.text.bounded_json import JsonGauge, parse_embedded
-from router.text.dialects import ThoughtTags
+from router.text.dialects import ThoughtFormat
 
 MAX_GRAMMAR_BYTES = 512 << 10
 _LENIENT = {"x-guidance": {"lenient": True}}
@@ -36,26 +37,24 @@ class Constraint:
         return Grammar(json_schema=self._text())
 
     def grammar_after_thought(
-        self, tags: ThoughtTags, tokenizer: Tokenizer, *, opened: bool
+        self, thought: ThoughtFormat, marker_tokens: Mapping[str, int], *, opened: bool
     ) -> Grammar:
         """The model may reason freely first. Only for a schema."""
-        opener, closer = map(tokenizer.token_to_id, (tags.opener, tags.closer))
-        if opener is None or closer is None:
-            begin, end = (msgspec.json.encode(tag).decode() for tag in (tags.opener, tags.closer))
-            thought = f"thought[lazy]: TEXT {end}"
-        else:
-            begin, thought = f"<[{opener}]>", f"thought: TEXT <[{closer}]>"
-        lead = "thought" if opened else f"({begin} thought)?"
-        rules = [f"start: {lead} SPACE? answer", thought, "TEXT: /(?s:.*)/", r"SPACE: /[ \n]{1,4}/"]
-        return Grammar(lark="\n".join([*rules, f"answer: %json {self._text()}"]))
+        lark = Lark(marker_tokens)
+        lead = lark.before_answer(thought, is_open=opened)
+        header = lark.spelled(thought.answer_opener) if thought.next_message else ""
+        return Grammar(lark=lark.grammar(f"{lead} {header} {lark.json(self._text())}"))
 
     def _text(self) -> str:
-        if isinstance(self.rule, str):
-            data = self.rule.encode()
-        else:
-            data = msgspec.json.encode(self.rule if self.is_strict else self.rule | _LENIENT)
-        _check_size(len(data), self.param)
-        return data.decode()
+        rule = self.rule
+        text = rule if isinstance(rule, str) else schema_text(rule, is_strict=self.is_strict)
+        check_size(len(text.encode()), self.param)
+        return text
+
+
+def schema_text(schema: Json, *, is_strict: bool) -> str:
+    sent = schema if is_strict else without_lookaround(schema) | _LENIENT
+    return msgspec.json.encode(sent).decode()
 
 
 def read_constraint(request: Options) -> Constraint | None:
@@ -82,7 +81,8 @@ def call_constraint(use: ToolUse, arguments_key: str, answer: Constraint | None)
     if answer is not None:
         if isinstance(answer.rule, str):
             raise unsupported(answer.param, " together with tools, but for a JSON schema")
-        schema["$defs"]["answer"] = moved_schema(answer.rule, "#/$defs/answer")
+        rule = answer.rule if answer.is_strict else without_lookaround(answer.rule)
+        schema["$defs"]["answer"] = moved_schema(rule, "#/$defs/answer")
         schema["anyOf"].append({"$ref": "#/$defs/answer"})
         return Constraint(answer.param, schema, is_strict or answer.is_strict)
     if not use.one_call:
@@ -90,7 +90,7 @@ def call_constraint(use: ToolUse, arguments_key: str, answer: Constraint | None)
     return Constraint("tool_choice", schema, is_strict)
 
 
-def _check_size(size_bytes: int, param: str) -> None:
+def check_size(size_bytes: int, param: str) -> None:
     if size_bytes > MAX_GRAMMAR_BYTES:
         message = f"{param} makes a grammar of more than {MAX_GRAMMAR_BYTES >> 10} KiB"
         raise RequestError(message, param=param)
@@ -123,6 +123,6 @@ def _constraints(given: StructuredOutputs, param: str | None) -> list[Constraint
     if given.regex is not None:
         rules["regex"] = given.regex
     if given.choice:
-        _check_size(sum(map(len, given.choice)), param or "guided_choice")
+        check_size(sum(map(len, given.choice)), param or "guided_choice")
         rules["choice"] = "|".join(_REGEX_SYNTAX.sub(r"\\\g<0>", each) for each in given.choice)
     return [Constraint(param or f"guided_{kind}", rule) for kind, rule in rules.items()]

@@ -1,5 +1,6 @@
 """Which tools a chat request offers, and which of them the model may or must call."""
 
+import re
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
@@ -13,12 +14,20 @@ from router.text.bounded_json import naming_the_field
 
 # With any of these, `properties` may not list all of an object's keys.
 _MORE_KEYS = {"additionalProperties", "patternProperties", "allOf", "anyOf", "oneOf", "$ref"}
+# Look-around, word boundaries and back-references, which no grammar can enforce.
+_LOOKAROUND = re.compile(r"(?<!\\)(?:\\\\)*+(?:\(\?<?[=!]|\\[bBk1-9])")
+_DATA_KEYWORDS = {"const", "enum", "default", "examples"}
+_SCHEMAS_BY_NAME = {"properties", "patternProperties", "$defs", "definitions"}
 
 
 class Function(Struct):
     name: Annotated[str, Meta(min_length=1, max_length=256)]
     parameters: Json | None = None
     strict: bool | None = None
+
+    def arguments_schema(self) -> Json:
+        schema = _closed(self.parameters)
+        return schema if self.strict else without_lookaround(schema)
 
 
 class _Tool(Struct):
@@ -51,7 +60,7 @@ class ToolUse:
         calls, definitions = [], {}
         for at, function in enumerate(self.callable):
             path = f"#/$defs/tool{at}"
-            definitions[f"tool{at}"] = moved_schema(_closed(function.parameters), path)
+            definitions[f"tool{at}"] = moved_schema(function.arguments_schema(), path)
             properties = {"name": {"const": function.name}, arguments_key: {"$ref": path}}
             calls.append(
                 {
@@ -110,6 +119,25 @@ def _closed(parameters: Json | None) -> Json:
         return schema
     lists_all = all(isinstance(name, str) and name in listed for name in required)
     return schema | {"additionalProperties": False} if lists_all else schema
+
+
+def without_lookaround(schema: Any) -> Any:
+    """llguidance can be told to skip a keyword that it lacks, but not a pattern that it lacks."""
+    if isinstance(schema, list):
+        return list(map(without_lookaround, schema))
+    if not isinstance(schema, dict):
+        return schema
+    kept = {}
+    for key, value in schema.items():
+        if key in _SCHEMAS_BY_NAME and isinstance(value, dict):
+            kept[key] = {name: without_lookaround(each) for name, each in value.items()}
+        elif not (key == "pattern" and isinstance(value, str) and _LOOKAROUND.search(value)):
+            kept[key] = value if key in _DATA_KEYWORDS else without_lookaround(value)
+    by_pattern = kept.get("patternProperties")
+    if isinstance(by_pattern, dict) and any(map(_LOOKAROUND.search, by_pattern)):
+        del kept["patternProperties"]
+        kept.pop("additionalProperties", None)
+    return kept
 
 
 def moved_schema(schema: Json, path: str) -> Json:

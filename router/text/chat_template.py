@@ -51,6 +51,7 @@ class ChatTemplate:
         config |= read_model_json(folder / "tokenizer_config.json", required=False)
         self.special_tokens = _special_tokens(config)
         sources = {"default": source} if source else _template_sources(folder, config)
+        self.response_template = config.get("response_template")
         # Of the template that renders tools, which tells most about what the model writes.
         self.source = sources.get("tool_use") or sources.get("default", "")
         self._default = _compile(sources.get("default"))

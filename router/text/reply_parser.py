@@ -1,17 +1,23 @@
 """Splits a reply, as it streams, into reasoning, content and tool calls."""
 
-from collections.abc import Collection, Mapping
+import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Any, Literal
+from functools import cache, partial
+from typing import Literal
 
-import msgspec
-
-from router.text.dialects import ThoughtTags, ToolFormat
-from router.text.scanner import NAME_CHARS, SPACE, Scanner, Step
-from router.text.tagged_arguments import pour_tagged_arguments
+from router.text.dialects import ThoughtFormat, ToolFormat
+from router.text.replies.calls import CallReader, Toolset, triggers
+from router.text.replies.patterns import first_word, pattern
+from router.text.replies.response_template import ResponseTemplate
+from router.text.replies.scanner import SPACE, SPACES, Markers, Scanner, Sink, Step, markers
+from router.text.replies.template_reader import TemplateReader
 
 PartKind = Literal["reasoning", "content", "call", "arguments"]
+
+# A call in a thought is only a draft if the thought goes on for longer than this after it.
+_MAX_AFTER_CALL_CHARS = 200
+_ANY_TEXT = re.compile(".*", re.DOTALL)
 
 
 @dataclass(slots=True)
@@ -26,15 +32,15 @@ class Part:
 class ReplyShape:
     """What to look for in a reply."""
 
-    thought: ThoughtTags | None = None
+    thought: ThoughtFormat | None = None
     # The prompt ends with the thought's opener.
     starts_in_thought: bool = False
-    tool_format: ToolFormat | None = None
-    # The name of each tool that may be called, and the schema of its arguments.
-    tools: Mapping[str, Mapping[str, Any] | None] = field(default_factory=dict)
+    tool_formats: tuple[ToolFormat, ...] = ()
+    tools: Toolset = field(default_factory=Toolset)
     one_call: bool = False
-    # Tools that the model is shown, but may not call.
-    excluded: Collection[str] = ()
+    # It takes the place of the formats. `prefill` is the part of the reply that the prompt has.
+    template: ResponseTemplate | None = None
+    prefill: str = ""
 
 
 class ReplyParser:
@@ -48,156 +54,194 @@ class ReplyParser:
         self._shape = shape
         self._scanner = Scanner()
         self._parts: list[Part] = []
-        self._steps = self._reply()
+        # Whitespace that is dropped if a call or the end of a thought comes next.
+        self._space: list[str] = []
+        # While the parser is only passing text on: its kind, and the markers that would end it.
+        self._prose: tuple[PartKind, Markers] | None = None
+        # The same, when nothing is held back either. Text with no hint of a marker skips the steps.
+        self._shortcut: tuple[PartKind, Callable[[str], object]] | None = None
+        self._steps = self._by_template(shape.template) if shape.template else self._reply()
 
-    def push(self, text: str, parts: list[Part], *, last: bool = False) -> None:
-        """Adds to `parts` what is now certain."""
+    def push(self, text: str, parts: list[Part], *, last: bool = False, cut: bool = False) -> None:
+        """Adds to `parts` what is now certain. A reply is `cut` if it ends at its token limit."""
         self._parts = parts
-        self._scanner.feed(text)
-        self._scanner.ended = last
+        if (shortcut := self._shortcut) and not last and not shortcut[1](text):
+            self._emit(shortcut[0], text)
+            return
+        scanner = self._scanner
+        scanner.feed(text)
+        scanner.ended, scanner.is_cut = last, cut
         next(self._steps, None)
+        prose = self._prose if scanner.is_drained and not self._space else None
+        self._shortcut = (prose[0], prose[1].hint.search) if prose else None
 
     def _emit(self, kind: PartKind, text: str) -> None:
-        if self._parts and self._parts[-1].kind == kind != "call":
-            self._parts[-1].text += text
+        if self._parts and (part := self._parts[-1]).kind == kind != "call":
+            # With no other reference to it, Python extends a string in place and copies nothing.
+            whole, part.text = part.text, ""
+            whole += text
+            part.text = whole
         elif text:
             self._parts.append(Part(kind, text))
 
-    def _reply(self) -> Step[None]:
-        scanner, tools = self._scanner, self._shape.tool_format
-        if self._shape.thought is not None:
-            yield from self._thought(self._shape.thought)
-        if tools is not None and tools.bare and not (yield from self._calls(tools, opened=False)):
-            scanner.rewind()
-        opener, content = tools.opener if tools else "", partial(self._emit, "content")
-        while not self.complete and (yield from scanner.pour_until(opener, content)):
-            assert tools is not None
-            if not (yield from self._calls(tools, opened=True)):
-                scanner.rewind()
-                yield from scanner.span(SPACE)
-                yield from scanner.accept(opener)
+    def _emit_prose(self, kind: PartKind, text: str) -> None:
+        if words := text.rstrip(SPACE):
+            self._emit(kind, "".join([*self._space, words]))
+            self._space.clear()
+        if len(words) < len(text):
+            self._space.append(text[len(words) :])
 
-    def _thought(self, tags: ThoughtTags) -> Step[None]:
-        scanner = self._scanner
-        yield from scanner.span(SPACE)
-        if not (yield from scanner.accept(tags.opener)) and not self.thinking:
-            scanner.rewind()
-            return
-        self.thinking = True
-        yield from self._drop(SPACE)
-        yield from scanner.pour_until(tags.closer, partial(self._emit, "reasoning"))
-        self.thinking = False
-        yield from self._drop(SPACE)
-
-    def _calls(self, tools: ToolFormat, *, opened: bool) -> Step[bool]:
-        """Reads a run of calls and what separates them. False, with nothing taken, for none."""
-        scanner, calls_before = self._scanner, self.calls
-        yield from scanner.span(SPACE + "[")
-        while (yield from self._call(tools, opened, first=self.calls == calls_before)):
-            scanner.take()
-            if self._shape.one_call:
-                self.complete = True
-                break
-            yield from self._drop(SPACE + ",;]")
-            if (yield from scanner.accept(tools.closer)):
-                yield from self._drop(SPACE)
-                break
-        if self.calls > calls_before:
-            scanner.rewind()
-        return self.calls > calls_before
-
-    def _call(self, tools: ToolFormat, opened: bool, *, first: bool) -> Step[bool]:
-        if (yield from self._scanner.accept("{")):
-            return (yield from self._json_call(opened))
-        if tools.tagged:
-            return (yield from self._tagged_call())
-        # Only the opener tells a name from the words that may follow a call.
-        return opened and first and (yield from self._named_call(tools))
-
-    def _json_call(self, opened: bool) -> Step[bool]:
-        """`{"name": ..., "arguments": {...}}`, in either order and among any other keys."""
-        scanner = self._scanner
-        name = arguments = None
-        begun = False
-        while (key := (yield from self._key())) is not None:
-            if key == "name" and not begun:
-                name = _string((yield from scanner.json_value()))
-                # With no opener, only the name tells a call from an answer in JSON.
-                if not self._may_call(name) or not (opened or name in self._shape.tools):
-                    return False
-            elif key not in ("arguments", "parameters") or begun:
-                yield from scanner.json_value()
-            elif name and (yield from scanner.peek()) == "{":
-                begun = True
-                yield from self._stream_call(name)
-            else:
-                arguments = yield from scanner.json_value()
-            if begun:
-                scanner.take()
-        closed = yield from scanner.accept("}")
-        if begun or not (closed and name and (opened or arguments)):
-            return begun
-        self._begin_call(name)
-        # Some models write the arguments as a string of JSON.
-        arguments = _string(arguments or "") or arguments or ""
-        self._emit("arguments", arguments if arguments.startswith("{") else "{}")
-        return True
-
-    def _named_call(self, tools: ToolFormat) -> Step[bool]:
-        """`name[ARGS]{...}`, perhaps with an id of the model's own before the arguments."""
-        scanner = self._scanner
-        if not tools.name_ends or not self._may_call(name := (yield from scanner.span(NAME_CHARS))):
-            return False
-        for marker in tools.name_ends:
-            if (yield from scanner.accept(marker)):
-                yield from scanner.span(NAME_CHARS + SPACE)
-        if (yield from scanner.peek()) != "{":
-            return False
-        yield from self._stream_call(name)
-        return True
-
-    def _tagged_call(self) -> Step[bool]:
-        scanner = self._scanner
-        if not (yield from scanner.accept("<function=")):
-            return False
-        name = yield from scanner.span(NAME_CHARS)
-        if not self._may_call(name) or not (yield from scanner.accept(">")):
-            return False
-        scanner.take()
-        self._begin_call(name)
-        sink = partial(self._emit, "arguments")
-        yield from pour_tagged_arguments(scanner, self._shape.tools.get(name) or {}, sink)
-        return True
-
-    def _may_call(self, name: str | None) -> bool:
-        return bool(name) and name not in self._shape.excluded
-
-    def _key(self) -> Step[str | None]:
-        """Reads an object's next key, up to its value."""
-        scanner = self._scanner
-        yield from scanner.span(SPACE + ",")
-        if (yield from scanner.peek()) != '"':
-            return None
-        key = _string((yield from scanner.json_value()))
-        yield from scanner.span(SPACE + ":")
-        return key
-
-    def _stream_call(self, name: str) -> Step[None]:
-        self._scanner.take()
-        self._begin_call(name)
-        yield from self._scanner.json_value(partial(self._emit, "arguments"))
+    def _emit_space(self, kind: PartKind) -> None:
+        self._emit(kind, "".join(self._space))
+        self._space.clear()
 
     def _begin_call(self, name: str) -> None:
+        self._space.clear()
         self.calls += 1
         self._emit("call", name)
 
-    def _drop(self, chars: str) -> Step[None]:
-        yield from self._scanner.span(chars)
-        self._scanner.take()
+    def _wants_more(self) -> bool:
+        self.complete = self._shape.one_call and self.calls > 0
+        return not self.complete
+
+    def _pour_prose(self, kind: PartKind, until: Markers) -> Step[bool]:
+        self._scanner.forget()
+        self._prose = (kind, until)
+        sink = partial(self._emit_prose if until.words else self._emit, kind)
+        found = yield from self._scanner.pour_until(until, sink)
+        self._prose = None
+        self._scanner.keep()
+        return found
+
+    def _reply(self) -> Step[None]:
+        scanner, shape, thought = self._scanner, self._shape, self._shape.thought
+        scanner.keep()
+        framing: tuple[str, ...] = ()
+        if thought is not None:
+            framing = yield from self._opening(thought)
+        has_messages = thought is not None and bool(thought.next_message)
+        until = _markers(shape.tool_formats, framing)
+        calls = CallReader(
+            scanner,
+            shape.tool_formats,
+            shape.tools,
+            self._begin_call,
+            partial(self._emit, "arguments"),
+            wants_more=self._wants_more,
+        )
+        at_start = True
+        while not self.complete and (at_start or (yield from self._pour_prose("content", until))):
+            if thought and has_messages and (yield from scanner.match(pattern(thought.opener))):
+                yield from self._thought(thought)
+                continue
+            found, text = yield from calls.read(at_start=at_start)
+            if not (found or text):
+                if (yield from self._skip_any(framing)):
+                    at_start = at_start or has_messages
+                    continue
+                text = "" if at_start else scanner.take(1)
+            self._emit_prose("content", text)
+            at_start = False
+        self._emit_space("content")
+
+    def _skip_any(self, spellings: tuple[str, ...]) -> Step[bool]:
+        for spelling in spellings:
+            if (yield from self._scanner.match(pattern(spelling))):
+                return True
+        return False
+
+    def _opening(self, thought: ThoughtFormat) -> Step[tuple[str, ...]]:
+        """Reads up to the answer. Returns the markers that are to be left out of it."""
+        scanner, start = self._scanner, self._scanner.position
+        yield from scanner.span(SPACES)
+        is_opened = yield from scanner.match(pattern(thought.opener))
+        if is_opened or self.thinking or (yield from scanner.sees(thought.closer)):
+            yield from self._thought(thought)
+            start = scanner.position
+        if not thought.next_message and (yield from scanner.match(pattern(thought.answer_opener))):
+            yield from scanner.span(SPACES)
+            return (*thought.framing, thought.answer_closer)
+        scanner.seek(start)
+        return thought.framing
+
+    def _thought(self, thought: ThoughtFormat) -> Step[None]:
+        scanner, closer = self._scanner, markers(thought.closer)
+        self._emit_space("content")
+        self.thinking = True
+        yield from scanner.span(SPACES)
+        until = _markers(self._shape.tool_formats, (), thought.closer)
+        found = yield from self._pour_prose("reasoning", until)
+        if found and not (yield from scanner.sees(thought.closer)):
+            # A scanner of its own ends where the thought does, even in the middle of a call.
+            rest = Scanner()
+            steps = self._thought_with_calls(rest)
+            is_closed = yield from scanner.pour_until(closer, _driver(rest, steps))
+            rest.ended, rest.is_cut = True, is_closed or scanner.is_cut
+            next(steps, None)
+        if (yield from scanner.accept(thought.closer)):
+            self._space.clear()
+        self._emit_space("reasoning")
+        self.thinking = False
+        yield from scanner.span(SPACES)
+
+    def _thought_with_calls(self, scanner: Scanner) -> Step[None]:
+        """Calls are real if the reply ends with them, for the model forgot to close its thought."""
+        shape, sink = self._shape, partial(self._emit_prose, "reasoning")
+        until = _markers(shape.tool_formats, ())
+        drafts: list[tuple[str, list[str]]] = []
+        calls = CallReader(
+            scanner,
+            shape.tool_formats,
+            shape.tools,
+            lambda name: drafts.append((name, [])),
+            lambda text: drafts[-1][1].append(text),
+            only_known=True,
+        )
+        while (yield from scanner.pour_until(until, sink)):
+            start = scanner.keep()
+            while (result := (yield from calls.read(at_start=False))) == (True, ""):
+                pass
+            if drafts:
+                end = scanner.position
+                after = result[1] + (yield from scanner.span(_ANY_TEXT, _MAX_AFTER_CALL_CHARS))
+                if not ((yield from scanner.peek()) or scanner.is_cut or until.whole.search(after)):
+                    for name, pieces in drafts[: 1 if shape.one_call else None]:
+                        self._begin_call(name)
+                        self._emit("arguments", "".join(pieces))
+                    self._emit("content", after)
+                    return
+                scanner.seek(end)
+                drafts.clear()
+            sink(scanner.since(start) or scanner.take(1))
+
+    def _by_template(self, template: ResponseTemplate) -> Step[None]:
+        def emit(kind: PartKind, text: str) -> None:
+            self.thinking = kind == "reasoning"
+            if kind == "call":
+                self._begin_call(text)
+            else:
+                self._emit(kind, text)
+
+        shape = self._shape
+        reader = TemplateReader(template, shape.tools, emit, self._wants_more)
+        yield from reader.read(self._scanner, shape.prefill)
 
 
-def _string(json_text: str) -> str | None:
-    try:
-        return msgspec.json.decode(json_text, type=str)
-    except (msgspec.DecodeError, UnicodeError):
-        return None
+@cache
+def _markers(forms: tuple[ToolFormat, ...], framing: tuple[str, ...], closer: str = "") -> Markers:
+    words = [word for form in forms for word in triggers(form)]
+    return markers(*words, *map(first_word, framing), closer)
+
+
+def _driver(scanner: Scanner, steps: Step[None]) -> Sink:
+    def feed(text: str) -> None:
+        scanner.feed(text)
+        next(steps, None)
+
+    return feed
+
+
+def parse_whole(shape: ReplyShape, text: str) -> list[Part]:
+    parts: list[Part] = []
+    ReplyParser(shape).push(text, parts, last=True)
+    return parts

@@ -144,7 +144,7 @@ async def test_a_named_tool_is_called_with_valid_arguments(stack):
         (call,) = reply.choices[0].message.tool_calls
         assert (call.function.name, reply.choices[0].finish_reason) == ("Trip", "tool_calls")
         Trip.model_validate_json(call.function.arguments)
-    assert stack.orders[-1].grammar.WhichOneof("kind") == "json_schema", "as trtllm needs"
+    assert stack.orders[-1].grammar.WhichOneof("kind") == "lark", "the native format"
 
 
 async def test_required_calls_any_of_the_tools_and_nothing_else(stack):

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 from protocol.model import load_tokenizer
 from protocol.tokens import order_tokens
 from router.generation.grammars import Constraint
-from router.text.dialects import ThoughtTags
+from router.text.dialects import THINK
 from tests.support.api_stack import CLOCK, HELLO, WEATHER, ApiStack
 from tests.support.dialect_models import DIALECTS, save_dialect_model
 from tests.support.smollm import smollm_folder
@@ -162,8 +162,7 @@ async def test_an_engine_without_lark_is_asked_for_the_schema_alone(hermes):
 
 async def test_a_grammar_lets_a_model_reason_whose_tags_are_not_tokens(dialect_models):
     tokenizer = load_tokenizer(dialect_models["llama3"])
-    constraint, tags = Constraint("", {"type": "integer"}), ThoughtTags("<think>", "</think>")
-    lark = constraint.grammar_after_thought(tags, tokenizer, opened=False).lark
+    lark = Constraint("", {"type": "integer"}).grammar_after_thought(THINK, {}, opened=False).lark
 
     def accepts(text):
         matcher = LLMatcher(LLTokenizer(tokenizer.to_str(), eos_token=2), lark, log_level=0)

@@ -1,0 +1,62 @@
+"""Writes tool calls as a model of the format would."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from router.text.dialects import JSON, PYTHON, Literals, Tags, ToolFormat
+from router.text.replies.patterns import filled
+
+# A function's name and its arguments.
+Call = tuple[str, Mapping[str, Any]]
+
+
+def around_calls(form: ToolFormat) -> tuple[str, str, str]:
+    """The text before the first call, between two calls and after the last."""
+    before, after = form.opener + "[" * form.listed, "]" * form.listed + form.closer
+    return before, after + form.separator + before if form.wraps_each else form.separator, after
+
+
+def head_of(form: ToolFormat, name: str) -> str:
+    """It still has the field `$id`, if the format has one."""
+    return filled(form.head, name=_json(name)[1:-1] if '"$name"' in form.head else name)
+
+
+def write_calls(form: ToolFormat, calls: Sequence[Call], ids: Sequence[str] = ()) -> str:
+    before, between, after = around_calls(form)
+    written = [
+        head_of(form, name).replace("$id", ids[at] if ids else str(at))
+        + _arguments(form.arguments, arguments)
+        + form.tail
+        for at, (name, arguments) in enumerate(calls)
+    ]
+    return before + between.join(written) + after
+
+
+def _arguments(syntax: Tags | Literals, arguments: Mapping[str, Any]) -> str:
+    if isinstance(syntax, Tags):
+        return "".join(
+            filled(syntax.before_value, key=key, is_string=_json(isinstance(value, str)))
+            + (value if isinstance(value, str) else _json(value))
+            + syntax.after_value
+            for key, value in arguments.items()
+        )
+    if syntax == JSON:
+        return _json(arguments)
+    pairs = (key + syntax.assignment + _literal(syntax, value) for key, value in arguments.items())
+    return syntax.separator.join(pairs).join(syntax.brackets)
+
+
+def _literal(syntax: Literals, value: Any) -> str:
+    if syntax == PYTHON:
+        return _json(value) if isinstance(value, str) else repr(value)
+    if isinstance(value, dict):
+        return _arguments(syntax, value)
+    if isinstance(value, list):
+        return syntax.separator.join(_literal(syntax, each) for each in value).join("[]")
+    is_raw = isinstance(value, str) and syntax.raw_quote
+    return value.join([syntax.raw_quote] * 2) if is_raw else _json(value)
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
