@@ -16,7 +16,7 @@ PROMPT = "The capital of France is"
 GRPC_PORT = 8001
 CONFIG = {
     "router": {"split": "always", "min_replicas": 2, "grpc_port": GRPC_PORT},
-    "api": {"model_aliases": ["ensemble"]},
+    "api": {"model_aliases": ["ensemble", "dummy"]},
     "tenants": [{"name": "ops", "api_key_env": "OPS_KEY", "admin": True}],
 }
 
@@ -40,7 +40,9 @@ def test_tritonclient_and_huggingface_hub(tmp_path):
         arguments = KEY, PROMPT, reply.choices[0].text
         addresses = f"127.0.0.1:{cluster.port}", f"127.0.0.1:{GRPC_PORT}"
         run(tmp_path, BIN / "python", HERE / "with_tritonclient.py", *addresses, *arguments)
-        run(tmp_path, BIN / "python", HERE / "with_huggingface_hub.py", cluster.url, *arguments)
+        # In offline mode it would not call even loopback, which is all that the test's network has.
+        python = "env", "HF_HUB_OFFLINE=0", BIN / "python"
+        run(tmp_path, *python, HERE / "with_huggingface_hub.py", cluster.url, *arguments)
         run(tmp_path, "sh", "-c", '"$0" -c "$1" >printed', BIN / "python", manuals_example())
         assert (tmp_path / "printed").read_text().startswith(reply.choices[0].text)
 

@@ -51,12 +51,12 @@ def check_whole_replies(api, client, key, prompt, expected):
     assert client.is_server_ready()
     assert client.is_model_ready(MODEL, "1")
     assert not client.is_model_ready("other")
-    assert text_of(client.infer(MODEL, inputs(api, prompt), **key)) == expected
+    assert text_of(client.infer(MODEL, inputs(api, prompt), **key())) == expected
     outputs = [api.InferRequestedOutput(name) for name in ("text_output", "num_output_tokens")]
-    result = client.infer(MODEL, inputs(api, prompt), outputs=outputs, **key)
+    result = client.infer(MODEL, inputs(api, prompt), outputs=outputs, **key())
     assert (text_of(result), result.as_numpy("num_output_tokens").tolist()) == (expected, [[12]])
     two_prompts = inputs(api, prompt, text_input=np.array([["a"], ["b"]], object))
-    assert "'text_input' must have the shape" in refusal(client.infer, MODEL, two_prompts, **key)
+    assert "'text_input' must have the shape" in refusal(client.infer, MODEL, two_prompts, **key())
     assert "API key" in refusal(client.infer, MODEL, inputs(api, prompt))
 
 
@@ -64,28 +64,28 @@ def check_http(address, key, prompt, expected):
     api = tritonclient.http
     with api.InferenceServerClient(address) as client:
         check_whole_replies(api, client, key, prompt, expected)
-        assert client.get_server_metadata(**key)["name"] == "baton"
-        assert client.get_model_metadata(MODEL, **key)["inputs"][0]["name"] == "text_input"
-        assert client.get_model_config(MODEL, **key)["input"][0]["data_type"] == "TYPE_STRING"
-        assert MODEL in [each["name"] for each in client.get_model_repository_index(**key)]
+        assert client.get_server_metadata(**key())["name"] == "baton"
+        assert client.get_model_metadata(MODEL, **key())["inputs"][0]["name"] == "text_input"
+        assert client.get_model_config(MODEL, **key())["input"][0]["data_type"] == "TYPE_STRING"
+        assert MODEL in [each["name"] for each in client.get_model_repository_index(**key())]
         text = api.InferInput("text_input", [1], "BYTES")
         text.set_data_from_numpy(np.array([prompt], object), binary_data=False)
         as_json = [api.InferRequestedOutput("text_output", binary_data=False)]
-        result = client.infer(MODEL, [text], outputs=as_json, request_id="mine", **key)
+        result = client.infer(MODEL, [text], outputs=as_json, request_id="mine", **key())
         assert text_of(result).startswith(prompt + expected)
         assert result.get_response()["id"] == "mine"
         compressed = {"request_compression_algorithm": "gzip"}
-        assert text_of(client.infer(MODEL, inputs(api, prompt), **compressed, **key)) == expected
-        assert refusal(client.load_model, MODEL, **key).startswith("404: there is no such route")
+        assert text_of(client.infer(MODEL, inputs(api, prompt), **compressed, **key())) == expected
+        assert refusal(client.load_model, MODEL, **key()).startswith("404: there is no such route")
 
 
 def check_grpc(address, key, prompt, expected):
     api = tritonclient.grpc
     with api.InferenceServerClient(address) as client:
         check_whole_replies(api, client, key, prompt, expected)
-        assert client.get_server_metadata(**key).name == "baton"
-        assert client.get_model_metadata(MODEL, **key).inputs[0].name == "text_input"
-        config = client.get_model_config(MODEL, as_json=True, **key)["config"]
+        assert client.get_server_metadata(**key()).name == "baton"
+        assert client.get_model_metadata(MODEL, **key()).inputs[0].name == "text_input"
+        config = client.get_model_config(MODEL, as_json=True, **key())["config"]
         assert config["model_transaction_policy"] == {"decoupled": True}
         assert config["output"][0] == {
             "name": "text_output",
@@ -97,16 +97,16 @@ def check_grpc(address, key, prompt, expected):
         }
         sent = {each.name(): f"TYPE_{each.datatype()}" for each in inputs(api, prompt)[1:]}
         assert (sent | {"stop_words": "TYPE_STRING"}).items() <= optional.items()
-        assert MODEL in [each.name for each in client.get_model_repository_index(**key).models]
+        assert MODEL in [each.name for each in client.get_model_repository_index(**key()).models]
         for compression in (None, "gzip"):
             oversized = inputs(api, "a" * (5 << 20))
             cause = refusal(
-                client.infer, MODEL, oversized, compression_algorithm=compression, **key
+                client.infer, MODEL, oversized, compression_algorithm=compression, **key()
             )
             assert "RESOURCE_EXHAUSTED" in cause, cause
 
         responses = queue.SimpleQueue()
-        client.start_stream(lambda result, error: responses.put(error or result), **key)
+        client.start_stream(lambda result, error: responses.put(error or result), **key())
         client.async_stream_infer(MODEL, inputs(api, prompt, beam_width=np.array([[2]], np.int32)))
         assert "beam_width" in responses.get(timeout=60).message()
         streamed = inputs(api, prompt, stream=np.array([[True]]))
@@ -132,13 +132,16 @@ async def check_grpc_with_asyncio(address, key, prompt, expected):
         }
 
     async with api.InferenceServerClient(address) as client:
-        results = [result async for result, _ in client.stream_infer(requests(), **key)]
+        results = [result async for result, _ in client.stream_infer(requests(), **key())]
     assert "".join(map(text_of, results)) == expected
     assert results[-1].get_response().parameters["triton_final_response"].bool_param
 
 
 def main(http_address, grpc_address, api_key, prompt, expected):
-    key = {"headers": {"authorization": f"Bearer {api_key}"}}
+    def key():
+        """New each time, because the HTTP client adds its own headers to those that it is given."""
+        return {"headers": {"authorization": f"Bearer {api_key}"}}
+
     check_http(http_address, key, prompt, expected)
     check_grpc(grpc_address, key, prompt, expected)
     asyncio.run(check_grpc_with_asyncio(grpc_address, key, prompt, expected))
