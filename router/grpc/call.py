@@ -20,9 +20,7 @@ _CODES = {
     422: StatusCode.INVALID_ARGUMENT,
     429: StatusCode.RESOURCE_EXHAUSTED,
     499: StatusCode.CANCELLED,
-    502: StatusCode.UNAVAILABLE,
     503: StatusCode.UNAVAILABLE,
-    504: StatusCode.DEADLINE_EXCEEDED,
 }
 
 

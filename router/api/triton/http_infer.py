@@ -81,11 +81,11 @@ def read_infer(
 def _json_length(header: str | None, body_bytes: int) -> int:
     if header is None:
         return body_bytes
-    try:
-        return msgspec.convert(header, Annotated[int, Meta(ge=1, le=body_bytes)], strict=False)  # type: ignore[no-any-return]
-    except msgspec.ValidationError:
-        message = f"Inference-Header-Content-Length must be a number from 1 to {body_bytes}"
-        raise RequestError(f"{message}, the length of the body") from None
+    # Python refuses to convert a number of thousands of digits.
+    if header.isdecimal() and len(header) < 20 and 0 < int(header) <= body_bytes:
+        return int(header)
+    message = f"Inference-Header-Content-Length must be a number from 1 to {body_bytes}"
+    raise RequestError(f"{message}, the length of the body")
 
 
 def _flattened(tensor: InputTensor) -> list[Any]:
@@ -93,7 +93,7 @@ def _flattened(tensor: InputTensor) -> list[Any]:
     if tensor.data is None:
         raise RequestError(f"the input {quoted(tensor.name)} has no data and no binary_data_size")
     is_nested = len(tensor.data) == 1 and isinstance(tensor.data[0], list)
-    return tensor.data[0] if is_nested else tensor.data  # type: ignore[no-any-return]
+    return tensor.data[0] if is_nested else tensor.data
 
 
 class InferFormat(ReplyFormat):
