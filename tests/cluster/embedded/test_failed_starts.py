@@ -78,6 +78,9 @@ def test_a_taken_port(refusal):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         assert f"port {port} on 127.0.0.1 is taken" in refusal({}, "--port", str(port))
+        for_grpc = {"router": {"grpc_port": port}}
+        assert "another with router.grpc_port" in refusal(for_grpc, "--port", str(free_port()))
+        assert "grpc_port must differ from port" in refusal(for_grpc, "--port", str(port))
 
 
 @pytest.mark.skipif(find_spec("tensorrt_llm") is not None, reason="the library is installed")
