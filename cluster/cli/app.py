@@ -9,6 +9,7 @@ import typer
 
 from cluster.cli.bench import bench
 from cluster.cli.doctor import doctor
+from cluster.cli.inspect import inspect
 from cluster.cli.plan import plan
 from cluster.cli.profile import profile
 from cluster.cli.render import render
@@ -24,7 +25,7 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for command in (serve, status, doctor, render, plan, profile, bench, verify):
+for command in (serve, status, doctor, inspect, render, plan, profile, bench, verify):
     app.command()(command)
 
 

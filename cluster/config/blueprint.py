@@ -53,7 +53,7 @@ def draw_blueprint(config: Config, gpu_count: int) -> Blueprint:
     """Resolves every `auto` and default, for a cluster with `gpu_count` GPUs."""
     check_pool_settings(config)
     model = resolve_configured_model(config)
-    context_tokens = _context_tokens(config, ModelLimits.read(model.folder()))
+    context_tokens = served_context_tokens(config, ModelLimits.read(model.folder()))
     check_context_limits(config, context_tokens)
     pools = config.deployed_pools()
     engines = {
@@ -97,7 +97,7 @@ def draw_blueprint(config: Config, gpu_count: int) -> Blueprint:
     return Blueprint(router, specs)
 
 
-def _context_tokens(config: Config, limits: ModelLimits) -> int:
+def served_context_tokens(config: Config, limits: ModelLimits) -> int:
     tokens = config.max_context_tokens or limits.max_context_tokens
     if tokens is None:
         raise SetupError("the model states no context length; set max_context_tokens")

@@ -3,6 +3,7 @@
 from array import array
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Self
 
 from tokenizers import Tokenizer
 
@@ -81,7 +82,7 @@ class Codec:
         self._special_ends = _special_ends(self.tokenizer)
 
     @classmethod
-    def of(cls, model: ModelSource, chat_template: str | None = None) -> "Codec":
+    def of(cls, model: ModelSource, chat_template: str | None = None) -> Self:
         """Blocks while missing files download."""
         folder = model.tokenizer_folder()
         return cls(model.folder(), tokenizer_folder=folder, chat_template=chat_template)

@@ -116,6 +116,11 @@ class ControlTokens:
         return len(cut_text) < len(text) and pattern.search(cut_text) is not None
 
 
+def without_separators(prompt_text: str) -> str:
+    """The text that the model reads, for a prompt that was rendered after `disarm`."""
+    return prompt_text.replace(_SEPARATOR, "")
+
+
 def _unnormalized(token: AddedToken) -> AddedToken:
     """A normalised token is looked for last, when the separator has gone."""
     options = {name: getattr(token, name) for name in ("single_word", "lstrip", "rstrip")}

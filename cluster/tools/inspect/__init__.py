@@ -1,0 +1,1 @@
+"""`baton inspect`: what Baton makes of a model, found out without loading it."""
