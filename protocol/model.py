@@ -119,14 +119,11 @@ def load_tokenizer(folder: Path) -> Tokenizer:
     path = folder / "tokenizer.json"
     config = read_model_json(folder / "tokenizer_config.json", required=False)
     if path.exists():
-        content = json.dumps(read_model_json(path))
+        tokenizer = _read_tokenizer(path)
     else:
         has_added_tokens = bool(config.get("added_tokens_decoder"))
         content = converted_tokenizer(folder, has_added_tokens=has_added_tokens)
-    try:
         tokenizer = Tokenizer.from_str(content)
-    except Exception as error:  # the library raises nothing narrower
-        raise SetupError(f"cannot read {path}: {error}") from None
     # Left over from training in some checkpoints, and would silently truncate prompts.
     tokenizer.no_truncation()
     tokenizer.no_padding()
@@ -134,6 +131,16 @@ def load_tokenizer(folder: Path) -> Tokenizer:
     if not path.exists() and config.get("add_bos_token"):
         start_texts_with_bos(tokenizer, config)
     return tokenizer
+
+
+def _read_tokenizer(path: Path) -> Tokenizer:
+    try:
+        data = path.read_bytes()
+        return Tokenizer.from_str(data.decode(json.detect_encoding(data)))
+    except Exception as error:  # the library raises nothing narrower
+        # This takes as long again as the loading, but says more clearly that a file is not JSON.
+        read_model_json(path)
+        raise SetupError(f"cannot read {path}: {error}") from None
 
 
 def tokenizer_digest(tokenizer: Tokenizer) -> str:

@@ -61,7 +61,7 @@ def inspect_model(config: Config, request_file: Path | None, reply_file: Path | 
 def describe(inspection: Inspection) -> str:
     lines = ["Engines:"]
     for name, verdict in inspection.engines.items():
-        lines.append(f"  {name}: {'yes' if verdict is True else f'no, because {verdict}'}")
+        lines.append(f"  {name}: {'yes' if verdict is True else f'no ({verdict})'}")
     lines += [
         f"Tool-call format: {inspection.tool_format or 'none, so tool_choice: auto is refused'}",
         f"Reasoning format: {inspection.reasoning_format or 'none'}",

@@ -48,7 +48,7 @@ def test_a_model_alone_shows_its_engines_and_formats(run, model):
 def test_an_engine_that_cannot_run_the_model_says_why(run, tmp_path):
     folder = save_weightless_model(tmp_path / "model", model_type="mamba")
     assert "mamba" in run(folder, "--json")["engines"]["builtin"]
-    assert "builtin: no, because" in run(folder)
+    assert "builtin: no (" in run(folder)
 
 
 async def test_the_prompt_message_and_refusals_are_those_of_the_api(run, model):
