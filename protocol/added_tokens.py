@@ -23,7 +23,8 @@ class _Token(msgspec.Struct):
 
     def as_added(self) -> AddedToken:
         normalized = not self.special if self.normalized is None else self.normalized
-        return AddedToken(**msgspec.structs.asdict(self) | {"normalized": normalized})
+        options: dict[str, Any] = msgspec.structs.asdict(self) | {"normalized": normalized}
+        return AddedToken(**options)
 
 
 class _Config(msgspec.Struct):

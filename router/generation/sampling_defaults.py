@@ -15,7 +15,7 @@ from router.settings import RouterSpec
 log = logging.getLogger(__name__)
 
 # The parameters that vLLM takes from the file, each with the value that changes nothing.
-NEUTRAL_SAMPLING: dict[str, Any] = {
+_NEUTRAL: dict[str, Any] = {
     "temperature": 1,
     "top_p": 1,
     "top_k": 0,
@@ -26,8 +26,15 @@ NEUTRAL_SAMPLING: dict[str, Any] = {
     "skip_special_tokens": True,
 }
 _FEATURES = {"min_p": FEATURE_MIN_P} | {
-    name: FEATURE_PENALTIES for name in NEUTRAL_SAMPLING if name.endswith("_penalty")
+    name: FEATURE_PENALTIES for name in _NEUTRAL if name.endswith("_penalty")
 }
+
+
+def decline_model_defaults(request: Options) -> None:
+    """For a protocol whose own server takes no defaults from the model."""
+    for name, neutral in _NEUTRAL.items():
+        if getattr(request, name) is None:
+            setattr(request, name, neutral)
 
 
 class Recommended(Options, kw_only=True):
@@ -40,7 +47,7 @@ class Recommended(Options, kw_only=True):
             return cls()
         path = spec.model.folder() / "generation_config.json"
         stated = read_model_json(path, required=False)
-        names = [*NEUTRAL_SAMPLING, "max_new_tokens"]
+        names = [*_NEUTRAL, "max_new_tokens"]
         try:
             return msgspec.convert({name: stated.get(name) for name in names}, cls)
         except msgspec.ValidationError as error:
@@ -58,7 +65,7 @@ class SamplingDefaults:
         self.max_tokens = recommended.max_new_tokens
         self._values = {
             name: value
-            for name, neutral in NEUTRAL_SAMPLING.items()
+            for name, neutral in _NEUTRAL.items()
             if (value := getattr(recommended, name)) not in (None, neutral)
         }
         self._catalog = catalog

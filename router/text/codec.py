@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 from protocol.model import ModelLimits, ModelSource, load_tokenizer
 from router.text.allowance import spend_on, stop_if_withdrawn
 from router.text.chat_template import ChatTemplate, Conversation
-from router.text.control_tokens import ControlTokens, TooManySpellings
+from router.text.control_tokens import ControlTokens, TooManySpellings, has_separators
 from router.text.message_fitter import MessageFitter
 from router.text.prompt_cache import CacheScope, Prompt
 from router.text.split_points import ANCHOR, SplitPoints
@@ -107,8 +107,9 @@ class Codec:
             disarmed = self._control_tokens.disarm(conversation, limit_tokens)
         except TooManySpellings:
             raise TooManyTokens(limit_tokens + 1) from None
-        tokenizer = self._control_tokens.tokenizer if disarmed else self.tokenizer
         text = self.chat_template.render(disarmed or conversation)
+        is_guarded = disarmed or has_separators(text)
+        tokenizer = self._control_tokens.tokenizer if is_guarded else self.tokenizer
         self._refuse_huge(tokenizer, text, limit_tokens)
         # The template has written whatever special tokens the model expects.
         return self._encode(tokenizer, text, scope, add_special_tokens=False), text

@@ -27,6 +27,9 @@ _DELETION = re.compile(r"""replace\(\s*(['"])([^'"\\]+)\1\s*,\s*(?:''|"")""")
 _MARKER = re.compile(r"[<\[]|[^\w\s]+\w.*[^\w\s]$")
 # A model writes these itself, and templates look for them in its earlier replies.
 _IN_REPLIES = {"<think>", "</think>", "<tool_call>", "</tool_call>"}
+# The router writes these into messages for a template that knows no tools. Unless the template or
+# the tokeniser marks them as control tokens, `disarm` leaves them, and they become tokens.
+_ROUTERS_TAGS = ("<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>")
 
 
 class TooManySpellings(Exception):
@@ -38,6 +41,8 @@ class ControlTokens:
         """A template may build a marker from pieces, and then only `sample_prompt` spells it."""
         added = [token for _, token in sorted(tokenizer.get_added_tokens_decoder().items())]
         # Some models leave the tokens that frame turns and tool results unmarked.
+        for tag in _ROUTERS_TAGS:
+            sample_prompt = sample_prompt.replace(tag, "")
         written = f"{template_source}\n{sample_prompt}"
         spellings = {
             token.content
@@ -55,8 +60,9 @@ class ControlTokens:
         steps = [normalizers.Replace(_SEPARATOR, ""), tokenizer.normalizer]
         self.tokenizer.normalizer = normalizers.Sequence([s for s in steps if s is not None])
         self.tokenizer.pre_tokenizer = tokenizer.pre_tokenizer
+        guarded = spellings.union(_ROUTERS_TAGS)
         self.tokenizer.add_tokens(
-            [_unnormalized(token) if token.content in spellings else token for token in added]
+            [_unnormalized(token) if token.content in guarded else token for token in added]
         )
 
     def disarm(self, conversation: Conversation, most: int) -> Conversation | None:
@@ -114,6 +120,17 @@ class ControlTokens:
         for deleted in self._deleted * len(self._deleted):
             cut_text = cut_text.replace(deleted, "")
         return len(cut_text) < len(text) and pattern.search(cut_text) is not None
+
+
+def disarm_routers_tags(text: str) -> str:
+    """For a client's text, before the router puts tags of its own beside it."""
+    for tag in _ROUTERS_TAGS:
+        text = text.replace(tag, tag[0] + _SEPARATOR + tag[1:])
+    return text
+
+
+def has_separators(prompt_text: str) -> bool:
+    return _SEPARATOR in prompt_text
 
 
 def without_separators(prompt_text: str) -> str:

@@ -13,7 +13,7 @@ from router.text.chat_template import ChatTemplate, Conversation
 from router.text.message_fields import MessageFields
 from router.text.message_repairs import REPAIRS, Repair
 from router.text.outline import Kind, Outline, StandIn, try_rendering
-from router.text.tool_prompt import OWN_TAGS, with_tools_as_text
+from router.text.tool_prompt import with_tools_as_text
 
 # Together these bound the cache to a few MiB. Real outlines have up to a few dozen messages.
 _CACHED_OUTLINES = 512
@@ -54,11 +54,9 @@ class MessageFitter:
     def sample_prompt(self) -> str:
         """A prompt with every kind of message, which shows the markers that the template writes."""
         try:
-            prompt = self._template.render(self.fit(StandIn.of(_EVERY_KIND).conversation))
+            return self._template.render(self.fit(StandIn.of(_EVERY_KIND).conversation))
         except RequestError:
             return ""
-        # The router writes these into messages, where they must remain the model's own tokens.
-        return OWN_TAGS.sub("", prompt)
 
     def _repaired(self, conversation: Conversation, repairs: Sequence[Repair]) -> Conversation:
         for repair in repairs:

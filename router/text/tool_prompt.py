@@ -1,13 +1,12 @@
 """Writes tools, calls and results as plain text, for a template that would leave them out."""
 
 import json
-import re
 from dataclasses import replace
 from typing import Any
 
 from router.text.chat_template import Conversation, Message
+from router.text.control_tokens import disarm_routers_tags
 
-OWN_TAGS = re.compile("</?tool_(?:call|response)>")
 _LISTING = "These functions are available, one on each line:\n"
 # The Hermes format, which most models can follow from an example.
 _CALL = "<tool_call>{}</tool_call>"
@@ -18,9 +17,15 @@ _HOW_TO_CALL = "\nTo call one, write " + _CALL.format(
 
 def with_tools_as_text(conversation: Conversation) -> Conversation:
     """For a template that knows nothing of tools."""
-    messages = [result_as_text(calls_as_text(each)) for each in conversation.messages]
-    if conversation.tools is None and messages == conversation.messages:
+    given = conversation.messages
+    if conversation.tools is None and not any(
+        "tool_calls" in m or m["role"] == "tool" for m in given
+    ):
         return conversation
+    messages = [
+        calls_as_text(each) if each["role"] == "assistant" else result_as_text(_disarmed(each))
+        for each in given
+    ]
     return with_tools_listed(replace(conversation, messages=messages), _HOW_TO_CALL)
 
 
@@ -48,5 +53,9 @@ def result_as_text(message: Message) -> Message:
     return {"role": "user", "content": f"<tool_response>{message['content']}</tool_response>"}
 
 
+def _disarmed(message: Message) -> Message:
+    return message | {"content": disarm_routers_tags(message["content"])}
+
+
 def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
+    return disarm_routers_tags(json.dumps(value, ensure_ascii=False))

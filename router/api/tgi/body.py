@@ -18,6 +18,7 @@ from router.generation.options import (
     TopCount,
 )
 from router.generation.request import CompletionRequest
+from router.generation.sampling_defaults import decline_model_defaults
 
 
 class TgiGrammar(Struct):
@@ -84,7 +85,7 @@ def as_completion(
     if temperature in (None, 1):
         temperature = 1 if is_sampled else 0
     is_scored = has_logprobs and (given.has_details or given.top_n_tokens)
-    return _Completion(
+    completion = _Completion(
         prompt=inputs,
         model=given.adapter_id,
         stream=stream,
@@ -103,6 +104,8 @@ def as_completion(
         # This is how a completion asks for the prompt's log probabilities.
         echo=given.decoder_input_details,
     )
+    decline_model_defaults(completion)
+    return completion
 
 
 def _structured_outputs(grammar: TgiGrammar) -> StructuredOutputs:

@@ -12,7 +12,7 @@ from router.generation.errors import unsupported
 from router.generation.generation import Generation
 from router.generation.options import Json
 from router.generation.request import CompletionRequest
-from router.generation.sampling_defaults import NEUTRAL_SAMPLING
+from router.generation.sampling_defaults import decline_model_defaults
 from router.http.reply_format import ReplyFormat, error_message, event
 from router.text.bounded_json import JsonGauge, naming_the_field, parse_embedded
 
@@ -98,8 +98,6 @@ def as_completion(body: Json, model: str, *, stream: bool) -> tuple[CompletionRe
         del fields["top_p"]
     if not any(fields.get(name) for name in ("top_k", "top_p")):
         fields.setdefault("temperature", 0)
-    # Nor does Triton take defaults from the model's generation_config.json.
-    fields = NEUTRAL_SAMPLING | fields
     if extras.end_id is not None:
         fields |= {"ignore_eos": True, "stop_token_ids": [extras.end_id] * (extras.end_id >= 0)}
     fields |= {"prompt": extras.text_input, "model": model, "stream": stream, "echo": False}
@@ -113,6 +111,7 @@ def as_completion(body: Json, model: str, *, stream: bool) -> tuple[CompletionRe
         raise
     if completion.n not in (None, 1):
         raise unsupported(their_names.get("n", "n"), " above 1 on this route")
+    decline_model_defaults(completion)
     repeats_input = not stream and not extras.exclude_input_in_output
     return completion, extras.text_input if repeats_input else ""
 

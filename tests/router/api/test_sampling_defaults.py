@@ -41,6 +41,8 @@ async def test_a_request_gets_the_models_values_for_what_it_leaves_out(tmp_path,
         triton = {"path": f"/v2/models/{MODEL}/generate", "text_input": "a", "max_tokens": 2}
         assert (await sampling_of(stack, **triton))[0] == (0, 0, 1, 2)
         assert (await sampling_of(stack, **triton, top_k=5))[0] == (1, 5, 1, 2)
+        tgi = {"inputs": "a", "parameters": {"max_new_tokens": 2, "do_sample": True}}
+        assert (await sampling_of(stack, "/generate", **tgi))[0] == (1, 0, 1, 2)
     # The sim engine has no penalties.
     assert caplog.text.count("sets repetition_penalty, which is not applied") == 1
 
