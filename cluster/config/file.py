@@ -73,22 +73,20 @@ def override(
     return parse_config(document)
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, limit_bytes: int, contents: str) -> str:
+    """`contents` says in an error message what sort of file has that limit."""
     try:
         with path.open("rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
+            data = file.read(limit_bytes + 1)
     except OSError as error:
         raise SetupError(f"cannot read {path}: {error.strerror}") from None
-    if len(data) > MAX_FILE_BYTES:
-        raise SetupError(
-            f"{path} is over {MAX_FILE_BYTES >> 20} MiB, "
-            "the limit for a configuration file or profile, or a chat template"
-        )
+    if len(data) > limit_bytes:
+        raise SetupError(f"{path} is over {limit_bytes >> 20} MiB, the limit for {contents}")
     return decode_text(path, data)
 
 
 def read_yaml(path: Path) -> object:
-    text = read_text(path)
+    text = read_text(path, MAX_FILE_BYTES, "a configuration file or profile")
     try:
         documents = [each for each in yaml.load_all(text, _Loader) if each is not None]
     except yaml.MarkedYAMLError as error:

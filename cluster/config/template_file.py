@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from cluster.config.file import read_text
+from cluster.config.file import MAX_FILE_BYTES, read_text
 from protocol.errors import SetupError
 from protocol.model import read_model_json
 
@@ -18,8 +18,9 @@ def read_chat_template(value: str | None) -> str | None:
         return value
     path = Path(value).expanduser()
     try:
-        is_json = path.suffix == ".json" and path.exists()
-        source = read_model_json(path).get("chat_template") if is_json else read_text(path)
+        source: object = read_text(path, MAX_FILE_BYTES, "a chat template")
+        if path.suffix == ".json":
+            source = read_model_json(path).get("chat_template")
     except SetupError as error:
         raise SetupError(f"chat_template: {error}") from None
     if not isinstance(source, str) or not is_template_text(source):

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from cluster.config.blueprint import served_context_tokens
+from cluster.config.file import read_text
 from cluster.config.model_files import resolve_configured_model
 from cluster.config.schema import Config
 from cluster.config.template_file import read_chat_template
 from cluster.tools.inspect.offline_router import OfflineRouter
 from protocol.errors import RequestError, SetupError
 from protocol.model import ModelLimits
-from protocol.text_file import decode_text
 from router.api.openai.bodies import ChatBody
 from router.generation.messages import Message
 from router.generation.options import Json
@@ -39,8 +39,8 @@ class Inspection:
 
 def inspect_model(config: Config, request_file: Path | None, reply_file: Path | None) -> Inspection:
     """Raises SetupError, which for a request that the API would refuse has the API's message."""
-    request = _read(request_file) if request_file else None
-    reply = _read(reply_file) if reply_file else None
+    request = read_text(request_file, MAX_BODY_BYTES, "a request") if request_file else None
+    reply = read_text(reply_file, MAX_BODY_BYTES, "a reply") if reply_file else None
     spec = _router_spec(config)
     router = OfflineRouter(spec)
     prompt = message = None
@@ -95,17 +95,6 @@ def _verdict(engine: EngineDefinition, folder: Path) -> bool | str:
     except SetupError as error:
         return str(error)
     return True
-
-
-def _read(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BODY_BYTES + 1)
-    except OSError as error:
-        raise SetupError(f"cannot read {path}: {error.strerror}") from None
-    if len(data) > MAX_BODY_BYTES:
-        raise SetupError(f"{path} is over {MAX_BODY_BYTES >> 20} MiB, the limit for a request")
-    return decode_text(path, data)
 
 
 def _body(request: str | None) -> ChatBody:
