@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from cluster.cli.batch import batch
 from cluster.cli.bench import bench
 from cluster.cli.doctor import doctor
 from cluster.cli.inspect import inspect
@@ -25,7 +26,7 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for command in (serve, status, doctor, inspect, render, plan, profile, bench, verify):
+for command in (serve, status, doctor, inspect, render, plan, profile, bench, batch, verify):
     app.command()(command)
 
 

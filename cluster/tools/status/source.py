@@ -1,13 +1,12 @@
 """Fetches the status of a running cluster."""
 
 import asyncio
-import re
 from typing import Any
 
 import aiohttp
 
 from cluster.tools.bench.client import error_message
-from cluster.tools.endpoint_url import base_url
+from cluster.tools.endpoint_url import base_url, key_headers
 from protocol.errors import SetupError
 
 Json = dict[str, Any]
@@ -17,11 +16,7 @@ _TIMEOUT_S = 15
 class Source:
     def __init__(self, url: str, api_key: str) -> None:
         self._url = base_url(url.strip().rstrip("/").removesuffix("/status"))
-        if "@" in self._url:
-            raise SetupError("the URL cannot hold a password; put the key in OPENAI_API_KEY")
-        if not re.fullmatch(r"[!-~]*", key := api_key.strip()):
-            raise SetupError("OPENAI_API_KEY has a space or is not ASCII")
-        self._headers = {"Authorization": f"Bearer {key}"} if key else {}
+        self._headers = key_headers(self._url, api_key)
 
     def read(self) -> Json:
         """`/v1/cluster`, with the last minute's figures under `activity`. Raises SetupError."""

@@ -1,0 +1,1 @@
+"""`baton batch`: runs a file in OpenAI's batch format against a cluster."""
