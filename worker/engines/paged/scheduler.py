@@ -26,6 +26,11 @@ from worker.settings import Batching
 _EFFICIENT_STEP_TOKENS = 2048
 # Less than this is computed twice sooner than it is waited for.
 _WORTH_SHARING_TOKENS = 256
+# Prompts at this priority or below, such as those of `baton batch`, are background work. A new
+# request has to wait for the running step, so they get small steps while others have come lately.
+_BACKGROUND_PRIORITY = -5000
+_BACKGROUND_STEP_TOKENS = 512
+_FOREGROUND_MEMORY_S = 60
 
 
 @dataclass(slots=True)
@@ -79,6 +84,7 @@ class Scheduler:
         self._context_tokens = 0
         self._computed_prompt_tokens = 0
         self._preemptions = 0
+        self._foreground_until_s = -1.0
 
     def add(self, order: WorkOrder, ticket: Ticket | None) -> TokenSequence:
         """The order must fit the pool by itself, and the ticket cover fewer than all its tokens."""
@@ -87,6 +93,8 @@ class Scheduler:
             return sequence
         sequence = TokenSequence(order, ticket, self._block_tokens, self._clock())
         self._sequences[sequence.order_id] = sequence
+        if order.priority > _BACKGROUND_PRIORITY:
+            self._foreground_until_s = self._clock() + _FOREGROUND_MEMORY_S
         self._context_tokens += 0 if sequence.prefill_only else sequence.length
         self._enqueue(sequence)
         return sequence
@@ -265,6 +273,8 @@ class Scheduler:
         has_room = True
         spent_tokens = 0
         for sequence in self._turns.in_order([*self._prefilling, *self._waiting]):
+            if self._gives_way(sequence):
+                budget_tokens = min(budget_tokens, _BACKGROUND_STEP_TOKENS)
             if sequence in self._waiting:
                 if has_room and (spent_tokens < budget_tokens or sequence.has_source):
                     has_room = self._admit(sequence)
@@ -276,6 +286,10 @@ class Scheduler:
                 self._turns.charge(sequence.tenant, len(chunk.tokens))
                 if chunk.sampling is not None:
                     budget_tokens = min(budget_tokens, _EFFICIENT_STEP_TOKENS)
+
+    def _gives_way(self, sequence: TokenSequence) -> bool:
+        is_background = sequence.priority <= _BACKGROUND_PRIORITY and not sequence.is_streaming
+        return is_background and self._clock() < self._foreground_until_s
 
     def _admit(self, sequence: TokenSequence) -> bool:
         """Give a sequence blocks for all its tokens, so that no two can stall half-way.

@@ -211,3 +211,16 @@ def test_any_mix_of_hand_offs_faults_and_pressure_gives_the_same_tokens(seed):
         load = rig.scheduler.load()
         assert not any((load.active_requests, load.queued_tokens, load.wanted_blocks))
         assert load.used_blocks == 0
+
+
+def test_background_prompts_take_small_steps_only_beside_other_requests():
+    rig, now_s = Rig(blocks=4096, step_tokens=2048), 0
+    rig.scheduler = Scheduler(4096, BLOCK, rig.batching, lambda: now_s, None)
+    background = make_order(random_prompt(10_000))
+    background.priority = -10_000
+    rig.add(background)
+    assert rig.step() == [2048]
+    rig.add(make_order(random_prompt(600), max_tokens=1))
+    assert [rig.step(), rig.step()] == [[600], [512]]
+    now_s = 61
+    assert rig.step() == [2048]
