@@ -6,7 +6,7 @@ outline, and a unique mark in place of each text.
 """
 
 import re
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby, islice
 from typing import Any, NamedTuple, TypeVar
@@ -32,6 +32,8 @@ class Kind(NamedTuple):
     calls: int = 0
     # Some call's arguments are not a JSON object, as when a reply was cut off.
     has_broken_arguments: bool = False
+    # It is a tool result whose id is not that of any of the latest calls.
+    answers_no_call: bool = False
 
 
 class Outline(NamedTuple):
@@ -44,7 +46,7 @@ class Outline(NamedTuple):
     @classmethod
     def of(cls, conversation: Conversation) -> "Outline":
         """Repetitions are left out, so a conversation soon stops changing its outline."""
-        kinds = [_kind(message) for message in conversation.messages]
+        kinds = list(_kinds(conversation.messages))
         if len(kinds) > _MOST_ALIKE:
             kinds = [kind for _, run in groupby(kinds) for kind in islice(run, _MOST_ALIKE)]
             turns = [_shortened(_split(turn, "assistant")) for turn in _split(kinds, "user")]
@@ -83,7 +85,8 @@ class StandIn:
                     for each in unanswered
                 ]
             if kind.role == "tool":
-                message["tool_call_id"] = unanswered.pop(0) if unanswered else "call_of_none"
+                is_stray = kind.answers_no_call or not unanswered
+                message["tool_call_id"] = "call_of_none" if is_stray else unanswered.pop(0)
             messages.append(message)
         tools = None
         if outline.has_tools:
@@ -107,14 +110,20 @@ def try_rendering(template: ChatTemplate, conversation: Conversation) -> str | N
     return prompt
 
 
-def _kind(message: Message) -> Kind:
-    role, has_text = message["role"], bool(message["content"])
-    if role != "assistant":
-        return Kind(role, has_text)
-    calls = message.get("tool_calls", ())
-    is_broken = any(not isinstance(call["function"]["arguments"], dict) for call in calls)
-    has_reasoning = "reasoning_content" in message
-    return Kind(role, has_text, has_reasoning, min(len(calls), _MOST_ALIKE), is_broken)
+def _kinds(messages: list[Message]) -> Iterator[Kind]:
+    call_ids: set[str] = set()
+    for message in messages:
+        role, has_text = message["role"], bool(message["content"])
+        if role == "tool":
+            yield Kind(role, has_text, answers_no_call=message["tool_call_id"] not in call_ids)
+        elif role == "assistant":
+            calls = message.get("tool_calls", ())
+            call_ids = {call["id"] for call in calls}
+            is_broken = any(not isinstance(call["function"]["arguments"], dict) for call in calls)
+            has_reasoning = "reasoning_content" in message
+            yield Kind(role, has_text, has_reasoning, min(len(calls), _MOST_ALIKE), is_broken)
+        else:
+            yield Kind(role, has_text)
 
 
 def _split(kinds: Iterable[Kind], role: str) -> list[tuple[Kind, ...]]:

@@ -191,6 +191,13 @@ def test_a_template_that_writes_only_a_calls_id_gets_one_that_names_the_function
     assert prompt.count("functions.tide:0") == 2
 
 
+def test_a_result_with_an_unknown_id_survives_a_template_that_looks_results_up(prompt_from):
+    known = "m.role != 'tool' or m.tool_call_id == loop.previtem.tool_calls[0].id"
+    render = prompt_from(_TOOLS + each_message(f"{{% if {known} %}}{_TURN}{_CALLS}{{% endif %}}"))
+    assert render(said("u Go", calling({}), result(0, "high"))).endswith("tool: high; ")
+    assert "high" in render(said("u Go", calling({}), result(7, "high")))
+
+
 def test_a_text_that_no_repair_can_save_is_refused(prompt_from):
     render = prompt_from("{{ messages[-1].content }}")
     assert render(said("s Be brief.", "u Go")) == "Be brief.\n\nGo"
