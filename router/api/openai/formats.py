@@ -1,5 +1,6 @@
 """OpenAI's chat and completion replies, whole and streamed."""
 
+import random
 import secrets
 import time
 from abc import abstractmethod
@@ -44,7 +45,7 @@ class ChoicesFormat(ReplyFormat):
         self._ends_with_usage = bool(options.include_usage)
         self._usage_in_chunks = self._ends_with_usage and bool(options.continuous_usage_stats)
         self._head: Json = {
-            "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
+            "id": f"{self.id_prefix}-{random.getrandbits(96):024x}",
             "object": self.chunk_object,
             "created": int(time.time()),
             "model": generation.request.model,
