@@ -9,6 +9,7 @@ from router.generation.tools import Function, moved_schema
 from router.text.dialects import JSON, PYTHON, Literals, Tags, ToolFormat
 from router.text.replies.parameter_types import Allowed, ParameterTypes
 from router.text.replies.patterns import filled, first_word
+from router.text.replies.writing import before_value
 
 # With any other keyword, an object is more than a list of parameters that stand on their own.
 _OF_PLAIN_OBJECTS = {
@@ -104,11 +105,9 @@ class ArgumentRules:
                 quote = lark.spelled(syntax.raw_quote)
                 choices += [f"{quote} {string(each)} {quote}" for each in sorted(allowed.strings)]
             return lark.rule(f"{string(key + syntax.assignment)} {lark.rule(*choices)}")
-        as_text, as_json = (
-            lark.spelled(filled(syntax.before_value, key=key, is_string=each))
-            for each in ("true", "false")
-        )
-        after = lark.spelled(syntax.after_value)
+        kind = min(allowed.kinds - {"string", "null"}, default="null")
+        as_text, as_json = (lark.spelled(before_value(syntax, key, k)) for k in ("string", kind))
+        after = lark.spelled(filled(syntax.after_value, key=key))
         if allowed.kinds and "string" not in allowed.kinds:
             return lark.rule(
                 f"{as_json} {lark.json(schema_text(schema, is_strict=is_strict))} {after}"
@@ -116,19 +115,20 @@ class ArgumentRules:
         if not is_text:
             return None
         if allowed.strings is None:
-            choices = [f"{as_text} {self._tagged_text(form, syntax)}"]
+            choices = [f"{as_text} {self._tagged_text(form, syntax, key)}"]
         else:
             choices = [f"{as_text} {string(each)} {after}" for each in sorted(allowed.strings)]
         if "null" in allowed.kinds and (allowed.strings is not None or as_text != as_json):
             choices.append(f'{as_json} "null" {after}')
         return lark.rule(*choices) if choices else None
 
-    def _tagged_text(self, form: ToolFormat, tags: Tags) -> str:
+    def _tagged_text(self, form: ToolFormat, tags: Tags, key: str = "$key") -> str:
         """Text in which the parser can find no other end than the closing tag."""
-        closing = tags.after_value.strip()
+        closing = tags.after_value.partition("$")[0].strip()
         others = map(first_word, (tags.before_value, form.tail, form.closer))
         value = self._lark.up_to(text_without(closing, *others), closing)
-        return f"{value} {self._lark.spelled(tags.after_value.partition(closing)[2])}"
+        rest = filled(tags.after_value, key=key).partition(closing)[2]
+        return f"{value} {self._lark.spelled(rest)}"
 
     def _raw_string(self, syntax: Literals) -> list[str]:
         if not (quote := syntax.raw_quote):

@@ -10,7 +10,7 @@ from router.generation.lark import ANY_TEXT, Lark, string
 from router.generation.tools import Function, ToolUse
 from router.text.dialects import ThoughtFormat, ToolFormat
 from router.text.replies.calls import json_keys
-from router.text.replies.patterns import TAG, filled
+from router.text.replies.patterns import filled
 from router.text.replies.writing import around_calls, head_of
 
 # A call that has no opener and does not name its function first could not be told from text.
@@ -46,12 +46,13 @@ class CallGrammar:
             starts = [*(start for start, _ in bare), _UNNAMED_CALL]
             starts += [string(self._thought.opener)] if self._thought else []
             text = lark.terminal(f"{ANY_TEXT} & ~(({' | '.join(starts)}) {ANY_TEXT})")
+        openers = [form.opener.rstrip() for form in forms if form.opener.strip()]
         endings = [calls for _, calls in bare]
         for form in forms:
             opening, head = around_calls(form)[0], form.head.partition("$")[0]
             if form.opener.strip():
-                tag = TAG.match(opening)
-                trigger = tag[0] if tag else form.opener.rstrip()
+                # The lexer stops at the first trigger, so none may begin with another.
+                trigger = min(filter(opening.startswith, openers), key=len)
                 endings.append(self._calls_after(text, trigger, form, opening))
             if head.startswith("<") and head != "<":
                 endings.append(self._calls_after(text, head, form, ""))
@@ -94,13 +95,12 @@ class CallGrammar:
         if json_keys(form):
             lead = lead.replace('"{"', r'"{" /\s*"type":\s*"function",/?', 1)
         bracket = r"/\s*\[\s*/" if form.listed and not json_keys(form) else r"/\s*\[?\s*/"
-        calls = []
+        calls, rest = [], self._lark.rule(self._after_first_call(form, is_bare=True) or '""')
         for function in self._use.callable:
             start = self._lark.terminal(f"{bracket} {lead} {string(function.name)}")
             plain, from_token = self._lark.split_at_token(after_name)
             head = self._lark.terminal(f"{start} {string(plain)}")
             call = self._call(form, function, from_token)
-            rest = self._after_first_call(form, is_bare=True)
             calls.append((f"{start} {string(after_name[:1] or '(')}", f"{head} {call} {rest}"))
         return calls
 

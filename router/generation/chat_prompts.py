@@ -71,7 +71,8 @@ class ChatPrompts:
             )
         if constraint is not None or (use and use.required):
             return encoded, self._constrained(shape, use, constraint)
-        if use and shape.tool_formats and any(f.strict for f in use.callable) and self._has_lark():
+        is_strict = use is not None and any(function.strict for function in use.callable)
+        if use and is_strict and self._formats.can_hold_strict_tools and self._has_lark():
             grammar = self._call_grammar(shape, use).when_called(shape.tool_formats)
             return encoded, ReplyRules(shape, grammar, "tools")
         return encoded, ReplyRules(self._unconstrained(shape, use, text, request), None, None)

@@ -13,6 +13,7 @@ SPACE = r"/[ \n]{1,4}/"
 _FIELDS = {
     "$id": "/[0-9A-Za-z]{1,16}/",
     "$key": "/[0-9A-Za-z_.-]{1,64}/",
+    "$type": "/[a-z]{1,8}/",
     "$is_string": "/true|false/",
 }
 

@@ -13,6 +13,8 @@ class Tags:
 
     before_value: str
     after_value: str
+    # If lists and objects are nested elements, and not JSON: the key of a list's elements.
+    item: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -141,6 +143,7 @@ _KIMI = ToolFormat(
     tail="<|tool_call_end|>",
     closer="<|tool_calls_section_end|>",
 )
+_MINIMAX = "]<]minimax[>["
 _PYTHONIC = ToolFormat("pythonic", "", "$name", PYTHON, separator=", ", listed=True, bare=True)
 _COMMAND_R = replace(
     _json_calls("command_r", "<|START_ACTION|>", "<|END_ACTION|>", listed=True),
@@ -175,6 +178,7 @@ TOOL_FORMATS = (
     _DEEPSEEK,
     _invocations("deepseek_v32", "function_calls", *_DSML),
     _invocations("deepseek_v4", "tool_calls", *_DSML),
+    _invocations("deepseek_v41", "calls", _DSML[0] + " ", _DSML[1]),
     _GLM,
     replace(
         _GLM,
@@ -184,7 +188,24 @@ TOOL_FORMATS = (
     ),
     _KIMI,
     replace(_KIMI, head=_KIMI.head.replace("functions.", "")),
+    ToolFormat(
+        "kimi_k3",
+        "<|open|>tools<|sep|>",
+        '<|open|>call tool="$name" index="$id"<|sep|>',
+        Tags('<|open|>argument key="$key" type="$type"<|sep|>', "<|close|>argument<|sep|>"),
+        "<|close|>call<|sep|>",
+        "<|close|>tools<|sep|>",
+        ending="<|close|>message<|sep|>",
+    ),
     _invocations("minimax_m2", "minimax:tool_call"),
+    ToolFormat(
+        "minimax_m3",
+        f"{_MINIMAX}<tool_call>\n",
+        f'{_MINIMAX}<invoke name="$name">',
+        Tags(f"{_MINIMAX}<$key>", f"{_MINIMAX}</$key>", item="item"),
+        f"{_MINIMAX}</invoke>\n",
+        f"{_MINIMAX}</tool_call>",
+    ),
     _json_calls("minimax_m1", "<tool_calls>\n", "\n</tool_calls>"),
     ToolFormat(
         "gemma4",
@@ -257,6 +278,13 @@ THOUGHT_FORMATS = (
         "<|START_THINKING|>",
         "<|END_THINKING|>",
         framing=("<|START_RESPONSE|>", "<|END_RESPONSE|>", "<|START_TEXT|>", "<|END_TEXT|>"),
+    ),
+    ThoughtFormat("minimax_m3", "<mm:think>", "</mm:think>"),
+    ThoughtFormat(
+        "kimi_k3",
+        "<|open|>think<|sep|>",
+        "<|close|>think<|sep|>",
+        framing=("<|open|>response<|sep|>", "<|close|>response<|sep|>", "<|close|>message<|sep|>"),
     ),
     ThoughtFormat("apertus", "<|inner_prefix|>", "<|inner_suffix|>"),
     ThoughtFormat(

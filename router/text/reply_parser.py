@@ -60,7 +60,12 @@ class ReplyParser:
         self._prose: tuple[PartKind, Markers] | None = None
         # The same, when nothing is held back either. Text with no hint of a marker skips the steps.
         self._shortcut: tuple[PartKind, Callable[[str], object]] | None = None
-        self._steps = self._by_template(shape.template) if shape.template else self._reply()
+        self._by_template: TemplateReader | None = None
+        if shape.template is None:
+            self._steps = self._reply()
+        else:
+            reader = TemplateReader(shape.template, shape.tools, self._emit_any, self._wants_more)
+            self._by_template, self._steps = reader, reader.read(self._scanner, shape.prefill)
 
     def push(self, text: str, parts: list[Part], *, last: bool = False, cut: bool = False) -> None:
         """Adds to `parts` what is now certain. A reply is `cut` if it ends at its token limit."""
@@ -74,6 +79,8 @@ class ReplyParser:
         next(self._steps, None)
         prose = self._prose if scanner.is_drained and not self._space else None
         self._shortcut = (prose[0], prose[1].hint.search) if prose else None
+        if self._by_template and not self.complete:
+            self._shortcut = self._by_template.shortcut()
 
     def _emit(self, kind: PartKind, text: str) -> None:
         if self._parts and (part := self._parts[-1]).kind == kind != "call":
@@ -214,17 +221,12 @@ class ReplyParser:
                 drafts.clear()
             sink(scanner.since(start) or scanner.take(1))
 
-    def _by_template(self, template: ResponseTemplate) -> Step[None]:
-        def emit(kind: PartKind, text: str) -> None:
-            self.thinking = kind == "reasoning"
-            if kind == "call":
-                self._begin_call(text)
-            else:
-                self._emit(kind, text)
-
-        shape = self._shape
-        reader = TemplateReader(template, shape.tools, emit, self._wants_more)
-        yield from reader.read(self._scanner, shape.prefill)
+    def _emit_any(self, kind: PartKind, text: str) -> None:
+        self.thinking = kind == "reasoning"
+        if kind == "call":
+            self._begin_call(text)
+        else:
+            self._emit(kind, text)
 
 
 @cache

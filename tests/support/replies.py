@@ -54,7 +54,7 @@ def fragments(shape):
     if thought := shape.thought:
         spellings += [thought.opener, thought.closer, thought.answer_opener, *thought.framing]
     pieces = [
-        filled(spelling, name=name, key=key, id="0", is_string=is_string)
+        filled(spelling, name=name, key=key, id="0", is_string=is_string, type="string")
         for spelling in spellings
         for name, key, is_string in (("f", "text", "true"), ("g", "note", "false"))
     ]

@@ -8,6 +8,7 @@ from typing import Any
 
 from router.text.dialects import PYTHON, Literals, Tags, ToolFormat
 from router.text.replies.literal_arguments import LiteralReader, decoded, reread_arguments
+from router.text.replies.nested_arguments import ElementReader
 from router.text.replies.parameter_types import ParameterTypes
 from router.text.replies.patterns import first_word, pattern, words
 from router.text.replies.scanner import MAX_MATCH_CHARS, SPACE, SPACES, Scanner, Sink, Step
@@ -95,7 +96,7 @@ class CallReader:
         if not (is_opened or is_list or first_word(form.head)):
             return False
         # Without a tag, only the name tells a call from an answer that looks like one.
-        is_certain = form.opener[0] in "<[" if is_opened else has_tag and not form.opener
+        is_certain = form.opener[0] in "<[]" if is_opened else has_tag and not form.opener
         yield from scanner.span(SPACES)
         if not (yield from self._call(form, is_certain)):
             return False
@@ -108,7 +109,8 @@ class CallReader:
                 scanner.seek(start)
                 break
         if self._wants_more():
-            yield from self._skip("]" * is_list + f" {form.closer} {form.ending}")
+            for spelling in ("]" * is_list, form.closer, form.ending):
+                yield from self._skip(spelling)
             yield from scanner.span(SPACES)
         return True
 
@@ -139,6 +141,8 @@ class CallReader:
             yield from LiteralReader(scanner, self._sink, syntax).arguments(types)
         elif (yield from scanner.sees("{")):
             yield from LiteralReader(scanner, self._sink).arguments(types)
+        elif isinstance(syntax, Tags) and syntax.item:
+            yield from ElementReader(scanner, self._sink, syntax, types).arguments()
         elif isinstance(syntax, Tags):
             yield from TagReader(scanner, self._sink, form, syntax).arguments(types)
         else:

@@ -16,7 +16,7 @@ from router.text.replies.samples import (
     NAMES,
     REASONING,
     SIMPLE_ARGUMENTS,
-    Sample,
+    Samples,
     shared_start,
 )
 
@@ -29,6 +29,9 @@ _PAIRS = r"\s*,\s*".join(
 )
 _LITERALS = re.compile(rf"([{{(])\s*{_PAIRS}\s*[}})]")
 _TAGGED = re.compile(rf"{_KEYS[0]}(.+?){_VALUES[0]}(.+?){_KEYS[1]}\1{_VALUES[1]}", re.DOTALL)
+_THOUGHT_CLOSER = re.compile(
+    r"(?i)[<\[◁]\|?/[\w:]{0,16}(?:think|thought|reason)[\w:]{0,16}\|?[>\]▷]"
+)
 # A real format has far less text around a name or a value.
 _MAX_SPELLING_CHARS = 200
 
@@ -81,19 +84,29 @@ def _inside(text: str, start: str, end: str) -> str | None:
     return text[len(start) : len(text) - len(end)] if fits else None
 
 
-def infer_thought_format(sample: Sample, with_call: str, ends: list[str]) -> ThoughtFormat | None:
-    """`with_call` is a thought and a call, or empty. `ends` are the tags after an answer."""
-    opener, _, rest = sample.reply.partition(REASONING)
-    between, _, after = rest.partition(ANSWER)
-    if not opener.strip():
-        # The prompt has opened the thought.
-        last_line = sample.generation_prompt.strip().rpartition("\n")[2]
-        opener = "".join(TAG.findall(last_line)[-1:]) if last_line[-1:] in ">]" else last_line
-    closer = between
-    if REASONING in with_call:
-        closer = shared_start(with_call.partition(REASONING)[2], between)
-    if not (opener.strip() and closer.strip()) or len(opener + between) > _MAX_SPELLING_CHARS:
-        return None
-    answer_opener = between.removeprefix(closer).strip()
-    answer_closer = after.partition(ends[-1])[0].strip() if answer_opener and ends else ""
-    return ThoughtFormat(NAME, opener.strip(), closer.strip(), answer_opener, answer_closer)
+def infer_thought_formats(samples: Samples) -> Iterator[ThoughtFormat]:
+    """From a template that writes thoughts."""
+    with_call = samples.of_calls([(NAMES[0], SIMPLE_ARGUMENTS)], with_thought=True)
+    before_call = with_call[0].reply.partition(REASONING)[2] if with_call else ""
+    for sample in samples.of_thought():
+        opener, _, rest = sample.reply.partition(REASONING)
+        between, _, after = rest.partition(ANSWER)
+        if not opener.strip():
+            # The prompt has opened the thought.
+            line = sample.generation_prompt.strip().rpartition("\n")[2]
+            opener = "".join(TAG.findall(line)[-1:]) if line[-1:] in ">]" else line
+        closer = between.rstrip().removesuffix(samples.answer_opener).strip() or between.strip()
+        if before_call:
+            closer = shared_start(before_call.strip(), closer).strip()
+        if opener.strip() and closer and len(opener + between) <= _MAX_SPELLING_CHARS:
+            answer_opener = between.strip().removeprefix(closer).strip()
+            # The last tag after an answer ends the turn, and any before it close the answer.
+            ends = samples.ending_tags[-1:] if answer_opener else []
+            framing = tuple(filter(None, (after.partition(end)[0].strip() for end in ends)))
+            yield ThoughtFormat(NAME, opener.strip(), closer, answer_opener, framing=framing)
+
+
+def thought_formats_named_in(source: str) -> Iterator[ThoughtFormat]:
+    """For a template that writes no thoughts: its tags whose names suggest one."""
+    for closer in dict.fromkeys(_THOUGHT_CLOSER.findall(source)):
+        yield ThoughtFormat(NAME, closer.replace("/", "", 1), closer)

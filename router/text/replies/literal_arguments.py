@@ -17,8 +17,8 @@ from router.text.replies.scanner import SPACE, SPACES, Scanner, Sink, Step, fini
 # Clients parse the arguments by recursion, and so does the router when they are sent back.
 MAX_DEPTH = 64
 # A text that has to be read again all at once holds up other streams meanwhile.
-MAX_REREAD_CHARS = 16 << 10
-_MAX_REREAD_MARKS = 8000
+MAX_REREAD_CHARS = 8 << 10
+_MAX_REREAD_MARKS = 4000
 _MAX_KEY_CHARS = 256
 _CLOSERS = {"{": "}", "[": "]", "(": ")"}
 _CONSTANTS = {"true": "true", "false": "false", "null": "null", "none": "null"}
@@ -241,8 +241,10 @@ def typed_value(text: str, allowed: Allowed) -> str:
 
 def as_json(text: str) -> str | None:
     """None unless the text is a JSON value or a Python literal."""
+    if _is_usable(text):
+        return text
     if len(text) > MAX_REREAD_CHARS:
-        return text if _is_usable(text) else None
+        return None
     scanner = Scanner(text)
     reader = LiteralReader(scanner, lambda _: None)
     literal = finish(reader.collect())
@@ -260,7 +262,9 @@ def _is_usable(json_text: str) -> bool:
             if isinstance(value, list | dict)
             for each in (value.values() if isinstance(value, dict) else value)
         ]
-    return not level
+        if not level:
+            return True
+    return False
 
 
 def repaired(text: str, types: ParameterTypes | None = None) -> str:

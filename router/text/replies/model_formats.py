@@ -4,18 +4,20 @@ from typing import Any
 
 from protocol.errors import SetupError
 from router.text.codec import Codec
+from router.text.dialects import TOOL_FORMAT_NAMES
 from router.text.replies.proof import choose_formats
 from router.text.replies.response_template import ResponseTemplate
 
 _BY_TEMPLATE = "response_template"
-_MARKER_STARTS = "<[\N{FULLWIDTH VERTICAL LINE}"
+_MARKER_STARTS = "<[]\N{FULLWIDTH VERTICAL LINE}"
 
 
 class ModelFormats:
     def __init__(
         self, codec: Codec, tool_format: str, reasoning: str, operators_template: Any = None
     ) -> None:
-        tokenizer, template = codec.tokenizer, None
+        tokenizer = codec.tokenizer
+        template = ResponseTemplate(operators_template) if operators_template else None
         published = codec.chat_template.response_template
         # A format that the operator names overrides what the model's own files say.
         if published and not operators_template and tool_format == reasoning == "auto":
@@ -34,10 +36,12 @@ class ModelFormats:
             response_template=template,
         )
         self.tools, self.thought = chosen.tools, chosen.thought
-        self.template = (
-            ResponseTemplate(operators_template) if operators_template else chosen.template
-        )
         self.tool_format_name = self.tools[0].name if self.tools else None
+        self.can_hold_strict_tools = bool(self.tools) and chosen.agree_with_template
+        # A known format is preferred, since it streams arguments and tolerates more slips.
+        is_known = chosen.agree_with_template and self.tool_format_name in TOOL_FORMAT_NAMES
+        # If there is one, it reads every reply that no grammar constrains.
+        self.template = None if is_known and not operators_template else template
         self.reasoning_format_name = self.thought.name if self.thought else None
         spelling = repr((self.tools, self.thought))
         if self.template is not None:

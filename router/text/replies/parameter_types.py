@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 from urllib.parse import unquote
 
@@ -10,6 +10,7 @@ from urllib.parse import unquote
 _MAX_STEPS = 500
 _MAX_DEPTH = 32
 _MAX_LISTED_VALUES = 1000
+_VALUES_PER_STEP = 10
 _KINDS = {
     str: "string",
     bool: "boolean",
@@ -21,6 +22,9 @@ _KINDS = {
 }
 _STRING_LIMITS = {"pattern", "format", "minLength", "maxLength", "not", "if"}
 _IMPLIED_KINDS = {"properties": "object", "items": "array", "pattern": "string"}
+
+# The keys that lead from the arguments to a value. None stands for any element of an array.
+Path = tuple[str | None, ...]
 
 
 def kind_of(value: Any) -> str:
@@ -67,51 +71,59 @@ def _either(a: Allowed, b: Allowed) -> Allowed:
 class ParameterTypes:
     def __init__(self, schema: Mapping[str, Any] | None) -> None:
         self._root = schema or {}
-        self._known: dict[str, Allowed | None] = {}
-        self._steps = 0
+        self._known: dict[Path, Allowed | None] = {}
+        self._steps = self._depth = 0
 
     def of(self, key: str) -> Allowed:
-        return self._look_up(key) or ANYTHING
+        return self.at((key,))
+
+    def at(self, path: Path) -> Allowed:
+        return self._look_up(path) or ANYTHING
 
     def may_have(self, key: str) -> bool:
-        return not self._root.get("properties") or self._look_up(key) is not None
+        return not self._root.get("properties") or self._look_up((key,)) is not None
 
-    def _look_up(self, key: str) -> Allowed | None:
-        if key not in self._known:
+    def _look_up(self, path: Path) -> Allowed | None:
+        if path not in self._known:
             self._steps = 0
-            self._known[key] = self._walk(self._root, lambda each: self._property(each, key), 0)
-        return self._known[key]
+            self._known[path] = self._walk(self._root, partial(self._member, path))
+        return self._known[path]
 
-    def _property(self, schema: Mapping[str, Any], key: str) -> Allowed | None:
+    def _member(self, path: Path, schema: Mapping[str, Any]) -> Allowed | None:
         listed = schema.get("properties")
-        own = listed.get(key) if isinstance(listed, dict) else None
-        if own is None and not isinstance(own := schema.get("additionalProperties"), dict):
+        own = listed.get(path[0]) if isinstance(listed, dict) else None
+        others = "items" if path[0] is None else "additionalProperties"
+        if own is None and not isinstance(own := schema.get(others), dict):
             return None
-        return self._walk(own, _stated, 0) or ANYTHING
+        return self._walk(own, partial(self._member, path[1:]) if path[1:] else _stated) or ANYTHING
 
     def _walk(
-        self, schema: Any, read: Callable[[Mapping[str, Any]], Allowed | None], depth: int
+        self, schema: Any, read: Callable[[Mapping[str, Any]], Allowed | None]
     ) -> Allowed | None:
         """Combines what `read` finds in a schema and in all that the schema is made of."""
         self._steps += 1
-        if self._steps > _MAX_STEPS or depth > _MAX_DEPTH:
+        if self._steps > _MAX_STEPS or self._depth > _MAX_DEPTH:
             return _UNKNOWN
         if not isinstance(schema, dict):
             return None
 
         def within(parts: Any) -> Iterable[Allowed | None]:
             for part in parts if isinstance(parts, list) else ():
-                yield self._walk(part, read, depth + 1)
+                yield self._walk(part, read)
                 if self._steps > _MAX_STEPS:
                     yield _UNKNOWN
                     return
 
+        if isinstance(values := schema.get("enum"), list):
+            self._steps += min(len(values), _MAX_LISTED_VALUES) // _VALUES_PER_STEP
+        self._depth += 1
         found = [read(schema), *within(schema.get("allOf"))]
         if isinstance(reference := schema.get("$ref"), str):
             found += within([self._resolve(reference)])
         for keyword in ("anyOf", "oneOf"):
             if choices := list(filter(None, within(schema.get(keyword)))):
                 found.append(reduce(_either, choices))
+        self._depth -= 1
         stated = list(filter(None, found))
         if not stated:
             return None
@@ -125,10 +137,12 @@ class ParameterTypes:
         target: Any = self._root
         anchor, *path = unquote(reference[:1024]).split("/")
         for step in path:
-            if isinstance(target, list):
-                target = {str(at): each for at, each in enumerate(target[:_MAX_STEPS])}
-            step = step.replace("~1", "/").replace("~0", "~")
-            target = target.get(step) if isinstance(target, dict) else None
+            if isinstance(target, dict):
+                target = target.get(step.replace("~1", "/").replace("~0", "~"))
+            elif isinstance(target, list) and step.isdecimal() and int(step) < len(target):
+                target = target[int(step)]
+            else:
+                return None
         return target if anchor == "#" else None
 
 

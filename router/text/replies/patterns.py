@@ -6,6 +6,7 @@ A spelling may have these fields:
     $key         a parameter's name
     $id          an id that the model gives to a call, which Baton ignores
     $is_string   "true" or "false", for a format that says which values are strings
+    $type        a JSON type, for a format that says which type each value has
     $(text)      a short stretch that is skipped when read, and is `text` when written
 """
 
@@ -14,14 +15,15 @@ from functools import cache
 
 import regex
 
-FIELD = re.compile(r"(\$(?:name|key|id|is_string|\([^)]*\)))")
+FIELD = re.compile(r"(\$(?:name|key|id|is_string|type|\([^)]*\)))")
 TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_ ]+\]")
 # Every repetition has a bound, so that trying a pattern takes constant time.
 GAP = r"\s{0,64}+"
 _FIELD_PATTERNS = {
     "$name": r'(?P<name>[^\s<>"][^\n<>"]{0,255}?)',
-    "$key": r'(?P<key>[^\s<>"][^\n<>"]{0,255}?)',
+    "$key": r'(?P<key>[^\s<>"/][^\n<>"]{0,255}?)',
     "$id": r"[\w-]{0,64}+",
+    "$type": r"(?P<type>[\w-]{1,16}+)",
     "$is_string": r"(?P<is_string>true|false)",
 }
 _SKIPPED = r"(?:[ <][^\n{]{0,64}?)??"
@@ -53,8 +55,9 @@ def first_word(spelling: str) -> str:
 
 @cache
 def words(spelling: str) -> tuple[str, ...]:
-    """Its tags, and each run of other characters between them and the spaces."""
-    return tuple(re.findall(r"<[^<>\s]*>|[^\s<]+|<", spelling))
+    """The tags and fences of which a model may write only some, or else the whole spelling."""
+    pieces = re.findall(rf"{TAG.pattern}|[`}}]+", spelling)
+    return tuple(pieces) if "".join(pieces) == "".join(spelling.split()) else (spelling,)
 
 
 def filled(spelling: str, **values: str) -> str:

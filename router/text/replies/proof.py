@@ -16,7 +16,11 @@ from router.text.dialects import (
     family,
 )
 from router.text.replies.calls import Toolset
-from router.text.replies.inference import infer_thought_format, infer_tool_formats
+from router.text.replies.inference import (
+    infer_thought_formats,
+    infer_tool_formats,
+    thought_formats_named_in,
+)
 from router.text.replies.patterns import first_word
 from router.text.replies.response_template import ResponseTemplate
 from router.text.replies.samples import (
@@ -49,8 +53,8 @@ class ReplyFormats:
     # All are read, and the first is the one that a grammar makes the model write.
     tools: tuple[ToolFormat, ...]
     thought: ThoughtFormat | None
-    # If there is one, it reads every reply that no grammar constrains.
-    template: ResponseTemplate | None = None
+    # Whether the formats can stand in for a response template, as they must under a grammar.
+    agree_with_template: bool = True
 
 
 def choose_formats(
@@ -61,7 +65,7 @@ def choose_formats(
     reasoning: str = "auto",
     response_template: ResponseTemplate | None = None,
 ) -> ReplyFormats:
-    """A format that is named needs no proof. Nor does the response template."""
+    """A format that is named needs no proof."""
     proof = _Proof(chat_template, end_tokens)
     tools = proof.tool_formats(tool_format)
     if not chat_template.takes_tools:
@@ -70,10 +74,8 @@ def choose_formats(
     thought = proof.thought
     if reasoning != "auto":
         thought = next((each for each in THOUGHT_FORMATS if each.name == reasoning), None)
-    if response_template and proof.agrees_with(response_template, tools):
-        # The format streams arguments and tolerates slips, which the response template does not.
-        response_template = None
-    return ReplyFormats(tools, thought, response_template)
+    agree = response_template is None or proof.agrees_with(response_template, tools)
+    return ReplyFormats(tools, thought, agree)
 
 
 class _Proof:
@@ -100,8 +102,8 @@ class _Proof:
         return (replace(best, parallel=False) if has_one_call else best, *others)
 
     def agrees_with(self, template: ResponseTemplate, tools: tuple[ToolFormat, ...]) -> bool:
-        """Whether known formats read the samples as the response template does."""
-        if not (tools and self._one_call) or tools[0].name not in (f.name for f in TOOL_FORMATS):
+        """Whether the formats read the samples as the response template does."""
+        if not (tools and self._one_call):
             return False
         shape = ReplyShape(tools=_TOOLS, template=template)
         replies = (parse_whole(shape, sample.reply) for sample in self._one_call)
@@ -167,16 +169,13 @@ class _Proof:
             if (form.opener in source or (form.closer in source and not form.next_message))
             and (not form.answer_closer or form.answer_closer in source)
         ]
-        with_call = self._samples.of_calls(_SIMPLE_CALLS[:1], with_thought=True)
-        call_reply = with_call[0].reply if with_call else ""
-        inferred = (
-            infer_thought_format(sample, call_reply, self._samples.ending_tags)
-            for sample in self._thoughts
-        )
-        for form in chain(mentioned, THOUGHT_FORMATS[1:], filter(None, inferred)):
+        samples = self._samples
+        for form in chain(mentioned, THOUGHT_FORMATS[1:], infer_thought_formats(samples)):
             if any(self._reads_thought(form, sample) for sample in self._thoughts):
                 return form
-        return mentioned[0] if mentioned else None
+        named = thought_formats_named_in(source)
+        shown = (form for form in named if samples.reacts_to(form.opener, form.closer))
+        return next(chain(mentioned, shown), None)
 
     def _reads_thought(self, form: ThoughtFormat, sample: Sample) -> bool:
         prompts = (sample.header, sample.generation_prompt)

@@ -17,6 +17,7 @@ Content = Literal[
 ]
 
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking", "thought", "tool_plan")
+_LOOK_BEHIND = regex.compile(r"\(\?<[=!]|\\[bBmM]|(?<![\[\\])\^")
 # How far from the prompt's end the reply may have begun.
 _MAX_PREFILL_CHARS = 16 << 10
 
@@ -92,6 +93,9 @@ class ResponseTemplate:
         self._anchor = anchor
         # Roughly, but well enough to tell which special tokens it refers to.
         self.spelling = msgspec.json.encode(spec.fields).decode().replace("\\", "")
+        # Whether a match may depend on the text before it.
+        patterns = [each.pattern for f in self.fields for each in (f.opener, f.closer) if each]
+        self.looks_back = any(map(_LOOK_BEHIND.search, patterns))
 
     def has(self, kind: str) -> bool:
         return any(field.kind == kind for field in self.fields)

@@ -61,7 +61,12 @@ class Samples:
         self._plain_header, _, ending = plain.partition(ANSWER)
         # What follows a plain answer. Its first tag may close the answer, and not the turn.
         self.ending_tags = TAG.findall(ending)[:3]
-        self._end_tokens = [*filter(None, end_tokens)]
+        # Not every token that ends a turn looks like a tag.
+        odd_ends = [word for word in ending.split()[:1] if len(word) > 2 and not TAG.match(word)]
+        self._end_tokens = [*filter(None, end_tokens), *odd_ends]
+        prompt = shared_start(self._plain_header, self._after_question([], {}))
+        # What the model writes before an answer that has no thought.
+        self.answer_opener = self._plain_header.removeprefix(prompt).strip()
 
     def of_calls(self, calls: Sequence[Call], *, with_thought: bool = False) -> list[Sample]:
         """Empty if the template cannot write all these calls. Each is a guess at the header."""
@@ -94,6 +99,14 @@ class Samples:
             text = self._after_question([message | given], _THINKING_ON)
             if 0 <= text.find(REASONING) < text.find(ANSWER) and "blocks" not in text:
                 yield from self._samples(text, text.find(ANSWER), _THINKING_ON, [])
+
+    def reacts_to(self, opener: str, closer: str) -> bool:
+        """Whether the template asks for such a thought, opens one, or removes an earlier one."""
+        prompts = (self.prompt, self._render([], _THINKING_ON) or "")
+        earlier = {"role": "assistant", "content": f"{opener}{REASONING}{closer}{ANSWER}"}
+        later = self._render([earlier, {"role": "user", "content": QUESTION}], {}) or ""
+        is_removed = ANSWER in later and REASONING not in later
+        return is_removed or any(opener in each for each in prompts)
 
     def _samples(
         self, text: str, last_value: int, variables: dict[str, Any], tags: list[str]

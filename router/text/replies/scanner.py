@@ -43,6 +43,15 @@ def markers(*words: str) -> Markers:
     return Markers(frozenset(filter(None, words)))
 
 
+@cache
+def unfinished(pattern: regex.Pattern[str]) -> regex.Pattern[str]:
+    """Matches only partially: wherever more text could still make or change a match of `pattern`.
+
+    The pattern itself would prefer any whole match, even one that more text would overrule.
+    """
+    return regex.compile(rf"(?>{pattern.pattern})(*FAIL)", pattern.flags)
+
+
 class Scanner:
     def __init__(self, whole_text: str | None = None) -> None:
         self.ended = whole_text is not None
@@ -125,13 +134,11 @@ class Scanner:
 
     def match(self, pattern: regex.Pattern[str]) -> Step[regex.Match[str] | None]:
         """Reads what fits the pattern, or up to its group `next`. An empty match is none."""
-        while True:
-            end = self._at + MAX_MATCH_CHARS
-            may_grow = not self.ended and len(self._text) < end
-            found = pattern.match(self._text, self._at, end, partial=may_grow)
-            if found is None or not found.partial:
+        while not self.ended and len(self._text) - self._at < MAX_MATCH_CHARS:
+            if not unfinished(pattern).match(self._text, self._at, partial=True):
                 break
             yield
+        found = pattern.match(self._text, self._at, self._at + MAX_MATCH_CHARS)
         if found is None or not found[0]:
             return None
         self._at = found.start("next") if "next" in pattern.groupindex else found.end()

@@ -30,7 +30,9 @@ class TagReader:
             yield from scanner.span(SPACES)
             if (found := (yield from scanner.match(pattern(tags.before_value)))) is None:
                 break
-            key, is_string = found["key"].strip(), found.groupdict().get("is_string")
+            key, fields = found["key"].strip(), found.groupdict()
+            is_string = "true" if fields.get("type") == "string" else fields.get("is_string")
+            is_string = is_string or ("false" if "type" in fields else None)
             self._sink(f"{', ' * bool(self._seen)}{quoted(key)}: ")
             self._seen.add(key)
             allowed = types.of(key)
@@ -40,7 +42,9 @@ class TagReader:
                 allowed = Allowed(allowed.kinds - {"string"}) if len(allowed.kinds) > 1 else allowed
             if tags.before_value.endswith("\n"):
                 yield from scanner.accept("\n")
-            value = _Value(self._sink, allowed, tags.after_value.startswith("\n"))
+            value = UnquotedValue(
+                self._sink, allowed, ends_with_newline=tags.after_value[0] == "\n"
+            )
             is_closed = yield from self._pour_value(value, types)
             if not is_closed and scanner.is_at_cut:
                 value.cut()
@@ -49,7 +53,7 @@ class TagReader:
         if not scanner.is_at_cut:
             self._sink("}")
 
-    def _pour_value(self, value: "_Value", types: ParameterTypes) -> Step[bool]:
+    def _pour_value(self, value: "UnquotedValue", types: ParameterTypes) -> Step[bool]:
         """False if the value lacks its closing tag."""
         scanner, tags, form = self._scanner, self._tags, self._form
         ends = (tags.after_value, tags.before_value, form.tail, form.closer)
@@ -86,10 +90,10 @@ class TagReader:
         return False
 
 
-class _Value:
+class UnquotedValue:
     """A string, such as a file's text, is given out as it comes. Anything else has to be whole."""
 
-    def __init__(self, sink: Sink, allowed: Allowed, ends_with_newline: bool) -> None:
+    def __init__(self, sink: Sink, allowed: Allowed, *, ends_with_newline: bool) -> None:
         self._sink = sink
         self._allowed = allowed
         self._ends_with_newline = ends_with_newline

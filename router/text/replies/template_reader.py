@@ -1,13 +1,14 @@
 """Reads a reply, as it streams, by a `response_template`. A call is given out once it is whole."""
 
 from collections.abc import Callable
+from functools import cache, lru_cache
 from typing import Literal
 
 import regex
 
 from router.text.replies.calls import Toolset
 from router.text.replies.response_template import Field, Pattern, ResponseTemplate
-from router.text.replies.scanner import SPACE, Scanner, Step
+from router.text.replies.scanner import SPACE, Scanner, Step, unfinished
 from router.text.replies.template_calls import PATTERN_TIMEOUT_S, calls_in
 
 Emit = Callable[[Literal["reasoning", "content", "call", "arguments"], str], None]
@@ -18,6 +19,8 @@ _CONTEXT_CHARS = 64
 # Text that may begin a match is searched again with each token while it is this short. After that
 # it is searched each time it has grown by a quarter, which keeps the time linear.
 _SHORT_CHARS = 256
+_REMEMBERED_TOKENS = 1 << 15
+_MAX_TOKEN_CHARS = 16
 
 
 class TemplateReader:
@@ -56,6 +59,14 @@ class TemplateReader:
             if self._wants_more():
                 yield
 
+    def shortcut(self) -> tuple[Literal["reasoning", "content"], Callable[[str], bool]] | None:
+        """While text is only passed on: its kind, and a test for text that has to be searched."""
+        field = self._field
+        is_idle = self._has_text and self._at == len(self._text) and not any(self._held)
+        if field is None or field.kind == "call" or not is_idle or self._template.looks_back:
+            return None
+        return field.kind, _may_match(tuple(wanted for wanted, _ in self._wanted()))
+
     def _advance(self, has_ended: bool) -> None:
         found: dict[Pattern, Match | None] = {}
         # A match of no characters is taken only once in each place, or there would be no progress.
@@ -93,10 +104,13 @@ class TemplateReader:
     def _search(self, wanted: Pattern, has_ended: bool) -> Match | None:
         if wanted in self._too_slow:
             return None
+        text, at = self._text, self._at
         try:
-            return wanted.search(
-                self._text, self._at, partial=not has_ended, timeout=PATTERN_TIMEOUT_S
-            )
+            whole = wanted.search(text, at, timeout=PATTERN_TIMEOUT_S)
+            if has_ended:
+                return whole
+            begun = unfinished(wanted).search(text, at, partial=True, timeout=PATTERN_TIMEOUT_S)
+            return begun if begun and not (whole and whole.start() < begun.start()) else whole
         except TimeoutError:
             self._too_slow.add(wanted)
             return None
@@ -151,3 +165,16 @@ class TemplateReader:
             if self._wants_more():
                 self._emit("call", name)
                 self._emit("arguments", arguments)
+
+
+@cache
+def _may_match(patterns: tuple[Pattern, ...]) -> Callable[[str], bool]:
+    """The answer is remembered, since replies use the same tokens again and again."""
+
+    @lru_cache(_REMEMBERED_TOKENS)
+    def in_token(text: str) -> bool:
+        found = [each.search(text) for each in patterns]
+        found += [unfinished(each).search(text, partial=True) for each in patterns]
+        return text[-1:] in SPACE or any(each.start() < len(text) for each in found if each)
+
+    return lambda text: len(text) > _MAX_TOKEN_CHARS or in_token(text)

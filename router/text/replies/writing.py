@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from router.text.dialects import JSON, PYTHON, Literals, Tags, ToolFormat
+from router.text.replies.parameter_types import kind_of
 from router.text.replies.patterns import filled
 
 # A function's name and its arguments.
@@ -35,16 +36,25 @@ def write_calls(form: ToolFormat, calls: Sequence[Call], ids: Sequence[str] = ()
 
 def _arguments(syntax: Tags | Literals, arguments: Mapping[str, Any]) -> str:
     if isinstance(syntax, Tags):
-        return "".join(
-            filled(syntax.before_value, key=key, is_string=_json(isinstance(value, str)))
-            + (value if isinstance(value, str) else _json(value))
-            + syntax.after_value
-            for key, value in arguments.items()
-        )
+        return "".join(_element(syntax, key, value) for key, value in arguments.items())
     if syntax == JSON:
         return _json(arguments)
     pairs = (key + syntax.assignment + _literal(syntax, value) for key, value in arguments.items())
     return syntax.separator.join(pairs).join(syntax.brackets)
+
+
+def before_value(tags: Tags, key: str, kind: str) -> str:
+    return filled(tags.before_value, key=key, type=kind, is_string=_json(kind == "string"))
+
+
+def _element(tags: Tags, key: str, value: Any) -> str:
+    if tags.item and isinstance(value, dict):
+        text = _arguments(tags, value)
+    elif tags.item and isinstance(value, list):
+        text = "".join(_element(tags, tags.item, each) for each in value)
+    else:
+        text = value if isinstance(value, str) else _json(value)
+    return before_value(tags, key, kind_of(value)) + text + filled(tags.after_value, key=key)
 
 
 def _literal(syntax: Literals, value: Any) -> str:

@@ -48,8 +48,10 @@ def vocabulary(name, kind):
     tokenizer.add_special_tokens(["<end>"])
     text = " ".join(fragments(SHAPES[name]))
     dsml = "|DSML|".replace("|", "\N{FULLWIDTH VERTICAL LINE}")
-    tags = {tag for tag in TAG.findall(text) if "=" not in tag}
-    tags = sorted({dsml if dsml in tag else tag for tag in tags}) if kind != "spelled" else []
+    # These families' tags are text around one token.
+    tags = [each for each in (dsml, "]<]minimax[>[") if each in text]
+    tags = tags or sorted({tag for tag in TAG.findall(text) if "=" not in tag})
+    tags = [] if kind == "spelled" else tags
     tokenizer.add_tokens([AddedToken(tag, special=kind == "special") for tag in tags])
     marker_tokens = {tag: tokenizer.token_to_id(tag) for tag in tags}
     return tokenizer, LLTokenizer(tokenizer.to_str(), eos_token=0), marker_tokens

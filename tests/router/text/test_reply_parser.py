@@ -265,6 +265,15 @@ def test_any_name_that_the_request_offers_can_be_called(family, name):
         assert read(shape, write_calls(form, [(name, {"n": 1})])) == [(name, {"n": 1})]
 
 
+def test_nested_elements_follow_their_schema():
+    stop = {"properties": {"chart": {"type": "string"}, "item": {"type": "integer"}}}
+    stops = {"type": "array", "items": {"$ref": "#/$defs/Stop"}}
+    root = {"properties": {"stops": stops, "none": stops}, "$defs": {"Stop": stop}}
+    shape = shape_of("minimax_m3", tools=Toolset({"f": root}))
+    calls = [("f", {"stops": [{"item": 1, "chart": "3.10"}, {}], "none": [], "other": ""})]
+    assert read(shape, write_calls(shape.tool_formats[0], calls)) == calls
+
+
 ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
 
 
