@@ -17,7 +17,7 @@ from router.text.chat_template import Conversation
 from router.text.codec import Codec
 from router.text.dialects import PLAIN_JSON
 from router.text.prompt_cache import CacheScope, Prompt
-from router.text.replies.calls import Toolset
+from router.text.replies.calls import Toolset, can_spell
 from router.text.replies.model_formats import ModelFormats
 from router.text.reply_parser import ReplyShape
 
@@ -95,7 +95,8 @@ class ChatPrompts:
             native = shape.tool_formats[0] if shape.tool_formats else PLAIN_JSON
             use = replace(use, one_call=use.one_call or not native.parallel)
             shape = replace(shape, one_call=use.one_call)
-            if use.required and shape.tool_formats and self._has_lark():
+            is_native = shape.tool_formats and all(can_spell(native, f.name) for f in use.callable)
+            if use.required and is_native and self._has_lark():
                 grammar = self._call_grammar(shape, use).forced(native)
                 return ReplyRules(shape, grammar, "tool_choice")
             arguments_key = "parameters" if '"parameters"' in native.head else "arguments"

@@ -120,6 +120,7 @@ _GLM = replace(
     head="$name\n",
     arguments=Tags("<arg_key>$key</arg_key>\n<arg_value>", "</arg_value>\n"),
     tail="",
+    ending="<|observation|>",
 )
 _HARMONY = ToolFormat(
     "harmony",

@@ -41,6 +41,11 @@ def json_keys(form: ToolFormat) -> tuple[str, str] | None:
     return (found[1], found[2]) if found else None
 
 
+def can_spell(form: ToolFormat, name: str) -> bool:
+    """Outside JSON nothing is escaped, so some names cannot be told from the text around them."""
+    return bool(json_keys(form) or _PLAUSIBLE_NAME.fullmatch(name))
+
+
 def triggers(form: ToolFormat) -> tuple[str, ...]:
     """Where a call may begin. Models forget the opener, so a tag in the head counts too."""
     head = first_word(form.head)

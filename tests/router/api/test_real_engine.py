@@ -147,6 +147,23 @@ async def test_a_named_tool_is_called_with_valid_arguments(stack):
     assert stack.orders[-1].grammar.WhichOneof("kind") == "lark", "the native format"
 
 
+async def test_under_auto_a_strict_tools_call_fits_its_schema(stack):
+    tools = [openai.pydantic_function_tool(Trip)]
+    options = {"tools": tools, "parallel_tool_calls": False, "extra_body": NO_THOUGHT}
+    reply = await stack.chat(logit_bias=favouring(stack, {"<tool_call>": 100}), **options)
+    (call,) = reply.choices[0].message.tool_calls
+    Trip.model_validate_json(call.function.arguments)
+    reply = await stack.chat(logit_bias=favouring(stack, {"a": 100}), max_tokens=3, **options)
+    assert (reply.choices[0].message.content, reply.choices[0].message.tool_calls) == ("aaa", None)
+
+
+async def test_a_look_ahead_is_skipped_in_a_schema_that_is_not_strict(stack):
+    schema = {"type": "string", "pattern": "^(?!0)[0-9]{4}$", "maxLength": 4}
+    wanted = {"type": "json_schema", "json_schema": {"name": "code", "schema": schema}}
+    reply = await stack.chat(response_format=wanted, extra_body=NO_THOUGHT)
+    assert isinstance(json.loads(reply.choices[0].message.content), str)
+
+
 async def test_required_calls_any_of_the_tools_and_nothing_else(stack):
     # No grammar can enforce this keyword, and a tool that is not strict may have it.
     loose = {"name": "weather", "parameters": CITY_SCHEMA | {"uniqueItems": True}}
