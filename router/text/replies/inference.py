@@ -29,9 +29,8 @@ _PAIRS = r"\s*,\s*".join(
 )
 _LITERALS = re.compile(rf"([{{(])\s*{_PAIRS}\s*[}})]")
 _TAGGED = re.compile(rf"{_KEYS[0]}(.+?){_VALUES[0]}(.+?){_KEYS[1]}\1{_VALUES[1]}", re.DOTALL)
-_THOUGHT_CLOSER = re.compile(
-    r"(?i)[<\[◁]\|?/[\w:]{0,16}(?:think|thought|reason)[\w:]{0,16}\|?[>\]▷]"
-)
+_THOUGHT_WORD = "(?i:think|thought|reason)"
+_THOUGHT_CLOSER = re.compile(rf"[<\[◁]\|?/[\w:]{{0,16}}{_THOUGHT_WORD}[\w:]{{0,16}}\|?[>\]▷]")
 # A real format has far less text around a name or a value.
 _MAX_SPELLING_CHARS = 200
 
@@ -104,6 +103,15 @@ def infer_thought_formats(samples: Samples) -> Iterator[ThoughtFormat]:
             ends = samples.ending_tags[-1:] if answer_opener else []
             framing = tuple(filter(None, (after.partition(end)[0].strip() for end in ends)))
             yield ThoughtFormat(NAME, opener.strip(), closer, answer_opener, framing=framing)
+
+
+def thought_formats_beside_calls(samples: Samples) -> Iterator[ThoughtFormat]:
+    """For a template that writes a thought only before a call, between tags that are named so."""
+    for sample in samples.of_calls([(NAMES[0], SIMPLE_ARGUMENTS)], with_thought=True):
+        before, _, after = (sample.header + sample.reply).partition(REASONING)
+        tags = [*TAG.findall(before)[-1:], *TAG.findall(after)[:1]]
+        if len(tags) == 2 and all(re.search(_THOUGHT_WORD, tag) for tag in tags):
+            yield ThoughtFormat(NAME, tags[0], tags[1])
 
 
 def thought_formats_named_in(source: str) -> Iterator[ThoughtFormat]:

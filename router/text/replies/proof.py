@@ -19,6 +19,7 @@ from router.text.replies.calls import Toolset
 from router.text.replies.inference import (
     infer_thought_formats,
     infer_tool_formats,
+    thought_formats_beside_calls,
     thought_formats_named_in,
 )
 from router.text.replies.patterns import first_word
@@ -111,8 +112,14 @@ class _Proof:
             return False
         if self.thought is None:
             return not template.has("reasoning")
-        parts = parse_whole(shape, f"{self.thought.opener}\n{REASONING}{self.thought.closer}")
-        return not template.has("reasoning") or parts == [Part("reasoning", REASONING)]
+        # Its start anchor may take in the opener.
+        thoughts = (
+            f"{each}\n{REASONING}{self.thought.closer}" for each in (self.thought.opener, "")
+        )
+        expected = [Part("reasoning", REASONING)]
+        return not template.has("reasoning") or any(
+            parse_whole(shape, each) == expected for each in thoughts
+        )
 
     def _first_proven(self, candidates: Iterable[ToolFormat]) -> ToolFormat | None:
         passed = [
@@ -175,7 +182,7 @@ class _Proof:
                 return form
         named = thought_formats_named_in(source)
         shown = (form for form in named if samples.reacts_to(form.opener, form.closer))
-        return next(chain(mentioned, shown), None)
+        return next(chain(mentioned, shown, thought_formats_beside_calls(samples)), None)
 
     def _reads_thought(self, form: ThoughtFormat, sample: Sample) -> bool:
         prompts = (sample.header, sample.generation_prompt)

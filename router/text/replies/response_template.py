@@ -1,7 +1,7 @@
 """A `response_template`, which is how transformers describes the parts of a model's reply.
 
 The router cannot use transformers' own parser. The oldest transformers that Baton supports lacks
-it, and it copies the whole reply for each token.
+it, and the router does not import transformers.
 """
 
 from dataclasses import dataclass

@@ -106,6 +106,11 @@ class TemplateReader:
             return None
         text, at = self._text, self._at
         try:
+            # A pattern that looks far ahead would otherwise do so from every character held.
+            if not has_ended and (
+                held := unfinished(wanted).match(text, at, partial=True, timeout=PATTERN_TIMEOUT_S)
+            ):
+                return held
             whole = wanted.search(text, at, timeout=PATTERN_TIMEOUT_S)
             if has_ended:
                 return whole

@@ -25,12 +25,11 @@ def head_of(form: ToolFormat, name: str) -> str:
 
 def write_calls(form: ToolFormat, calls: Sequence[Call], ids: Sequence[str] = ()) -> str:
     before, between, after = around_calls(form)
-    written = [
-        head_of(form, name).replace("$id", ids[at] if ids else str(at))
-        + _arguments(form.arguments, arguments)
-        + form.tail
-        for at, (name, arguments) in enumerate(calls)
-    ]
+    written = []
+    for at, (name, arguments) in enumerate(calls):
+        call_id = ids[at] if ids else str(at)
+        head, tail = (each.replace("$id", call_id) for each in (head_of(form, name), form.tail))
+        written.append(head + _arguments(form.arguments, arguments) + tail)
     return before + between.join(written) + after
 
 

@@ -149,6 +149,13 @@ def test_a_template_that_only_opens_or_removes_thoughts_shows_their_tags(tmp_pat
     assert getattr(choose_formats(ChatTemplate(tmp_path, source)).thought, "opener", None) == opener
 
 
+def test_a_thought_may_be_written_only_beside_calls(tmp_path):
+    thought = "{% if m.tool_calls %}<|begin_thought|>...<|end_thought|>{% endif %}"
+    template = template_of(tmp_path, "<tool_call>{{ c | tojson }}</tool_call>", thought=thought)
+    form = choose_formats(template).thought
+    assert (form.opener, form.closer) == ("<|begin_thought|>", "<|end_thought|>")
+
+
 def test_a_response_template_gives_way_only_to_a_format_that_reads_alike(tmp_path):
     template = template_of(tmp_path, "<tool_call>{{ c | tojson }}</tool_call>")
     transform = {"function": "{content}"}

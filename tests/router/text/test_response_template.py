@@ -58,6 +58,13 @@ def test_the_prompt_may_have_opened_a_field():
     assert read(shape, " far.</plan>Hi") == [("reasoning", " far."), ("content", "Hi")]
 
 
+def test_a_long_thought_is_found_by_a_pattern_that_looks_ahead_to_its_end():
+    thought = {"open_pattern": r"(?=[\s\S]*?</plan>)", "close": "</plan>"}
+    shape = shape_of({"start_anchor": "x", "fields": {"thinking": thought, "content": {}}})
+    parts = parse(shape, ["Hm, so" * 10] * 1000 + ["</plan>Hi"])
+    assert parts == [("reasoning", "Hm, so" * 10_000), ("content", "Hi")]
+
+
 def test_text_is_given_out_as_it_comes():
     parser = ReplyParser(shape_of(JSON_TEMPLATE))
     parser.push("<plan>Hm, so", parts := [])
