@@ -41,10 +41,11 @@ async def _get(session: aiohttp.ClientSession, url: str, expected_key: str) -> J
                 cause = f"HTTP {response.status}: {await error_message(response)}"
             elif isinstance(answer := await response.json(), dict) and expected_key in answer:
                 return answer
-    except (aiohttp.ContentTypeError, ValueError):
-        pass
+    # This is a ValueError too, so it comes first.
     except aiohttp.ClientConnectorCertificateError as error:
         cause = f"{error.certificate_error}; to trust a private authority, set SSL_CERT_FILE"
+    except (aiohttp.ContentTypeError, ValueError):
+        pass
     except aiohttp.ClientSSLError as error:
         cause = str(error)
     except aiohttp.ClientConnectorError:
