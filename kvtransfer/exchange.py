@@ -67,6 +67,11 @@ class Exchange:
         self._peers: dict[str, asyncio.Task[Peer]] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
 
+    @property
+    def host(self) -> str:
+        """The IP address at which other workers reach this one."""
+        return self._address.rpartition(":")[0].strip("[]")
+
     async def open(
         self, layout: KvLayout, memory: BlockMemory | None, lend: Lend | None = None
     ) -> None:

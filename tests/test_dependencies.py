@@ -20,7 +20,10 @@ EXTRAS = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"][
 PYTHONS = {
     "constraints.txt": ["3.11", "3.12", "3.13", "3.14"],
     "constraints-oldest.txt": ["3.11", "3.12"],
+    "constraints-vllm.txt": ["3.12"],
 }
+# The extra that a file is for, beside `dev`.
+ENGINE_EXTRAS = {"constraints-vllm.txt": ["--extra", "vllm"]}
 
 
 def resolve(python, *options):
@@ -38,7 +41,7 @@ def resolve(python, *options):
     ],
 )
 def test_the_pins_of_a_constraints_file_agree(file, python):
-    run = resolve(python, "--constraint", file, "--extra", "dev")
+    run = resolve(python, "--constraint", file, "--extra", "dev", *ENGINE_EXTRAS.get(file, []))
     assert run.returncode == 0, run.stderr
 
 

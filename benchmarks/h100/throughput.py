@@ -10,7 +10,6 @@ import time
 
 from benchmarks.h100.streams import open_session, stream
 from benchmarks.llama_8b import live_cluster
-from tests.support.cluster import Cluster
 
 CONFIG = {
     "quantization": "fp8",
@@ -21,7 +20,7 @@ CONFIG = {
 LOADS = [(1000, 1000, 512), (2048, 128, 384)]
 
 
-async def run_load(cluster: Cluster, prompt_tokens: int, max_tokens: int, streams: int) -> dict:
+async def run_load(url: str, prompt_tokens: int, max_tokens: int, streams: int) -> dict:
     tokens = started = 0
 
     async def keep_streaming(skipped: int) -> None:
@@ -37,7 +36,7 @@ async def run_load(cluster: Cluster, prompt_tokens: int, max_tokens: int, stream
         while started < count:  # noqa: ASYNC110 (many streams would have to set an event)
             await asyncio.sleep(0.01)
 
-    async with open_session(cluster.url) as session, asyncio.TaskGroup() as group:
+    async with open_session(url) as session, asyncio.TaskGroup() as group:
         # The prompts of short replies take so long that they spread their streams by themselves.
         spread = max_tokens if max_tokens >= prompt_tokens else 0
         tasks = [group.create_task(keep_streaming(n * spread // streams)) for n in range(streams)]
@@ -61,7 +60,7 @@ def measure() -> dict:
     with live_cluster(CONFIG) as cluster:
         for load in LOADS:
             name = f"fp8_{load[0]}_{load[1]}"
-            details[name] = asyncio.run(run_load(cluster, *load))
+            details[name] = asyncio.run(run_load(cluster.url, *load))
             figures[name] = details[name].pop("tokens_per_s")
             cluster.wait_until_idle()
     return figures | {"fp8_loads": details}

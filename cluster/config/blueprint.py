@@ -57,7 +57,9 @@ def draw_blueprint(config: Config, gpu_count: int) -> Blueprint:
     check_context_limits(config, context_tokens)
     pools = config.deployed_pools()
     engines = {
-        name: resolve_engine(pool.engine or config.engine, gpu_count > 0 or _wants_gpu(pool))
+        name: resolve_engine(
+            pool.engine or config.engine, gpu_count > 0 or _wants_gpu(pool), model.folder(), pool
+        )
         for name, pool in pools.items()
     }
     gpus = _gpus_per_worker(pools, engines, gpu_count)

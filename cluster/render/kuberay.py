@@ -44,7 +44,10 @@ _RDMA_REMEDY = (
 def render_kuberay(config: Config, origin: Origin) -> Rendered:
     deploy = config.deploy
     if not deploy.image:
-        raise SetupError("set deploy.image to an image built from deploy/Dockerfile")
+        raise SetupError(
+            "set deploy.image to an image built from deploy/Dockerfile, "
+            "or from deploy/Dockerfile.vllm for engine vllm"
+        )
     config = _with_pod_paths(pin_pools(on_every_interface(config)))
     # With Redis, routers beside the workers are what outlasts the head.
     if not deploy.kubernetes.redis_address:

@@ -97,7 +97,7 @@ def _check_engines(config: Config) -> None:
         if dependency and not config.deploy.image:
             raise SetupError(
                 f"pools.{name} needs {dependency.title}: set deploy.image to an image "
-                "built from deploy/Dockerfile"
+                f"built from {dependency.dockerfile}"
             )
 
 

@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, ClassVar, Literal
 from protocol.errors import SetupError
 from worker.engines.finding import Finding
 from worker.engines.interface import Engine, EngineInfo
+from worker.engines.text_models import check_generates_text
 from worker.settings import Batching, EngineSpec, PoolSettings
 
 if TYPE_CHECKING:
@@ -34,6 +35,8 @@ class Dependency:
     distribution: str
     module: str
     install_hint: str
+    # The Dockerfile of an image that has it.
+    dockerfile: str = "deploy/Dockerfile"
     # What `baton doctor` adds to a version conflict while this library is installed.
     version_hint: str = ""
 
@@ -86,6 +89,14 @@ class EngineDefinition(ABC):
     def check_model(self, folder: Path) -> None:  # noqa: B027 (optional)
         """Raises SetupError if the engine cannot run the model that `folder` describes."""
 
+    def can_run(self, folder: Path, *, on_gpu: bool) -> bool:
+        """Whether `engine: auto` may choose it for the model that `folder` describes."""
+        try:
+            self.check_model(folder)
+        except SetupError:
+            return False
+        return on_gpu or self.gpu_use != "required"
+
     def check_pool(self, spec: EngineSpec) -> None:  # noqa: B027 (optional)
         """Raises SetupError, naming the key, if the pool's settings cannot work for the model."""
 
@@ -129,6 +140,7 @@ class EngineDefinition(ABC):
     def check_pools(self, pools: Mapping[str, EngineSpec]) -> None:
         """Runs the start-up checks on all of this engine's pools, which are keyed by name."""
         for name, spec in pools.items():
+            check_generates_text(spec.model.folder())
             self.check_model(spec.model.folder())
             try:
                 self.check_pool(spec)

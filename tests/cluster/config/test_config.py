@@ -55,7 +55,7 @@ def test_an_empty_file_is_the_defaults(read):
         ("router: {prot: 1}", "unknown key 'router.prot'; did you mean 'port'?"),
         ("pools: {a: {role: decode, min_replica: 1}}", "'pools.a.min_replica'; did you mean"),
         ("zzz: 1", "known: model, revision"),
-        ("engine: vllm", "engine is 'vllm', but must be one of: auto, builtin, sim, trtllm"),
+        ("engine: tgi", "engine is 'tgi', but must be one of: auto, builtin, sim, trtllm, vllm"),
         ("router: {port: 70000}", "router.port: Expected `int` <= 65535"),
         ("pools: {a: {role: decode, min_replicas: -1}}", "pools.a.min_replicas: Expected"),
         ("pools: {a: }", "pools.a: Object missing required field `role`"),

@@ -69,7 +69,7 @@ def toy_config(word_model, monkeypatch):
 
 
 def test_a_registered_engine_is_among_the_choices(toy_config):
-    choices = "must be one of: auto, builtin, sim, toy, trtllm"
+    choices = "must be one of: auto, builtin, sim, toy, trtllm, vllm"
     with pytest.raises(SetupError, match=f"^pools.decode.engine is 'tyo', but {choices}$"):
         toy_config(decode={"engine": "tyo"})
 
@@ -89,7 +89,10 @@ def test_the_blueprint_takes_the_engines_defaults(toy_config):
 @pytest.mark.parametrize(
     ("decode", "message"),
     [
-        ({"kv_dtype": "fp8"}, "kv_dtype: fp8 needs engine: builtin or trtllm, but .* is toy"),
+        (
+            {"kv_dtype": "fp8"},
+            "kv_dtype: fp8 needs engine: builtin or trtllm or vllm, but .* is toy",
+        ),
         ({"engine": "sim", "tensor_parallel": 2}, "tensor_parallel needs engine: toy or trtllm"),
         ({"engine": "builtin", "gpus_per_worker": 2}, "above 1 needs engine: toy or trtllm"),
         ({"engine_args": {"colour": "plaid"}}, "^pools.decode: engine_args.colour cannot be"),
@@ -105,7 +108,7 @@ def test_a_pool_that_cannot_work_is_refused_before_the_start(toy_config, decode,
 
 def test_quantization_is_refused_unless_the_engine_does_it(toy_config, monkeypatch):
     monkeypatch.setattr(ToyDefinition, "needs_weights", True)
-    with pytest.raises(SetupError, match="quantization needs engine: builtin; give toy"):
+    with pytest.raises(SetupError, match="quantization needs engine: builtin or vllm; give toy"):
         draw_blueprint(toy_config(quantization="fp8"), len(GPUS))
 
 

@@ -11,6 +11,12 @@ from worker.settings import EngineSpec
 _EXPERT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts")
 # NVFP4 has an 8-bit scale for every 16 values.
 _KV_VALUE_BYTES = {"float32": 4, "fp8": 1, "nvfp4": 0.5625}
+# GPT-2, BLOOM, MPT, DBRX, ChatGLM and their kin have names of their own for these.
+_OTHER_NAMES = {
+    "num_hidden_layers": ("n_layer", "n_layers", "num_layers"),
+    "num_attention_heads": ("n_head", "n_heads", "num_heads"),
+    "hidden_size": ("n_embd", "n_embed", "d_model"),
+}
 
 
 @dataclass(frozen=True)
@@ -31,7 +37,11 @@ class CheckpointInfo:
     def read(cls, folder: Path) -> Self:
         config = read_model_json(folder / "config.json")
         config |= config.get("text_config") or {}
-        for key in ("num_hidden_layers", "num_attention_heads", "hidden_size"):
+        if "state_size" in config:
+            # A state-space model has no attention.
+            config.setdefault("num_attention_heads", 1)
+        for key, others in _OTHER_NAMES.items():
+            config.setdefault(key, next((config[each] for each in others if each in config), None))
             if not isinstance(config.get(key), int) or config[key] < 1:
                 raise SetupError(f"{folder / 'config.json'} has no valid {key}")
         heads = config["num_attention_heads"]

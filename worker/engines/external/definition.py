@@ -3,12 +3,16 @@
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from protocol.errors import SetupError
 from worker.engines.definition import EngineDefinition
 from worker.engines.external.checkpoint import CheckpointInfo
 from worker.engines.external.gpu_checks import check_nvlink, check_precision
+from worker.engines.external.import_check import import_fault
+from worker.engines.external.memory_fit import check_memory_fit
 from worker.engines.external.parallelism import check_parallelism
 from worker.engines.finding import Finding
 from worker.engines.interface import EngineInfo
+from worker.engines.text_models import check_generates_text
 from worker.settings import EngineSpec
 
 
@@ -26,21 +30,54 @@ class ExternalDefinition(EngineDefinition):
         """False under data-parallel attention, where every GPU has all the attention heads."""
         return True
 
+    def transfer_buffer_tokens(self, spec: EngineSpec) -> int:
+        """The KV that the library's transfer buffers hold, beside its cache."""
+        return 0
+
     def kv_bytes_per_token(self, spec: EngineSpec, info: EngineInfo) -> int:
         checkpoint = CheckpointInfo.read(spec.model.folder())
         return checkpoint.kv_bytes_per_gpu(spec, 1) * spec.pool.parallel_gpus
 
     def check_model(self, folder: Path) -> None:
+        """Which architectures a library has is left to it, and shows when a worker starts."""
+        check_generates_text(folder)
         CheckpointInfo.read(folder)
 
     def check_pool(self, spec: EngineSpec) -> None:
         checkpoint = CheckpointInfo.read(spec.model.folder())
         check_parallelism(spec.pool, checkpoint, splits_heads=self.splits_heads(spec))
+        if 0 < spec.gpus < 1 and not spec.pool.kv_cache_tokens:
+            raise SetupError(
+                "a worker that shares a GPU needs kv_cache_tokens, or it takes all free memory"
+            )
+
+    def pairing_fault(self, ours: EngineSpec, theirs: EngineSpec) -> str | None:
+        low, high = sorted((ours.pool.tensor_parallel, theirs.pool.tensor_parallel))
+        if high % low:
+            return f"tensor_parallel {high} is not a multiple of {low}"
+        for name, source in ours.pool.adapters.items():
+            if theirs.pool.adapters.get(name, source) != source:
+                return f"adapters.{name} differs"
+        return None
 
     def diagnose_pool(
         self, topic: str, spec: EngineSpec, free_gpu_bytes: Mapping[int, int]
     ) -> Iterator[Finding]:
         if spec.gpus and free_gpu_bytes:
+            gpu_bytes = int(min(free_gpu_bytes.values()) * min(spec.gpus, 1))
+            yield check_memory_fit(topic, spec, gpu_bytes, self.transfer_buffer_tokens(spec))
             checkpoint = CheckpointInfo.read(spec.model.folder())
             yield from check_precision(topic, spec, checkpoint, free_gpu_bytes.keys())
             yield from check_nvlink(topic, spec, free_gpu_bytes.keys())
+
+    def _diagnose_import(self, module: str, suspects: str) -> Iterator[Finding]:
+        """`suspects` is what to check first if the library is there but does not import."""
+        assert self.dependency is not None
+        title, hint = self.dependency.title, self.dependency.install_hint
+        if not self.is_installed():
+            yield Finding("fail", title, "it is not installed", hint)
+        elif fault := import_fault(module):
+            remedy = f"check {suspects}, or {hint}"
+            yield Finding("fail", title, f"it does not import: {fault}", remedy)
+        else:
+            yield Finding("ok", title, "it imports")

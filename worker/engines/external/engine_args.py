@@ -12,15 +12,23 @@ def check_engine_args(
     """Raises SetupError for an argument that a pool may not set.
 
     `reserved` maps each such argument, as "key" or "section.key", to the reason or the remedy.
-    `sections` are the arguments that must be mappings, which include all that `reserved` names.
+    `sections` are the arguments that must be mappings, which include all that `reserved` names,
+    each after the section that it is in.
     """
     for section in sections:
-        if not isinstance(engine_args.get(section, {}), dict):
+        if not isinstance(_section(engine_args, section), dict):
             raise SetupError(f"engine_args.{section} must be a mapping")
     for path, reason in reserved.items():
         section, _, key = path.rpartition(".")
-        if key in (engine_args.get(section, {}) if section else engine_args):
+        if key in _section(engine_args, section):
             raise SetupError(f"engine_args.{path} is not allowed: {reason}")
+
+
+def _section(engine_args: Mapping[str, Any], path: str) -> Any:
+    section: Any = engine_args
+    for key in filter(None, path.split(".")):
+        section = section.get(key, {})
+    return section
 
 
 def merge(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> dict[str, Any]:

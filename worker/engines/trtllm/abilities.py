@@ -5,15 +5,9 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from protocol import worker_pb2 as pb
+from worker.engines.external.sampling import is_greedy
 from worker.engines.trtllm.library import Library
 from worker.settings import PoolSettings
-
-# Dividing logits by less than this overflows, and the draw is as good as greedy anyway.
-_MIN_TEMPERATURE = 1e-5
-
-
-def is_greedy(sampling: pb.Sampling) -> bool:
-    return sampling.temperature < _MIN_TEMPERATURE or sampling.top_k == 1
 
 
 @dataclass(frozen=True)

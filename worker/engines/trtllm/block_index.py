@@ -6,7 +6,7 @@ unless exactly one key fits: a missing key costs a cache hit, a wrong one would 
 """
 
 from array import array
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +15,7 @@ from protocol.block_keys import block_keys, root_key
 from protocol.logs import log
 from protocol.tokens import TOKEN_BYTES, order_tokens
 from protocol.worker_pb2 import WorkOrder
+from worker.engines.external.cached_keys import CachedKeys
 
 # An order's events trail its end by a poll or two.
 _REMEMBER_S = 5.0
@@ -27,23 +28,16 @@ class IndexedPrompt:
     chain: list[int]
 
 
-class BlockIndex:
+class BlockIndex(CachedKeys):
     def __init__(self, block_tokens: int, clock: Callable[[], float]) -> None:
+        super().__init__(block_tokens)
         # The size of the GPU's pool, once the library has announced it.
         self.gpu_blocks: int | None = None
-        self._block_tokens = block_tokens
         self._clock = clock
-        # By the library's hash: the block's key, after those of ancestors whose hash is unknown.
-        self._keys_of: dict[int | str, Sequence[int]] = {}
-        self._holders: Counter[int] = Counter()
-        self._changes: dict[int, bool] = {}
         self._prompts: set[IndexedPrompt] = set()
         self._ended: deque[tuple[float, IndexedPrompt]] = deque()
         self._next_event = 0
         self._window_tokens = 0
-
-    def __len__(self) -> int:
-        return len(self._holders)
 
     def expect(self, order: WorkOrder) -> IndexedPrompt:
         """Note an order whose blocks may be stored. Pass the result to `retire` when it ends."""
@@ -59,12 +53,7 @@ class BlockIndex:
         self._ended.append((self._clock() + _REMEMBER_S, prompt))
 
     def cached_tokens(self, prompt: IndexedPrompt, input_tokens: int) -> int:
-        """How much of the prompt's first `input_tokens` is cached. The last token never is."""
-        blocks = 0
-        reusable = (input_tokens - 1) // self._block_tokens
-        while blocks < reusable and prompt.chain[blocks + 1] in self._holders:
-            blocks += 1
-        return blocks * self._block_tokens
+        return self.leading_tokens(prompt.chain[1:], input_tokens)
 
     def apply(self, events: Sequence[Mapping[str, Any]]) -> dict[int, bool]:
         """Returns the keys that are now cached (True), and those that no longer are."""
@@ -74,15 +63,12 @@ class BlockIndex:
                 self._apply(event)
         while self._ended and self._ended[0][0] < self._clock():
             self._prompts.discard(self._ended.popleft()[1])
-        changes, self._changes = self._changes, {}
-        return changes
+        return self._take_changes()
 
     def _apply(self, event: Mapping[str, Any]) -> None:
         if event["event_id"] != self._next_event and self._keys_of:
             log.warning("TensorRT-LLM dropped KV events; this worker's prefix index has been reset")
-            # Any block may have been evicted in the gap, and there is no snapshot to ask for.
-            for block_hash in list(self._keys_of):
-                self._remove(block_hash)
+            self._clear()
         self._next_event = event["event_id"] + 1
         # Layers with a shorter attention window have a pool of their own, which forgets sooner.
         window_tokens = event.get("window_size") or 0
@@ -143,19 +129,3 @@ class BlockIndex:
             if not misaligned:
                 yield position
             offset = prompt.data.find(data[:block_bytes], (position + 1) * block_bytes)
-
-    def _add(self, block_hash: int | str, keys: Sequence[int]) -> None:
-        if block_hash in self._keys_of:
-            return
-        self._keys_of[block_hash] = keys
-        for key in keys:
-            self._holders[key] += 1
-            if self._holders[key] == 1:
-                self._changes[key] = True
-
-    def _remove(self, block_hash: int | str) -> None:
-        for key in self._keys_of.pop(block_hash, ()):
-            self._holders[key] -= 1
-            if not self._holders[key]:
-                del self._holders[key]
-                self._changes[key] = False

@@ -4,7 +4,7 @@ Its checks refuse, before any worker starts, what the library would fail on minu
 never report.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 
@@ -16,12 +16,10 @@ from worker.engines.definition import Dependency
 from worker.engines.external.checkpoint import CheckpointInfo
 from worker.engines.external.definition import ExternalDefinition
 from worker.engines.external.engine_args import check_engine_args
-from worker.engines.external.import_check import import_fault
 from worker.engines.finding import Finding
 from worker.engines.interface import Engine
 from worker.engines.trtllm.built_folder import check_built_folder
 from worker.engines.trtllm.layout import kv_layout
-from worker.engines.trtllm.memory_fit import check_memory_fit
 from worker.engines.trtllm.reserved_args import RESERVED_ARGS, SECTIONS
 from worker.settings import EngineSpec
 
@@ -83,27 +81,14 @@ class TrtllmDefinition(ExternalDefinition):
         layouts = (kv_layout(s, CheckpointInfo.read(s.model.folder())) for s in (ours, theirs))
         if mismatch := layout_mismatch(*layouts):
             return mismatch
-        low, high = sorted((ours.pool.tensor_parallel, theirs.pool.tensor_parallel))
-        if high % low:
-            return f"tensor_parallel {high} is not a multiple of {low}"
-        for name, source in ours.pool.adapters.items():
-            if theirs.pool.adapters.get(name, source) != source:
-                return f"adapters.{name} differs"
-        return None
+        return super().pairing_fault(ours, theirs)
 
     def diagnose_installation(self) -> Iterator[Finding]:
-        if not self.is_installed():
-            yield Finding("fail", _TITLE, "it is not installed", INSTALL_HINT)
-            return
-        if fault := import_fault("tensorrt_llm.llmapi"):
-            remedy = f"check the driver and OpenMPI, or {INSTALL_HINT}"
-            yield Finding("fail", _TITLE, f"it does not import: {fault}", remedy)
-        else:
-            yield Finding("ok", _TITLE, "it imports")
+        yield from self._diagnose_import("tensorrt_llm.llmapi", "the driver and OpenMPI")
         wheels = [
             name for name in ("nixl-cu12", "nixl-cu13") if [*metadata.distributions(name=name)]
         ]
-        if wheels:
+        if wheels and self.is_installed():
             yield Finding(
                 "warn",
                 _TITLE,
@@ -111,13 +96,10 @@ class TrtllmDefinition(ExternalDefinition):
                 f"pip uninstall nixl {' '.join(wheels)}, unless a builtin pool needs it",
             )
 
-    def diagnose_pool(
-        self, topic: str, spec: EngineSpec, free_gpu_bytes: Mapping[int, int]
-    ) -> Iterator[Finding]:
-        if spec.gpus and free_gpu_bytes:
-            gpu_bytes = int(min(free_gpu_bytes.values()) * min(spec.gpus, 1))
-            yield check_memory_fit(topic, spec, gpu_bytes)
-        yield from super().diagnose_pool(topic, spec, free_gpu_bytes)
+    def transfer_buffer_tokens(self, spec: EngineSpec) -> int:
+        transceiver = spec.pool.engine_args.get("cache_transceiver_config", {})
+        # One buffer to send from and one to receive into.
+        return 2 * int(transceiver.get("max_tokens_in_buffer") or spec.max_context_tokens)
 
 
 def _settings_fault(spec: EngineSpec) -> str | None:
@@ -126,8 +108,6 @@ def _settings_fault(spec: EngineSpec) -> str | None:
         return f"block_tokens ({spec.block_tokens}) must be a power of two, 2 or more"
     if pool.chunked_prefill and spec.batching.step_tokens < spec.block_tokens:
         return f"step_tokens ({spec.batching.step_tokens}) is less than block_tokens"
-    if 0 < spec.gpus < 1 and not pool.kv_cache_tokens:
-        return "a worker that shares a GPU needs kv_cache_tokens, or it takes all free memory"
     if pool.role == "prefill" and not pool.engine_args.get("disable_overlap_scheduler", True):
         return (
             "engine_args.disable_overlap_scheduler must stay true on a prefill pool, "

@@ -1,13 +1,11 @@
-"""An order's sampling as the library's `SamplingParams`, and its log probabilities as ours."""
+"""An order's sampling as the library's `SamplingParams`."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from xxhash import xxh3_64_intdigest
-
-from protocol.worker_pb2 import Grammar, Sampling, TokenLogprobs, WorkOrder
-from worker.engines.trtllm.abilities import is_greedy
+from protocol.worker_pb2 import Grammar, Sampling, WorkOrder
+from worker.engines.external.sampling import is_greedy, penalties, request_seed
 
 # Far below any logit, yet finite in float16.
 _BANNED_BIAS = -3e4
@@ -55,18 +53,6 @@ def sampling_params(api: Any, order: WorkOrder, phase: RequestPhase, vocab_size:
     return api.SamplingParams(**values)
 
 
-def token_logprobs(entry: Mapping[int, Any], token: int, sampling: Sampling) -> TokenLogprobs:
-    """`entry` has the likeliest tokens, and maybe the drawn one besides."""
-    ranked = sorted(entry, key=lambda each: -entry[each].logprob)
-    top = ranked[: sampling.top_logprobs]
-    return TokenLogprobs(
-        # Where it is left out the draw was greedy, and it tied with the likeliest.
-        logprob=entry[token if token in entry else ranked[0]].logprob,
-        top_token_ids=top,
-        top_logprobs=[entry[each].logprob for each in top],
-    )
-
-
 def _draw(sampling: Sampling, phase: RequestPhase, vocab_size: int) -> dict[str, Any]:
     if is_greedy(sampling):
         return {"temperature": 0.0, "top_k": 1}
@@ -76,21 +62,12 @@ def _draw(sampling: Sampling, phase: RequestPhase, vocab_size: int) -> dict[str,
         "top_p": sampling.top_p or 1.0,
         "top_k": sampling.top_k if sampling.top_k < vocab_size else 0,
         "min_p": sampling.min_p or None,
-        "seed": _seed(sampling.seed, phase.drawn_before),
+        "seed": request_seed(sampling.seed, phase.drawn_before),
     }
 
 
-def _seed(seed: int, drawn_before: int) -> int:
-    """Each request restarts its seed's stream, so a continuation must not repeat the seed.
-
-    The library keeps seeds in a signed tensor.
-    """
-    return xxh3_64_intdigest(drawn_before.to_bytes(8, "little"), seed=seed) >> 1
-
-
 def _penalties(order: WorkOrder) -> dict[str, Any]:
-    names = ("presence_penalty", "frequency_penalty", "repetition_penalty")
-    values = {name: value for name in names if (value := getattr(order.sampling, name))}
+    values = penalties(order.sampling)
     # This also keeps the counts of a resumed stream, whose reply so far is part of the input.
     return values | {"prompt_ignore_length": order.prompt_tokens} if values else {}
 

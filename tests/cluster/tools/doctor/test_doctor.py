@@ -12,9 +12,9 @@ from cluster.hardware import Gpu
 from cluster.tools.doctor import host, libraries, report
 from tests.support.word_model import save_weightless_model
 from tests.trtllm_standin import VARIANTS, installed
+from worker.engines.external import definition as external_definition
 from worker.engines.external import gpu_checks
 from worker.engines.external.import_check import import_fault
-from worker.engines.trtllm import definition as trtllm_definition
 
 GIB = 1 << 30
 TOPOLOGY = """\t\x1b[4mGPU0\tGPU1\tNIC0\tCPU Affinity\x1b[0m
@@ -39,7 +39,7 @@ def examine_gpus(tmp_path, monkeypatch):
     model = save_weightless_model(
         tmp_path, hidden_size=4096, max_position_embeddings=1 << 17, **shape
     )
-    monkeypatch.setattr(trtllm_definition, "import_fault", lambda _: None)
+    monkeypatch.setattr(external_definition, "import_fault", lambda _: None)
 
     def examine(weight_gib=16, link="NV18", capability="9.0", quantisation=None, **pool):
         with (model / "model.safetensors").open("wb") as weights:

@@ -10,7 +10,7 @@ from protocol.errors import SetupError
 from tests.support.waiting import eventually
 from tests.support.workers import BLOCK_TOKENS, make_order, random_prompt, start_worker, worker_spec
 from tests.worker.engines.trtllm.helpers import executor_of, llm_of, only_1_3, save_adapter
-from worker.engines.trtllm import engine
+from worker.engines.external import engine
 
 PROMPT = random_prompt(3 * BLOCK_TOKENS + 5)
 

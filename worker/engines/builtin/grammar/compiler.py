@@ -23,18 +23,17 @@ _QUEUE_LIMIT_S = 30
 _CACHED_GRAMMARS = 64
 
 
+def read_vocabulary(model: ModelSource) -> GrammarVocabulary:
+    limits, tokenizer = ModelLimits.read(model.folder()), load_tokenizer(model.tokenizer_folder())
+    # Either may have tokens that the other lacks.
+    size = max(limits.vocab_size, max(tokenizer.get_vocab().values()) + 1)
+    return GrammarVocabulary(tokenizer.to_str(), size, next(iter(limits.eos_token_ids), None))
+
+
 class GrammarCompiler:
     def __init__(self, model: ModelSource) -> None:
         """Blocks. Raises SetupError or ValueError if llguidance cannot use the tokeniser."""
-        limits, tokenizer = (
-            ModelLimits.read(model.folder()),
-            load_tokenizer(model.tokenizer_folder()),
-        )
-        # Either may have tokens that the other lacks.
-        size = max(limits.vocab_size, max(tokenizer.get_vocab().values()) + 1)
-        vocabulary = GrammarVocabulary(
-            tokenizer.to_str(), size, next(iter(limits.eos_token_ids), None)
-        )
+        vocabulary = read_vocabulary(model)
         self._tokenizer = vocabulary.load()
         self._threads = ThreadPoolExecutor(_COMPILERS, thread_name_prefix="grammar")
         # Last in, first out: a second process starts only when two are needed at once.

@@ -1,5 +1,5 @@
-"""Whether a TensorRT-LLM worker's weights and KV fit its GPUs. The library does its own sizing
-only after it has loaded the model, so this is an estimate."""
+"""Whether a worker's weights and KV fit its GPUs. A library does its own sizing only
+after it has loaded the model, so this is an estimate."""
 
 from pathlib import Path
 
@@ -15,23 +15,22 @@ _GIB = 1 << 30
 _WORKING_BYTES = 4 * _GIB
 
 
-def check_memory_fit(topic: str, spec: EngineSpec, gpu_bytes: int) -> Finding:
+def check_memory_fit(topic: str, spec: EngineSpec, gpu_bytes: int, buffer_tokens: int) -> Finding:
+    """`buffer_tokens` is the KV that the library's transfer buffers hold, if it has any."""
     pool, checkpoint = spec.pool, CheckpointInfo.read(spec.model.folder())
     if not (all_weight_bytes := _weight_bytes(spec)):
         detail = "the size of the weights is unknown"
         return Finding("warn", topic, detail, "download the model, then run this again")
-    transceiver = pool.engine_args.get("cache_transceiver_config", {})
-    buffer_tokens = transceiver.get("max_tokens_in_buffer") or spec.max_context_tokens
     weight_bytes = all_weight_bytes // pool.parallel_gpus
-    # One buffer to send from and one to receive into.
-    buffer_bytes = checkpoint.kv_bytes_per_gpu(spec, 2 * buffer_tokens)
+    buffer_bytes = checkpoint.kv_bytes_per_gpu(spec, buffer_tokens)
     kv_tokens = pool.kv_cache_tokens or spec.max_context_tokens
     kv_bytes = checkpoint.kv_bytes_per_gpu(spec, kv_tokens)
     needed_bytes = weight_bytes + buffer_bytes + kv_bytes + _WORKING_BYTES
+    buffers = f", transfer buffers {buffer_bytes / _GIB:.1f}" if buffer_bytes else ""
     detail = (
         f"each GPU needs about {needed_bytes / _GIB:.1f} GiB (weights {weight_bytes / _GIB:.1f}, "
-        f"KV for {kv_tokens} tokens {kv_bytes / _GIB:.1f}, "
-        f"transfer buffers {buffer_bytes / _GIB:.1f}) and has {gpu_bytes / _GIB:.1f}"
+        f"KV for {kv_tokens} tokens {kv_bytes / _GIB:.1f}{buffers}) "
+        f"and has {gpu_bytes / _GIB:.1f}"
     )
     if needed_bytes <= gpu_bytes:
         return Finding("ok", topic, detail)

@@ -1,0 +1,5 @@
+from tests.worker.engines.contract import EngineContract
+
+
+class TestWithAFake(EngineContract):
+    pass

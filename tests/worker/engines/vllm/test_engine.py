@@ -1,0 +1,128 @@
+"""The adapter's own logic: leases, failures, statistics, and what it asks of vLLM."""
+
+from types import SimpleNamespace as Fields
+
+import pytest
+
+from protocol import worker_pb2 as pb
+from protocol.layout import layout_mismatch
+from tests.support.waiting import eventually
+from tests.support.workers import hand_off, make_order, random_prompt
+from tests.worker.engines.trtllm.helpers import save_adapter
+from tests.worker.engines.vllm import recording
+from tests.worker.engines.vllm.fake import llm_of
+from worker.settings import SpeculationSettings
+
+PROMPT = random_prompt(40)
+
+
+async def start_reading(prefill, decode):
+    """A hand-off whose copy has begun, and does not finish until the test lets it."""
+    llm_of(decode).may_read.clear()
+    first = await prefill.run(make_order(PROMPT, prefill_only=True))
+    rest = decode.start(make_order(PROMPT, first.tokens, ticket=first.ending.ticket))
+    await eventually(lambda: llm_of(decode).running)
+    return first, rest
+
+
+async def test_a_session_recorded_on_the_real_library(connect, spec_for, install, tmp_path):
+    install(recording.ReplayingLlm)
+    pool = {"adapters": {recording.ADAPTER: save_adapter(tmp_path / "adapter")}}
+    await recording.play(*[await connect(spec_for(r, pool=pool)) for r in ("prefill", "decode")])
+
+
+async def test_blocks_are_freed_when_a_ticket_is_released_or_never_made(prefill):
+    first = await prefill.run(make_order(PROMPT, prefill_only=True))
+    await prefill.run(make_order(PROMPT, prefill_only=True, stop_token_ids=first.tokens))
+    await eventually(lambda: len(llm_of(prefill).held) == 1)
+    prefill.send(pb.Command(release=first.order_id))
+    await eventually(lambda: not llm_of(prefill).held)
+
+
+async def test_a_router_cannot_free_blocks_that_are_being_read(prefill, decode):
+    first, rest = await start_reading(prefill, decode)
+    prefill.send(pb.Command(cancel=first.order_id))
+    await prefill.run(make_order(PROMPT))
+    assert llm_of(prefill).held
+    decode.send(pb.Command(cancel=rest.order_id))
+    await eventually(lambda: not llm_of(prefill).held and not llm_of(decode).running)
+
+
+@pytest.mark.parametrize("fault", ["the read fails", "the lease ends", "the read times out"])
+async def test_kv_that_cannot_be_trusted_is_computed_again(connect, spec_for, prefill, fault):
+    timeout_s = 0.2 if fault == "the read times out" else 30
+    decode = await connect(spec_for("decode", transfer={"timeout_s": timeout_s}))
+    first, rest = await start_reading(prefill, decode)
+    if fault == "the read fails":
+        llm_of(prefill).held.clear()
+    elif fault == "the lease ends":
+        # The fake's blocks stay readable, as reused blocks would.
+        next(iter(prefill.server.exchange.leases._leases.values())).on_end = lambda: None
+        prefill.server.exchange.leases._leases.clear()
+    if fault != "the read times out":
+        llm_of(decode).may_read.set()
+    await eventually(lambda: rest.ending)
+    assert rest.starts[0].transfer_failed
+    # What was read under a lease that had ended is no longer in the cache.
+    assert (rest.starts[0].transferred_tokens, rest.starts[0].cached_tokens) == (0, 0)
+    assert first.tokens + rest.tokens == (await decode.run(make_order(PROMPT))).tokens
+
+
+async def test_the_decode_request_goes_on_from_the_first_token(prefill, decode):
+    first, _ = await hand_off(prefill, decode, PROMPT, stop_token_ids=[511], min_tokens=4)
+    request = llm_of(decode).requests[-1]
+    assert request.tokens == PROMPT + first.tokens
+    assert (request.params.max_tokens, request.params.min_tokens) == (11, 3)
+
+
+async def test_too_many_biases_never_reach_the_core(decode):
+    decode.server.worker.info.__dict__["vocab_size"] = 2000
+    refused = await decode.run(make_order(PROMPT, logit_bias=dict.fromkeys(range(1025), 1)))
+    assert refused.ending.reason == pb.Ending.REJECTED
+    assert "at most 1024" in refused.ending.detail
+
+
+async def test_a_dead_core_fails_the_health_check_of_an_idle_worker(decode):
+    llm = llm_of(decode)
+    llm.errored = True
+    await eventually(lambda: decode.load.state == pb.Load.STUCK)
+    with pytest.raises(RuntimeError, match="core process has exited"):
+        decode.server.engine.check_health()
+    await decode.server.engine.close()
+    assert llm.is_shut_down
+
+
+async def test_statistics_reach_the_load(decode):
+    scheduler = Fields(
+        kv_cache_usage=0.25,
+        spec_decoding_stats=Fields(num_draft_tokens=6, num_accepted_tokens=4),
+        kv_connector_stats={"transfer_duration": [0.5], "bytes_transferred": [1000]},
+    )
+    llm_of(decode).stats.record(scheduler, Fields(num_preempted_reqs=2), engine_idx=0)
+    load = decode.load
+    assert (load.used_blocks, load.preemptions, load.received_bytes) == (128, 2, 1000)
+    assert (load.drafted_tokens, load.accepted_draft_tokens) == (6, 4)
+
+
+async def test_a_pools_keys_become_vllms_arguments(connect, spec_for):
+    pool = {
+        "tensor_parallel": 2,
+        "kv_dtype": "fp8",
+        "speculation": SpeculationSettings(method="ngram", draft_tokens=5),
+        "engine_args": {"kv_transfer_config": {"kv_connector_extra_config": {"num_threads": 8}}},
+    }
+    worker = await connect(spec_for("decode", pool=pool, quantization="fp8"))
+    args = llm_of(worker).args
+    assert (args.tensor_parallel_size, args.kv_cache_dtype, args.quantization) == (2, "fp8", "fp8")
+    assert args.speculative_config["num_speculative_tokens"] == 5
+    assert {"num_threads", "backends"} <= args.kv_transfer_config.kv_connector_extra_config.keys()
+    assert args.kv_events_config.endpoint.startswith("ipc://")
+    assert args.disable_hybrid_kv_cache_manager
+    assert pb.FEATURE_LOGIT_BIAS not in worker.server.worker.info.features
+
+
+async def test_workers_that_cannot_transfer_kv_are_never_paired(connect, spec_for):
+    pool = {"engine_args": {"disable_hybrid_kv_cache_manager": False}}
+    workers = [await connect(spec_for(role, pool=pool)) for role in ("prefill", "decode")]
+    assert "transfers no KV" in layout_mismatch(*(w.server.worker.info.layout for w in workers))
+    assert not hasattr(llm_of(workers[0]).args, "kv_transfer_config")

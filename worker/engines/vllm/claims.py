@@ -1,0 +1,83 @@
+"""The decode worker's side of a hand-off: holds a lease of its own while vLLM reads the KV."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+from kvtransfer.errors import TransferError
+from kvtransfer.exchange import Exchange
+from protocol.transfer_pb2 import Ticket
+from protocol.worker_pb2 import KvSource
+
+_RENEWALS_PER_LEASE = 4
+
+
+class Claim:
+    """Its task outlives an order that is cancelled, so that the lease is always given back."""
+
+    def __init__(
+        self, exchange: Exchange, ticket: Ticket, after_aborts: Callable[[], Awaitable[object]]
+    ) -> None:
+        """`after_aborts` returns once vLLM's core has acted on every abort that was sent."""
+        self._exchange = exchange
+        self._after_aborts = after_aborts
+        self._was_read = False
+        self._is_over = asyncio.Event()
+        source = KvSource(worker_id=ticket.lease.worker_id, address=ticket.address)
+        self._asking = asyncio.create_task(exchange.borrow(source, [ticket.lease.order_id], 0))
+        self.task = asyncio.create_task(self._hold(ticket))
+
+    async def granted(self) -> None:
+        """Raises TransferError."""
+        if not (await asyncio.shield(self._asking)).tokens:
+            raise TransferError("the lease has ended")
+
+    async def confirm(self) -> bool:
+        """Ends the lease after the KV has been read. False if it had expired during the read."""
+        self._was_read = True
+        self.abandon()
+        return await asyncio.shield(self.task)
+
+    def abandon(self) -> None:
+        """Call it after the request that reads the KV has been aborted."""
+        self._is_over.set()
+
+    async def _hold(self, ticket: Ticket) -> bool:
+        # A holder that has gone has reused nothing, and one that is cut off lets the lease expire.
+        with suppress(TransferError):
+            if not (claimed := await self._asking).tokens:
+                return False
+            peer = await self._exchange.pair(ticket)
+            while not self._is_over.is_set():
+                try:
+                    async with asyncio.timeout(
+                        self._exchange.settings.lease_s / _RENEWALS_PER_LEASE
+                    ):
+                        await self._is_over.wait()
+                except TimeoutError:
+                    await peer.renew(claimed.lease)
+            if not self._was_read:
+                await self._after_aborts()
+            return await peer.release(claimed.lease)
+        return True
+
+
+class Claims:
+    def __init__(self, exchange: Exchange, after_aborts: Callable[[], Awaitable[object]]) -> None:
+        self.timeout_s = exchange.settings.timeout_s
+        # vLLM times its copies, but does not say whose each one was.
+        self.latest_copy_s: float | None = None
+        self._exchange = exchange
+        self._after_aborts = after_aborts
+        self._tasks: set[asyncio.Task[bool]] = set()
+
+    def open(self, ticket: Ticket) -> Claim:
+        claim = Claim(self._exchange, ticket, self._after_aborts)
+        self._tasks.add(claim.task)
+        claim.task.add_done_callback(self._tasks.discard)
+        return claim
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)

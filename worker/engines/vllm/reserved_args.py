@@ -1,0 +1,50 @@
+"""The arguments of vLLM that a pool's `engine_args` may not set, each with the reason."""
+
+_HAND_OFF = "it would break the KV transfer from prefill to decode"
+_ONE_ACTOR = "a worker runs its own ranks on the GPUs that Ray reserved for it"
+_CONNECTOR = "kv_transfer_config.kv_connector_extra_config"
+RESERVED_ARGS = {
+    "model": "set model",
+    "tokenizer": "set tokenizer",
+    "revision": "set revision",
+    "dtype": "set dtype",
+    "tensor_parallel_size": "set tensor_parallel",
+    "pipeline_parallel_size": "set pipeline_parallel",
+    "enable_expert_parallel": "set expert_parallel",
+    "max_model_len": "set max_context_tokens",
+    "max_num_batched_tokens": "set step_tokens",
+    "max_num_seqs": "set max_sequences",
+    "enable_chunked_prefill": "set chunked_prefill",
+    "enforce_eager": "set cuda_graphs",
+    "kv_cache_dtype": "set kv_dtype",
+    "block_size": "set block_tokens",
+    "enable_lora": "set adapters",
+    "max_loras": "set max_loaded_adapters",
+    "spec_method": "set speculation.method",
+    "speculative_config.method": "set speculation.method",
+    "speculative_config.model": "set speculation.model",
+    "speculative_config.num_speculative_tokens": "set speculation.draft_tokens",
+    "kv_transfer_config.kv_connector": _HAND_OFF,
+    "kv_transfer_config.kv_connector_module_path": _HAND_OFF,
+    "kv_transfer_config.kv_role": _HAND_OFF,
+    "kv_transfer_config.engine_id": _HAND_OFF,
+    "kv_transfer_config.kv_load_failure_policy": _HAND_OFF,
+    f"{_CONNECTOR}.bidirectional_kv_xfer": _HAND_OFF,
+    f"{_CONNECTOR}.kv_lease_duration": "set transfer.lease_s",
+    f"{_CONNECTOR}.backends": "set transfer.backend",
+    "kv_offloading_size": _HAND_OFF,
+    "worker_extension_cls": _HAND_OFF,
+    "distributed_executor_backend": _ONE_ACTOR,
+    "data_parallel_size": "raise min_replicas instead",
+    "prefill_context_parallel_size": _ONE_ACTOR,
+    "nnodes": _ONE_ACTOR,
+    "device_ids": _ONE_ACTOR,
+    "kv_events_config": "the prefix index needs the KV events, on a private socket",
+    "stream_interval": "step costs are measured from the arrival of each token",
+    "runner": "Baton serves text generation only",
+    "skip_tokenizer_init": "guided decoding needs the tokeniser",
+    "structured_outputs_config": "Baton translates grammars for vLLM's guidance backend",
+    "enable_log_requests": "prompts are never logged",
+}
+# Replacing one of these as a whole would drop the keys that Baton sets in it.
+SECTIONS = ("speculative_config", "kv_transfer_config", _CONNECTOR)

@@ -1,0 +1,204 @@
+"""One loaded `AsyncLLM`. Making it and `shutdown` block; the rest is for the event loop."""
+
+import tempfile
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from typing import Any
+
+from kvtransfer.cuda_ipc import configure_ucx
+from kvtransfer.settings import DEFAULT_BACKEND, TransferSettings
+from protocol import worker_pb2 as pb
+from protocol.errors import SetupError
+from protocol.logs import log
+from protocol.model import ModelLimits
+from worker.engines.adapter_files import find_adapters
+from worker.engines.external.checkpoint import CheckpointInfo
+from worker.engines.external.errors import one_line
+from worker.engines.vllm.block_index import library_salt
+from worker.engines.vllm.definition import VllmDefinition
+from worker.engines.vllm.grammars import Grammars
+from worker.engines.vllm.layout import kv_layout
+from worker.engines.vllm.library import Library
+from worker.engines.vllm.llm_args import connector_args, llm_args
+from worker.settings import EngineSpec
+
+_HYBRID_ARG = "disable_hybrid_kv_cache_manager"
+
+
+class StatsLogger:
+    """vLLM's `StatLoggerBase`, which it calls on the event loop after each step."""
+
+    def __init__(self) -> None:
+        # Takes vLLM's SchedulerStats and IterationStats, either of which may be None.
+        self.listener: Callable[[Any, Any], None] | None = None
+
+    def record(self, scheduler_stats: Any, iteration_stats: Any, *_: Any, **__: Any) -> None:
+        if self.listener is not None:
+            self.listener(scheduler_stats, iteration_stats)
+
+    def log_engine_initialized(self) -> None:
+        pass
+
+
+class Runtime:
+    def __init__(self, spec: EngineSpec, transfer: TransferSettings, host: str) -> None:
+        """Loads the model. Raises SetupError if the operator can fix the cause."""
+        if transfer.transport == "grpc":
+            raise SetupError("transfer.transport is grpc, but engine vllm moves KV over NIXL")
+        definition = VllmDefinition(spec.name)
+        definition.check_installed()
+        definition.check_model(spec.model.folder())
+        definition.check_pool(spec)
+        # Before vLLM starts its processes, so that they inherit these variables.
+        configure_ucx()
+        self.library = library = Library.load()
+        folder = spec.model.folder(weights=spec.weights != "random")
+        adapters = find_adapters(spec)
+        self.stats = StatsLogger()
+        # The events hold prompts' tokens, so their socket is a file that only this user can open.
+        self._socket_folder = tempfile.TemporaryDirectory(prefix="baton-kv-")
+        self._event_address = f"ipc://{self._socket_folder.name}/events"
+        try:
+            args = self._complete(spec, llm_args(spec, folder, adapters), transfer, host)
+            self._llm = library.AsyncLLM.from_engine_args(
+                library.AsyncEngineArgs(**args), stat_loggers=[lambda *_: self.stats]
+            )
+        except (TypeError, RuntimeError, *library.request_errors) as error:
+            self._socket_folder.cleanup()
+            raise SetupError(f"vLLM did not start: {one_line(error)}") from error
+        config = self._llm.vllm_config
+        self.transfers_kv = "kv_transfer_config" in args
+        self.vocab_size = ModelLimits.read(folder).vocab_size
+        self.kv_tokens = _kv_tokens(config.cache_config)
+        # Newer releases have only this runner.
+        self.draws_by_position = getattr(config, "use_v2_model_runner", True)
+        self.grammars = Grammars.open(spec.model)
+        self.adapters = {
+            each.name: library.LoRARequest(each.name, number, str(each.folder))
+            for number, each in enumerate(adapters, start=1)
+        }
+        self.features = self._features(spec)
+        self.layout = kv_layout(spec, CheckpointInfo.read(folder))
+        # vLLM's own handshake refuses a peer that differs in either of these.
+        self.layout.details.update({"vllm": library.version, "model folder": str(folder)})
+        if transfer.backend != DEFAULT_BACKEND:
+            self.layout.details["transfer.backend"] = transfer.backend
+        if not self.transfers_kv:
+            # Routers pair only equal layouts, so this keeps them from splitting requests.
+            self.layout.details["transfers no KV"] = spec.pool.role
+
+    @property
+    def is_dead(self) -> bool:
+        return bool(self._llm.errored)
+
+    async def warm_up(self) -> None:
+        """Loads each adapter now, because one that fails to load in a step ends vLLM's core."""
+        for name, adapter in self.adapters.items():
+            try:
+                await self._llm.add_lora(adapter)
+            except Exception as error:  # vLLM raises nothing narrower for a call to its core
+                raise SetupError(f"adapters.{name} does not load: {one_line(error)}") from None
+        args = {"max_tokens": 2, "detokenize": False}
+        async for _ in self.generate("warm_up", pb.WorkOrder(), [0], args):
+            pass
+
+    def generate(
+        self,
+        request_id: str,
+        order: pb.WorkOrder,
+        tokens: list[int],
+        sampling_args: dict[str, Any],
+        grammar: str = "",
+    ) -> AsyncGenerator[Any, None]:
+        """Yields each step's new tokens. Closing the generator aborts the request."""
+        library = self.library
+        params = library.SamplingParams(
+            output_kind=library.RequestOutputKind.DELTA,
+            structured_outputs=library.StructuredOutputsParams(grammar=grammar)
+            if grammar
+            else None,
+            **sampling_args,
+        )
+        outputs: AsyncGenerator[Any, None] = self._llm.generate(
+            library.tokens_input(tokens, cache_salt=library_salt(order)),
+            params,
+            request_id,
+            lora_request=self.adapters.get(order.adapter),
+            # vLLM serves the lowest number first.
+            priority=-order.priority,
+        )
+        return outputs
+
+    def kv_events(self) -> AsyncIterator[tuple[int, bytes]]:
+        return self.library.subscribe(self._event_address)
+
+    async def free_kv(self, request_ids: list[str]) -> list[str]:
+        """Returns those that cannot be freed yet. The core has by then seen every earlier call."""
+        if not self.transfers_kv:
+            return []
+        of_ranks = await self._llm.collective_rpc("baton_free_kv", args=(request_ids,))
+        return list({each for of_rank in of_ranks for each in of_rank})
+
+    async def drop_cached_kv(self) -> None:
+        """Running requests compute theirs again. Raises if vLLM cannot do it."""
+        if not await self._llm.reset_prefix_cache(reset_running_requests=True):
+            raise RuntimeError("its prefix cache may hold wrong KV, and could not be emptied")
+
+    def shutdown(self) -> None:
+        self._llm.shutdown()
+        self._socket_folder.cleanup()
+
+    def _complete(
+        self, spec: EngineSpec, args: dict[str, Any], transfer: TransferSettings, host: str
+    ) -> dict[str, Any]:
+        """Adds the arguments that are objects of vLLM's, and those that depend on the model."""
+        library = self.library
+        args.pop("kv_transfer_config", None)
+        # Before anything is loaded, this also refuses an architecture that vLLM lacks.
+        model = library.AsyncEngineArgs(**args).create_model_config()
+        if model.runner_type != "generate":
+            raise SetupError("model: it generates no text, so no engine can serve it")
+        if obstacle := _transfer_obstacle(spec, model, library):
+            log.warning("this worker serves requests whole, with no KV transfer: %s", obstacle)
+        else:
+            args["kv_transfer_config"] = library.KVTransferConfig(
+                **connector_args(spec, transfer, host)
+            )
+            if not library.fails_hybrid_reads:
+                args[_HYBRID_ARG] = True
+        return args | {
+            "structured_outputs_config": library.StructuredOutputsConfig(backend="guidance"),
+            "kv_events_config": library.KVEventsConfig(
+                enable_kv_cache_events=True, publisher="zmq", endpoint=self._event_address
+            ),
+        }
+
+    def _features(self, spec: EngineSpec) -> frozenset[pb.Feature]:
+        features = {
+            pb.FEATURE_LOGPROBS,
+            pb.FEATURE_PROMPT_LOGPROBS,
+            pb.FEATURE_PENALTIES,
+            pb.FEATURE_SEED,
+        }
+        if not spec.pool.speculation:
+            features |= {pb.FEATURE_LOGIT_BIAS, pb.FEATURE_MIN_P}
+        if self.grammars:
+            features |= {pb.FEATURE_GRAMMAR, pb.FEATURE_LARK}
+            # It is the connector that leads a grammar through the reply so far.
+            features |= {pb.FEATURE_GRAMMAR_RESUME} if self.transfers_kv else set()
+        return frozenset(features)
+
+
+def _transfer_obstacle(spec: EngineSpec, model: Any, library: Library) -> str | None:
+    if spec.pool.pipeline_parallel > 1:
+        return "vLLM's connector does not support pipeline_parallel"
+    if model.is_hybrid or model.is_attention_free:
+        return "vLLM's prefill draws no first token for a model with state-space layers"
+    if spec.pool.engine_args.get(_HYBRID_ARG) is False and not library.fails_hybrid_reads:
+        return f"with engine_args.{_HYBRID_ARG} false, this vLLM would miss a failed transfer"
+    return None
+
+
+def _kv_tokens(cache: Any) -> int:
+    """vLLM keeps one block for itself. Cache groups share the blocks, so a hybrid has fewer."""
+    tokens = (cache.num_gpu_blocks - 1) * cache.block_size
+    return int(min(tokens, cache.kv_cache_size_tokens or tokens))
