@@ -30,9 +30,9 @@ def examine(config: Config, gpus: Sequence[Gpu]) -> Iterator[Finding]:
     """A failure hides only the checks that depend on it."""
     pools = [pool for pool in config.pools.values() if pool.min_replicas]
     resolved = (resolve_engine(pool.engine or config.engine, bool(gpus)) for pool in pools)
-    engines = {engine.name: engine for engine in resolved}.values()
+    engines = {engine.name: engine for engine in resolved}
     yield from libraries.check_versions()
-    for engine in engines:
+    for engine in engines.values():
         yield from engine.diagnose_installation()
     yield from _describe_gpus(gpus)
     yield host.check_shared_memory(multi_gpu=any(pool.parallel_gpus > 1 for pool in pools))
@@ -45,12 +45,16 @@ def examine(config: Config, gpus: Sequence[Gpu]) -> Iterator[Finding]:
     except SetupError as error:
         yield Finding.of_error("configuration", error)
     else:
+        # Now that the model is known, `auto` may have chosen another engine.
+        for engine, _ in blueprint.pools_by_engine():
+            if engines.setdefault(engine.name, engine) is engine:
+                yield from engine.diagnose_installation()
         workers = ", ".join(f"{each.pool_name} on {each.engine.name}" for each in blueprint.pools)
         yield Finding("ok", "configuration", f"{config.model}: {workers}")
         yield from _check_capacity(blueprint, gpus)
         yield from _check_pools(blueprint, gpus)
     if config.transfer.transport != "grpc":
-        uses_nixl = not all(engine.transfers_kv_itself for engine in engines)
+        uses_nixl = not all(engine.transfers_kv_itself for engine in engines.values())
         yield from check_nixl_loops(config.transfer, gpus, used=uses_nixl)
 
 

@@ -57,12 +57,14 @@ class Runtime:
         # The events hold prompts' tokens, so their socket is a file that only this user can open.
         self._socket_folder = tempfile.TemporaryDirectory(prefix="baton-kv-")
         self._event_address = f"ipc://{self._socket_folder.name}/events"
+        start_errors: tuple[type[Exception], ...]
+        start_errors = (TypeError, RuntimeError, *library.request_errors)
         try:
             args = self._complete(spec, llm_args(spec, folder, adapters), transfer, host)
             self._llm = library.AsyncLLM.from_engine_args(
                 library.AsyncEngineArgs(**args), stat_loggers=[lambda *_: self.stats]
             )
-        except (TypeError, RuntimeError, *library.request_errors) as error:
+        except start_errors as error:
             self._socket_folder.cleanup()
             raise SetupError(f"vLLM did not start: {one_line(error)}") from error
         config = self._llm.vllm_config
