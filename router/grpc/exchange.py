@@ -44,7 +44,7 @@ def report_failure(context: RequestContext, error: RequestError) -> None:
     context.scope[_FAILURE_KEY] = RequestError(**error_format(error))
 
 
-class Exchange:
+class GrpcExchange:
     """One request and its responses. A streaming call has many exchanges."""
 
     def __init__(self, call: Call, read_request: Callable[[], Awaitable[bytes]]) -> None:

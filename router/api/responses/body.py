@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from protocol.errors import RequestError
 from router.api.responses.custom_input import as_arguments
-from router.api.responses.tools import Toolset, function_name
+from router.api.responses.tools import ResponsesTools, function_name
 from router.generation.errors import unsupported
 from router.generation.messages import Content, FunctionCall, Message, ToolCall, text_of
 from router.generation.options import Json, JsonSchema, PositiveTokenCount, Refused, ResponseFormat
@@ -75,12 +75,12 @@ class ResponsesBody(ChatOptions, kw_only=True):
     def scored(self) -> bool:
         return bool(self.top_logprobs) or "message.output_text.logprobs" in (self.include or [])
 
-    def toolset(self) -> Toolset:
+    def toolset(self) -> ResponsesTools:
         items = [] if isinstance(self.input, str) else self.input
         added = [t for item in items if item.type == "additional_tools" for t in item.tools or []]
-        return Toolset([*(self.tools or []), *added])
+        return ResponsesTools([*(self.tools or []), *added])
 
-    def as_chat(self, toolset: Toolset) -> ChatRequest:
+    def as_chat(self, toolset: ResponsesTools) -> ChatRequest:
         if self.n not in (None, 1):
             raise unsupported("n", " on this route")
         fields: dict[str, Any] = {f: getattr(self, f) for f in ChatOptions.__struct_fields__}

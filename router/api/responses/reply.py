@@ -9,7 +9,7 @@ from router.api.openai.formats import new_call_id
 from router.api.openai.logprobs import chat_logprobs
 from router.api.responses.body import PARAM_NAMES, ResponsesBody
 from router.api.responses.custom_input import CustomInput
-from router.api.responses.tools import Toolset
+from router.api.responses.tools import ResponsesTools
 from router.generation.delta import Delta
 from router.generation.generation import Generation
 from router.generation.options import Json
@@ -27,7 +27,9 @@ _ITEM_OF_PART = {"content": "message", "reasoning": "reasoning"}
 
 
 class ResponsesFormat(ReplyFormat):
-    def __init__(self, generation: Generation, body: ResponsesBody, toolset: Toolset) -> None:
+    def __init__(
+        self, generation: Generation, body: ResponsesBody, toolset: ResponsesTools
+    ) -> None:
         super().__init__(generation)
         self.headers = omitted_tools_headers(toolset.omitted_types)
         self._toolset = toolset

@@ -54,7 +54,7 @@ def function_name(name: str, namespace: str | None) -> str:
     return f"{namespace.removesuffix('__')}__{name}" if namespace else name
 
 
-class Toolset:
+class ResponsesTools:
     def __init__(self, tools: list[Json]) -> None:
         # For the chat request.
         self.functions: list[Json] = []
