@@ -16,7 +16,7 @@ from router.api.triton.inference import Inference
 from router.api.triton.repository import Repository
 from router.generation.budget import Claim
 from router.grpc.call import Call
-from router.grpc.exchange import Exchange, error_format, framed
+from router.grpc.exchange import GrpcExchange, error_format, framed
 from router.grpc.server import Method
 from router.http.context import RequestContext
 from router.http.endpoint import Endpoint, Handler, Operation
@@ -119,7 +119,7 @@ def _answering(answer: Callable[[bytes], Message]) -> Handler:
 
 
 async def _unary(endpoint: Endpoint, call: Call) -> None:
-    if (error := await Exchange(call, call.read_only_message).run(endpoint)) is not None:
+    if (error := await GrpcExchange(call, call.read_only_message).run(endpoint)) is not None:
         call.fail(error)
 
 

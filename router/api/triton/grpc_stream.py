@@ -8,7 +8,7 @@ from starlette.types import ASGIApp
 from protocol.errors import RequestError
 from router.api.triton.grpc_infer import stream_error
 from router.grpc.call import Call
-from router.grpc.exchange import Exchange
+from router.grpc.exchange import GrpcExchange
 
 # More than a worker runs at once. Beyond it the stream is not read, which holds its client back.
 MAX_OPEN_REQUESTS = 1024
@@ -48,7 +48,7 @@ class InferStream:
 
         error: RequestError | None = _going_away()
         if not self._call.draining.is_set():
-            error = await Exchange(self._call, read_request).run(self._endpoint)
+            error = await GrpcExchange(self._call, read_request).run(self._endpoint)
         if error is not None:
             if self._errors_end_call or error.status in _CLIENT_FAULTS:
                 raise error
