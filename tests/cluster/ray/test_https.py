@@ -5,7 +5,7 @@ import os
 import shutil
 import ssl
 import subprocess
-from http.client import HTTPConnection, HTTPException, HTTPSConnection
+from http.client import HTTPException, HTTPSConnection
 from pathlib import Path
 
 import pytest
@@ -14,7 +14,8 @@ from cluster.ray.https import Certificate
 from protocol.errors import SetupError
 from router.settings import HttpsSettings
 from tests.support.certificates import save_certificate
-from tests.support.cluster import BATON, run_cluster
+from tests.support.cluster import BATON
+from tests.support.live_scaling import run_redeployable
 from tests.support.waiting import wait_until
 
 
@@ -65,21 +66,19 @@ def status(port, **env):
 
 
 @pytest.mark.slow
-def test_a_live_cluster_serves_https_through_a_renewal_and_a_crash(tmp_path, word_model):
+@pytest.mark.timeout(900)
+def test_https_through_a_renewal_a_crash_and_redeployments(tmp_path, word_model):
     first, renewed = save_certificate(tmp_path), save_certificate(tmp_path / "renewed")
     router = {"https": {"cert_file": "cert.pem", "key_file": "key.pem"}}
-    config = {"model": str(word_model), "engine": "sim", "sim": {"step_ms": 50}, "router": router}
-    with run_cluster(tmp_path, config) as cluster:
+    config = {"model": str(word_model), "engine": "sim", "sim": {"step_ms": 100}, "router": router}
+    config["pools"] = {"decode": {}}
+    with run_redeployable(tmp_path, config) as cluster:
         port = cluster.port
         assert f"ready at https://127.0.0.1:{port}/v1" in cluster.output
         for probe in ("/-/healthz", "/health", "/ready"):
             with request(port, first.cert_file, probe) as response:
                 assert response.status == 200
-        plain = HTTPConnection("127.0.0.1", port)
-        plain.request("GET", "/ready")
-        with pytest.raises((HTTPException, ConnectionError)):
-            plain.getresponse()
-        plain.close()
+        assert not is_ready_over_plain_http(cluster)
         assert "decode" in status(port, SSL_CERT_FILE=first.cert_file).stdout
         assert "set SSL_CERT_FILE" in status(port).stderr
 
@@ -95,6 +94,21 @@ def test_a_live_cluster_serves_https_through_a_renewal_and_a_crash(tmp_path, wor
         for process in cluster.processes("haproxy"):
             process.kill()
         wait_until(lambda: is_trusted(port, renewed.cert_file))
+
+        removal = cluster.serve_again(config | {"router": {}}, wait_s=0)
+        assert (removal.returncode, "removes HTTPS" in removal.stderr) == (0, True)
+        wait_until(lambda: is_ready_over_plain_http(cluster))
+        https = {"cert_file": renewed.cert_file, "key_file": renewed.key_file}
+        cluster.redeploy(config | {"router": {"https": https}})
+        wait_until(lambda: is_trusted(port, renewed.cert_file))
+        assert not is_ready_over_plain_http(cluster)
+
+
+def is_ready_over_plain_http(cluster):
+    try:
+        return cluster.get("/ready")["status"] == "ready"
+    except (OSError, HTTPException):
+        return False
 
 
 def cluster_is_streaming(port, authority):
