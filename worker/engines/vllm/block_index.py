@@ -27,7 +27,7 @@ def library_salt(order: WorkOrder) -> str:
     return f"{root_key(order.cache_salt, order.adapter):016x}{digest}"
 
 
-class BlockIndex(CachedKeys):
+class VllmBlockIndex(CachedKeys):
     def __init__(self, block_tokens: int) -> None:
         super().__init__(block_tokens)
         self._next_batch = 0

@@ -12,7 +12,7 @@ from protocol.worker_pb2 import KvSource
 _RENEWALS_PER_LEASE = 4
 
 
-class Claim:
+class KvClaim:
     """Its task outlives an order that is cancelled, so that the lease is always given back."""
 
     def __init__(
@@ -71,8 +71,8 @@ class Claims:
         self._after_aborts = after_aborts
         self._tasks: set[asyncio.Task[bool]] = set()
 
-    def open(self, ticket: Ticket) -> Claim:
-        claim = Claim(self._exchange, ticket, self._after_aborts)
+    def open(self, ticket: Ticket) -> KvClaim:
+        claim = KvClaim(self._exchange, ticket, self._after_aborts)
         self._tasks.add(claim.task)
         claim.task.add_done_callback(self._tasks.discard)
         return claim

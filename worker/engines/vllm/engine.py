@@ -12,11 +12,11 @@ from protocol.tokens import order_tokens
 from protocol.worker_pb2 import WorkOrder
 from worker.engines.external.engine import ExternalEngine
 from worker.engines.interface import EngineInfo
-from worker.engines.vllm.block_index import BlockIndex
+from worker.engines.vllm.block_index import VllmBlockIndex
 from worker.engines.vllm.claims import Claims
-from worker.engines.vllm.held_kv import HeldKv
-from worker.engines.vllm.order_run import OrderRun
-from worker.engines.vllm.runtime import Runtime
+from worker.engines.vllm.held_kv import HeldBlocks
+from worker.engines.vllm.order_run import VllmOrderRun
+from worker.engines.vllm.runtime import VllmRuntime
 from worker.settings import EngineSpec
 
 # How soon routers hear that the core of an idle worker has died.
@@ -25,19 +25,19 @@ _LIVENESS_INTERVAL_S = 0.1
 
 class VllmEngine(ExternalEngine):
     title = "vLLM"
-    _index: BlockIndex
+    _index: VllmBlockIndex
     _claims: Claims
 
     def __init__(self, spec: EngineSpec, exchange: Exchange) -> None:
         super().__init__(spec, exchange)
-        self._runtime: Runtime | None = None
-        self._index = BlockIndex(spec.block_tokens)
-        self._held = HeldKv(exchange, self._count_leased)
+        self._runtime: VllmRuntime | None = None
+        self._index = VllmBlockIndex(spec.block_tokens)
+        self._held = HeldBlocks(exchange, self._count_leased)
 
     async def _load(self) -> EngineInfo:
         spec, exchange = self._spec, self._exchange
         self._runtime = runtime = await self._thread.call(
-            partial(Runtime, spec, exchange.settings, exchange.host)
+            partial(VllmRuntime, spec, exchange.settings, exchange.host)
         )
         self._claims = Claims(exchange, partial(runtime.free_kv, []))
         # The subscription takes a moment, which the warm-up gives it.
@@ -64,7 +64,7 @@ class VllmEngine(ExternalEngine):
         root = root_key(order.cache_salt, order.adapter)
         keys = block_keys(tokens, self._spec.block_tokens, root)
         cached_tokens = self._index.leading_tokens(keys, len(tokens))
-        run = OrderRun(order, cached_tokens, runtime, self._claims, self._report_buffer)
+        run = VllmOrderRun(order, cached_tokens, runtime, self._claims, self._report_buffer)
 
         def on_done() -> None:
             if order.prefill_only:
@@ -99,12 +99,12 @@ class VllmEngine(ExternalEngine):
 
         self._watchers.append(asyncio.create_task(watch()))
 
-    async def _follow_core(self, runtime: Runtime) -> None:
+    async def _follow_core(self, runtime: VllmRuntime) -> None:
         while not runtime.is_dead:  # noqa: ASYNC110 (vLLM has only a flag for this)
             await asyncio.sleep(_LIVENESS_INTERVAL_S)
         raise RuntimeError("its core process has exited")
 
-    async def _follow_events(self, runtime: Runtime) -> None:
+    async def _follow_events(self, runtime: VllmRuntime) -> None:
         async for number, batch in runtime.kv_events():
             if changes := self._index.apply(number, batch):
                 self._report_buffer.report().block_changes.update(changes)

@@ -20,7 +20,7 @@ from worker.engines.external.threads import DaemonThread
 _CACHED_GRAMMARS = 64
 
 
-class Grammars:
+class GrammarChecker:
     def __init__(self, vocabulary: GrammarVocabulary) -> None:
         self._sandbox = SandboxProcess(vocabulary)
         self._judge = lru_cache(_CACHED_GRAMMARS)(self._sandbox.judge)

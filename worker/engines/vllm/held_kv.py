@@ -23,7 +23,7 @@ class _Hold:
     is_claimed: bool = False
 
 
-class HeldKv:
+class HeldBlocks:
     def __init__(self, exchange: Exchange, on_change: Callable[[int], None]) -> None:
         """`on_change` is told how many tokens have become leased, or less than 0 for released."""
         self._exchange = exchange

@@ -28,7 +28,7 @@ _FIXED_ENVIRONMENT = {
 
 
 @dataclass(frozen=True)
-class Library:
+class VllmLibrary:
     version: str
     # Whether a failed read of KV is noticed in a model with several cache groups. 0.26 goes on
     # from whatever the blocks held.

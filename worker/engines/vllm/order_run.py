@@ -21,19 +21,19 @@ from worker.engines.vllm.hand_off_state import (
     encode_state,
     prefill_request_id,
 )
-from worker.engines.vllm.runtime import Runtime
+from worker.engines.vllm.runtime import VllmRuntime
 from worker.engines.vllm.sampling import refusal, sampling_args
 
 # vLLM's `RequestOutput`s, one for each step.
 Outputs = AsyncGenerator[Any, None]
 
 
-class OrderRun(ExternalRun):
+class VllmOrderRun(ExternalRun):
     def __init__(
         self,
         order: WorkOrder,
         cached_tokens: int,
-        runtime: Runtime,
+        runtime: VllmRuntime,
         claims: Claims,
         report_buffer: ReportBuffer,
     ) -> None:

@@ -15,9 +15,9 @@ from worker.engines.external.checkpoint import CheckpointInfo
 from worker.engines.external.errors import one_line
 from worker.engines.vllm.block_index import library_salt
 from worker.engines.vllm.definition import VllmDefinition
-from worker.engines.vllm.grammars import Grammars
+from worker.engines.vllm.grammars import GrammarChecker
 from worker.engines.vllm.layout import kv_layout
-from worker.engines.vllm.library import Library
+from worker.engines.vllm.library import VllmLibrary
 from worker.engines.vllm.llm_args import connector_args, llm_args
 from worker.settings import EngineSpec
 
@@ -39,7 +39,7 @@ class StatsLogger:
         pass
 
 
-class Runtime:
+class VllmRuntime:
     def __init__(self, spec: EngineSpec, transfer: TransferSettings, host: str) -> None:
         """Loads the model. Raises SetupError if the operator can fix the cause."""
         if transfer.transport == "grpc":
@@ -50,7 +50,7 @@ class Runtime:
         definition.check_pool(spec)
         # Before vLLM starts its processes, so that they inherit these variables.
         configure_ucx()
-        self.library = library = Library.load()
+        self.library = library = VllmLibrary.load()
         folder = spec.model.folder(weights=spec.weights != "random")
         adapters = find_adapters(spec)
         self.stats = StatsLogger()
@@ -73,7 +73,7 @@ class Runtime:
         self.kv_tokens = _kv_tokens(config.cache_config)
         # Newer releases have only this runner.
         self.draws_by_position = getattr(config, "use_v2_model_runner", True)
-        self.grammars = Grammars.open(spec.model)
+        self.grammars = GrammarChecker.open(spec.model)
         self.adapters = {
             each.name: library.LoRARequest(each.name, number, str(each.folder))
             for number, each in enumerate(adapters, start=1)
@@ -190,7 +190,7 @@ class Runtime:
         return frozenset(features)
 
 
-def _transfer_obstacle(spec: EngineSpec, model: Any, library: Library) -> str | None:
+def _transfer_obstacle(spec: EngineSpec, model: Any, library: VllmLibrary) -> str | None:
     if spec.pool.pipeline_parallel > 1:
         return "vLLM's connector does not support pipeline_parallel"
     if model.is_hybrid or model.is_attention_free:

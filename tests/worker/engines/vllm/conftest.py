@@ -5,7 +5,7 @@ import pytest
 from tests.support.workers import worker_spec
 from tests.worker.engines.vllm.fake import FakeLlm, fake_library
 from worker.engines.vllm.definition import VllmDefinition
-from worker.engines.vllm.library import Library
+from worker.engines.vllm.library import VllmLibrary
 
 
 @pytest.fixture
@@ -14,7 +14,7 @@ def install(monkeypatch):
 
     def install_fake(llm_class=FakeLlm):
         library = fake_library(llm_class)
-        monkeypatch.setattr(Library, "load", lambda: library)
+        monkeypatch.setattr(VllmLibrary, "load", lambda: library)
         monkeypatch.setattr(VllmDefinition, "is_installed", lambda _: True)
 
     return install_fake

@@ -7,7 +7,7 @@ from types import SimpleNamespace as Fields
 
 import msgspec
 
-from worker.engines.vllm.library import Library
+from worker.engines.vllm.library import VllmLibrary
 
 
 class EngineGenerateError(Exception):
@@ -135,7 +135,7 @@ def fake_library(llm_class=FakeLlm):
         while True:
             yield await engines[address].events.get()
 
-    return Library(
+    return VllmLibrary(
         version="0.26.0",
         fails_hybrid_reads=False,
         request_errors=(ValueError,),

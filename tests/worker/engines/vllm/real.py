@@ -16,10 +16,10 @@ from safetensors.torch import save_file
 from tests.support.tiny_models import save_byte_tokenizer, save_tiny_model
 from tests.support.workers import WorkerClient, start_worker, worker_spec
 from worker.engines.vllm import engine
-from worker.engines.vllm.grammars import Grammars
+from worker.engines.vllm.grammars import GrammarChecker
 from worker.engines.vllm.hand_off_state import prefill_request_id
-from worker.engines.vllm.library import Library
-from worker.engines.vllm.runtime import Runtime
+from worker.engines.vllm.library import VllmLibrary
+from worker.engines.vllm.runtime import VllmRuntime
 
 NEEDS_VLLM = [
     pytest.mark.skipif(find_spec("vllm") is None, reason="vLLM is not installed"),
@@ -81,9 +81,9 @@ class SharedLibrary:
 
     @pytest_asyncio.fixture(scope="class", loop_scope="module")
     async def runtimes(self, specs):
-        Library.load()
+        VllmLibrary.load()
         loading = [
-            asyncio.to_thread(Runtime, specs[role].engine, specs[role].transfer, "127.0.0.1")
+            asyncio.to_thread(VllmRuntime, specs[role].engine, specs[role].transfer, "127.0.0.1")
             for role in ROLES
         ]
         with _registering_metrics_in_turn():
@@ -102,12 +102,12 @@ class SharedLibrary:
     @pytest_asyncio.fixture(loop_scope="module")
     async def connect(self, runtimes, monkeypatch):
         clients = []
-        monkeypatch.setattr(engine, "Runtime", lambda spec, *_: runtimes[spec.pool.role])
+        monkeypatch.setattr(engine, "VllmRuntime", lambda spec, *_: runtimes[spec.pool.role])
 
         async def start(spec):
             runtime = runtimes[spec.engine.pool.role]
             monkeypatch.setattr(runtime, "shutdown", lambda: None)
-            runtime.grammars = Grammars.open(spec.engine.model)
+            runtime.grammars = GrammarChecker.open(spec.engine.model)
             clients.append(WorkerClient(await start_worker(spec)))
             clients[-1].runtime = runtime
             return clients[-1]

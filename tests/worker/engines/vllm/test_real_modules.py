@@ -11,8 +11,8 @@ from protocol.block_keys import block_keys, root_key
 from tests.support.workers import BLOCK_TOKENS, make_order, random_prompt, worker_spec
 from tests.worker.engines.vllm.real import NEEDS_VLLM
 from worker.engines.adapter_files import AdapterFiles
-from worker.engines.vllm.block_index import BlockIndex, library_salt
-from worker.engines.vllm.library import Library
+from worker.engines.vllm.block_index import VllmBlockIndex, library_salt
+from worker.engines.vllm.library import VllmLibrary
 from worker.engines.vllm.llm_args import connector_args, llm_args
 from worker.engines.vllm.reserved_args import RESERVED_ARGS
 from worker.engines.vllm.sampling import sampling_args
@@ -23,7 +23,7 @@ pytestmark = NEEDS_VLLM
 
 @pytest.fixture(scope="module")
 def library():
-    return Library.load()
+    return VllmLibrary.load()
 
 
 def test_every_argument_that_is_set_or_reserved_is_one_of_vllms(library, word_model):
@@ -92,7 +92,7 @@ def test_the_events_of_vllms_block_pool_become_our_keys(library):
         cache_salt=library_salt(order),
         block_hasher=kv_cache_utils.get_request_block_hasher(BLOCK_TOKENS, sha256),
     )
-    pool, index = BlockPool(3, True, BLOCK_TOKENS, True), BlockIndex(BLOCK_TOKENS)
+    pool, index = BlockPool(3, True, BLOCK_TOKENS, True), VllmBlockIndex(BLOCK_TOKENS)
     blocks = pool.get_new_blocks(2)
     pool.cache_full_blocks(request, blocks, 0, 2, BLOCK_TOKENS, 0)
     keys = block_keys(tokens, BLOCK_TOKENS, root_key("tenant", "tuned"))
