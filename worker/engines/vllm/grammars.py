@@ -27,7 +27,7 @@ class GrammarChecker:
         self._thread = DaemonThread("grammar")
 
     @classmethod
-    def open(cls, model: ModelSource) -> "Grammars | None":
+    def open(cls, model: ModelSource) -> "GrammarChecker | None":
         """Blocks. None if llguidance cannot use the model's tokeniser."""
         try:
             (vocabulary := read_vocabulary(model)).load()
