@@ -35,11 +35,19 @@ class MessageFitter:
         self._template = template
         self._fields = MessageFields.probe(template)
         self._cached_repairs = lru_cache(_CACHED_OUTLINES)(self._find_repairs)
+        self._is_left_alone = lru_cache(_CACHED_OUTLINES)(self._needs_no_fitting)
 
     def fit(self, conversation: Conversation) -> Conversation:
         """Raises RequestError if the template would leave out some text whatever is done."""
         if not self._template.takes_messages:
             return conversation
+        messages = conversation.messages
+        if conversation.tools is None and len(messages) <= _MOST_CACHED_MESSAGES:
+            # Most conversations are only roles and texts, and their roles are a quicker key.
+            roles = tuple([each["role"] for each in messages if len(each) == 2 and each["content"]])
+            is_plain = len(roles) == len(messages)
+            if is_plain and self._is_left_alone(roles, conversation.add_generation_prompt):
+                return conversation
         if not self._template.takes_tools:
             conversation = with_tools_as_text(conversation)
         outline = Outline.of(conversation)
@@ -57,6 +65,12 @@ class MessageFitter:
             return self._template.render(self.fit(StandIn.of(_EVERY_KIND).conversation))
         except RequestError:
             return ""
+
+    def _needs_no_fitting(self, roles: tuple[str, ...], add_generation_prompt: bool) -> bool:
+        messages = [{"role": role, "content": "text"} for role in roles]
+        conversation = Conversation(messages, None, {}, add_generation_prompt)
+        repairs = self._cached_repairs(Outline.of(conversation))
+        return repairs == [] and self._fields.write(conversation) is conversation
 
     def _repaired(self, conversation: Conversation, repairs: Sequence[Repair]) -> Conversation:
         for repair in repairs:

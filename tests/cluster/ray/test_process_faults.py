@@ -4,12 +4,14 @@ Run it with `-s` to see the times that docs/reliability.md gives.
 """
 
 import json
+import re
 import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from http.client import HTTPConnection, HTTPException
+from urllib.request import urlopen
 
 import psutil
 import pytest
@@ -107,6 +109,12 @@ def streams(cluster, count):
             done.set()
 
 
+def open_requests(router):
+    with urlopen(f"http://{router['metrics_address']}/metrics", timeout=10) as response:
+        found = re.search(rb"(?m)^baton_tenant_active_requests\S* (\S+)", response.read())
+    return float(found[1])
+
+
 def answers_until_served(cluster):
     """What a client sees that tries again at once: each status, or None for no answer."""
     answers = []
@@ -184,8 +192,19 @@ def test_a_frozen_router_is_killed_and_its_streams_are_closed(cluster):
             listed = [each["id"] for each in status["routers"]]
             return status["router_pool"]["state"] == "degraded" and listed == [other["id"]]
 
-    # HAProxy gives each new connection to the router that has fewest.
+    def has_two_streams_on_each():
+        return [open_requests(frozen), open_requests(other)] == [2, 2]
+
+    def is_balanced():
+        wait_until(lambda: not open_requests(frozen) + open_requests(other))
+        with streams(cluster, 4):
+            return has_two_streams_on_each()
+
+    # HAProxy gives each new connection to the router that has fewest, once it knows of both.
+    wait_until(is_balanced)
+    wait_until(lambda: not open_requests(frozen) + open_requests(other))
     with streams(cluster, 4) as broken_at_s:
+        assert has_two_streams_on_each()
         psutil.Process(frozen["pid"]).suspend()
         began_s = time.monotonic()
         shown_s = seconds_until(is_shown_as_missing, began_s)
