@@ -128,7 +128,11 @@ class Choice:
         if parser is None:
             delta.text += text
         else:
-            parser.push(text, delta.parts, last=True, cut=reason == "length")
+            is_stopped = self._stops is not None and self._stops.matched
+            parser.push(text, delta.parts, last=True, cut=is_stopped or reason == "length")
+            # An agent must not run a call whose arguments a stop string has cut short.
+            if is_stopped and parser.has_unfinished_call():
+                reason = "length"
         # Only now, or a client would be told that a reply whose parser raised had finished.
         has_calls = parser is not None and parser.calls
         delta.finish_reason = "tool_calls" if has_calls and reason == "stop" else reason

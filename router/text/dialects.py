@@ -70,6 +70,8 @@ class ThoughtFormat:
     next_message: str = ""
     # Markers that are no part of the content, wherever they stand.
     framing: tuple[str, ...] = ()
+    # Other spellings that open a thought, where no call begins.
+    other_openers: tuple[str, ...] = ()
 
 
 def _json_calls(name: str, opener: str, closer: str = "", *, listed: bool = False) -> ToolFormat:
@@ -265,10 +267,11 @@ THOUGHT_FORMATS = (
         "<|end|>",
         answer_opener="<|channel|>final<|message|>",
         next_message="<|start|>assistant",
+        other_openers=("<|channel|>analysis$()<|message|>",),
         framing=(
             "<|start|>assistant",
             "<|channel|>final$()<|message|>",
-            "<|channel|>commentary<|message|>",
+            "<|channel|>commentary$()<|message|>",
             *("<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", "<|return|>", "<|call|>"),
         ),
     ),

@@ -8,6 +8,7 @@ from typing import Literal
 
 from router.text.dialects import ThoughtFormat, ToolFormat
 from router.text.replies.calls import CallReader, Toolset, triggers
+from router.text.replies.literal_arguments import decoded
 from router.text.replies.patterns import first_word, pattern
 from router.text.replies.response_template import ResponseTemplate
 from router.text.replies.scanner import SPACE, SPACES, Markers, Scanner, Sink, Step, markers
@@ -54,6 +55,8 @@ class ReplyParser:
         self._shape = shape
         self._scanner = Scanner()
         self._parts: list[Part] = []
+        # Those of the latest call.
+        self._arguments: list[str] = []
         # Whitespace that is dropped if a call or the end of a thought comes next.
         self._space: list[str] = []
         # While the parser is only passing text on: its kind, and the markers that would end it.
@@ -68,7 +71,7 @@ class ReplyParser:
             self._by_template, self._steps = reader, reader.read(self._scanner, shape.prefill)
 
     def push(self, text: str, parts: list[Part], *, last: bool = False, cut: bool = False) -> None:
-        """Adds to `parts` what is now certain. A reply is `cut` if it ends at its token limit."""
+        """Adds to `parts` what is now certain. A reply is `cut` if the model did not end it."""
         self._parts = parts
         if (shortcut := self._shortcut) and not last and not shortcut[1](text):
             self._emit(shortcut[0], text)
@@ -82,7 +85,13 @@ class ReplyParser:
         if self._by_template and not self.complete:
             self._shortcut = self._by_template.shortcut()
 
+    def has_unfinished_call(self) -> bool:
+        """After the last push: whether the reply was cut in the middle of a call's arguments."""
+        return self.calls > 0 and not isinstance(decoded("".join(self._arguments)), dict)
+
     def _emit(self, kind: PartKind, text: str) -> None:
+        if kind == "arguments":
+            self._arguments.append(text)
         if self._parts and (part := self._parts[-1]).kind == kind != "call":
             # With no other reference to it, Python extends a string in place and copies nothing.
             whole, part.text = part.text, ""
@@ -104,6 +113,7 @@ class ReplyParser:
 
     def _begin_call(self, name: str) -> None:
         self._space.clear()
+        self._arguments.clear()
         self.calls += 1
         self._emit("call", name)
 
@@ -143,6 +153,9 @@ class ReplyParser:
                 continue
             found, text = yield from calls.read(at_start=at_start)
             if not (found or text):
+                if thought and (yield from self._skip_any(thought.other_openers)):
+                    yield from self._thought(thought)
+                    continue
                 if (yield from self._skip_any(framing)):
                     at_start = at_start or has_messages
                     continue

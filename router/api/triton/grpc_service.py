@@ -1,5 +1,6 @@
 """The methods of Triton's gRPC service."""
 
+import asyncio
 from collections.abc import Callable
 from functools import partial
 
@@ -27,6 +28,8 @@ from router.served_model import ServedModel
 from router.tenants.directory import Directory
 
 SERVICE = "inference.GRPCInferenceService"
+# Each may hold a message of 4 MiB that never ends, and one of these methods needs no key.
+_MAX_METADATA_READS = 32
 
 
 class TritonService:
@@ -34,6 +37,7 @@ class TritonService:
         self._model = model
         self._handlers = handlers
         self._repository = Repository(model.catalog, status)
+        self._reads = asyncio.Semaphore(_MAX_METADATA_READS)
 
     def methods(
         self, shutdown: Shutdown, directory: Directory, request_log: RequestLog
@@ -50,13 +54,13 @@ class TritonService:
 
         infer = partial(self._handlers.generating, bytes)
         operations = [
-            operation("ServerLive", _answering(self._live), is_probe=True),
-            operation("ServerReady", _answering(self._server_ready), is_probe=True),
-            operation("ModelReady", _answering(self._model_ready), is_probe=True),
-            operation("ServerMetadata", _answering(self._server_metadata)),
-            operation("ModelMetadata", _answering(self._model_metadata)),
-            operation("ModelConfig", _answering(self._model_config)),
-            operation("RepositoryIndex", _answering(self._index)),
+            operation("ServerLive", _ignoring_message(self._live), is_probe=True),
+            operation("ServerReady", _ignoring_message(self._server_ready), is_probe=True),
+            operation("ModelReady", self._answering(self._model_ready), is_probe=True),
+            operation("ServerMetadata", self._answering(self._server_metadata)),
+            operation("ModelMetadata", self._answering(self._model_metadata)),
+            operation("ModelConfig", self._answering(self._model_config)),
+            operation("RepositoryIndex", self._answering(self._index)),
             *shutdown.guard(
                 [
                     operation("ModelInfer", infer(partial(self._infer, on_stream=False))),
@@ -69,6 +73,16 @@ class TritonService:
         methods["ModelStreamInfer"] = partial(_stream, endpoints["ModelStreamInfer"], directory)
         return methods
 
+    def _answering(self, answer: Callable[[bytes], Message]) -> Handler:
+        async def handle(context: RequestContext) -> Response:
+            if self._reads.locked():
+                message = "too many requests for metadata are still arriving; try again"
+                raise RequestError(message, status=429, code="overloaded")
+            async with self._reads:
+                return Response(framed(answer(await context.body())))
+
+        return handle
+
     def _infer(
         self, data: bytes, context: RequestContext, claim: Claim, *, on_stream: bool
     ) -> UnaryFormat:
@@ -78,10 +92,10 @@ class TritonService:
         inference = Inference(request, self._model, context.tenant, claim, can_stream=on_stream)
         return StreamFormat(inference, request, context) if on_stream else UnaryFormat(inference)
 
-    def _live(self, _data: bytes) -> Message:
+    def _live(self) -> Message:
         return pb.ServerLiveResponse(live=True)
 
-    def _server_ready(self, _data: bytes) -> Message:
+    def _server_ready(self) -> Message:
         return pb.ReadyResponse(ready=self._repository.why_unready() is None)
 
     def _model_ready(self, data: bytes) -> Message:
@@ -90,7 +104,7 @@ class TritonService:
             self._repository.check(request.name, request.version)
         except RequestError:
             return pb.ReadyResponse(ready=False)
-        return self._server_ready(data)
+        return self._server_ready()
 
     def _server_metadata(self, _data: bytes) -> Message:
         return ParseDict(self._repository.server_metadata, pb.ServerMetadataResponse())
@@ -111,9 +125,9 @@ class TritonService:
         return ParseDict({"models": models}, pb.RepositoryIndexResponse())
 
 
-def _answering(answer: Callable[[bytes], Message]) -> Handler:
-    async def handle(context: RequestContext) -> Response:
-        return Response(framed(answer(await context.body())))
+def _ignoring_message(answer: Callable[[], Message]) -> Handler:
+    async def handle(_context: RequestContext) -> Response:
+        return Response(framed(answer()))
 
     return handle
 

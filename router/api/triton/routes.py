@@ -18,7 +18,7 @@ from router.http.endpoint import Operation
 from router.http.handlers import Handlers
 from router.http.responses import json_response
 from router.served_model import ServedModel
-from router.text.bounded_json import parse_body
+from router.text.bounded_json import JsonGauge, parse_body
 
 
 class IndexBody(Struct):
@@ -78,6 +78,7 @@ class TritonRoutes:
         return InferFormat(inference, body)
 
     def _index(self, data: bytes) -> list[Json]:
+        JsonGauge().feed_whole(data)
         # tritonclient sends an empty body.
         return self._repository.index(only_ready=parse_body(data or b"{}", IndexBody).ready)
 

@@ -24,6 +24,7 @@ _CLOSERS = {"{": "}", "[": "]", "(": ")"}
 _CONSTANTS = {"true": "true", "false": "false", "null": "null", "none": "null"}
 _BETWEEN_ITEMS = re.compile(f"[{SPACE},]*")
 _BARE_KEY = re.compile(r"""[^\s:=,{}\[\]()<>`"']*""")
+_ANY_KEY = re.compile(r"""[\w\s"'.-]*""")
 # No value has `<` or a backtick outside a string, so a tag or a fence closes what is left open.
 _BARE_VALUE = re.compile(r'[^,}\])<`"\n]*')
 _UNESCAPED = {quote: re.compile(rf"[^{quote}\\]*") for quote in "\"'"}
@@ -162,6 +163,8 @@ class LiteralReader:
         scanner = self._scanner
         quote = scanner.take(1)
         is_triple = yield from scanner.accept(quote * 2)
+        # Unescaped quotes come in pairs, as in "print("a", "b")".
+        is_in_pair = False
         while True:
             yield from scanner.pour(_UNESCAPED[quote], self._text)
             if not (char := (yield from scanner.peek())):
@@ -170,18 +173,27 @@ class LiteralReader:
                 yield from self._escape()
                 continue
             scanner.take(1)
-            if (yield from (scanner.accept(quote * 2) if is_triple else self._sees_end_of_value())):
+            ends = scanner.accept(quote * 2) if is_triple else self._sees_end_of_value(is_in_pair)
+            if (yield from ends):
                 return True
+            is_in_pair = not is_in_pair
             self.has_guessed |= not is_triple
             self._text(quote)
 
-    def _sees_end_of_value(self) -> Step[bool]:
+    def _sees_end_of_value(self, is_in_pair: bool) -> Step[bool]:
         """If not, the quote before is one that the model forgot to escape."""
         scanner, start = self._scanner, self._scanner.position
         space = yield from scanner.span(SPACES)
         char = yield from scanner.peek()
+        is_end = char in _AFTER_STRING or (bool(space) and char in _UNESCAPED)
+        if is_in_pair and char == ",":
+            scanner.take(1)
+            yield from scanner.span(_ANY_KEY, _MAX_KEY_CHARS)
+            is_end = (yield from scanner.peek()) in ":=}"
+        elif is_in_pair and char == ")":
+            is_end = self._syntax != JSON
         scanner.seek(start)
-        return char in _AFTER_STRING or (bool(space) and char in _UNESCAPED)
+        return is_end
 
     def _escape(self) -> Step[None]:
         scanner, start = self._scanner, self._scanner.position

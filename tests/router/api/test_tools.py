@@ -188,3 +188,24 @@ async def test_calls_in_an_unknown_format_are_refused_and_not_passed_off_as_text
     async with ApiStack(tmp_path) as stack:
         with pytest.raises(openai.BadRequestError, match="tool_choice: required"):
             await stack.chat(tools=TOOLS)
+
+
+@pytest.mark.parametrize(
+    ("stop", "arguments", "reason"),
+    [("END", '{"city": "Oslo ', "length"), ("</tool_call>", '{"city": "Oslo END"}', "tool_calls")],
+)
+async def test_a_call_that_a_stop_string_cuts_short_is_not_complete(
+    dialect_models, stop, arguments, reason
+):
+    call = '<tool_call>{"name": "weather", "arguments": {"city": "Oslo END"}}</tool_call>'
+    async with ApiStack(dialect_models["hermes"]) as stack:
+        with stack.saying(call):
+            reply = await stack.chat(tools=TOOLS, stop=[stop])
+    assert calls_of(reply) == [("weather", arguments)]
+    assert reply.choices[0].finish_reason == reason
+
+
+async def test_tritons_index_refuses_json_that_is_nested_too_deep(word_model):
+    async with ApiStack(word_model) as stack:
+        status, _ = await stack.post("/v2/repository/index", b'{"a":' + b"[" * 200_000)
+    assert status == 400

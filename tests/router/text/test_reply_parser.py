@@ -347,3 +347,16 @@ def test_the_work_grows_in_step_with_the_reply(unit, opened):
 def test_nesting_is_bounded():
     text = '<tool_call>{"name": "f", "arguments": {"list": ' + "[" * 5000
     assert read(HERMES, text)[0][0] == "f"
+
+
+@pytest.mark.parametrize("value", ['print("a", "b")', 'echo "a", "b" > f', '5" tall', 'say "hi"'])
+def test_unescaped_quotes_invent_no_argument(value):
+    text = f'<tool_call>{{"name": "f", "arguments": {{"text": "{value}", "n": 1}}}}</tool_call>'
+    assert read(HERMES, text) == [("f", {"text": value, "n": 1})]
+
+
+@pytest.mark.parametrize("header", [" code", " to=python code", " to=browser.search json"])
+def test_harmonys_analysis_stays_out_of_the_content_whatever_its_header(header):
+    answer = "<|start|>assistant<|channel|>final<|message|>Hi."
+    text = f"<|channel|>analysis{header}<|message|>secret<|end|>{answer}"
+    assert read(SHAPES["harmony"], text) == [("reasoning", "secret"), ("content", "Hi.")]
