@@ -18,9 +18,10 @@ test: .venv/.dev
 # The tests of `make test` that need no cluster and no model (see tests/support/needs.py), except
 # those marked heavy. The hub and its cache are out of reach, so that a test cannot come to depend
 # on a model unnoticed. Bytecode is cached, as many tests start the `baton` command.
+# It uses three processes on two cores, because many of these tests wait on timers.
 test-unit: .venv/.dev
 	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= HF_HUB_OFFLINE=1 HF_HUB_CACHE=$(CURDIR)/build/empty-hub-cache \
-	$(BIN)/pytest --numprocesses 2 --dist loadfile \
+	$(BIN)/pytest --numprocesses 3 --dist loadfile \
 		-m 'not (cluster or model or heavy or slow or clients or fleet or resolve)' $(ARGS)
 
 # Whether every constraints file and extra can be installed from the package index alone.

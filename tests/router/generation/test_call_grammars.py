@@ -101,7 +101,7 @@ def with_thought(model, text):
     return f"{thought.opener}Hm.{thought.closer}{thought.next_message}{text}"
 
 
-@pytest.mark.parametrize(("form", "kind"), cases())
+@pytest.mark.parametrize(("form", "kind"), list(cases()))
 def test_a_forced_call_is_in_the_native_format_and_fits_its_schema(form, kind):
     model, rng = Model(form, kind, required=True), random.Random(0)
     good = write_calls(form, [("trip", GOOD)] * (1 + form.parallel))
@@ -116,7 +116,7 @@ def test_a_forced_call_is_in_the_native_format_and_fits_its_schema(form, kind):
         jsonschema.validate(arguments, SCHEMAS[name])
 
 
-@pytest.mark.parametrize(("form", "kind"), cases())
+@pytest.mark.parametrize(("form", "kind"), list(cases()))
 def test_under_auto_only_a_call_of_a_strict_tool_is_held(form, kind):
     model, bad = Model(form, kind, required=False), GOOD | {"days": 20}
     lead = "" if form.bare and not form.opener else "Let me see. "
