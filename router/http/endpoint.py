@@ -4,8 +4,6 @@ This is a bare ASGI application, since each layer of middleware is a call for ev
 """
 
 import asyncio
-import logging
-import traceback
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Literal
@@ -14,7 +12,8 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from protocol.errors import RequestError
-from protocol.logs import log_event
+from protocol.logs import log_internal_error
+from router.dispatch import refusals
 from router.generation.errors import client_gone
 from router.http.context import RequestContext
 from router.http.reply_format import error_body
@@ -106,9 +105,7 @@ def forget_frames(error: RequestError) -> RequestError:
 
 
 def internal_error(error: Exception, context: RequestContext) -> RequestError:
-    """Logs where it happened, but not its message, which may quote a prompt."""
-    frames = "".join(traceback.format_tb(error.__traceback__))
-    fields = {"request_id": context.request_id, "type": type(error).__name__, "traceback": frames}
-    log_event(logging.ERROR, "internal error", fields)
+    """Logs the exception, and returns the error that the client is to see in its place."""
+    log_internal_error(error, request_id=context.request_id)
     error.__traceback__ = None
-    return RequestError("internal error", status=500)
+    return refusals.internal_error()
