@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from kvtransfer.settings import TransferSettings
 from protocol.errors import SetupError
 from worker.engines.definition import EngineDefinition
 from worker.engines.external.checkpoint import CheckpointInfo
@@ -50,6 +51,16 @@ class ExternalDefinition(EngineDefinition):
             raise SetupError(
                 "a worker that shares a GPU needs kv_cache_tokens, or it takes all free memory"
             )
+
+    def check_worker(self, spec: EngineSpec, transfer: TransferSettings) -> None:
+        """The checks that a worker repeats on its own node, before it imports the library."""
+        if transfer.transport == "grpc":
+            raise SetupError(
+                f"transfer.transport is grpc, but engine {self.name} moves KV over NIXL"
+            )
+        self.check_installed()
+        self.check_model(spec.model.folder())
+        self.check_pool(spec)
 
     def pairing_fault(self, ours: EngineSpec, theirs: EngineSpec) -> str | None:
         low, high = sorted((ours.pool.tensor_parallel, theirs.pool.tensor_parallel))

@@ -4,6 +4,13 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from protocol.errors import SetupError
+from worker.settings import EngineSpec
+
+
+def step_budget_tokens(spec: EngineSpec) -> int:
+    """Without chunked prefill, the longest prompt has to fit in one step."""
+    step_tokens = spec.batching.step_tokens
+    return step_tokens if spec.pool.chunked_prefill else max(step_tokens, spec.max_context_tokens)
 
 
 def check_engine_args(
@@ -22,6 +29,12 @@ def check_engine_args(
         section, _, key = path.rpartition(".")
         if key in _section(engine_args, section):
             raise SetupError(f"engine_args.{path} is not allowed: {reason}")
+
+
+def value_at(engine_args: Mapping[str, Any], path: str) -> Any:
+    """The value of "key" or "section.key", or None if it is not set."""
+    section, _, key = path.rpartition(".")
+    return _section(engine_args, section).get(key)
 
 
 def _section(engine_args: Mapping[str, Any], path: str) -> Any:

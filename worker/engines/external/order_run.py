@@ -1,14 +1,19 @@
 """One order's way through a library: which requests it takes, and what is reported of them."""
 
+import asyncio
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from typing import Any
 
 from kvtransfer.errors import TransferError
+from kvtransfer.exchange import parse_ticket
 from protocol.logs import log
 from protocol.tokens import order_tokens
+from protocol.transfer_pb2 import Ticket
 from protocol.worker_pb2 import Ending, OrderStart, WorkOrder
+from worker.engines.external.errors import one_line
 from worker.engines.external.report_buffer import ReportBuffer
 from worker.engines.external.sampling import token_logprobs
 
@@ -22,6 +27,27 @@ class OrderError(Exception):
     def __init__(self, reason: Ending.Reason, detail: str) -> None:
         super().__init__(detail)
         self.reason = reason
+
+    @classmethod
+    def refused(cls, error: Exception) -> "OrderError":
+        """The library would not take the request."""
+        return cls(Ending.REJECTED, f"the engine refused: {one_line(error)}")
+
+    @classmethod
+    def failed(cls, cause: str) -> "OrderError":
+        """The library took the request and then failed it. Only the log gets the cause."""
+        log.warning("the engine failed a request: %s", cause)
+        return cls(Ending.FAILED, "the engine failed the request")
+
+
+@asynccontextmanager
+async def transfer_deadline(timeout_s: float) -> AsyncIterator[None]:
+    """Surrounds the wait for the first output of a request that reads another worker's KV."""
+    try:
+        async with asyncio.timeout(timeout_s):
+            yield
+    except TimeoutError:
+        raise TransferError(f"the transfer timed out after {timeout_s:g} s") from None
 
 
 class ExternalRun(ABC):
@@ -61,7 +87,7 @@ class ExternalRun(ABC):
                     return ending
             elif self.order.ticket:
                 try:
-                    await self._decode_from_ticket()
+                    await self._follow_ticket()
                 except TransferError as error:
                     log.warning("KV transfer failed, so the prompt is computed again: %s", error)
                     self._start.transfer_failed = True
@@ -82,13 +108,26 @@ class ExternalRun(ABC):
         """Draws one token. Returns the state that leads to its KV, or nothing if none is held."""
 
     @abstractmethod
-    async def _decode_from_ticket(self) -> None:
-        """Raises TransferError, before any token, if the KV cannot be had. Returns with no token
-        if the ticket offers none."""
+    async def _decode_from_ticket(self, ticket: Ticket) -> None:
+        """Raises TransferError, before any token, if the KV cannot be had."""
 
     @abstractmethod
     async def _compute(self, max_tokens: int) -> None:
         """Goes on from the tokens so far, with this worker's own KV."""
+
+    async def _follow_ticket(self) -> None:
+        ticket = parse_ticket(self.order.ticket)
+        if not ticket.engine_state:
+            # The other worker drew a token and kept no KV, so no link has failed.
+            return
+        if not self.order.prompt_tokens <= ticket.tokens < self.length:
+            raise TransferError("the ticket's KV does not match the request's tokens")
+        await self._decode_from_ticket(ticket)
+
+    def _check_complete(self, length: int, finish_reason: str | None) -> None:
+        """For a request that the library has ended, and that should have led to `length` tokens."""
+        if not self._stopped and self.length < length:
+            raise OrderError(Ending.FAILED, f"the engine ended the request early ({finish_reason})")
 
     @property
     def _generated(self) -> int:

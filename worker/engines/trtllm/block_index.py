@@ -11,9 +11,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from protocol.block_keys import block_keys, root_key
-from protocol.logs import log
-from protocol.tokens import TOKEN_BYTES, order_tokens
+from protocol.block_keys import block_keys
+from protocol.tokens import TOKEN_BYTES
 from protocol.worker_pb2 import WorkOrder
 from worker.engines.external.cached_keys import CachedKeys
 
@@ -30,30 +29,22 @@ class IndexedPrompt:
 
 class BlockIndex(CachedKeys):
     def __init__(self, block_tokens: int, clock: Callable[[], float]) -> None:
-        super().__init__(block_tokens)
+        super().__init__(block_tokens, "TensorRT-LLM")
         # The size of the GPU's pool, once the library has announced it.
         self.gpu_blocks: int | None = None
         self._clock = clock
         self._prompts: set[IndexedPrompt] = set()
         self._ended: deque[tuple[float, IndexedPrompt]] = deque()
-        self._next_event = 0
         self._window_tokens = 0
 
     def expect(self, order: WorkOrder) -> IndexedPrompt:
         """Note an order whose blocks may be stored. Pass the result to `retire` when it ends."""
-        root = root_key(order.cache_salt, order.adapter)
-        tokens = order_tokens(order)
-        prompt = IndexedPrompt(
-            tokens.tobytes(), [root, *block_keys(tokens, self._block_tokens, root)]
-        )
+        prompt = IndexedPrompt(order.packed_tokens, self.chain_of(order))
         self._prompts.add(prompt)
         return prompt
 
     def retire(self, prompt: IndexedPrompt) -> None:
         self._ended.append((self._clock() + _REMEMBER_S, prompt))
-
-    def cached_tokens(self, prompt: IndexedPrompt, input_tokens: int) -> int:
-        return self.leading_tokens(prompt.chain[1:], input_tokens)
 
     def apply(self, events: Sequence[Mapping[str, Any]]) -> dict[int, bool]:
         """Returns the keys that are now cached (True), and those that no longer are."""
@@ -66,10 +57,7 @@ class BlockIndex(CachedKeys):
         return self._take_changes()
 
     def _apply(self, event: Mapping[str, Any]) -> None:
-        if event["event_id"] != self._next_event and self._keys_of:
-            log.warning("TensorRT-LLM dropped KV events; this worker's prefix index has been reset")
-            self._clear()
-        self._next_event = event["event_id"] + 1
+        self._note_number(event["event_id"])
         # Layers with a shorter attention window have a pool of their own, which forgets sooner.
         window_tokens = event.get("window_size") or 0
         if window_tokens < self._window_tokens:
@@ -89,18 +77,14 @@ class BlockIndex(CachedKeys):
         tokens = array("I", [token["token_id"] for block in blocks for token in block["tokens"]])
         if len(tokens) < self._block_tokens:
             return
-        if parent_hash is not None and parent_hash in self._keys_of:
-            parent = self._keys_of[parent_hash][-1]
-        elif chain := self._find_chain(tokens, at_root=parent_hash is None):
+        if (parent := self._key_of(parent_hash)) is None:
+            if not (chain := self._find_chain(tokens, at_root=parent_hash is None)):
+                return
             parent = chain[-1]
             if parent_hash is not None:
                 # Blocks are evicted leaf first, so the ancestors last as long as the parent.
                 self._add(parent_hash, chain[1:])
-        else:
-            return
-        # A last, partial block gets no key.
-        for block, key in zip(blocks, block_keys(tokens, self._block_tokens, parent), strict=False):
-            self._add(block["block_hash"], (key,))
+        self._add_run(parent, [block["block_hash"] for block in blocks], tokens)
 
     def _find_chain(self, tokens: "array[int]", *, at_root: bool) -> list[int] | None:
         """The keys that lead up to these tokens, if recent orders leave only one choice."""

@@ -55,7 +55,8 @@ class TrtllmEngine(ExternalEngine):
     def _accept(self, order: WorkOrder) -> None:
         assert self._runtime is not None
         prompt = self._index.expect(order)
-        cached_tokens = self._index.cached_tokens(prompt, order_length(order) - bool(order.ticket))
+        input_tokens = order_length(order) - bool(order.ticket)
+        cached_tokens = self._index.leading_tokens(prompt.chain, input_tokens)
         run = OrderRun(order, cached_tokens, self._runtime, self._exchange, self._report_buffer)
         self._launch(run, partial(self._index.retire, prompt))
 

@@ -1,11 +1,9 @@
-"""The library's `DisaggregatedParams` as the bytes in a ticket: MessagePack, never pickle."""
+"""The library's `DisaggregatedParams` for each side of a hand-off."""
 
 import dataclasses
 from typing import Any
 
-import msgspec
-
-from kvtransfer.errors import TransferError
+from worker.engines.external.hand_off_state import decode_state, encode_state
 from worker.engines.trtllm.library import Library
 
 
@@ -17,19 +15,17 @@ def context_params(library: Library, order_id: int) -> Any:
     return library.api.DisaggregatedParams(**values)
 
 
-def encode_state(params: Any) -> bytes:
-    """Every field, so that one that a later release adds is carried too."""
-    fields = {field.name: getattr(params, field.name) for field in dataclasses.fields(params)}
-    try:
-        return msgspec.msgpack.encode(fields)
-    except (TypeError, OverflowError) as error:
-        raise TransferError(f"the hand-off state cannot be encoded: {error}") from None
+def state_of(params: Any) -> bytes:
+    """Takes the parameters in a context-only request's output. Raises TransferError."""
+    return encode_state(
+        {each.name: getattr(params, each.name) for each in dataclasses.fields(params)}
+    )
 
 
 def generation_params(library: Library, state: bytes) -> Any:
     """The parameters that fetch the KV which `state` describes. Raises TransferError."""
-    try:
-        fields = msgspec.msgpack.decode(state, type=dict[str, Any])
+
+    def build(fields: dict[str, Any]) -> Any:
         if fields.get("schedule_style") is not None:
             fields["schedule_style"] = library.api.DisaggScheduleStyle(fields["schedule_style"])
         if fields.get("first_gen_log_probs"):
@@ -38,5 +34,5 @@ def generation_params(library: Library, state: bytes) -> Any:
                 for entries in map(dict.items, fields["first_gen_log_probs"])
             ]
         return library.api.DisaggregatedParams(**fields | {"request_type": "generation_only"})
-    except (msgspec.DecodeError, AttributeError, KeyError, TypeError, ValueError):
-        raise TransferError("the ticket's hand-off state is malformed") from None
+
+    return decode_state(state, build)

@@ -7,7 +7,7 @@ from typing import Any
 
 from kvtransfer.settings import TransferSettings
 from worker.engines.adapter_files import fetch_folder
-from worker.engines.external.engine_args import merge
+from worker.engines.external.engine_args import merge, step_budget_tokens
 from worker.engines.trtllm.adapters import LibraryAdapter, lora_config
 from worker.engines.trtllm.library import Library
 from worker.settings import EngineSpec, SpeculationSettings
@@ -25,9 +25,7 @@ def llm_args(
 ) -> dict[str, Any]:
     """Blocks while a draft model downloads."""
     pool = spec.pool
-    step_tokens = spec.batching.step_tokens
-    if not pool.chunked_prefill:
-        step_tokens = max(step_tokens, spec.max_context_tokens)
+    step_tokens = step_budget_tokens(spec)
     args: dict[str, Any] = {
         "tensor_parallel_size": pool.tensor_parallel,
         "pipeline_parallel_size": pool.pipeline_parallel,

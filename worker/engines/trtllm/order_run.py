@@ -1,16 +1,16 @@
 """The requests that an order makes of TensorRT-LLM."""
 
-import asyncio
 from typing import Any
 
 from kvtransfer.errors import TransferError
-from kvtransfer.exchange import Exchange, parse_ticket
+from kvtransfer.exchange import Exchange
 from protocol.logs import log
+from protocol.transfer_pb2 import Ticket
 from protocol.worker_pb2 import FEATURE_LOGIT_BIAS, Ending, WorkOrder
 from worker.engines.external.errors import one_line
-from worker.engines.external.order_run import ExternalRun, OrderError
+from worker.engines.external.order_run import ExternalRun, OrderError, transfer_deadline
 from worker.engines.external.report_buffer import ReportBuffer
-from worker.engines.trtllm.hand_off_state import context_params, encode_state, generation_params
+from worker.engines.trtllm.hand_off_state import context_params, generation_params, state_of
 from worker.engines.trtllm.llm_args import hold_s
 from worker.engines.trtllm.request import LibraryRequest
 from worker.engines.trtllm.runtime import Runtime
@@ -57,7 +57,7 @@ class OrderRun(ExternalRun):
             RequestPhase(list(self._tokens), 1, self._generated, self._stops_are_banned, params)
         )
         try:
-            return b"" if self._stopped else encode_state(request.output.disaggregated_params)
+            return b"" if self._stopped else state_of(request.output.disaggregated_params)
         except TransferError as error:
             log.warning("the decode worker must compute a prompt again: %s", error)
             return b""
@@ -75,23 +75,19 @@ class OrderRun(ExternalRun):
             max_tokens = min(max_tokens, self.order.sampling.min_tokens - self._generated)
         await self._serve(RequestPhase(list(self._tokens), max_tokens, self._generated, ban_stops))
 
-    async def _decode_from_ticket(self) -> None:
-        if (phase := await self._claim_ticket()) is None:
-            return
+    async def _decode_from_ticket(self, ticket: Ticket) -> None:
+        phase = await self._claim(ticket)
         request = await self._receive(phase)
         self._record_transfer(request, len(phase.inputs))
         await self._stream(request, phase)
 
     # ---- Receiving KV ----
 
-    async def _claim_ticket(self) -> RequestPhase | None:
-        ticket = parse_ticket(self.order.ticket)
-        if not ticket.engine_state:
-            return None
+    async def _claim(self, ticket: Ticket) -> RequestPhase:
         params = generation_params(self._runtime.library, ticket.engine_state)
         inputs, drawn = self._tokens[: ticket.tokens], self._tokens[ticket.tokens :]
-        if len(inputs) < self.order.prompt_tokens or not drawn or drawn != params.first_gen_tokens:
-            raise TransferError("the ticket's KV does not match the request's tokens")
+        if drawn != params.first_gen_tokens:
+            raise TransferError("the ticket's first token is not the request's")
         if not self._runtime.abilities.can_transfer(self.order, len(inputs)):
             raise TransferError("the prompt exceeds this worker's max_tokens_in_buffer")
         # The lease is ended first: asked for KV that is gone or was read before, the library can
@@ -107,14 +103,10 @@ class OrderRun(ExternalRun):
         settings = self._exchange.settings
         request = self._submit(phase)
         try:
-            async with asyncio.timeout(settings.timeout_s):
+            async with transfer_deadline(settings.timeout_s):
                 await request.begun()
         except BaseException as error:
             request.abort_once_begun(latest_s=hold_s(settings))
-            if isinstance(error, TimeoutError):
-                raise TransferError(
-                    f"the transfer timed out after {settings.timeout_s:g} s"
-                ) from None
             if isinstance(error, self._runtime.library.api.RequestError):
                 raise TransferError(one_line(error)) from None
             raise
@@ -134,7 +126,7 @@ class OrderRun(ExternalRun):
         try:
             return LibraryRequest(self._runtime.generate(self.order, phase))
         except (ValueError, self._runtime.library.api.RequestError) as error:
-            raise OrderError(Ending.REJECTED, f"the engine refused: {one_line(error)}") from None
+            raise OrderError.refused(error) from None
 
     async def _serve(self, phase: RequestPhase) -> LibraryRequest:
         request = self._submit(phase)
@@ -155,8 +147,7 @@ class OrderRun(ExternalRun):
             if self._guided and not self.started:
                 # Its message may quote the schema, so it is not logged.
                 raise OrderError(Ending.REJECTED, "response_format cannot be compiled") from None
-            log.warning("TensorRT-LLM failed a request: %s", one_line(error))
-            raise OrderError(Ending.FAILED, "the engine failed the request") from None
+            raise OrderError.failed(one_line(error)) from None
         finally:
             request.abort()
 
@@ -193,5 +184,5 @@ class OrderRun(ExternalRun):
         if reason == "stop" and stop_token_ids:
             # The C++ runtime leaves the main stop token out.
             self._take_token(stop_token_ids[0], None, request, phase)
-        elif len(self._tokens) < len(phase.inputs) + phase.max_tokens:
-            raise OrderError(Ending.FAILED, f"the engine ended the request early ({reason})")
+        else:
+            self._check_complete(len(phase.inputs) + phase.max_tokens, reason)

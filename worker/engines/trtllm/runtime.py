@@ -14,6 +14,7 @@ from protocol.model import ModelLimits
 from protocol.worker_pb2 import Sampling, WorkOrder
 from worker.engines.external.checkpoint import CheckpointInfo
 from worker.engines.external.errors import one_line
+from worker.engines.external.layout import note_nixl_backend
 from worker.engines.trtllm.abilities import Abilities
 from worker.engines.trtllm.adapters import load_adapters
 from worker.engines.trtllm.definition import TrtllmDefinition
@@ -39,26 +40,20 @@ class Polled:
 class Runtime:
     def __init__(self, spec: EngineSpec, transfer: TransferSettings) -> None:
         """Loads the model. Raises SetupError if the operator can fix the cause."""
-        if transfer.transport == "grpc":
-            raise SetupError("transfer.transport is grpc, but engine trtllm moves KV over NIXL")
+        TrtllmDefinition(spec.name).check_worker(spec, transfer)
         # Before the library is imported, so that its ranks inherit these variables.
         backend = _choose_nixl_backend(transfer)
         if spec.gpus:
             configure_ucx()
-        definition = TrtllmDefinition(spec.name)
-        definition.check_installed()
         self.library = library = Library.load()
         llm_class = library.llm_class(built=bool(spec.pool.engine_dir))
-        definition.check_model(spec.model.folder())
-        definition.check_pool(spec)
         checkpoint = CheckpointInfo.read(spec.model.folder())
         folder = spec.model.folder(weights=spec.weights != "random" and not spec.pool.engine_dir)
         self.vocab_size = ModelLimits.read(folder).vocab_size
         self.layout = kv_layout(spec, checkpoint)
         # The hand-off state is a private format, which changes between releases.
         self.layout.details["tensorrt_llm"] = library.version
-        if backend != DEFAULT_BACKEND:
-            self.layout.details["transfer.backend"] = backend
+        note_nixl_backend(self.layout, backend)
         self.adapters = load_adapters(spec)
         try:
             args = llm_args(spec, folder, transfer, self.adapters, library)

@@ -13,8 +13,7 @@ from typing import Any
 
 import msgspec
 
-from protocol.block_keys import block_keys, root_key
-from protocol.logs import log
+from protocol.block_keys import root_key
 from protocol.worker_pb2 import WorkOrder
 from worker.engines.external.cached_keys import CachedKeys
 
@@ -29,8 +28,7 @@ def library_salt(order: WorkOrder) -> str:
 
 class VllmBlockIndex(CachedKeys):
     def __init__(self, block_tokens: int) -> None:
-        super().__init__(block_tokens)
-        self._next_batch = 0
+        super().__init__(block_tokens, "vLLM")
         # Requests that compute the same block at once each store, and later remove, a copy.
         self._copies: Counter[Hashable] = Counter()
         # A model with several kinds of layer has a cache group for each. One of them is followed.
@@ -38,10 +36,7 @@ class VllmBlockIndex(CachedKeys):
 
     def apply(self, number: int, batch: bytes) -> dict[int, bool]:
         """Returns the keys that are now cached (True), and those that no longer are."""
-        if number != self._next_batch and len(self):
-            log.warning("vLLM dropped KV events; this worker's prefix index has been reset")
-            self._clear()
-        self._next_batch = number + 1
+        self._note_number(number)
         events = [each for each in msgspec.msgpack.decode(batch)[1] if _is_on_gpu(each)]
         stored = [each for each in events if each["type"] == "BlockStored"]
         if self._group is None and stored:
@@ -67,14 +62,12 @@ class VllmBlockIndex(CachedKeys):
         # A missing key costs a cache hit, but a guessed one could mix up tenants.
         if (parent := self._parent_key(event)) is None:
             return
-        keys = block_keys(tokens, self._block_tokens, parent)
-        for position, block_hash in enumerate(hashes):
-            self._copies[block_hash] += 1
-            self._add(block_hash, keys[position * per_block : (position + 1) * per_block])
+        self._copies.update(hashes)
+        self._add_run(parent, hashes, tokens, per_block)
 
     def _parent_key(self, event: Mapping[str, Any]) -> int | None:
         if (parent_hash := event.get("parent_block_hash")) is not None:
-            return keys[-1] if (keys := self._keys_of.get(parent_hash)) else None
+            return self._key_of(parent_hash)
         first_block = (event.get("extra_keys") or [None])[0] or ()
         # The salt comes after the adapter's name.
         salts = [_SALT.fullmatch(each) for each in first_block if isinstance(each, str)]

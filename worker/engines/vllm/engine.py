@@ -7,8 +7,8 @@ from functools import partial
 from typing import Any
 
 from kvtransfer.exchange import Exchange
-from protocol.block_keys import block_keys, blocks_for, root_key
-from protocol.tokens import order_tokens
+from protocol.block_keys import blocks_for
+from protocol.tokens import order_length
 from protocol.worker_pb2 import WorkOrder
 from worker.engines.external.engine import ExternalEngine
 from worker.engines.interface import EngineInfo
@@ -60,10 +60,7 @@ class VllmEngine(ExternalEngine):
     def _accept(self, order: WorkOrder) -> None:
         runtime = self._runtime
         assert runtime is not None
-        tokens = order_tokens(order)
-        root = root_key(order.cache_salt, order.adapter)
-        keys = block_keys(tokens, self._spec.block_tokens, root)
-        cached_tokens = self._index.leading_tokens(keys, len(tokens))
+        cached_tokens = self._index.leading_tokens(self._index.chain_of(order), order_length(order))
         run = VllmOrderRun(order, cached_tokens, runtime, self._claims, self._report_buffer)
 
         def on_done() -> None:

@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from kvtransfer.errors import TransferError
+from worker.engines.external.hand_off_state import decode_state
 
 WORKER_PID_VARIABLE = "BATON_VLLM_WORKER_PID"
 # A key of `kv_connector_extra_config`: the address on which the connector takes handshakes.
@@ -30,15 +30,11 @@ def prefill_request_id(order_id: int) -> str:
     return f"{order_id:x}p"
 
 
-def encode_state(params: dict[str, Any]) -> bytes:
-    """Every field, so that one that a later release adds is carried too."""
-    return msgspec.msgpack.encode(params)
-
-
-def decode_state(state: bytes) -> dict[str, Any]:
+def reading_params(state: bytes) -> dict[str, Any]:
     """The `kv_transfer_params` that fetch the KV which `state` describes. Raises TransferError."""
-    try:
-        msgspec.msgpack.decode(state, type=_Needed)
-        return msgspec.msgpack.decode(state, type=dict[str, Any])
-    except msgspec.DecodeError:
-        raise TransferError("the ticket's hand-off state is malformed") from None
+
+    def checked(fields: dict[str, Any]) -> dict[str, Any]:
+        msgspec.convert(fields, _Needed)
+        return fields
+
+    return decode_state(state, checked)

@@ -7,7 +7,7 @@ from typing import Any
 from kvtransfer.settings import TransferSettings
 from worker.engines.adapter_files import AdapterFiles, fetch_folder
 from worker.engines.external.checkpoint import CheckpointInfo
-from worker.engines.external.engine_args import merge
+from worker.engines.external.engine_args import merge, step_budget_tokens
 from worker.engines.vllm.hand_off_state import SIDE_CHANNEL_HOST
 from worker.settings import EngineSpec, SpeculationSettings
 
@@ -20,9 +20,7 @@ _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 def llm_args(spec: EngineSpec, folder: Path, adapters: Sequence[AdapterFiles]) -> dict[str, Any]:
     """All but the KV events and the connector. Blocks while a draft model downloads."""
     pool = spec.pool
-    step_tokens = spec.batching.step_tokens
-    if not pool.chunked_prefill:
-        step_tokens = max(step_tokens, spec.max_context_tokens)
+    step_tokens = step_budget_tokens(spec)
     args: dict[str, Any] = {
         "model": str(folder),
         "tokenizer": str(spec.model.tokenizer_folder()),

@@ -1,25 +1,22 @@
 """The requests that an order makes of vLLM."""
 
-import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager
 from typing import Any
 
 from kvtransfer.errors import TransferError
-from kvtransfer.exchange import parse_ticket
-from protocol.logs import log
+from protocol.transfer_pb2 import Ticket
 from protocol.worker_pb2 import Ending, WorkOrder
-from worker.engines.external.errors import one_line
-from worker.engines.external.order_run import ExternalRun, OrderError
+from worker.engines.external.hand_off_state import encode_state
+from worker.engines.external.order_run import ExternalRun, OrderError, transfer_deadline
 from worker.engines.external.report_buffer import ReportBuffer
 from worker.engines.external.sampling import token_logprobs
 from worker.engines.vllm.claims import Claims
 from worker.engines.vllm.hand_off_state import (
     GRAMMAR_BROKEN,
     REPLY_TOKENS,
-    decode_state,
-    encode_state,
     prefill_request_id,
+    reading_params,
 )
 from worker.engines.vllm.runtime import VllmRuntime
 from worker.engines.vllm.sampling import refusal, sampling_args
@@ -69,13 +66,10 @@ class VllmOrderRun(ExternalRun):
         async with self._request(f"{self.order.order_id:x}", max_tokens, {}) as outputs:
             await self._take_all(outputs, self.length + max_tokens)
 
-    async def _decode_from_ticket(self) -> None:
-        ticket = parse_ticket(self.order.ticket)
-        if not ticket.engine_state or not self._runtime.transfers_kv:
+    async def _decode_from_ticket(self, ticket: Ticket) -> None:
+        if not self._runtime.transfers_kv:
             return
-        params = decode_state(ticket.engine_state)
-        if not self.order.prompt_tokens <= ticket.tokens < self.length:
-            raise TransferError("the ticket's KV does not match the request's tokens")
+        params = reading_params(ticket.engine_state)
         request_id, length = f"{self.order.order_id:x}d", self.length + self._tokens_left
         claim = self._claims.open(ticket)
         try:
@@ -95,11 +89,8 @@ class VllmOrderRun(ExternalRun):
 
     async def _receive(self, outputs: Outputs) -> Any:
         """The first output of a request that reads another worker's KV. Raises TransferError."""
-        try:
-            async with asyncio.timeout(timeout_s := self._claims.timeout_s):
-                first = await anext(outputs)
-        except TimeoutError:
-            raise TransferError(f"the transfer timed out after {timeout_s:g} s") from None
+        async with transfer_deadline(self._claims.timeout_s):
+            first = await anext(outputs)
         if first.outputs[0].finish_reason == "error":
             raise TransferError("vLLM could not read it, and its log says why")
         return first
@@ -122,19 +113,18 @@ class VllmOrderRun(ExternalRun):
             async with aclosing(outputs):
                 yield outputs
         except runtime.library.request_errors as error:
-            raise OrderError(Ending.REJECTED, f"the engine refused: {one_line(error)}") from None
+            raise OrderError.refused(error) from None
         except runtime.library.EngineGenerateError as error:
             if runtime.is_dead:
                 raise
-            log.warning("vLLM failed a request: %s", type(error.__cause__).__name__)
-            raise OrderError(Ending.FAILED, "the engine failed the request") from None
+            raise OrderError.failed(type(error.__cause__).__name__) from None
 
     async def _take_all(self, outputs: Outputs, length: int) -> None:
         """Until a stop token, or until the order has `length` tokens."""
+        output = None
         async for output in outputs:
             self._take(output)
-        if not self._stopped and self.length < length:
-            raise OrderError(Ending.FAILED, "the engine ended the request early")
+        self._check_complete(length, output and output.outputs[0].finish_reason)
 
     def _take(self, output: Any) -> None:
         if output.kv_transfer_params and GRAMMAR_BROKEN in output.kv_transfer_params:

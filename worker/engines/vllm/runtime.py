@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from typing import Any
 
 from kvtransfer.cuda_ipc import configure_ucx
-from kvtransfer.settings import DEFAULT_BACKEND, TransferSettings
+from kvtransfer.settings import TransferSettings
 from protocol import worker_pb2 as pb
 from protocol.errors import SetupError
 from protocol.logs import log
@@ -13,6 +13,7 @@ from protocol.model import ModelLimits
 from worker.engines.adapter_files import find_adapters
 from worker.engines.external.checkpoint import CheckpointInfo
 from worker.engines.external.errors import one_line
+from worker.engines.external.layout import note_nixl_backend
 from worker.engines.vllm.block_index import library_salt
 from worker.engines.vllm.definition import VllmDefinition
 from worker.engines.vllm.grammars import GrammarChecker
@@ -42,12 +43,7 @@ class StatsLogger:
 class VllmRuntime:
     def __init__(self, spec: EngineSpec, transfer: TransferSettings, host: str) -> None:
         """Loads the model. Raises SetupError if the operator can fix the cause."""
-        if transfer.transport == "grpc":
-            raise SetupError("transfer.transport is grpc, but engine vllm moves KV over NIXL")
-        definition = VllmDefinition(spec.name)
-        definition.check_installed()
-        definition.check_model(spec.model.folder())
-        definition.check_pool(spec)
+        VllmDefinition(spec.name).check_worker(spec, transfer)
         # Before vLLM starts its processes, so that they inherit these variables.
         configure_ucx()
         self.library = library = VllmLibrary.load()
@@ -82,8 +78,7 @@ class VllmRuntime:
         self.layout = kv_layout(spec, CheckpointInfo.read(folder))
         # vLLM's own handshake refuses a peer that differs in either of these.
         self.layout.details.update({"vllm": library.version, "model folder": str(folder)})
-        if transfer.backend != DEFAULT_BACKEND:
-            self.layout.details["transfer.backend"] = transfer.backend
+        note_nixl_backend(self.layout, transfer.backend)
         if not self.transfers_kv:
             # Routers pair only equal layouts, so this keeps them from splitting requests.
             self.layout.details["transfers no KV"] = spec.pool.role
