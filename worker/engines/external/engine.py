@@ -4,7 +4,7 @@ import asyncio
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import ClassVar
 
@@ -160,6 +160,28 @@ class ExternalEngine(ABC):
         task = asyncio.create_task(self._run(run))
         task.add_done_callback(lambda _: on_done())
         self._runs[run.order.order_id] = run, task
+
+    def _count_leased(self, tokens: int) -> None:
+        """`tokens` have become leased, or have been released if it is negative."""
+        blocks = blocks_for(abs(tokens), self._spec.block_tokens)
+        self._leased_blocks += blocks if tokens > 0 else -blocks
+        self._report_buffer.report()
+
+    def _watch(self, work: Awaitable[None]) -> None:
+        """Runs `work` until the engine closes. If it raises, the engine has failed."""
+
+        async def watch() -> None:
+            try:
+                await work
+            except Exception as error:
+                self._fail(error)
+                self._report_buffer.report()
+
+        self._watchers.append(asyncio.create_task(watch()))
+
+    def _report_block_changes(self, changes: dict[int, bool]) -> None:
+        if changes:
+            self._report_buffer.report().block_changes.update(changes)
 
     @property
     def _silent_s(self) -> float:

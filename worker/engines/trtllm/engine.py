@@ -5,7 +5,6 @@ import time
 from functools import partial
 
 from kvtransfer.exchange import Exchange
-from protocol.block_keys import blocks_for
 from protocol.errors import SetupError
 from protocol.tokens import order_length
 from protocol.worker_pb2 import WorkOrder
@@ -41,7 +40,7 @@ class TrtllmEngine(ExternalEngine):
         await self._thread.call(runtime.warm_up)
         self._total_blocks = await self._read_capacity(runtime)
         await self._exchange.open(runtime.layout, None)
-        self._watchers.append(asyncio.create_task(self._poll(runtime)))
+        self._watch(self._poll(runtime))
         return EngineInfo(
             layout=runtime.layout,
             # The library would keep a request that can never fit waiting for ever.
@@ -74,16 +73,15 @@ class TrtllmEngine(ExternalEngine):
         return task
 
     def _offer(self, order_id: int, tokens: int, state: bytes) -> bytes:
-        blocks = blocks_for(tokens, self._spec.block_tokens) if state else 0
-        self._leased_blocks += blocks
-        on_end = partial(self._end_lease, blocks)
+        held_tokens = tokens if state else 0
+        self._count_leased(held_tokens)
+        on_end = partial(self._end_lease, held_tokens)
         return self._exchange.offer(order_id, tokens, on_end, engine_state=state)
 
-    def _end_lease(self, blocks: int) -> None:
+    def _end_lease(self, tokens: int) -> None:
         """The library frees the blocks once they are read or time out; it cannot be told to."""
-        self._leased_blocks -= blocks
+        self._count_leased(-tokens)
         self._copies_end_s = time.monotonic() + LAST_COPY_S
-        self._report_buffer.report()
 
     async def _read_capacity(self, runtime: Runtime) -> int:
         """From the first KV event. Without block reuse there is none, and statistics serve."""
@@ -100,17 +98,13 @@ class TrtllmEngine(ExternalEngine):
         raise SetupError("TensorRT-LLM reports neither KV events nor statistics; check engine_args")
 
     async def _poll(self, runtime: Runtime) -> None:
-        try:
-            while True:
-                polled = await self._thread.call(runtime.poll)
-                if changes := self._index.apply(polled.events):
-                    self._report_buffer.report().block_changes.update(changes)
-                self._drafted_tokens += polled.drafted_tokens
-                self._accepted_draft_tokens += polled.accepted_draft_tokens
-                if polled.kv_stats and self._runs:
-                    free_blocks = polled.kv_stats["freeNumBlocks"]
-                    self._used_blocks = max(self._total_blocks - free_blocks, 0)
-                    self._report_buffer.report()
-                await asyncio.sleep(POLL_INTERVAL_S)
-        except Exception as error:
-            self._fail(error)
+        while True:
+            polled = await self._thread.call(runtime.poll)
+            self._report_block_changes(self._index.apply(polled.events))
+            self._drafted_tokens += polled.drafted_tokens
+            self._accepted_draft_tokens += polled.accepted_draft_tokens
+            if polled.kv_stats and self._runs:
+                free_blocks = polled.kv_stats["freeNumBlocks"]
+                self._used_blocks = max(self._total_blocks - free_blocks, 0)
+                self._report_buffer.report()
+            await asyncio.sleep(POLL_INTERVAL_S)

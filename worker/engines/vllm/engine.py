@@ -2,12 +2,10 @@
 
 import asyncio
 import statistics
-from collections.abc import Awaitable
 from functools import partial
 from typing import Any
 
 from kvtransfer.exchange import Exchange
-from protocol.block_keys import blocks_for
 from protocol.tokens import order_length
 from protocol.worker_pb2 import WorkOrder
 from worker.engines.external.engine import ExternalEngine
@@ -81,21 +79,6 @@ class VllmEngine(ExternalEngine):
                 runtime.grammars.close()
             await self._thread.call(runtime.shutdown)
 
-    def _count_leased(self, tokens: int) -> None:
-        blocks = blocks_for(abs(tokens), self._spec.block_tokens)
-        self._leased_blocks += blocks if tokens > 0 else -blocks
-        self._report_buffer.report()
-
-    def _watch(self, work: Awaitable[None]) -> None:
-        async def watch() -> None:
-            try:
-                await work
-            except Exception as error:
-                self._fail(error)
-                self._report_buffer.report()
-
-        self._watchers.append(asyncio.create_task(watch()))
-
     async def _follow_core(self, runtime: VllmRuntime) -> None:
         while not runtime.is_dead:  # noqa: ASYNC110 (vLLM has only a flag for this)
             await asyncio.sleep(_LIVENESS_INTERVAL_S)
@@ -103,8 +86,7 @@ class VllmEngine(ExternalEngine):
 
     async def _follow_events(self, runtime: VllmRuntime) -> None:
         async for number, batch in runtime.kv_events():
-            if changes := self._index.apply(number, batch):
-                self._report_buffer.report().block_changes.update(changes)
+            self._report_block_changes(self._index.apply(number, batch))
 
     def _on_stats(self, scheduler: Any, iteration: Any) -> None:
         if iteration is not None:
