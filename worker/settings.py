@@ -1,7 +1,7 @@
 """What the configuration file says about workers, and what an engine is built from."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, get_args
 
 import msgspec
@@ -12,6 +12,8 @@ from worker.engines.sim.profile import Profile
 from worker.engines.sim.settings import SimSettings
 
 RoleName = Literal["prefill", "decode"]
+# auto: the scaling policy gives each worker a role, and changes it as the traffic changes.
+PoolRole = Literal["prefill", "decode", "auto"]
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 Weights = Literal["checkpoint", "random"]
 KvDtype = Literal["auto", "fp8", "nvfp4"]
@@ -30,10 +32,11 @@ _OPTIONAL_KEYS = (
     "adapters",
     "host_kv_cache_gib",
 )
-# Engines differ in the values that they support for two more keys, so each value is an option.
+# Engines differ in the values that they support for three more keys, so each value is an option.
 ENGINE_OPTIONS = frozenset(
     {
         *_OPTIONAL_KEYS,
+        "role: auto",
         *(f"kv_dtype: {dtype}" for dtype in get_args(KvDtype) if dtype != "auto"),
         *(f"speculation.method: {method}" for method in get_args(SpeculationMethod)),
     }
@@ -56,7 +59,7 @@ class SpeculationSettings(Settings, frozen=True):
 
 
 class PoolSettings(Settings, frozen=True):
-    role: RoleName
+    role: PoolRole
     # A name from `worker.engines.registry`, or auto. None stands for the top-level `engine`.
     engine: str | None = None
     min_replicas: Count = 1
@@ -111,6 +114,11 @@ class PoolSettings(Settings, frozen=True):
             )
 
     @property
+    def first_role(self) -> RoleName:
+        """The role in which a worker starts. A decode worker can serve a request by itself."""
+        return "decode" if self.role == "auto" else self.role
+
+    @property
     def most_replicas(self) -> int:
         return self.max_replicas or self.min_replicas
 
@@ -131,6 +139,8 @@ class PoolSettings(Settings, frozen=True):
     def engine_options(self) -> list[str]:
         """Those of `ENGINE_OPTIONS` that this pool uses."""
         options = self.set_keys(_OPTIONAL_KEYS)
+        if self.role == "auto":
+            options.append("role: auto")
         if self.kv_dtype != "auto":
             options.append(f"kv_dtype: {self.kv_dtype}")
         if self.speculation:
@@ -164,6 +174,8 @@ class EngineSpec:
     gpus: float = 0
     sim: SimSettings = SimSettings()  # noqa: RUF009 (frozen)
     profile: Profile | None = None
+    # Only for `role: auto`: the limits in each role. `batching` is large enough for both.
+    role_batching: dict[RoleName, Batching] = field(default_factory=dict)
 
     @property
     def timing(self) -> Profile | SimSettings:

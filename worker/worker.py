@@ -1,17 +1,20 @@
 """Takes routers' orders to the engine, and the engine's reports back to the right routers."""
 
+from collections.abc import Mapping
+
 from kvtransfer.leases import LeaseTable
 from protocol import worker_pb2 as pb
 from protocol.block_keys import blocks_for
-from protocol.logs import log_internal_error
+from protocol.logs import log, log_internal_error
 from protocol.order_size import order_memory_bytes
 from protocol.step_costs import LONG_PROMPT_TOKENS, pause_share
 from protocol.stream import Notify
 from protocol.tokens import order_length, pack_tokens
-from worker.engines.interface import Engine, EngineInfo, Report
+from worker.engines.interface import Engine, EngineInfo, Report, RoleChangingEngine
 from worker.order_check import order_fault
 from worker.role import Role
 from worker.session import RouterSession
+from worker.settings import Batching, RoleName
 
 # For the orders of all routers together. The largest request that the API allows fits.
 MAX_ORDER_BYTES = 512 << 20
@@ -23,9 +26,18 @@ class Worker:
     info: EngineInfo
     hello: pb.Hello
 
-    def __init__(self, engine: Engine, role: Role, leases: LeaseTable) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        role: Role,
+        leases: LeaseTable,
+        role_batching: Mapping[RoleName, Batching] | None = None,
+    ) -> None:
+        """Only a worker that is given `role_batching` can change its role."""
         self.engine = engine
         self._role = role
+        self._role_batching = role_batching or {}
+        self._batching: Batching | None = None
         self._leases = leases
         self._state = pb.Load.READY
         self._sessions: dict[RouterSession, None] = {}
@@ -53,6 +65,15 @@ class Worker:
             adapters=info.adapters,
         )
         self.hello.MergeFrom(identity)
+        if self._role_batching:
+            self._take_role()
+
+    def change_role(self, role: Role) -> None:
+        """Takes effect at once. Its orders, leases and cached blocks stay as they are."""
+        if role.name != self._role.name:
+            self._role = role
+            self._take_role()
+            log.info("worker %s is now a %s worker", self.hello.worker_id, role.name)
 
     def load(self) -> pb.Load:
         load = self.engine.load()
@@ -76,6 +97,26 @@ class Worker:
         return pb.Snapshot(
             next_event=self._next_event, keys=self._cached_keys, host_keys=self._host_keys
         )
+
+    def _take_role(self) -> None:
+        batching, hello = self._role_batching[self._role.name], self.hello
+        hello.role = self._role.name
+        hello.step_tokens, hello.max_sequences = batching.step_tokens, batching.max_sequences
+        self._fit_batching()
+        for session in self._sessions:
+            session.frame.hello.CopyFrom(hello)
+            session.flush(urgent=True)
+
+    def _fit_batching(self) -> None:
+        """A new prefill worker takes a decode worker's short steps until its streams have ended."""
+        if not self._role_batching:
+            return
+        has_streams = any(self._pause_shares.values())
+        batching = self._role_batching["decode" if has_streams else self._role.name]
+        if batching != self._batching:
+            assert isinstance(self.engine, RoleChangingEngine)
+            self._batching = batching
+            self.engine.set_batching(batching)
 
     # ---- From routers ----
 
@@ -111,6 +152,7 @@ class Worker:
             self._order_bytes[order_id] = size_bytes
             self._held_bytes += size_bytes
             self._pause_shares[order_id] = pause_share(order)
+            self._fit_batching()
             self._accept(order)
             if order.prompt_tokens >= LONG_PROMPT_TOKENS:
                 self._tell_other_routers(session)
@@ -171,6 +213,7 @@ class Worker:
     def _forget(self, order_id: int) -> RouterSession:
         self._awaited.pop(order_id, None)
         del self._pause_shares[order_id]
+        self._fit_batching()
         self._held_bytes -= self._order_bytes.pop(order_id)
         return self._session_of.pop(order_id)
 

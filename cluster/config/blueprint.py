@@ -1,7 +1,9 @@
 """Turns the configuration into what each router and worker is built from."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from cluster.config.model_files import resolve_configured_model
 from cluster.config.pool_checks import check_context_limits, check_pool_settings
@@ -66,12 +68,14 @@ def draw_blueprint(config: Config, gpu_count: int) -> Blueprint:
     specs = []
     for name, pool in pools.items():
         definition = engines[name]
-        default_batching = definition.default_batching(ROLES[pool.role].batching, gpus[name])
+        batching, role_batching = step_limits(
+            pool, partial(definition.default_batching, gpus=gpus[name])
+        )
         engine = EngineSpec(
             name=definition.name,
             model=model,
             pool=pool,
-            batching=pool_batching(pool, default_batching),
+            batching=batching,
             max_context_tokens=pool.max_context_tokens or context_tokens,
             block_tokens=config.block_tokens,
             dtype=config.dtype,
@@ -80,6 +84,7 @@ def draw_blueprint(config: Config, gpu_count: int) -> Blueprint:
             gpus=gpus[name],
             sim=config.sim,
             profile=pool_profile(config, pool) if definition.is_simulated else None,
+            role_batching=role_batching,
         )
         specs.append(WorkerSpec(name, engine, config.transfer, config.telemetry))
     router = RouterSpec(
@@ -135,6 +140,19 @@ def _gpus_per_worker(
         math.floor(100 / math.ceil(workers / spare_gpus)) / 100 if workers and spare_gpus > 0 else 1
     )
     return gpus | dict.fromkeys(undecided, share if gpu_count else 0)
+
+
+def step_limits(
+    pool: PoolSettings, engine_default: Callable[[Batching], Batching] = lambda default: default
+) -> tuple[Batching, dict[RoleName, Batching]]:
+    """An `EngineSpec`'s `batching` and `role_batching`."""
+    by_role = {
+        name: pool_batching(pool, engine_default(role.batching)) for name, role in ROLES.items()
+    }
+    if pool.role != "auto":
+        return by_role[pool.role], {}
+    step_tokens = max(each.step_tokens for each in by_role.values())
+    return Batching(step_tokens, max(each.max_sequences for each in by_role.values())), by_role
 
 
 def pool_batching(pool: PoolSettings, default: Batching) -> Batching:

@@ -71,7 +71,7 @@ def pool_instance(cloud: str, group: NodeGroup) -> Instance:
         return _named(cloud, group, node.instance_type)
     if not needed and not node.gpus:
         return _WITHOUT_GPUS[cloud]
-    accelerator = pool.accelerator or _DEFAULT_ACCELERATORS[cloud][pool.role]
+    accelerator = pool.accelerator or _DEFAULT_ACCELERATORS[cloud][pool.first_role]
     family = [each for each in _INSTANCES[cloud] if each.has(accelerator)]
     remedy = f"set deploy.pools.{name}.instance_type and gpus"
     if not family:

@@ -136,7 +136,7 @@ def _node_affinity(group: NodeGroup) -> Document:
         return {
             "preferredDuringSchedulingIgnoredDuringExecution": [
                 {"weight": 100 - 30 * rank, "preference": term(accelerator)}
-                for rank, accelerator in enumerate(_PREFERRED[group.pool.role])
+                for rank, accelerator in enumerate(_PREFERRED[group.pool.first_role])
             ]
         }
     if wanted not in _PRODUCTS:

@@ -75,7 +75,8 @@ async def _measure(
     spec: WorkerSpec, model: str, device: str, say: Callable[[str], None]
 ) -> Profile:
     engine = spec.engine
-    server = WorkerServer(spec, ROLES[engine.pool.role], "127.0.0.1", Access(secrets.token_hex()))
+    role = ROLES[engine.pool.first_role]
+    server = WorkerServer(spec, role, "127.0.0.1", Access(secrets.token_hex()))
     try:
         say(f"Loading the model on the {engine.name} engine ({device})")
         probe = _Probe(server.engine)

@@ -66,12 +66,8 @@ class Fleet:
             worker.state, worker.mismatch = "incompatible", mismatch
             log.warning("worker %s gets no requests, because %s", worker.id, mismatch)
             return worker
-        group = self._group_of[worker] = self.groups.setdefault(group_key(hello), Group(hello))
         self._absent.discard(hello.pool)
-        worker.step_costs = group.step_costs
-        group.add(worker)
-        if len(group.members) == 1:
-            group.update_step_costs()
+        if len(self._join_group(worker).members) == 1:
             self._warn_of_mismatch(hello)
         return worker
 
@@ -80,18 +76,19 @@ class Fleet:
         worker.state = "lost"
         del self.workers[worker.id]
         self.to_vacate.pop(worker, None)
-        if (group := self._group_of.pop(worker, None)) is None:
+        if worker not in self._group_of:
             return
-        group.remove(worker)
-        if not group.members:
-            del self.groups[group_key(worker.hello)]
-            if all(other.hello.pool != group.hello.pool for other in self.groups.values()):
-                self._absent.add(group)
+        group = self._leave_group(worker)
+        worker.index.clear()
+        if all(other.hello.pool != group.hello.pool for other in self.groups.values()):
+            self._absent.add(group)
         self.links.forget_stale()
 
     def update(self, worker: WorkerView, frame: pb.Frame) -> None:
         worker.update(frame)
         worker.heard_at_s = self._clock()
+        if frame.HasField("hello") and frame.hello.role != worker.hello.role:
+            self._change_role(worker, frame.hello)
         # A state from a later release is no reason to send it work.
         state = REPORTED_STATES.get(worker.report.state, "draining")
         if state != worker.state and not worker.mismatch:
@@ -106,6 +103,31 @@ class Fleet:
         for group in self.groups.values():
             group.update_step_costs()
         self._log_readiness()
+
+    def _join_group(self, worker: WorkerView) -> Group:
+        hello = worker.hello
+        group = self._group_of[worker] = self.groups.setdefault(group_key(hello), Group(hello))
+        worker.step_costs = group.step_costs
+        group.add(worker)
+        if len(group.members) == 1:
+            group.update_step_costs()
+        return group
+
+    def _leave_group(self, worker: WorkerView) -> Group:
+        group = self._group_of.pop(worker)
+        group.remove(worker)
+        if not group.members:
+            del self.groups[group_key(worker.hello)]
+        return group
+
+    def _change_role(self, worker: WorkerView, hello: pb.Hello) -> None:
+        """The view keeps its orders, bookings and prefix index, and only moves to another group."""
+        if worker.mismatch:
+            worker.hello.CopyFrom(hello)
+            return
+        self._leave_group(worker)
+        worker.hello.CopyFrom(hello)
+        self._join_group(worker)
 
     def _log_readiness(self) -> None:
         """With no worker at all, the cluster may only be starting, or scaled to zero."""

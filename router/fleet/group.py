@@ -1,4 +1,4 @@
-"""Workers that are alike: those of one pool, unless it is being upgraded."""
+"""Workers that are alike: those of one pool and role, unless the pool is being upgraded."""
 
 import random
 from collections.abc import Sequence

@@ -6,7 +6,7 @@ sampled block names the few worth asking, and overlooks at most the blocks up to
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from itertools import compress
+from itertools import chain, compress
 
 from router.fleet.worker_view import WorkerView
 
@@ -23,17 +23,18 @@ class SparseIndex:
         self._workers: list[WorkerView | None] = []
 
     def add(self, worker: WorkerView) -> None:
-        """Follows its index, which must still be empty."""
         if None not in self._workers:
             self._workers.append(None)
         at = self._workers.index(None)
         self._workers[at] = worker
         worker.index.on_change = partial(self._follow, worker, 1 << at)
+        self._follow(worker, 1 << at, chain(worker.index.keys, worker.index.host_keys))
 
     def remove(self, worker: WorkerView) -> None:
-        worker.index.clear()
-        worker.index.on_change = None
-        self._workers[self._workers.index(worker)] = None
+        """Its own index stays as it is, since it may be moving to another group."""
+        at, index = self._workers.index(worker), worker.index
+        self._workers[at] = index.on_change = None
+        self._follow(worker, 1 << at, chain(index.keys, index.host_keys))
 
     def holders_by_depth(self, keys: Sequence[int]) -> Iterator[list[WorkerView]]:
         """The holders of each sampled key, deepest first. No worker is listed twice."""
@@ -46,9 +47,10 @@ class SparseIndex:
 
     def _follow(self, worker: WorkerView, bit: int, changed_keys: Iterable[int]) -> None:
         index, holders = worker.index, self._holders
+        is_followed = index.on_change is not None
         for key in [each for each in changed_keys if not each & _LOW_BITS]:
             others = holders.get(key, 0) & ~bit
-            if key in index.keys or key in index.host_keys:
+            if is_followed and (key in index.keys or key in index.host_keys):
                 # Most have one holder, and then share its integer.
                 holders[key] = others | bit if others else bit
             elif others:

@@ -6,7 +6,7 @@ its scheduler and its memory to itself.
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from protocol.worker_pb2 import (
     Ending,
@@ -17,6 +17,7 @@ from protocol.worker_pb2 import (
     TokenLogprobs,
     WorkOrder,
 )
+from worker.settings import Batching
 
 
 @dataclass(frozen=True)
@@ -80,3 +81,14 @@ class Engine(Protocol):
 
     async def close(self) -> None:
         """Stop, and free the device. Repeatable, and bounded in time."""
+
+
+@runtime_checkable
+class RoleChangingEngine(Engine, Protocol):
+    """An engine whose definition lists the option `role: auto`."""
+
+    def set_batching(self, batching: Batching) -> None:
+        """Plan later steps within these limits, which do not exceed the spec's `batching`.
+
+        Running orders go on, even if there are more of them than `max_sequences`.
+        """

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import lru_cache
 
-from cluster.config.blueprint import ROLES, pool_batching
+from cluster.config.blueprint import ROLES, step_limits
 from cluster.config.pool_checks import check_batch_limits
 from cluster.config.profiles import pool_profile
 from cluster.config.schema import Config
@@ -13,7 +13,7 @@ from router.settings import RouterSpec
 from worker.engines.paged.runner import StepWork
 from worker.engines.sim.sizes import pool_blocks
 from worker.server import WorkerSpec
-from worker.settings import EngineSpec, RoleName
+from worker.settings import EngineSpec, PoolRole
 
 # Where neither the configuration nor a profile states one, the KV cache is the only limit.
 _ANY_CONTEXT_TOKENS = 1 << 31
@@ -26,12 +26,16 @@ class Layout:
     config: Config
     link_gb_per_s: float
 
-    def workers(self, role: RoleName) -> int:
+    def workers(self, role: PoolRole) -> int:
         return sum(pool.min_replicas for pool in self.config.pools.values() if pool.role == role)
 
     @property
     def is_elastic(self) -> bool:
         return any(pool.most_replicas > pool.min_replicas for pool in self.config.pools.values())
+
+    @property
+    def changes_roles(self) -> bool:
+        return any(pool.role == "auto" for pool in self.config.deployed_pools().values())
 
     def pools(self) -> list[WorkerSpec]:
         config = self.config
@@ -40,11 +44,12 @@ class Layout:
             check_batch_limits(name, pool)
             profile = pool_profile(config, pool)
             default_tokens = profile.max_context_tokens if profile else _ANY_CONTEXT_TOKENS
+            batching, role_batching = step_limits(pool)
             engine = EngineSpec(
                 name="sim",
                 model=ModelSource(config.model),
                 pool=pool,
-                batching=pool_batching(pool, ROLES[pool.role].batching),
+                batching=batching,
                 max_context_tokens=(
                     pool.max_context_tokens or config.max_context_tokens or default_tokens
                 ),
@@ -52,6 +57,7 @@ class Layout:
                 gpus=profile.gpus_per_worker if profile else pool.parallel_gpus,
                 sim=config.sim,
                 profile=profile,
+                role_batching=role_batching,
             )
             specs.append(WorkerSpec(name, engine, config.transfer))
         return specs

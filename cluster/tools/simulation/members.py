@@ -40,7 +40,8 @@ class SimulatedWorker:
         open_peer = partial(SimulatedPeer, network, worker_id)
         self.exchange = Exchange(worker_id, worker_id, transfer, open_peer, rng)
         self.engine = build_engine(spec.engine, self.exchange)
-        self.worker = Worker(self.engine, ROLES[spec.engine.pool.role], self.exchange.leases)
+        role = ROLES[spec.engine.pool.first_role]
+        self.worker = Worker(self.engine, role, self.exchange.leases, spec.engine.role_batching)
 
     async def start(self) -> None:
         await self.worker.start(self.spec.identity(self.id, node=self.id, address=self.id))

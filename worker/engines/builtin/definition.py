@@ -22,6 +22,7 @@ class BuiltinDefinition(EngineDefinition):
             "adapters",
             "host_kv_cache_gib",
             "kv_dtype: fp8",
+            "role: auto",
             "speculation.method: ngram",
             "speculation.method: draft",
         }

@@ -21,7 +21,7 @@ from worker.engines.paged.scheduler import Scheduler, StepPlan
 from worker.engines.paged.sequence import TokenSequence
 from worker.engines.paged.step_timer import StepTimer
 from worker.engines.paged.stepper import Stepper
-from worker.settings import EngineSpec
+from worker.settings import Batching, EngineSpec
 
 # Routers leave a stuck worker at once. Replacing it can take minutes, so that waits to be sure.
 _REPLACE_AFTER_STALL_S = 30
@@ -108,6 +108,10 @@ class PagedEngine:
         self._adapters.release(order_id)
         self._transfer_faults.pop(order_id, None)
         self._changed()
+
+    def set_batching(self, batching: Batching) -> None:
+        self._scheduler.batching = batching
+        self._has_work.set()
 
     def load(self) -> Load:
         load = self._scheduler.load()

@@ -68,7 +68,7 @@ class Scheduler:
         self.pool = BlockPool(total_blocks)
         self.host = HostTier(self.pool, host_blocks)
         self._block_tokens = block_tokens
-        self._batching = batching
+        self.batching = batching
         self._clock = clock
         self._offer = offer
         self._turns = Turns()
@@ -177,7 +177,7 @@ class Scheduler:
             if is_due and self._make_room(sequence):
                 plan.add(sequence, 1)
         if self._waiting or self._prefilling:
-            self._fill(plan, self._batching.step_tokens - len(plan.chunks))
+            self._fill(plan, self.batching.step_tokens - len(plan.chunks))
         if not plan.chunks:
             return None
         self._steps.append(plan)
@@ -297,7 +297,7 @@ class Scheduler:
         False if there is no room. One that waits for something else is passed over.
         """
         admitted = len(self._running) + len(self.inbound)
-        if admitted >= self._batching.max_sequences:
+        if admitted >= self.batching.max_sequences:
             return False
         keys = sequence.reusable_keys()
         cached = self.pool.match(keys)

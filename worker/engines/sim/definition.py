@@ -10,7 +10,7 @@ from worker.settings import EngineSpec
 
 
 class SimDefinition(EngineDefinition):
-    options = frozenset({"host_kv_cache_gib"})
+    options = frozenset({"host_kv_cache_gib", "role: auto"})
     gpu_use = "never"
     needs_weights = False
     is_simulated = True
