@@ -37,6 +37,7 @@ class TorchStep:
     sines: Tensor
     destinations: Tensor  # [row, key or value, KV head]: vectors of the pool's first layer
     groups_by_window: dict[int | None, list[_Group]]
+    padding = None
 
 
 class TorchOps:

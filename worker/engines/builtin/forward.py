@@ -21,6 +21,10 @@ class StepRows(Protocol):
     @property
     def adapter_slots(self) -> Tensor: ...
 
+    @property
+    def padding(self) -> Tensor | None:
+        """Negative for each row that only pads the step to the size of a CUDA graph."""
+
 
 StepT = TypeVar("StepT", bound=StepRows, contravariant=True)
 
@@ -65,6 +69,7 @@ class Network:
         """The final hidden state of the `wanted` rows, or of all, ready for the output head."""
         adapters = self._adapters
         unchosen = adapters.unchosen(step.adapter_slots) if adapters else None
+        padding = step.padding
 
         def multiply(linear: Linear, rows: Scaled) -> Scaled:
             out = linear.multiply(rows)
@@ -83,11 +88,12 @@ class Network:
                 # All KV is written, so the rest of this layer matters only to rows that are read.
                 hidden, residual = hidden.take(wanted), residual.index_select(0, wanted)
                 unchosen = None if unchosen is None else unchosen.index_select(0, wanted)
+                padding = None
                 if not len(wanted):
                     return residual
             update = multiply(layer.output, hidden)
             hidden = ops.add_norm(update, residual, layer.mlp_norm, layer.mlp.is_fp8)
-            update = layer.mlp(hidden, ops, multiply)
+            update = layer.mlp(hidden, ops, multiply, padding)
         return ops.add_norm(update, residual, self.weights.final_norm, False).values
 
 

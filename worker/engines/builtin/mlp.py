@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 import torch
+from torch import Tensor
 
 from worker.engines.builtin.experts import Experts, Routing
 from worker.engines.builtin.families.family import ExpertLayout
@@ -28,7 +29,9 @@ class Mlp(Protocol):
     def linears(self) -> dict[str, Linear]:
         """Those that an adapter can change, by their names in `Architecture.linears`."""
 
-    def __call__(self, rows: Scaled, ops: Activation, multiply: Multiply) -> Scaled: ...
+    def __call__(
+        self, rows: Scaled, ops: Activation, multiply: Multiply, padding: Tensor | None
+    ) -> Scaled: ...
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,9 @@ class DenseMlp:
     def linears(self) -> dict[str, Linear]:
         return {"gate_up": self.gate_up, "down": self.down}
 
-    def __call__(self, rows: Scaled, ops: Activation, multiply: Multiply) -> Scaled:
+    def __call__(
+        self, rows: Scaled, ops: Activation, multiply: Multiply, padding: Tensor | None
+    ) -> Scaled:
         return multiply(self.down, ops.silu_mul(multiply(self.gate_up, rows), self.down.is_fp8))
 
 
@@ -61,7 +66,9 @@ class SparseMlp:
     def linears(self) -> dict[str, Linear]:
         return {}
 
-    def __call__(self, rows: Scaled, ops: Activation, multiply: Multiply) -> Scaled:
+    def __call__(
+        self, rows: Scaled, ops: Activation, multiply: Multiply, padding: Tensor | None
+    ) -> Scaled:
         probabilities = self.router(rows.values).softmax(dim=1, dtype=torch.float32)
         weights, chosen = probabilities.topk(self.layout.per_token, dim=1)
         if self.layout.renormalize:

@@ -43,8 +43,9 @@ class BuiltinRunner:
         )
         folder = spec.model.folder(weights=spec.weights == "checkpoint")
         model = Architecture.read(folder)
-        model.check_device(spec.gpus)
-        source: WeightSource = RandomWeights() if spec.weights == "random" else Checkpoint(folder)
+        source: WeightSource = (
+            RandomWeights.of(model) if spec.weights == "random" else Checkpoint(folder)
+        )
         self.vocab_size = model.vocab_size
         self.precision = precision = Precision.of(spec, model)
         self._device = _device(spec, precision)

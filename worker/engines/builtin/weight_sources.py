@@ -3,8 +3,9 @@
 import math
 import struct
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, Self
 
 import torch
 import xxhash
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from protocol.errors import SetupError
 from protocol.model import read_model_json
+from worker.engines.builtin.architecture import Architecture
 from worker.engines.builtin.hashing import random_bits
 from worker.engines.builtin.linear import FP8, Scaled
 
@@ -21,6 +23,9 @@ _INDEX_FILE = "model.safetensors.index.json"
 _FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 # Bounds the temporaries of making a large random tensor.
 _SLAB_VALUES = 2**23
+# Random attention averages its context. At full strength it makes all of a sequence's hidden states
+# alike within a few layers, and a router then sends them all to the same experts.
+_ATTENTION_GAIN_BESIDE_EXPERTS = 0.02
 
 
 class WeightSource(Protocol):
@@ -112,8 +117,15 @@ class Checkpoint:
             raise SetupError(f"cannot read {path}: {error}") from None
 
 
+@dataclass(frozen=True)
 class RandomWeights:
     """Uniform values that depend on a parameter's name alone, whatever the device."""
+
+    attention_gain: float = 1
+
+    @classmethod
+    def of(cls, model: Architecture) -> Self:
+        return cls(_ATTENTION_GAIN_BESIDE_EXPERTS if model.experts else 1)
 
     def fp8(self, name: str, shape: tuple[int, int]) -> Scaled | None:
         return None
@@ -127,6 +139,8 @@ class RandomWeights:
             return
         # A variance of 1 / fan-in keeps each layer's output about as large as its input.
         bound = math.sqrt(3 / out.shape[-1])
+        if name.endswith("o_proj.weight"):
+            bound *= self.attention_gain
         for slab, values in enumerate(torch.split(out.view(-1), _SLAB_VALUES)):
             key = struct.unpack("<2i", xxhash.xxh64_digest(name.encode(), seed=slab))
             counters = torch.arange(len(values), dtype=torch.int32, device=out.device)

@@ -178,9 +178,9 @@ def test_a_family_that_has_not_run_on_a_gpu_is_refused_there(tmp_path, family):
 
 def test_such_a_family_is_refused_on_a_gpu_as_a_draft_model_too(tmp_path):
     (draft := tmp_path / "draft").mkdir()
-    write_config(draft, model_type="granite")
+    write_config(draft, model_type="mixtral")
     pool = {"speculation": SpeculationSettings(method="draft", model=str(draft))}
-    with one_line_error("granite model on a GPU"):
+    with one_line_error("mixtral model on a GPU"):
         check_before_ray(make_spec(write_config(tmp_path), gpus=1, pool=pool))
 
 

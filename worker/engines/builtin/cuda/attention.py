@@ -29,16 +29,17 @@ def attend(
     step: Step,
     tiling: Tiling,
     packer: Packer,
+    score_scale: float | None = None,
 ) -> None:
     """Each row's queries over its sequence's part of one layer's `kv`. Padding rows are not set.
 
-    `qkv` is as `rotate_and_store` returns it.
+    `qkv` is as `rotate_and_store` returns it. `score_scale` is 1 / sqrt(head_dim) by default.
     """
     _, _, kv_heads, block_tokens, head_dim = kv.shape
     heads = qkv.shape[1] // head_dim - 2 * kv_heads
     group = heads // kv_heads
     dim_tile = max(LEAST_TILE, triton.next_power_of_2(head_dim))
-    scales = (kv_scales[0] * math.log2(math.e) / math.sqrt(head_dim), kv_scales[1])
+    scales = (kv_scales[0] * math.log2(math.e) * (score_scale or head_dim**-0.5), kv_scales[1])
     shape = {
         "WINDOW": window or 0,
         "BLOCK_STRIDE": kv.stride(0),

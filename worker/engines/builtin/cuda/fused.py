@@ -18,12 +18,20 @@ _FP8_MAX = tl.constexpr(FP8_MAX)
 _LEAST_PEAK = tl.constexpr(LEAST_PEAK)
 
 
-def add_norm(update: Scaled, residual: Tensor, weight: Tensor, eps: float, fp8: bool) -> Scaled:
-    """Add `update` to `residual` in place, and return the sum's RMSNorm."""
+def add_norm(
+    update: Scaled, residual: Tensor, weight: Tensor, eps: float, fp8: bool, multiplier: float = 1
+) -> Scaled:
+    """Add `update`, times `multiplier`, to `residual` in place, and return the sum's RMSNorm.
+
+    An update from experts is [row, term, column], and a row's terms are added up here.
+    """
     rows, width = residual.shape
+    terms = update.values.shape[1] if update.values.dim() == 3 else 1
     out, tile = _empty(residual, width, fp8), triton.next_power_of_2(width)
     _add_norm[(rows,)](
-        *update, residual, weight, *out[:2], eps, width, tile, num_warps=_warps(tile)
+        *(*update, residual, weight, *out[:2], eps),
+        *(multiplier, terms, width, tile),
+        num_warps=_warps(tile),
     )
     return out
 
@@ -67,6 +75,8 @@ def _add_norm(
     out,
     out_scales,
     eps,
+    MULTIPLIER: tl.constexpr,
+    TERMS: tl.constexpr,
     WIDTH: tl.constexpr,
     TILE: tl.constexpr,
 ):
@@ -74,8 +84,10 @@ def _add_norm(
     inside = columns < WIDTH
     gain = tl.load(weight + columns, inside, 0.0).to(tl.float32)
     before = tl.load(residual + row * WIDTH + columns, inside, 0.0)
-    added = _load(update, row_scales, column_scales, row, columns, inside, WIDTH)
-    total = (added + before).to(before.dtype)
+    added = _load(update, row_scales, column_scales, row * TERMS, columns, inside, WIDTH)
+    for term in tl.static_range(1, TERMS):
+        added += _load(update, None, None, row * TERMS + term, columns, inside, WIDTH)
+    total = (added * MULTIPLIER + before).to(before.dtype)
     tl.store(residual + row * WIDTH + columns, total, inside)
     total = total.to(tl.float32)
     normed = total * tl.rsqrt(tl.sum(total * total) / WIDTH + eps) * gain

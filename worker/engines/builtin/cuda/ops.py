@@ -9,7 +9,6 @@ from worker.engines.builtin.architecture import Architecture
 from worker.engines.builtin.cuda import attention, fused, rotation
 from worker.engines.builtin.cuda.step import Packer, Step
 from worker.engines.builtin.cuda.tiling import Tiling
-from worker.engines.builtin.families.family import Multipliers
 from worker.engines.builtin.kv_pool import KvPool
 from worker.engines.builtin.linear import Scaled
 
@@ -24,7 +23,6 @@ class TritonOps:
         tiling: Tiling,
         packer: Packer,
     ) -> None:
-        assert model.multipliers == Multipliers(), "the kernels apply no multipliers"
         self._model = model
         self._kv_by_layer = pool.values.unbind(1)
         self._kv_scales = kv_scales if pool.is_fp8 else [(1.0, 1.0)] * model.layers
@@ -34,10 +32,13 @@ class TritonOps:
 
     def embed(self, tokens: Tensor, table: Tensor) -> tuple[Scaled, Tensor]:
         rows = torch.nn.functional.embedding(tokens, table)
-        return Scaled(rows), torch.zeros_like(rows)
+        if (multiplier := self._model.multipliers.embedding) != 1:
+            rows *= multiplier
+        return Scaled(torch.zeros_like(rows)), rows
 
     def add_norm(self, update: Scaled, residual: Tensor, weight: Tensor, fp8: bool) -> Scaled:
-        return fused.add_norm(update, residual, weight, self._model.norm_eps, fp8)
+        eps, multiplier = self._model.norm_eps, self._model.multipliers.residual
+        return fused.add_norm(update, residual, weight, eps, fp8, multiplier)
 
     def attend(
         self, qkv: Scaled, qk_norm: Tensor | None, layer: int, step: Step, fp8: bool
@@ -48,7 +49,8 @@ class TritonOps:
         )
         out = qkv.values.new_empty(len(rotated), model.heads * model.head_dim)
         attention.attend(
-            rotated, kv, out, scales, model.windows[layer], step, self._tiling, self._packer
+            *(rotated, kv, out, scales, model.windows[layer], step, self._tiling, self._packer),
+            score_scale=model.multipliers.attention,
         )
         return fused.quantize(out) if fp8 else Scaled(out)
 

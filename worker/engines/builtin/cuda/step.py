@@ -63,6 +63,10 @@ class Step:
     def adapter_slots(self) -> Tensor:
         return self.rows[:, 3]
 
+    @property
+    def padding(self) -> Tensor:
+        return self.rows[:, 2]
+
 
 @dataclass(frozen=True)
 class Packer:

@@ -6,8 +6,6 @@ from worker.engines.builtin.families.llama import Llama
 
 class Granite(Llama, frozen=True, kw_only=True):
     model_class = "GraniteForCausalLM"
-    # The Triton kernels do not apply the multipliers.
-    runs_on_gpu = False
 
     embedding_multiplier: Positive = 1
     residual_multiplier: Positive = 1
