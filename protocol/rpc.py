@@ -67,6 +67,8 @@ class Access:
         # A digest, because gRPC metadata takes printable ASCII only and a secret may be anything.
         self._digest = hashlib.sha256(secret.encode()).hexdigest()
         self._tls = tls
+        # Equal throughout the cluster. Unlike the digest, it never crosses the network.
+        self.cache_secret = hmac.digest(secret.encode(), b"cache namespaces", "sha256")
         # What every call must carry.
         self.metadata = ((_SECRET_KEY, self._digest),)
         if tls is not None:

@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 
 class RouterServer:
     def __init__(self, spec: RouterSpec, access: Access, control_plane: ControlPlane) -> None:
-        directory = Directory(spec.tenants, os.environ, time.monotonic)
+        directory = Directory(spec.tenants, os.environ, time.monotonic, access.cache_secret)
         if warning := exposure_warning(spec.settings.host, spec.tenants):
             log.warning(warning)
         if warning := open_files_warning(raise_open_files_limit()):

@@ -130,8 +130,8 @@ def _differences(before: dict[str, Any], after: dict[str, Any], path: str = "") 
             yield from _differences(old, new, f"{name}.")
         elif isinstance(old, dict) or isinstance(new, dict):
             yield f"{name}: {'added' if old is None else 'removed'}"
-        elif key in ("api_key_env", "chat_template"):
-            # People put the key itself in the first by mistake, and a template is too long to show.
+        elif key in ("api_key_env", "api_key_sha256", "chat_template"):
+            # People put the key itself in the first two by mistake, and a template is too long.
             yield f"{name}: changed"
         else:
             yield f"{name}: {_shown(old)} -> {_shown(new)}"

@@ -182,7 +182,8 @@ def _announce(config: Config) -> None:
         "messages": [{"role": "user", "content": "What is the capital of France?"}],
         "max_tokens": 32,
     }
-    key = f'-H "Authorization: Bearer ${config.tenants[0].api_key_env}" ' if config.tenants else ""
+    variable = next((each.api_key_env or "API_KEY" for each in config.tenants), None)
+    key = f'-H "Authorization: Bearer ${variable}" ' if variable else ""
     say(
         f"\nBaton is ready at {url}/v1 (Ctrl-C stops it). Try:\n\n"
         f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json' "

@@ -1,7 +1,5 @@
 """What every Ray node of a cluster is started with, and where the cluster listens."""
 
-import time
-
 from msgspec.structs import replace
 
 from cluster.autoscaling.budget import worker_gpus
@@ -9,7 +7,7 @@ from cluster.config.schema import Config
 from cluster.ray.serve_environment import serve_environment
 from protocol.errors import SetupError
 from router.settings import RouterSettings
-from router.tenants.directory import Directory
+from router.tenants.keys import key_digests
 
 HUB_TOKEN = "HF_TOKEN"
 CLUSTER_SECRET = "BATON_CLUSTER_SECRET"
@@ -50,8 +48,8 @@ def key_variables(config: Config) -> list[str]:
 
     A key given in place of a name is refused without being printed.
     """
-    names = [tenant.api_key_env for tenant in config.tenants]
-    Directory(config.tenants, {name: f"key{n}" for n, name in enumerate(names)}, time.monotonic)
+    names = [tenant.api_key_env for tenant in config.tenants if tenant.api_key_env is not None]
+    key_digests(config.tenants, {name: f"key{n}" for n, name in enumerate(names)})
     return names
 
 

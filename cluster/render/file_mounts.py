@@ -2,7 +2,6 @@
 
 import os
 import re
-import time
 import tomllib
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,7 +16,7 @@ from cluster.render.origin import Origin
 from cluster.render.paths import is_within, move_paths
 from cluster.render.secrets_file import read_secrets
 from protocol.errors import SetupError
-from router.tenants.directory import Directory
+from router.tenants.keys import key_digests
 
 # Ray is started in this folder on every node, so a path relative to it holds on all of them.
 NODE_FOLDER = "~/baton-node"
@@ -154,11 +153,11 @@ def _add_secrets(mounts: FileMounts, config: Config, origin: Origin) -> None:
             )
         mounts.add(SECRETS_FILE, path)
     for tenant in config.tenants:
-        if tenant.api_key_env not in secrets:
+        if tenant.api_key_env and tenant.api_key_env not in secrets:
             raise SetupError(
                 f"tenant {tenant.name}: deploy.secrets_file must have a line for its api_key_env"
             )
-    Directory(config.tenants, secrets, time.monotonic)
+    key_digests(config.tenants, secrets)
     if HUB_TOKEN in secrets:
         return
     if origin.hub_token_file:

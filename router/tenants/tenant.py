@@ -4,6 +4,7 @@ import hmac
 from collections.abc import Callable
 
 from protocol.errors import RequestError
+from router.tenants.bucket import Bucket
 from router.tenants.settings import TenantSettings
 from router.tenants.usage import Usage
 
@@ -19,16 +20,31 @@ class Tenant:
         self, settings: TenantSettings, namespace: bytes, clock: Callable[[], float]
     ) -> None:
         self.name = settings.name
-        self.admin = settings.admin
         self.active_requests = 0
         # Since the router started. Replies add their tokens as they come.
         self.usage = Usage()
+        self._clock = clock
+        self._bucket: Bucket | None = None
+        self._paid_completion_tokens = 0
+        self.update(settings, namespace)
+
+    def update(self, settings: TenantSettings, namespace: bytes) -> None:
+        self.admin = settings.admin
         self._settings = settings
         self._namespace = namespace
-        self._clock = clock
-        self._balance_tokens = float(settings.tokens_per_minute or 0)
-        self._balanced_at_s = clock()
-        self._paid_completion_tokens = 0
+        bucket, per_minute = self.bucket(), settings.tokens_per_minute
+        if bucket and per_minute:
+            bucket.resize(per_minute)
+        else:
+            self._bucket = Bucket(per_minute, self._clock) if per_minute else None
+
+    def bucket(self) -> Bucket | None:
+        """If the tenant has a rate limit: its bucket, charged for the replies' tokens so far."""
+        written = self.usage.completion_tokens
+        if self._bucket:
+            self._bucket.spend(written - self._paid_completion_tokens)
+        self._paid_completion_tokens = written
+        return self._bucket
 
     def cache_salt(self, callers_salt: str | None) -> str:
         """Scope the caller's `cache_salt` to this tenant, so it cannot reach another's cache."""
@@ -54,32 +70,20 @@ class Tenant:
 
     def reserve(self, prompt_tokens: int) -> None:
         self._require(prompt_tokens)
-        self._balance_tokens -= prompt_tokens
+        if self._bucket:
+            self._bucket.spend(prompt_tokens)
 
     def settle(self, reserved_tokens: int, used: Usage) -> None:
         """Record a finished request's usage, and refund the tokens of a prompt that never ran."""
         self.usage.prompt_tokens += used.prompt_tokens
         self.usage.cached_tokens += used.cached_tokens
-        self._balance_tokens += reserved_tokens - used.prompt_tokens
-        self._update_balance()
+        if bucket := self.bucket():
+            bucket.spend(used.prompt_tokens - reserved_tokens)
 
     def _require(self, tokens: int) -> None:
-        if (per_minute := self._settings.tokens_per_minute) is None:
-            return
-        self._update_balance()
-        # A prompt that is larger than the bucket runs when the bucket is full.
-        if (lacking := min(tokens, per_minute) - self._balance_tokens) > 0:
-            message = f"{self.name} is limited to {per_minute} tokens per minute"
-            raise _limited(message, 60 * lacking / per_minute)
-
-    def _update_balance(self) -> None:
-        if (per_minute := self._settings.tokens_per_minute) is None:
-            return
-        now_s, written = self._clock(), self.usage.completion_tokens
-        earned = (now_s - self._balanced_at_s) * per_minute / 60
-        spent = written - self._paid_completion_tokens
-        self._balance_tokens = min(per_minute, self._balance_tokens + earned - spent)
-        self._balanced_at_s, self._paid_completion_tokens = now_s, written
+        if (bucket := self.bucket()) and (wait_s := bucket.wait_s(tokens)):
+            message = f"{self.name} is limited to {bucket.tokens_per_minute} tokens per minute"
+            raise _limited(message, wait_s)
 
 
 def _limited(limit: str, wait_s: float) -> RequestError:

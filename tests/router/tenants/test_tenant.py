@@ -1,4 +1,5 @@
 import random
+from hashlib import sha256
 
 import pytest
 
@@ -19,6 +20,10 @@ class Clock:
 
     def __call__(self):
         return self.now_s
+
+
+def digest_of(key):
+    return sha256(key.encode()).hexdigest()
 
 
 def limited(clock, **limits):
@@ -99,11 +104,35 @@ def test_every_key_of_a_tenant_finds_it_and_nothing_else_does():
         assert refusal.value.status == 401
 
 
-def test_every_router_derives_the_same_salt_and_only_with_the_key():
-    def salt(key):
-        return Directory([A], {"KEY_A": key}, Clock()).tenants[0].cache_salt(None)
+def test_a_salt_outlasts_the_key_and_cannot_be_derived_without_the_clusters_secret():
+    def salt(key, secret):
+        return Directory([A], {"KEY_A": key}, Clock(), secret).tenants[0].cache_salt(None)
 
-    assert salt("one") == salt("one") != salt("two")
+    assert salt("old", b"one") == salt("new", b"one") != salt("new", b"two")
+
+
+def test_a_key_may_be_given_as_its_digest_beside_a_variable():
+    digests = (sha256(b"one").hexdigest(), sha256(b"two").hexdigest().upper())
+    tenants = [TenantSettings("a", "KEY_A", digests), TenantSettings("b", None, digest_of("b"))]
+    directory = Directory(tenants, {"KEY_A": "three"}, Clock())
+    assert [directory.tenant_of(key).name for key in ("one", "two", "three", "b")] == [*"aaab"]
+    with pytest.raises(RequestError):
+        directory.tenant_of(digests[0])
+
+
+def test_an_update_keeps_a_tenants_debt_and_a_broken_one_changes_nothing():
+    def settings(key, per_minute):
+        return [TenantSettings("a", api_key_sha256=digest_of(key), tokens_per_minute=per_minute)]
+
+    directory = Directory(settings("old", 600), {}, Clock())
+    directory.tenant_of("old").reserve(600)
+    directory.update(settings("new", 1200))
+    with pytest.raises(SetupError):
+        directory.update([*settings("newer", 6000), B])
+    assert wait_s(directory.tenant_of("new").reserve, 1200) == 30
+    for key in ("old", "newer"):
+        with pytest.raises(RequestError):
+            directory.tenant_of(key)
 
 
 def test_with_no_tenants_anyone_may_call_and_choose_any_priority():
@@ -121,6 +150,10 @@ def test_with_no_tenants_anyone_may_call_and_choose_any_priority():
         ([A, B], {"KEY_A": "secret", "KEY_B": "b,secret"}, "a and b have the same key"),
         ([A, TenantSettings("a", "KEY_B")], {"KEY_A": "a"}, "two tenants are named a"),
         ([TenantSettings('a"\n', "KEY_A")], {"KEY_A": "a"}, "cannot be named"),
+        ([TenantSettings("a")], {}, "give it a key"),
+        ([TenantSettings("a", None, "sk-secret")], {}, "64 hexadecimal digits"),
+        ([TenantSettings("a", None, digest_of(""))], {}, "digest of an empty key"),
+        ([A, TenantSettings("b", None, digest_of("x"))], {"KEY_A": "x"}, "have the same key"),
         ([TenantSettings("a", "sk-secret")], {}, "name of an environment variable"),
     ],
 )
