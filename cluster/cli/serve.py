@@ -30,6 +30,72 @@ def serve(
         ),
     ] = None,
     chat_template: ChatTemplateOption = None,
+    served_model_name: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME",
+            help="The name that clients send. Repeat the flag to add aliases. Default: MODEL.",
+        ),
+    ] = None,
+    revision: Annotated[
+        str | None,
+        typer.Option(
+            metavar="REV", help="A branch, tag or commit on the hub. Default: the latest."
+        ),
+    ] = None,
+    max_model_len: Annotated[
+        str | None,
+        typer.Option(
+            metavar="N",
+            help="The longest sequence in tokens, as in 8192 or 8K. Default: the model's limit.",
+        ),
+    ] = None,
+    dtype: Annotated[
+        str | None,
+        typer.Option(
+            metavar="TYPE", help="The model's type: bfloat16, float16 or float32. Default: auto."
+        ),
+    ] = None,
+    quantization: Annotated[
+        str | None,
+        typer.Option(
+            "--quantization",
+            "-q",
+            metavar="FORMAT",
+            help="Quantise the weights as they load: fp8. Default: use the checkpoint as it is.",
+        ),
+    ] = None,
+    kv_cache_dtype: Annotated[
+        str | None,
+        typer.Option(metavar="TYPE", help="The KV cache's type: fp8 or nvfp4. Default: auto."),
+    ] = None,
+    tensor_parallel_size: Annotated[
+        int | None,
+        typer.Option(
+            "--tensor-parallel-size",
+            "-tp",
+            metavar="N",
+            help="The number of GPUs that each worker spreads the model over. Default: 1.",
+        ),
+    ] = None,
+    api_key: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="KEY",
+            help="Require this key, which is an admin's. May be repeated. Default: no key.",
+        ),
+    ] = None,
+    assignments: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--set",
+            metavar="KEY=VALUE",
+            help=(
+                "Set any key of the configuration file, as in --set slo.ttft_ms=500. The value is "
+                "YAML. May be repeated."
+            ),
+        ),
+    ] = None,
     prefill: Annotated[
         int | None, typer.Option(metavar="N", help="The number of prefill workers. Default: 1.")
     ] = None,
@@ -94,14 +160,29 @@ def serve(
 
     Flags override the configuration file, which overrides the defaults below.
     """
-    from cluster.config.file import override, read_config
+    from cluster.config.flags import Flags, token_count
 
-    config = override(
-        read_config(config_file),
-        keys={"model": model, "engine": engine, "chat_template": chat_template},
+    flags = Flags(
+        keys={
+            "model": model,
+            "revision": revision,
+            "engine": engine,
+            "chat_template": chat_template,
+            "max_context_tokens": token_count("--max-model-len", max_model_len),
+            "dtype": dtype,
+            "quantization": quantization,
+        },
         router={"split": split, "host": host, "port": port},
         workers={"prefill": prefill, "decode": decode},
+        every_pool={
+            "kv_dtype": kv_cache_dtype,
+            "tensor_parallel": tensor_parallel_size,
+        },
+        served_names=served_model_name or (),
+        api_keys=api_key or (),
+        assignments=assignments or (),
     )
+    config = flags.read(config_file)
     if address is None:
         from cluster.embedded import launcher
 

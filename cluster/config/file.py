@@ -1,6 +1,5 @@
 """Reads the configuration as people write it, and says in one line what is wrong with it."""
 
-import difflib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -9,6 +8,7 @@ import msgspec
 import yaml
 from msgspec import inspect
 
+from cluster.config.misplaced_keys import hint_for
 from cluster.config.schema import Config
 from protocol.errors import SetupError
 from protocol.settings import Settings
@@ -45,7 +45,12 @@ def parse_config(document: object) -> Config:
 def convert(document: object, settings_type: type[S]) -> S:
     if not isinstance(document, Mapping):
         raise SetupError("the top level must be a mapping of keys to values")
-    settings: S = _convert(document, inspect.type_info(settings_type), "")
+    root = inspect.type_info(settings_type)
+    try:
+        settings: S = _convert(document, root, "")
+    except _UnknownKey as unknown:
+        path, key, known = unknown.args
+        raise SetupError(f"unknown key {path + key!r}; {hint_for(key, known, root)}") from None
     return settings
 
 
@@ -86,7 +91,11 @@ def read_text(path: Path, limit_bytes: int, contents: str) -> str:
 
 
 def read_yaml(path: Path) -> object:
-    text = read_text(path, MAX_FILE_BYTES, "a configuration file or profile")
+    return parse_yaml(read_text(path, MAX_FILE_BYTES, "a configuration file or profile"), path)
+
+
+def parse_yaml(text: str, path: Path) -> object:
+    """`path` says in an error message where the text is from."""
     try:
         documents = [each for each in yaml.load_all(text, _Loader) if each is not None]
     except yaml.MarkedYAMLError as error:
@@ -105,6 +114,10 @@ def read_yaml(path: Path) -> object:
     if len(documents) > 1:
         raise SetupError(f"{path} holds {len(documents)} YAML documents, but must hold only one")
     return documents[0] if documents else None
+
+
+class _UnknownKey(Exception):
+    """Its arguments are the section's path, the key, and the keys that the section does have."""
 
 
 class _Loader(yaml.SafeLoader):
@@ -186,9 +199,7 @@ def _convert_section(section: Mapping[Any, Any], kind: inspect.StructType, path:
     types = {field.encode_name: field.type for field in kind.fields}
     for key in section:
         if key not in types:
-            nearest = difflib.get_close_matches(str(key), types, n=1)
-            hint = f"did you mean {nearest[0]!r}?" if nearest else f"known: {', '.join(types)}"
-            raise SetupError(f"unknown key {f'{path}{key}'!r}; {hint}")
+            raise _UnknownKey(path, str(key), list(types))
     values = {
         key: _convert(value, types[key], f"{path}{key}.")
         for key, value in section.items()

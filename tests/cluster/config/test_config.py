@@ -54,6 +54,12 @@ def test_an_empty_file_is_the_defaults(read):
     [
         ("router: {prot: 1}", "unknown key 'router.prot'; did you mean 'port'?"),
         ("pools: {a: {role: decode, min_replica: 1}}", "'pools.a.min_replica'; did you mean"),
+        ("port: 1", "unknown key 'port'; it belongs at router.port"),
+        ("min_replicas: 2", "it belongs at router.min_replicas or at pools.NAME.min_replicas"),
+        ("pools: {decode: {dtype: float32}}", "it belongs at the top level, as dtype"),
+        ("slo.ttft_ms: 1", "it belongs at slo.ttft_ms"),
+        ("max-num-seqs: 8", "it belongs at pools.NAME.max_sequences"),
+        ("max_model_len: 8", "did you mean 'max_context_tokens'?"),
         ("zzz: 1", "known: model, revision"),
         ("engine: tgi", "engine is 'tgi', but must be one of: auto, builtin, sim, trtllm, vllm"),
         ("router: {port: 70000}", "router.port: Expected `int` <= 65535"),
