@@ -42,6 +42,10 @@ class ExternalEngine(ABC):
         self._exchange = exchange
         self._thread = DaemonThread(spec.name)
         self._runs: dict[int, tuple[ExternalRun, asyncio.Task[None]]] = {}
+        # The runs before their first token, and those that decode after it. They are kept apart
+        # because `load` is called for every order and frame, and a stream adds only its length.
+        self._waiting: set[ExternalRun] = set()
+        self._streams: set[ExternalRun] = set()
         self._step_estimator = StepEstimator(time.monotonic)
         # They follow the library until the engine closes.
         self._watchers: list[asyncio.Task[None]] = []
@@ -92,10 +96,12 @@ class ExternalEngine(ABC):
             self._forget(order_id).cancel()
 
     def load(self) -> Load:
+        self._note_first_tokens()
         meter = self._step_estimator.meter
         load = Load(
             active_requests=len(self._runs),
             used_blocks=min(max(self._used_blocks, self._leased_blocks), self._total_blocks),
+            context_tokens=sum(run.length for run in self._streams),
             cached_blocks=len(self._index),
             leases=len(self._exchange.leases),
             computed_prompt_tokens=self._computed_prompt_tokens,
@@ -106,25 +112,22 @@ class ExternalEngine(ABC):
         )
         self._exchange.meter.add_to(load)
         # Counted here, as the library's statistics lag a burst by a step and a poll.
-        streams = prompts = 0
-        for run, _ in self._runs.values():
-            load.computed_prompt_tokens += run.computed_prompt_tokens
+        prompts = 0
+        for run in self._waiting:
             load.context_tokens += 0 if run.order.prefill_only else run.length
-            streams += run.started
-            prompts += not (run.started or run.awaits_kv)
-            if not run.started:
-                expected_tokens = run.order.expected_blocks * self._spec.block_tokens
-                new_tokens = max(1, run.given_tokens - max(run.cached_tokens, expected_tokens))
-                owed_tokens = 1 if run.awaits_kv else new_tokens
-                load.queued_tokens += owed_tokens
-                load.queued_attention += attention_of(run.length - owed_tokens, owed_tokens)
-                load.wanted_blocks += blocks_for(new_tokens, self._spec.block_tokens)
+            prompts += not run.awaits_kv
+            expected_tokens = run.order.expected_blocks * self._spec.block_tokens
+            new_tokens = max(1, run.given_tokens - max(run.cached_tokens, expected_tokens))
+            owed_tokens = 1 if run.awaits_kv else new_tokens
+            load.queued_tokens += owed_tokens
+            load.queued_attention += attention_of(run.length - owed_tokens, owed_tokens)
+            load.wanted_blocks += blocks_for(new_tokens, self._spec.block_tokens)
         load.token_gap_s = meter.token_gap_s(load.context_tokens)
         limit_s = stall_limit_s(
             meter.decode_s(load.context_tokens)
             + meter.prefill_s(load.queued_tokens, load.queued_attention)
         )
-        if not streams:
+        if not self._streams:
             # Only a stream is sure of a token from each step; a prompt may be waiting for blocks.
             has_blocks = 2 * load.used_blocks < self._total_blocks
             limit_s += _FIRST_OUTPUT_GRACE_S if prompts and has_blocks else math.inf
@@ -160,6 +163,7 @@ class ExternalEngine(ABC):
         task = asyncio.create_task(self._run(run))
         task.add_done_callback(lambda _: on_done())
         self._runs[run.order.order_id] = run, task
+        self._waiting.add(run)
 
     def _count_leased(self, tokens: int) -> None:
         """`tokens` have become leased, or have been released if it is negative."""
@@ -201,9 +205,21 @@ class ExternalEngine(ABC):
             self._forget(ending.order_id)
             self._report_buffer.report().endings.append(ending)
 
+    def _note_first_tokens(self) -> None:
+        for run in [each for each in self._waiting if each.started]:
+            self._stop_waiting(run)
+            if not run.order.prefill_only:
+                self._streams.add(run)
+
+    def _stop_waiting(self, run: ExternalRun) -> None:
+        self._waiting.remove(run)
+        self._computed_prompt_tokens += run.computed_prompt_tokens
+
     def _forget(self, order_id: int) -> asyncio.Task[None]:
         run, task = self._runs.pop(order_id)
-        self._computed_prompt_tokens += run.computed_prompt_tokens
+        if run in self._waiting:
+            self._stop_waiting(run)
+        self._streams.discard(run)
         self._step_estimator.forget(run)
         if not self._runs:
             self._step_estimator.meter.forget_gaps()

@@ -45,6 +45,7 @@ class VllmLibrary:
     SamplingParams: Any
     StructuredOutputsConfig: Any
     StructuredOutputsParams: Any
+    enable_envs_cache: Callable[[], None]
     tokens_input: Any
     # Takes the event socket's address, and yields each batch of KV events with its number.
     subscribe: Callable[[str], AsyncIterator[tuple[int, bytes]]]
@@ -56,7 +57,7 @@ class VllmLibrary:
             os.environ.setdefault(name, value)
         os.environ.update(_FIXED_ENVIRONMENT | {WORKER_PID_VARIABLE: str(os.getpid())})
         try:
-            from vllm import __version__, config, exceptions, sampling_params
+            from vllm import __version__, config, envs, exceptions, sampling_params
             from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
             from vllm.engine.arg_utils import AsyncEngineArgs
             from vllm.inputs.engine import tokens_input
@@ -81,6 +82,7 @@ class VllmLibrary:
             SamplingParams=sampling_params.SamplingParams,
             StructuredOutputsConfig=config.StructuredOutputsConfig,
             StructuredOutputsParams=sampling_params.StructuredOutputsParams,
+            enable_envs_cache=envs.enable_envs_cache,
             tokens_input=tokens_input,
             subscribe=_subscribe,
         )

@@ -26,7 +26,7 @@ _HYBRID_ARG = "disable_hybrid_kv_cache_manager"
 
 
 class StatsLogger:
-    """vLLM's `StatLoggerBase`, which it calls on the event loop after each step."""
+    """Stands for all of vLLM's stat loggers. It is called on the event loop after each step."""
 
     def __init__(self) -> None:
         # Takes vLLM's SchedulerStats and IterationStats, either of which may be None.
@@ -37,6 +37,9 @@ class StatsLogger:
             self.listener(scheduler_stats, iteration_stats)
 
     def log_engine_initialized(self) -> None:
+        pass
+
+    def record_admission_rejection(self, _reason: Any) -> None:
         pass
 
 
@@ -63,6 +66,10 @@ class VllmRuntime:
         except start_errors as error:
             self._socket_folder.cleanup()
             raise SetupError(f"vLLM did not start: {one_line(error)}") from error
+        # Both save CPU on every token. vLLM always adds a Prometheus logger, which nobody reads
+        # here, and looks up an environment variable for each token unless told to cache them.
+        self._llm.logger_manager = self.stats
+        library.enable_envs_cache()
         config = self._llm.vllm_config
         self.transfers_kv = "kv_transfer_config" in args
         self.vocab_size = ModelLimits.read(folder).vocab_size

@@ -149,6 +149,7 @@ def fake_library(llm_class=FakeLlm):
         SamplingParams=lambda **values: Fields(**{"stop_token_ids": []} | values),
         StructuredOutputsConfig=Fields,
         StructuredOutputsParams=Fields,
+        enable_envs_cache=lambda: None,
         tokens_input=lambda tokens, cache_salt: {"tokens": tokens, "cache_salt": cache_salt},
         subscribe=subscribe,
     )
