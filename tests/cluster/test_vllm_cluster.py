@@ -120,10 +120,10 @@ class TestSplitCluster:
         await asyncio.wait_for(asyncio.to_thread(cluster.wait_until_idle), 10)
         assert len(cluster.workers()) == 3
 
-    def test_only_torchs_rendezvous_listens_beyond_loopback(self, cluster):
+    def test_vllm_listens_on_loopback_alone(self, cluster):
         for core in cluster.processes("EngineCor"):
             listening = [c.laddr for c in core.net_connections() if c.status == psutil.CONN_LISTEN]
-            assert sum(not ipaddress.ip_address(each.ip).is_loopback for each in listening) <= 1
+            assert all(ipaddress.ip_address(each.ip).is_loopback for each in listening), listening
 
     def test_killing_the_decode_worker_loses_no_token_and_frees_its_gpu(self, cluster):
         expected, _, _ = chat(cluster, STORY, 200)

@@ -4,6 +4,7 @@ Only vLLM imports this module, in its core process and its ranks. It finds the c
 and some of its checks go by that name too, so the name is the same as the original's.
 """
 
+import copy
 import os
 import socket
 from typing import Any
@@ -11,7 +12,12 @@ from typing import Any
 from vllm.distributed.kv_transfer.kv_connector.v1 import nixl
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 
-from worker.engines.vllm.hand_off_state import GRAMMAR_BROKEN, REPLY_TOKENS, SIDE_CHANNEL_HOST
+from worker.engines.vllm.hand_off_state import (
+    GRAMMAR_BROKEN,
+    PENALISED_TOKENS,
+    REPLY_TOKENS,
+    SIDE_CHANNEL_HOST,
+)
 
 
 class NixlConnector(nixl.NixlConnector):  # type: ignore[misc]
@@ -37,12 +43,35 @@ class NixlConnector(nixl.NixlConnector):  # type: ignore[misc]
             tokens = min(tokens, params["remote_num_tokens"] - local_tokens)
         return tokens, is_async
 
+    def build_connector_meta(self, scheduler_output: Any) -> Any:
+        """The scheduler calls this last, before it passes a step to the model runner."""
+        for new_request in scheduler_output.scheduled_new_reqs:
+            count_reply_as_output(new_request)
+        return super().build_connector_meta(scheduler_output)
+
     def request_finished_all_groups(self, request: Any, block_ids: Any) -> tuple[bool, Any]:
         params = request.kv_transfer_params or {}
         if params.get("do_remote_prefill"):
             _forget_remote_kv(params)
         holds_blocks, reply = super().request_finished_all_groups(request, block_ids)
         return holds_blocks, {GRAMMAR_BROKEN: True} if params.get(GRAMMAR_BROKEN) else reply
+
+
+def count_reply_as_output(new_request: Any) -> None:
+    """Presence and frequency penalties leave out the prompt, which to vLLM has the reply so far.
+
+    The V2 model runner is given the tokens to compute apart from the prompt, so that it can resume
+    a preempted request. A shorter prompt therefore changes only what counts as output.
+    """
+    params = new_request.sampling_params
+    reply_tokens = (params.extra_args or {}).get(PENALISED_TOKENS) if params else 0
+    if reply_tokens and new_request.prefill_token_ids is not None:
+        new_request.prompt_token_ids = new_request.prompt_token_ids[:-reply_tokens]
+        # The runner counts both limits from the prompt's end. The scheduler keeps the original.
+        new_request.sampling_params = params = copy.copy(params)
+        params.max_tokens += reply_tokens
+        if params.min_tokens:
+            params.min_tokens += reply_tokens
 
 
 def _follow_reply(request: Any, reply_tokens: int) -> None:

@@ -13,6 +13,8 @@ SIDE_CHANNEL_HOST = "baton_side_channel_host"
 # far, and its output says if the grammar did not accept them.
 REPLY_TOKENS = "baton_reply_tokens"
 GRAMMAR_BROKEN = "baton_grammar_broken"
+# A key of `extra_args`: how many of the request's last tokens the penalties count as the reply.
+PENALISED_TOKENS = "baton_penalised_tokens"
 
 
 class _Needed(msgspec.Struct):

@@ -36,7 +36,7 @@ def llm_args(spec: EngineSpec, folder: Path, adapters: Sequence[AdapterFiles]) -
         "pipeline_parallel_size": pool.pipeline_parallel,
         "enable_expert_parallel": pool.expert_parallel > 1,
         "distributed_executor_backend": "mp" if pool.parallel_gpus > 1 else "uni",
-        "worker_extension_cls": "worker.engines.vllm.rank.RankExtension",
+        "worker_cls": "worker.engines.vllm.rank.Rank",
         "scheduling_policy": "priority",
         # The router has applied the model's defaults already, and sends no images.
         "generation_config": "vllm",

@@ -107,7 +107,7 @@ class VllmOrderRun(ExternalRun):
         if self._grammar and generated:
             transfer_params = transfer_params | {REPLY_TOKENS: generated}
         if transfer_params:
-            args["extra_args"] = {"kv_transfer_params": transfer_params}
+            args.setdefault("extra_args", {})["kv_transfer_params"] = transfer_params
         try:
             outputs = runtime.generate(request_id, self.order, self._tokens[:], args, self._grammar)
             async with aclosing(outputs):

@@ -1,6 +1,6 @@
 """What Baton adds to each of vLLM's ranks, which are the processes that hold the GPUs.
 
-Only vLLM imports this module, as its `worker_extension_cls`, before it loads the model.
+Only vLLM imports this module, for its `worker_cls`, before it loads the model.
 """
 
 import multiprocessing
@@ -8,14 +8,25 @@ import os
 import signal
 import threading
 from contextlib import suppress
+from pathlib import Path
+from typing import Any
 
 import psutil
 from vllm.distributed.kv_transfer import get_kv_transfer_group
+from vllm.v1.worker.gpu_worker import Worker
 
 from worker.engines.vllm.hand_off_state import WORKER_PID_VARIABLE
 
 
-class RankExtension:
+class Rank(Worker):  # type: ignore[misc]
+    def __init__(self, vllm_config: Any, distributed_init_method: str, **arguments: Any) -> None:
+        if distributed_init_method.startswith("tcp://"):
+            # torch's TCP store would listen on every interface. The ranks are on one node, so they
+            # can meet in a file, as they do in later releases of vLLM.
+            events = Path(vllm_config.kv_events_config.endpoint.removeprefix("ipc://"))
+            distributed_init_method = f"file://{events.with_name('rendezvous')}"
+        super().__init__(vllm_config, distributed_init_method=distributed_init_method, **arguments)
+
     def baton_free_kv(self, request_ids: list[str]) -> list[str]:
         """Ends the connector's hold on these requests' blocks, which its next step then frees.
 

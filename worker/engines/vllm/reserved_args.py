@@ -33,7 +33,7 @@ RESERVED_ARGS = {
     f"{_CONNECTOR}.kv_lease_duration": "set transfer.lease_s",
     f"{_CONNECTOR}.backends": "set transfer.backend",
     "kv_offloading_size": _HAND_OFF,
-    "worker_extension_cls": _HAND_OFF,
+    "worker_cls": _HAND_OFF,
     "distributed_executor_backend": _ONE_ACTOR,
     "data_parallel_size": "raise min_replicas instead",
     "prefill_context_parallel_size": _ONE_ACTOR,

@@ -4,6 +4,7 @@ from typing import Any
 
 from protocol.worker_pb2 import Sampling, WorkOrder
 from worker.engines.external.sampling import is_greedy, penalties, request_seed
+from worker.engines.vllm.hand_off_state import PENALISED_TOKENS
 
 # With more than these, release 0.26 raises an exception in its core process, which ends it.
 _MAX_LOGIT_BIASES = 1024
@@ -35,6 +36,8 @@ def sampling_args(
         **penalties(sampling),
         **_draw(sampling, generated, draws_by_position),
     }
+    if generated and (sampling.presence_penalty or sampling.frequency_penalty):
+        args["extra_args"] = {PENALISED_TOKENS: generated}
     # A grammar decides for itself when it is complete.
     if sampling.stop_token_ids and not order.HasField("grammar"):
         args["min_tokens"] = min(max(sampling.min_tokens - generated, 0), max_tokens)

@@ -97,6 +97,15 @@ class TestContract(SharedLibrary, EngineContract):
         too_hot = await decode.run(make_order(prompt, temperature=3))
         assert too_hot.ending.reason == pb.Ending.REJECTED
 
+    async def test_penalties_count_the_tokens_of_an_earlier_worker(self, prefill, decode):
+        prompt, sampling = random_prompt(20), {"max_tokens": 80, "frequency_penalty": -0.5}
+        whole = (await prefill.run(make_order(prompt, **sampling))).tokens
+        assert await split(prefill, decode, prompt, pb.WorkOrder(), **sampling) == whole
+        # With this penalty, a worker that forgot the reply so far would repeat some of it.
+        sampling = {"max_tokens": 80, "presence_penalty": 2, "frequency_penalty": 2}
+        whole = (await prefill.run(make_order(prompt, **sampling))).tokens
+        assert (await decode.run(make_order(prompt, whole[:40], **sampling))).tokens == whole[40:]
+
     @pytest.mark.parametrize(
         ("grammar", "pattern"),
         [

@@ -44,12 +44,34 @@ def test_vllm_finds_the_connector_and_has_what_it_overrides(library, word_model)
     config = library.KVTransferConfig(**connector_args(spec.engine, spec.transfer, "127.0.0.1"))
     ours = KVConnectorFactory.get_connector_class(config)
     assert ours is connector.NixlConnector
-    for name in ("__init__", "get_num_new_matched_tokens", "request_finished_all_groups"):
+    for name in (
+        "__init__",
+        "get_num_new_matched_tokens",
+        "build_connector_meta",
+        "request_finished_all_groups",
+    ):
         signatures = [inspect.signature(getattr(each, name)) for each in (ours, ours.__base__)]
         assert len({len(each.parameters) for each in signatures}) == 1
-    private = {n for n in rank.RankExtension.baton_free_kv.__code__.co_names if n.startswith("_")}
+    private = {n for n in rank.Rank.baton_free_kv.__code__.co_names if n.startswith("_")}
     assert private
     assert all(f"self.{name}:" in inspect.getsource(base_worker) for name in private)
+
+
+def test_the_model_runner_is_told_where_the_reply_began(library):
+    from vllm.v1.core.sched.output import NewRequestData
+    from vllm.v1.request import Request
+
+    from worker.engines.vllm.connector import count_reply_as_output
+
+    order = make_order([1, 2, 3], [4, 5], frequency_penalty=1, min_tokens=4, stop_token_ids=[9])
+    params = library.SamplingParams(**sampling_args(order, 2, 10, draws_by_position=True))
+    request = Request("1", [1, 2, 3, 4, 5], params, None)
+    new = NewRequestData.from_request(request, ([0],), request.all_token_ids)
+    count_reply_as_output(new)
+    assert new.prompt_token_ids == [1, 2, 3]
+    assert (new.sampling_params.min_tokens, new.sampling_params.max_tokens) == (4, 12)
+    # The scheduler goes on counting from the tokens that it was given.
+    assert (len(request.prompt_token_ids), params.min_tokens, params.max_tokens) == (5, 2, 10)
 
 
 def test_every_sampling_option_is_accepted(library):
