@@ -24,6 +24,8 @@ class TransferService:
         self.memory: BlockMemory | None = None
         self.nixl_region: pb.NixlRegion | None = None
         self.lend: Lend | None = None
+        # Takes the order's id just before a reader, and not a router or the clock, ends its lease.
+        self.on_reader_release: Callable[[int], None] | None = None
 
     async def Pair(self, request: pb.PairRequest, context: Any) -> pb.PairReply:
         if request.worker_id != self._worker_id:
@@ -57,6 +59,8 @@ class TransferService:
 
     async def release(self, lease: pb.LeaseName) -> pb.LeaseState:
         ours = lease.worker_id == self._worker_id
+        if ours and self.on_reader_release is not None:
+            self.on_reader_release(lease.order_id)
         return pb.LeaseState(held=ours and self._leases.release(lease.order_id))
 
     async def Renew(self, request: pb.LeaseName, _context: Any) -> pb.LeaseState:

@@ -82,7 +82,7 @@ class EngineContract:
         assert resumed.ending.reason == pb.Ending.LENGTH
 
     async def test_a_seed_decides_a_sampled_reply(self, prefill, decode):
-        prompt, sampling = random_prompt(20), {"temperature": 1.5, "seed": 7}
+        prompt, sampling = random_prompt(20), {"temperature": 1.5, "seed": 7, "seeded": True}
         tokens = (await prefill.run(make_order(prompt, **sampling))).tokens
         assert (await prefill.run(make_order(prompt, **sampling))).tokens == tokens
         assert (await prefill.run(make_order(prompt, **sampling | {"seed": 8}))).tokens != tokens
