@@ -20,7 +20,7 @@ from worker.engines.builtin.kv_pool import KvPool
 from worker.engines.builtin.linear import FP8
 from worker.engines.builtin.lora import AdapterBank
 from worker.engines.builtin.options.logprobs import wants_prompt_scores
-from worker.engines.builtin.options.step import OptionSampler
+from worker.engines.builtin.options.step import OptionSampler, PendingDraws
 from worker.engines.builtin.rope import rotation_table
 from worker.engines.builtin.sampling import Draws
 from worker.engines.builtin.sizing import GIB, Footprint, Precision
@@ -49,6 +49,8 @@ class BuiltinRunner:
         self.vocab_size = model.vocab_size
         self.precision = precision = Precision.of(spec, model)
         self._device = _device(spec, precision)
+        # Waits for the step that was launched last, and gives its tokens.
+        self._last_tokens: Callable[[], list[int]] = list
         dtype = getattr(torch, precision.dtype)
         kv_dtype = FP8 if precision.kv_dtype == "fp8" else dtype
         # A checkpoint in FP8 may have kept some linear layers in a wider dtype.
@@ -61,9 +63,7 @@ class BuiltinRunner:
             torch.cuda.empty_cache()  # The pool does not come from torch's allocator.
             self.memory = KvPool(model, blocks, spec.block_tokens, kv_dtype, self._device)
             self._backend = self._build_backend(spec, model)
-            self._options = OptionSampler(
-                self._backend, self.weights.head, spec.batching.max_sequences
-            )
+            self._options = OptionSampler(self._backend, self._network, spec.batching.max_sequences)
             self._warm_up(spec)
         except (MemoryError, torch.OutOfMemoryError):
             raise SetupError(
@@ -78,26 +78,34 @@ class BuiltinRunner:
 
     @torch.inference_mode()
     def launch(self, chunks: Sequence[Chunk]) -> Callable[[], Drawn]:
-        """Queue a step on the device. What it returns waits for the step, on any thread."""
+        """Queue a step on the device. What it returns waits for the step, on any thread.
+
+        A grammar's mask needs the previous step's token. That is waited for here, once this step's
+        forward pass is queued behind it, so that the device is kept busy.
+        """
         began_s = time.perf_counter()
         with self.nvtx_range("baton.forward"):
             rows = sampled_rows(chunks)
             hidden = self._hidden(chunks, rows)
         with self.nvtx_range("baton.logits"):
             logits = self._logits(hidden, rows)
+        queued_s = None
+
+        def previous_tokens() -> list[int]:
+            nonlocal queued_s
+            queued_s = time.perf_counter()
+            return self._last_tokens()
+
         with self.nvtx_range("baton.sample"):
-            drawn, tokens = self._draw(chunks, hidden, logits)
-        self._network.drawn[: len(tokens)] = tokens
-        tokens = tokens.to("cpu", non_blocking=True)
-        done = torch.cuda.current_stream().record_event() if hidden.is_cuda else None
-        # A CPU has done the whole step by now, and so has a GPU if a draw had options.
-        if hidden.is_cuda and not any(chunk.history for chunk in chunks):
-            drawn.launch_s = time.perf_counter() - began_s
+            pending = self._draw(chunks, hidden, logits, previous_tokens)
+        self._network.drawn[: len(pending.tokens)] = pending.tokens
+        self._last_tokens = tokens = _download(pending.tokens)
+        # A CPU has done the whole step by now.
+        launch_s = (queued_s or time.perf_counter()) - began_s if hidden.is_cuda else 0
 
         def finish() -> Drawn:
-            if done is not None:
-                done.synchronize()  # Without the GIL.
-            drawn.tokens = tokens.tolist()
+            drawn = pending.read(tokens())
+            drawn.launch_s = launch_s
             return drawn
 
         return finish
@@ -116,15 +124,18 @@ class BuiltinRunner:
         return self._backend.hidden(chunks, wanted)
 
     def _draw(
-        self, chunks: Sequence[Chunk], hidden: Tensor, logits: Tensor
-    ) -> tuple[Drawn, Tensor]:
+        self,
+        chunks: Sequence[Chunk],
+        hidden: Tensor,
+        logits: Tensor,
+        previous_tokens: Callable[[], list[int]],
+    ) -> PendingDraws:
         # A GPU is still in the forward pass, so preparing the draws costs the step nothing.
         if any(chunk.history for chunk in chunks):
-            drawn = self._options.draw(chunks, hidden, logits)
-            return drawn, upload_indices(drawn.tokens, self._device)
+            return self._options.draw(chunks, hidden, logits, previous_tokens)
         if not len(logits):
-            return Drawn([]), self._network.drawn[:0]
-        return Drawn([]), self._backend.sample(logits, Draws.of(chunks, self.vocab_size))
+            return PendingDraws(self._network.drawn[:0])
+        return PendingDraws(self._backend.sample(logits, Draws.of(chunks, self.vocab_size)))
 
     def _logits(self, hidden: Tensor, rows: list[int]) -> Tensor:
         # Queued while the layers run, so the head gains nothing from being in a CUDA graph.
@@ -160,12 +171,26 @@ class BuiltinRunner:
             self.run([chunk(tokens >> halvings)])
         for halvings in range(sequences.bit_length()):
             self.run([chunk(1)] * (sequences >> halvings))
-        # Shaped logits are float32, for which the sampler is compiled anew.
-        options = Sampling(
-            temperature=1, min_p=0.1, presence_penalty=1, logit_bias={0: 1}, top_logprobs=1
-        )
-        history = TokenHistory(WorkOrder(prompt_tokens=1, sampling=options), [0])
-        self.run([Chunk([0], 0, [0], options, [0], history)])
+        # Biased and shaped logits are float32, for which the kernels are compiled anew.
+        for bias in ({}, {0: 1.0}):
+            options = Sampling(
+                temperature=1, min_p=0.1, presence_penalty=1, logit_bias=bias, top_logprobs=1
+            )
+            history = TokenHistory(WorkOrder(prompt_tokens=1, sampling=options), [0, 0, 0])
+            self.run([Chunk([0], 2, [0] * 3, options, [0], history)])
+
+
+def _download(tokens: Tensor) -> Callable[[], list[int]]:
+    """Queue a copy to the host. What it returns waits for that, and for all queued before it."""
+    copy = tokens.to("cpu", non_blocking=True)
+    done = torch.cuda.current_stream().record_event() if tokens.is_cuda else None
+
+    def wait() -> list[int]:
+        if done is not None:
+            done.synchronize()  # Without the GIL.
+        return copy.tolist()
+
+    return wait
 
 
 def _adapter_bank(spec: EngineSpec, model: Architecture, weights: Weights) -> AdapterBank | None:

@@ -21,7 +21,8 @@ class TokenHistory:
     """State for an order with sampling options such as penalties. It lasts as long as the order."""
 
     order: WorkOrder
-    # The prompt and the reply so far. It grows between steps.
+    # The prompt and the reply so far. It grows when a step is applied, which may be while the next
+    # is launched, so a runner takes a sequence's last token from its chunk.
     tokens: Sequence[int]
     # The runner's own, such as a grammar's state.
     state: Any = None
@@ -60,7 +61,7 @@ class Drawn:
     faults: dict[int, str] = field(default_factory=dict)
     # The tokens after the first, one for each draft that held. Their KV is computed but the last's.
     further_tokens: dict[int, list[int]] = field(default_factory=dict)
-    # The host's time for queueing the step on a GPU; 0 if it had to wait for the step.
+    # The host's time for queueing the step on a GPU, up to any wait for the previous step.
     launch_s: float = field(default=0, compare=False)
 
 

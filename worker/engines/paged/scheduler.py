@@ -218,10 +218,7 @@ class Scheduler:
         return report
 
     def _can_plan_ahead(self) -> bool:
-        """False if sampling depends on the previous token, or if a sequence must be preempted."""
-        (step,) = self._steps
-        if any(chunk.history and chunk.sampling is not None for chunk in step.chunks):
-            return False
+        """False if a sequence must be preempted."""
         free_blocks, running = self.pool.free_blocks, self._running
         return len(running) <= free_blocks or sum(map(self._is_full, running)) <= free_blocks
 

@@ -30,6 +30,11 @@ def guided(grammar, prompt=(7, 8, 9), generated=(), **sampling):
     return order
 
 
+async def one_at_a_time(scheduler, runner):
+    while plan := scheduler.plan():
+        yield scheduler.apply(await runner.run(plan.chunks))
+
+
 class Bench:
     def __init__(self, folder, **fields):
         self.folder = folder
@@ -40,7 +45,7 @@ class Bench:
         self.info = await self.runner.open()
         return self
 
-    async def run(self, *orders, blocks=None, batching=None):
+    async def run(self, *orders, blocks=None, batching=None, steps=one_at_a_time):
         blocks = blocks or self.info.memory.total_blocks
         batching = batching or self.spec.batching
         self.scheduler = Scheduler(blocks, self.spec.block_tokens, batching, time.monotonic, None)
@@ -50,8 +55,7 @@ class Bench:
                 await self.runner.prepare(sequence.history)
                 sequence.is_prepared = True
         replies = {order.order_id: Reply() for order in orders}
-        while plan := self.scheduler.plan():
-            report = self.scheduler.apply(await self.runner.run(plan.chunks))
+        async for report in steps(self.scheduler, self.runner):
             for start in report.starts:
                 replies[start.order_id].start = start
             for order_id, token, logprobs in report.tokens:

@@ -12,12 +12,13 @@ from tests.support.smollm import smollm_folder
 from tests.support.tiny_models import reference_logits
 from tests.support.workers import make_order, random_prompt
 from tests.worker.engines.builtin.replies import Bench
-from worker.engines.builtin.options.penalties import Penalties
+from worker.engines.builtin.options.penalties import TokenCounts
 from worker.engines.builtin.options.rows import Row, RowOptions
+from worker.engines.builtin.options.shaping import Shaping, shape, unshaped
 from worker.engines.builtin.sampling import Draws, sample
 from worker.engines.builtin.sizing import SLICE_ROWS
 from worker.engines.builtin.weights import UnquantizedLinear
-from worker.engines.paged.runner import Chunk, TokenHistory
+from worker.engines.paged.runner import Chunk, TokenHistory, pending_token
 from worker.settings import Batching
 
 PROMPT = random_prompt(30)
@@ -146,13 +147,21 @@ async def test_more_orders_than_a_slice(bench):
 
 
 def test_an_order_that_lost_its_seat_is_counted_afresh():
-    penalties = Penalties(max_sequences=2, vocab_size=5, device=torch.device("cpu"))
+    counts = TokenCounts(max_sequences=2, vocab_size=5, device=torch.device("cpu"))
     histories = [TokenHistory(make_order([0], frequency_penalty=1), [0]) for _ in range(3)]
-    for turn in (0, 1, 0, 2, 1, 1, 0, 2):
-        history, logits = histories[turn], torch.zeros(1, 5)
-        history.tokens.append(turn + 1)
-        penalties.apply(logits, [Row(0, RowOptions.of(history), history, ())])
-        assert (-logits[0]).tolist() == [history.tokens[1:].count(token) for token in range(5)]
+    for turns in ([0], [1], [0], [2, 1], [1], [0, 2], [1, 2], [2]):
+        rows, shapes = [], unshaped(len(turns))
+        for number, history in enumerate(histories[turn] for turn in turns):
+            # The history does not have the last token yet.
+            last = len(history.tokens) + 1, pending_token(number)
+            rows.append(Row(number, RowOptions.of(history), history, *last, ()))
+        counts.describe(rows, shapes)
+        drawn = torch.tensor(turns) + 1
+        shaped = shape(torch.zeros(len(turns), 5), Shaping(shapes, counts.table, None, drawn))
+        for row, token in zip(rows, drawn.tolist(), strict=True):
+            row.history.tokens.append(token)
+            reply = row.history.tokens[1:]
+            assert (-shaped[row.number]).tolist() == [reply.count(each) for each in range(5)]
 
 
 @pytest.mark.parametrize("temperature", [0, 1e-300, 1, 1e300])

@@ -113,3 +113,23 @@ def test_the_kernel_draws_the_same_tokens(dtype, vocab_size, offset):
     noise = torch.randn(len(chunks), vocab_size, generator=torch.Generator().manual_seed(0))
     logits = (noise + offset).to(dtype)
     assert draw(logits, chunks, kernel) == draw(logits, chunks)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(
+    "fields",
+    [
+        # On flat logits, these need a few redraws, and more than are allowed.
+        {"top_p": 0.2},
+        {"top_p": 1e-4},
+        # The longest list and the shortest bisection.
+        {"top_k": 128, "top_p": 0.3},
+        {"top_k": 129, "top_p": 0.3},
+    ],
+    ids=str,
+)
+def test_the_kernel_finds_each_cut_among_equal_logits(fields):
+    noise = torch.randn(4, 5000, generator=torch.Generator().manual_seed(1))
+    logits = (noise * 20).round().half() / 64
+    chunks = [at(3, seed=seed, temperature=1, **fields) for seed in range(len(logits))]
+    assert draw(logits, chunks, kernel) == draw(logits, chunks)

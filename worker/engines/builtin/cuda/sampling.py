@@ -1,7 +1,9 @@
 # mypy: disable-error-code="no-untyped-def, untyped-decorator"
 """The draw that `builtin/sampling.py` defines, as one kernel with a program for each row.
 
-Top-k and top-p need no sort: each is a cut-off, found by bisecting on the logits' bits.
+Top-k and top-p need no sort, as each is a cut-off. A small top-k lists the highest logits. Top-p
+draws first and checks afterwards: the best token of all is also the best of the nucleus if it is in
+it, and otherwise the nucleus lies above it. What is left is found by bisecting on the logits' bits.
 """
 
 import math
@@ -12,18 +14,27 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from worker.engines.builtin.cuda.ranking import (
+    column_bests,
+    column_shape,
+    load_logits,
+    rank,
+    take_best,
+)
 from worker.engines.builtin.hashing import MULTIPLIERS
-from worker.engines.builtin.sampling import DRAW, LIMIT, UNIT_SCALE, Draws
+from worker.engines.builtin.sampling import DRAW, UNIT_SCALE, Draws
 from worker.engines.builtin.upload import upload
 
 _DRAW_WORDS = tl.constexpr(DRAW.itemsize // 4)
-_LIMIT = tl.constexpr(LIMIT)
 _UNIT_SCALE = tl.constexpr(UNIT_SCALE)
 _FIRST_MULTIPLIER = tl.constexpr(MULTIPLIERS[0])
 _SECOND_MULTIPLIER = tl.constexpr(MULTIPLIERS[1])
 # How many of a float32's leading bits tell two values of each type apart.
 _RANK_BITS = {torch.float32: 32, torch.float16: 19, torch.bfloat16: 16}
 _LARGEST_TILE = 16_384
+# Beyond these, bisection is quicker. It also bounds the time of a row, whatever its logits are.
+_MOST_LISTED = tl.constexpr(128)
+_MOST_REDRAWS = tl.constexpr(6)
 
 
 def sample(logits: Tensor, draws: Draws) -> Tensor:
@@ -36,15 +47,21 @@ def sample(logits: Tensor, draws: Draws) -> Tensor:
     tokens = logits.new_empty(rows, dtype=torch.int32)
     tile = min(_LARGEST_TILE, triton.next_power_of_2(vocab_size))
     warps = min(16, max(1, tile // 256))
-    _sample[(rows,)](
-        logits, words, tokens, vocab_size, _RANK_BITS[logits.dtype], tile, num_warps=warps
-    )
+    sizes = (vocab_size, _RANK_BITS[logits.dtype], tile, *column_shape(vocab_size))
+    _sample[(rows,)](logits, words, tokens, *sizes, num_warps=warps)
     return tokens
 
 
 @triton.jit
 def _sample(
-    logits, draws, tokens, VOCAB: tl.constexpr, RANK_BITS: tl.constexpr, TILE: tl.constexpr
+    logits,
+    draws,
+    tokens,
+    VOCAB: tl.constexpr,
+    RANK_BITS: tl.constexpr,
+    TILE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    DEPTH: tl.constexpr,
 ):
     row = tl.program_id(0)
     logits += row.to(tl.int64) * VOCAB
@@ -56,24 +73,44 @@ def _sample(
 
     peak, token = tl.full([], float("-inf"), tl.float32), 0
     for first in range(0, VOCAB, TILE):
-        peak, token = _keep_best(peak, token, _load(logits, first, VOCAB, TILE), first)
+        values = load_logits(logits, first + tl.arange(0, TILE), VOCAB)
+        peak, token = _keep_best(peak, token, values, first)
 
     if sharpness > 0:
         cut = tl.zeros([], tl.uint32)
-        if top_k > 0:
+        if top_k > _MOST_LISTED:
             cut = _bisect(logits, top_k, peak, None, VOCAB, RANK_BITS, TILE)
+        elif top_k > 0:
+            bests, last = column_bests(logits, VOCAB, WIDTH), token
+            for _ in range(top_k):
+                last, bests = take_best(logits, bests, VOCAB, WIDTH, DEPTH)
+            cut = rank(load_logits(logits, last, VOCAB))
+        token = _draw(logits, cut, peak, token, sharpness, low_key, high_key, VOCAB, TILE)
         if top_p < 1:
             # Scaled by the mass that top-k left, the target is reached at or above its cut.
             mass = top_p * _weigh(logits, cut, peak, sharpness, VOCAB, TILE)
-            cut = _bisect(logits, mass, peak, sharpness, VOCAB, RANK_BITS, TILE)
-        best = tl.full([], float("-inf"), tl.float32)
-        for first in range(0, VOCAB, TILE):
-            values = _load(logits, first, VOCAB, TILE)
-            noise = gumbel_noise(first + tl.arange(0, TILE), low_key, high_key)
-            scores = (values - peak) * sharpness + noise
-            scores = tl.where(_rank(values) >= cut, scores, float("-inf"))
-            best, token = _keep_best(best, token, scores, first)
+            cut, redraws = rank(load_logits(logits, token, VOCAB)) + 1, 0
+            while _weigh(logits, cut, peak, sharpness, VOCAB, TILE) >= mass:
+                if redraws == _MOST_REDRAWS:
+                    cut = _bisect(logits, mass, peak, sharpness, VOCAB, RANK_BITS, TILE)
+                token = _draw(logits, cut, peak, token, sharpness, low_key, high_key, VOCAB, TILE)
+                cut, redraws = rank(load_logits(logits, token, VOCAB)) + 1, redraws + 1
     tl.store(tokens + row, token)
+
+
+@triton.jit
+def _draw(
+    logits, cut, peak, token, sharpness, low_key, high_key, VOCAB: tl.constexpr, TILE: tl.constexpr
+):
+    """The winner among the logits ranked `cut` or higher, or `token` if none of them can win."""
+    best = tl.full([], float("-inf"), tl.float32)
+    for first in range(0, VOCAB, TILE):
+        tokens = first + tl.arange(0, TILE)
+        values = load_logits(logits, tokens, VOCAB)
+        scores = (values - peak) * sharpness + gumbel_noise(tokens, low_key, high_key)
+        scores = tl.where(rank(values) >= cut, scores, float("-inf"))
+        best, token = _keep_best(best, token, scores, first)
+    return token
 
 
 @triton.jit
@@ -93,13 +130,6 @@ def _mix(bits):
 
 
 @triton.jit
-def _load(logits, first, VOCAB: tl.constexpr, TILE: tl.constexpr):
-    tokens = first + tl.arange(0, TILE)
-    values = tl.load(logits + tokens, tokens < VOCAB, float("-inf")).to(tl.float32)
-    return tl.where(values == values, tl.minimum(values, _LIMIT), -_LIMIT)
-
-
-@triton.jit
 def _keep_best(best, token, scores, first):
     """The earliest of the highest scores so far. Minus infinity and NaN never win."""
     score, index = tl.max(scores, 0, return_indices=True)
@@ -107,20 +137,13 @@ def _keep_best(best, token, scores, first):
 
 
 @triton.jit
-def _rank(values):
-    """Unsigned integers in the order of the floats."""
-    bits = values.to(tl.uint32, bitcast=True)
-    return tl.where(values < 0, bits ^ 0xFFFFFFFF, bits | 0x80000000)
-
-
-@triton.jit
 def _weigh(logits, cut, peak, sharpness, VOCAB: tl.constexpr, TILE: tl.constexpr):
     """The softmax mass of the logits ranked `cut` or higher; without `sharpness`, their number."""
     totals = tl.zeros([TILE], tl.float32)
     for first in range(0, VOCAB, TILE):
-        values = _load(logits, first, VOCAB, TILE)
+        values = load_logits(logits, first + tl.arange(0, TILE), VOCAB)
         weights = 1.0 if sharpness is None else tl.exp((values - peak) * sharpness)
-        totals += tl.where(_rank(values) >= cut, weights, 0.0)
+        totals += tl.where(rank(values) >= cut, weights, 0.0)
     return tl.sum(totals)
 
 

@@ -20,13 +20,14 @@ class Guide:
     def __init__(self, matcher: LLMatcher, tokenizer: LLTokenizer, order: WorkOrder) -> None:
         self.matcher = matcher
         # llguidance writes whole 32-bit words.
-        self.mask_bytes = -(-tokenizer.vocab_size // 32) * 4
+        self.mask_words = -(-tokenizer.vocab_size // 32)
         # Why the reply cannot go on, in words for its client.
         self.fault: str | None = None
         # How far its masks are over their allowance of time, and whether to time the next.
         self.overrun_s = 0.0
         self.is_suspect = False
         self._tokenizer = tokenizer
+        self._vocab_size = tokenizer.vocab_size
         self._eos_token = tokenizer.eos_token
         # An order that nothing stops repeats the end-of-sequence token up to its limit.
         self._end_tokens = frozenset(order.sampling.stop_token_ids or [self._eos_token])
@@ -36,12 +37,14 @@ class Guide:
     def follow(self, tokens: Sequence[int]) -> None:
         """Take in those of the order's tokens that are new."""
         for token in tokens[self._followed :]:
-            self._followed += 1
-            if self._has_ended or (token in self._end_tokens and self.matcher.is_accepting()):
-                self._has_ended = True
-            elif not self.matcher.consume_token(token):
-                self.fault = "the reply so far does not match the grammar"
-                return
+            self._take(token)
+
+    def follow_to(self, position: int, tokens: Sequence[int], last_token: int) -> None:
+        """Take in the tokens before `position`. The last of them need not be in `tokens` yet."""
+        for token in tokens[self._followed : position - 1]:
+            self._take(token)
+        if self._followed < position:
+            self._take(last_token)
 
     def settle(self, mask: Mask, banned_tokens: Sequence[int], vocab_size: int) -> None:
         """Turn the matcher's mask into the order's, in place: say how the reply may end."""
@@ -58,18 +61,26 @@ class Guide:
                 _allow(mask, token)
         elif np.count_nonzero(mask) == 1:
             self._keep_text_as_text(mask)
-        # The tokeniser may have tokens that the model lacks.
-        mask[vocab_size // 8 : vocab_size // 8 + 1] &= (1 << vocab_size % 8) - 1
-        mask[vocab_size // 8 + 1 :] = 0
-        if not mask.any():
+        if vocab_size < self._vocab_size:
+            # The tokeniser has tokens that the model lacks.
+            mask[vocab_size // 8 : vocab_size // 8 + 1] &= (1 << vocab_size % 8) - 1
+            mask[vocab_size // 8 + 1 :] = 0
+        if not np.count_nonzero(mask):  # It is many times quicker than `any`.
             self.fault = "the grammar allows no token that the model has"
         if banned_tokens:
             narrowed = mask.copy()
             for token in banned_tokens:
                 _forbid(narrowed, token)
             # min_tokens cannot hold back a grammar that has nothing more to say.
-            if narrowed.any():
+            if np.count_nonzero(narrowed):
                 mask[:] = narrowed
+
+    def _take(self, token: int) -> None:
+        self._followed += 1
+        if self._has_ended or (token in self._end_tokens and self.matcher.is_accepting()):
+            self._has_ended = True
+        elif not (self.fault or self.matcher.consume_token(token)):
+            self.fault = "the reply so far does not match the grammar"
 
     def _keep_text_as_text(self, mask: Mask) -> None:
         """Where the only possible text spells a special token, llguidance asks for that token."""

@@ -21,9 +21,8 @@ _MOST_THREADS = 8
 
 
 class MaskMaker:
-    def masks(self, guides: Sequence[Guide]) -> Mask:
-        """A row for each guide, for it to `settle`. One that is too slow gets a fault."""
-        words = np.zeros((len(guides), guides[0].mask_bytes // 4), np.int32)
+    def fill(self, guides: Sequence[Guide], words: NDArray[np.int32]) -> Mask:
+        """Write a row for each guide, for it to `settle`. One that is too slow gets a fault."""
         together = {}
         for row, guide in enumerate(guides):
             if guide.is_suspect or len(guides) == 1:

@@ -1,7 +1,7 @@
 """The parts that rule tokens out: an order's grammar, and min_p."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -11,49 +11,52 @@ from worker.engines.builtin.options.rows import Row
 from worker.engines.builtin.upload import upload, upload_indices
 
 
-class Grammars:
-    """On a GPU, the masks are computed while the forward pass runs."""
+class GrammarMasks:
+    """On a GPU, a step's masks are computed while its forward pass runs."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, vocab_size: int, device: torch.device) -> None:
         self._maker = MaskMaker()
-        self._bits = torch.tensor([1 << bit for bit in range(8)], dtype=torch.uint8, device=device)
+        self._vocab_size = vocab_size
+        self._device = device
 
-    def wants(self, row: Row) -> bool:
-        return row.options.guide is not None
+    def compute(self, rows: Sequence[Row], previous_tokens: Callable[[], list[int]]) -> Tensor:
+        """A mask for each row, as `Shaping.masks` has them.
 
-    def apply(self, logits: Tensor, rows: Sequence[Row]) -> None:
-        vocab_size, device = logits.shape[1], logits.device
+        A mask depends on the row's last token, so this may wait for the previous step.
+        """
         guides = [guide for row in rows if (guide := row.options.guide)]
+        # Pinned memory is not copied again on its way to a GPU.
+        words = torch.empty(
+            (len(guides), guides[0].mask_words),
+            dtype=torch.int32,
+            pin_memory=self._device.type == "cuda",
+        )
+        drawn = previous_tokens() if any(row.last_token < 0 for row in rows) else []
         for guide, row in zip(guides, rows, strict=True):
-            guide.follow(row.history.tokens)
-        masks = self._maker.masks(guides)
+            token = drawn[~row.last_token] if row.last_token < 0 else row.last_token
+            guide.follow_to(row.position, row.history.tokens, token)
+        masks = self._maker.fill(guides, words.numpy())
         for guide, row, mask in zip(guides, rows, masks, strict=True):
-            guide.settle(mask, row.banned_tokens, vocab_size)
-        bits = upload(torch.from_numpy(masks), device)[:, :, None] & self._bits
-        forbidden = bits.flatten(1)[:, :vocab_size] == 0
-        numbers = upload_indices([row.number for row in rows], device)
-        scores = logits.index_select(0, numbers)
-        logits.index_copy_(0, numbers, scores.masked_fill_(forbidden, -math.inf))
+            guide.settle(mask, row.banned_tokens, self._vocab_size)
+        return words.to(self._device, non_blocking=True)
 
 
-class MinP:
-    """Cuts after the temperature and before top-k and top-p, as vLLM does."""
+def cut_by_min_p(logits: Tensor, rows: Sequence[Row]) -> None:
+    """Change these rows of the step's float32 logits in place.
 
-    def wants(self, row: Row) -> bool:
-        return row.options.min_p_gap is not None
-
-    def apply(self, logits: Tensor, rows: Sequence[Row]) -> None:
-        vocab_size, device = logits.shape[1], logits.device
-        # The sampler would ban these too late: the cut is measured from a token that can be drawn.
-        banned = [
-            row.number * vocab_size + token
-            for row in rows
-            if row.options.guide is None
-            for token in row.banned_tokens
-        ]
-        logits.view(-1).index_fill_(0, upload_indices(banned, device), -math.inf)
-        gaps = upload(torch.tensor([[row.options.min_p_gap] for row in rows]), device)
-        numbers = upload_indices([row.number for row in rows], device)
-        scores = logits.index_select(0, numbers)
-        unlikely = scores < scores.amax(1, keepdim=True) - gaps
-        logits.index_copy_(0, numbers, scores.masked_fill_(unlikely, -math.inf))
+    The cut comes after the temperature and before top-k and top-p, as it does in vLLM.
+    """
+    vocab_size, device = logits.shape[1], logits.device
+    # The sampler would ban these too late: the cut is measured from a token that can be drawn.
+    banned = [
+        row.number * vocab_size + token
+        for row in rows
+        if row.options.guide is None
+        for token in row.banned_tokens
+    ]
+    logits.view(-1).index_fill_(0, upload_indices(banned, device), -math.inf)
+    gaps = [[math.inf]] * len(logits)
+    for row in rows:
+        gaps[row.number] = [row.options.min_p_gap or 0.0]
+    cuts = logits.amax(1, keepdim=True) - upload(torch.tensor(gaps), device)
+    logits.masked_fill_(logits < cuts, -math.inf)

@@ -10,14 +10,11 @@ from worker.engines.builtin.options.rows import Row
 from worker.engines.builtin.upload import upload
 
 
-class Bias:
-    def wants(self, row: Row) -> bool:
-        return len(row.options.bias_tokens) > 0
-
-    def apply(self, logits: Tensor, rows: Sequence[Row]) -> None:
-        vocab_size, device = logits.shape[1], logits.device
-        cells = np.concatenate([row.number * vocab_size + row.options.bias_tokens for row in rows])
-        values = np.concatenate([row.options.bias_values for row in rows])
-        logits.view(-1).index_add_(
-            0, upload(torch.from_numpy(cells), device), upload(torch.from_numpy(values), device)
-        )
+def add_bias(logits: Tensor, rows: Sequence[Row]) -> None:
+    """Change these rows of the step's float32 logits in place."""
+    vocab_size, device = logits.shape[1], logits.device
+    cells = np.concatenate([row.number * vocab_size + row.options.bias_tokens for row in rows])
+    values = np.concatenate([row.options.bias_values for row in rows])
+    logits.view(-1).index_add_(
+        0, upload(torch.from_numpy(cells), device), upload(torch.from_numpy(values), device)
+    )

@@ -1,4 +1,4 @@
-"""Penalties on tokens that have appeared.
+"""The token counts that penalties are computed from.
 
 The repetition penalty is transformers': it scales the logit of any token in the prompt or the
 reply. Presence and frequency penalties are OpenAI's: they subtract, and count the reply alone.
@@ -11,11 +11,11 @@ from weakref import ref
 
 import numpy as np
 import torch
-from torch import Tensor
+from numpy.typing import NDArray
 
-from worker.engines.builtin.options.rows import Penalty, Row, RowOptions
-from worker.engines.builtin.sampling import LIMIT
-from worker.engines.builtin.upload import upload, upload_indices
+from worker.engines.builtin.options.rows import Row, RowOptions
+from worker.engines.builtin.options.shaping import NO_TOKEN
+from worker.engines.builtin.upload import upload
 
 
 @dataclass(slots=True)
@@ -26,57 +26,50 @@ class _Seat:
     counted: int = 0
 
 
-class Penalties:
-    """Keeps counts on the device, so that a step uploads one token for each order.
+class TokenCounts:
+    """The counts stay on the device, which adds each step's token before the host has seen it.
 
     The table is only a cache: an order that is new, or has lost its seat, is counted afresh.
     """
 
     def __init__(self, max_sequences: int, vocab_size: int, device: torch.device) -> None:
-        # Twice a token's count in the reply, plus one if it is in the prompt.
-        self._table = torch.empty(max_sequences, vocab_size, dtype=torch.int32, device=device)
+        # In the format of `Shaping.counts`.
+        self.table = torch.empty(max_sequences, vocab_size, dtype=torch.int32, device=device)
         # Least recently used first. Weak, as nothing says when an order has ended.
         self._seats: OrderedDict[ref[RowOptions], _Seat] = OrderedDict()
 
-    def wants(self, row: Row) -> bool:
-        return row.options.penalty != Penalty()
-
-    def apply(self, logits: Tensor, rows: Sequence[Row]) -> None:
-        device = logits.device
-        tallies = self._table.index_select(0, upload_indices(self._count(rows), device))
-        penalties = torch.tensor([row.options.penalty for row in rows], dtype=torch.float32)
-        repetition, presence, frequency = upload(penalties, device).split_with_sizes([1] * 3, 1)
-        numbers = upload_indices([row.number for row in rows], device)
-        scores = logits.index_select(0, numbers)
-        scaled = torch.where(scores < 0, scores * repetition, scores / repetition)
-        scores = torch.where(tallies > 0, scaled, scores)
-        scores.addcmul_(tallies >> 1, -frequency).addcmul_(tallies > 1, -presence)
-        # Minus infinity is kept for tokens that must not be drawn.
-        logits.index_copy_(0, numbers, scores.nan_to_num_(nan=-LIMIT))
-
-    def _count(self, rows: Sequence[Row]) -> list[int]:
-        """Bring the table up to date, and return each order's row of it."""
-        vocab_size, device = self._table.shape[1], self._table.device
-        numbers, cells = [], []
+    def describe(self, rows: Sequence[Row], shapes: NDArray[np.void]) -> None:
+        """Fill in these rows' penalties. The shapes must then be applied, once."""
+        # Otherwise a new order could take the seat of one that comes later in the same step.
         for row in rows:
-            seat, tokens = self._seat(row.options), row.history.tokens
-            if not seat.counted:
-                seat.counted = row.history.order.prompt_tokens
-                prompt = torch.from_numpy(np.array(tokens[: seat.counted], np.int64))
-                self._table[seat.number].zero_().index_fill_(0, upload(prompt, device), 1)
-            cells += [seat.number * vocab_size + token for token in tokens[seat.counted :]]
-            seat.counted = len(tokens)
-            numbers.append(seat.number)
-        twos = self._table.new_full([len(cells)], 2)
-        self._table.view(-1).index_add_(0, upload_indices(cells, device), twos)
-        return numbers
+            if (key := ref(row.options)) in self._seats:
+                self._seats.move_to_end(key)
+        described = []
+        for row in rows:
+            seat = self._seat(row.options)
+            token = self._catch_up(seat, row)
+            described.append((seat.number, token, -1, *row.options.penalty))
+        shapes[[row.number for row in rows]] = np.array(described, shapes.dtype)
+
+    def _catch_up(self, seat: _Seat, row: Row) -> int:
+        """Count all that the row lacks but its last token, which is returned."""
+        tokens, last = row.history.tokens, row.position - 1
+        if not seat.counted:
+            seat.counted = row.history.order.prompt_tokens
+            self.table[seat.number].zero_().index_fill_(0, self._upload(tokens[: seat.counted]), 1)
+        if seat.counted < last:
+            reply = self._upload(tokens[seat.counted : last])
+            self.table[seat.number].index_add_(0, reply, self.table.new_full([len(reply)], 2))
+        token = row.last_token if seat.counted <= last else NO_TOKEN
+        seat.counted = row.position
+        return token
+
+    def _upload(self, tokens: Sequence[int]) -> torch.Tensor:
+        return upload(torch.from_numpy(np.array(tokens, np.int64)), self.table.device)
 
     def _seat(self, options: RowOptions) -> _Seat:
         seats, key = self._seats, ref(options)
-        if key in seats:
-            seats.move_to_end(key)
-        elif len(seats) < len(self._table):
-            seats[key] = _Seat(len(seats))
-        else:
-            seats[key] = _Seat(seats.popitem(last=False)[1].number)
+        if key not in seats:
+            is_full = len(seats) == len(self.table)
+            seats[key] = _Seat(seats.popitem(last=False)[1].number if is_full else len(seats))
         return seats[key]

@@ -2,10 +2,9 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
-from torch import Tensor
 
 from protocol.worker_pb2 import Sampling
 from worker.engines.builtin.grammar.guide import Guide
@@ -22,6 +21,9 @@ class Penalty(NamedTuple):
     repetition: float = 1
     presence: float = 0
     frequency: float = 0
+
+
+NO_PENALTY = Penalty()
 
 
 class RowOptions:
@@ -64,20 +66,15 @@ class Row(NamedTuple):
     number: int
     options: RowOptions
     history: TokenHistory
+    # Of the token to be drawn.
+    position: int
+    # The token before that. It may be a `pending_token`, which the history may or may not have.
+    last_token: int
     banned_tokens: Sequence[int]
 
 
-class Shaper(Protocol):
-    """A logits processor: it changes the logits before sampling."""
-
-    def wants(self, row: Row) -> bool: ...
-
-    def apply(self, logits: Tensor, rows: Sequence[Row]) -> None:
-        """Change these rows of the step's float32 logits in place, not waiting for the device."""
-
-
 def slices(rows: Sequence[T]) -> Iterator[Sequence[T]]:
-    """Each row takes several copies of the vocabulary, so only so many are worked on at once."""
+    """Each row's logits are as large as the vocabulary, so only so many are made at once."""
     return (rows[first : first + SLICE_ROWS] for first in range(0, len(rows), SLICE_ROWS))
 
 

@@ -1,83 +1,135 @@
 """Sampling for a step in which some order uses an optional sampling feature."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
-import torch
 from torch import Tensor
 
-from worker.engines.builtin.forward import Backend
-from worker.engines.builtin.linear import UnquantizedLinear
-from worker.engines.builtin.options.allowed import Grammars, MinP
-from worker.engines.builtin.options.bias import Bias
-from worker.engines.builtin.options.logprobs import score, score_prompt, wants_prompt_scores
-from worker.engines.builtin.options.penalties import Penalties
-from worker.engines.builtin.options.rows import Row, RowOptions, Shaper, slices
-from worker.engines.builtin.sampling import LIMIT, Draws
-from worker.engines.builtin.upload import upload_indices
+from worker.engines.builtin.forward import Backend, Network
+from worker.engines.builtin.options import logprobs, shaping
+from worker.engines.builtin.options.allowed import GrammarMasks, cut_by_min_p
+from worker.engines.builtin.options.bias import add_bias
+from worker.engines.builtin.options.logprobs import PendingScores, score_prompt, wants_prompt_scores
+from worker.engines.builtin.options.penalties import TokenCounts
+from worker.engines.builtin.options.rows import NO_PENALTY, Row, RowOptions
+from worker.engines.builtin.sampling import Draws
 from worker.engines.paged.runner import Chunk, Drawn
+
+
+@dataclass(slots=True)
+class PendingDraws:
+    """A step's results while the device still computes them. A place is a chunk's in the step."""
+
+    tokens: Tensor
+    scores: PendingScores | None = None
+    scored_places: Sequence[int] = ()
+    prompt_scores: dict[int, list[PendingScores]] = field(default_factory=dict)
+    faults: dict[int, str] = field(default_factory=dict)
+
+    def read(self, tokens: list[int]) -> Drawn:
+        """Call it once the step is done."""
+        scores = self.scores.read() if self.scores else []
+        prompts = {
+            place: [each for part in parts for each in part.read()]
+            for place, parts in self.prompt_scores.items()
+        }
+        by_place = dict(zip(self.scored_places, scores, strict=True))
+        return Drawn(tokens, by_place, prompts, self.faults)
 
 
 class OptionSampler:
     """Applies the logits processors, samples as usual, and computes the log probabilities."""
 
-    def __init__(self, backend: Backend, head: UnquantizedLinear, max_sequences: int) -> None:
+    def __init__(self, backend: Backend, network: Network, max_sequences: int) -> None:
         self._backend = backend
-        self._head = head
+        self._head = head = network.weights.head
+        self._drawn = network.drawn
         vocab_size, device = len(head.weight), head.weight.device
-        self._shapers: list[Shaper] = [
-            Bias(),
-            Penalties(max_sequences, vocab_size, device),
-            Grammars(device),
-            MinP(),
-        ]
+        self._counts = TokenCounts(max_sequences, vocab_size, device)
+        self._masks = GrammarMasks(vocab_size, device)
+        self._no_masks = self._counts.table.new_empty(1, 1)
+        self._shape, self._score = shaping.shape, logprobs.score
+        if device.type == "cuda":
+            # CPU builds of torch come without Triton.
+            from worker.engines.builtin.cuda.logprobs import score
+            from worker.engines.builtin.cuda.shaping import shape
 
-    def draw(self, chunks: Sequence[Chunk], hidden: Tensor, logits: Tensor) -> Drawn:
-        """`logits` has a row for each chunk with `sampling`. `hidden` is read only for a chunk that
-        `wants_prompt_scores`, and must then have a row for each token."""
-        drawn = self._draw_tokens(chunks, logits) if len(logits) else Drawn([])
+            self._shape, self._score = shape, score
+
+    def draw(
+        self,
+        chunks: Sequence[Chunk],
+        hidden: Tensor,
+        logits: Tensor,
+        previous_tokens: Callable[[], list[int]],
+    ) -> PendingDraws:
+        """Queue the draws on the device. Only a grammar waits, for `previous_tokens`.
+
+        `logits` has a row for each chunk with `sampling`. `hidden` is read only for a chunk that
+        `wants_prompt_scores`, and must then have a row for each token.
+        """
+        pending = PendingDraws(self._drawn[:0])
+        if len(logits):
+            pending = self._draw_tokens(chunks, logits, previous_tokens)
         end = 0
         for place, chunk in enumerate(chunks):
             first, end = end, end + len(chunk.tokens)
             if chunk.history is None:
                 continue
             if fault := RowOptions.of(chunk.history).fault:
-                drawn.faults[place] = fault
+                pending.faults[place] = fault
             elif wants_prompt_scores(chunk) and (
-                scores := score_prompt(chunk, hidden[first:end], self._head)
+                parts := score_prompt(self._score, chunk, hidden[first:end], self._head)
             ):
-                drawn.prompt_logprobs[place] = scores
-        return drawn
+                pending.prompt_scores[place] = parts
+        return pending
 
-    def _draw_tokens(self, chunks: Sequence[Chunk], logits: Tensor) -> Drawn:
+    def _draw_tokens(
+        self, chunks: Sequence[Chunk], logits: Tensor, previous_tokens: Callable[[], list[int]]
+    ) -> PendingDraws:
         places = [place for place, chunk in enumerate(chunks) if chunk.sampling is not None]
         drawing = [chunks[place] for place in places]
         rows = []
         for number, chunk in enumerate(drawing):
             if chunk.history is None or (options := RowOptions.of(chunk.history)).fault:
                 continue
-            rows.append(Row(number, options, chunk.history, chunk.banned_tokens))
-            if options.guide and chunk.banned_tokens:
+            position, banned = chunk.start + len(chunk.tokens), chunk.banned_tokens
+            rows.append(Row(number, options, chunk.history, position, chunk.tokens[-1], banned))
+            if options.guide and banned:
                 # Its guide decides whether the ban can hold.
                 drawing[number] = dataclasses.replace(chunk, banned_tokens=())
-        # A copy, as the sampler overwrites its logits and the scores need them raw.
-        shaped = self._shaped(logits, rows)
-        tokens = self._backend.sample(shaped, Draws.of(drawing, logits.shape[1]))
-        drawn = Drawn(tokens.tolist())
-        for scored in slices([row for row in rows if row.options.top_logprobs is not None]):
-            numbers = upload_indices([row.number for row in scored], logits.device)
-            alternatives = [row.options.top_logprobs or 0 for row in scored]
-            scores = score(logits[numbers], tokens[numbers], alternatives)
-            drawn.logprobs.update(zip((places[row.number] for row in scored), scores, strict=True))
-        return drawn
+        # Before the masks, so that there is less to do once the previous step has ended.
+        draws = Draws.of(drawing, logits.shape[1])
+        tokens = self._backend.sample(self._shaped(logits, rows, previous_tokens), draws)
+        wanted = [
+            (row.number, top) for row in rows if (top := row.options.top_logprobs) is not None
+        ]
+        scores = PendingScores(self._score, logits, tokens, wanted) if wanted else None
+        return PendingDraws(tokens, scores, [places[number] for number, _ in wanted])
 
-    def _shaped(self, logits: Tensor, rows: Sequence[Row]) -> Tensor:
-        work = [(each, list(filter(each.wants, rows))) for each in self._shapers]
-        if not any(wanting for _, wanting in work):
+    def _shaped(
+        self, logits: Tensor, rows: Sequence[Row], previous_tokens: Callable[[], list[int]]
+    ) -> Tensor:
+        """Always a copy, as the sampler overwrites its logits and the scores need them raw."""
+        biased = [row for row in rows if len(row.options.bias_tokens)]
+        penalized = [row for row in rows if row.options.penalty != NO_PENALTY]
+        guided = [row for row in rows if row.options.guide]
+        with_min_p = [row for row in rows if row.options.min_p_gap is not None]
+        if not (biased or penalized or guided or with_min_p):
             return logits.clone()
-        # bfloat16 would round a small penalty away. Finite, so that any token beats a masked one.
-        shaped = logits.to(torch.float32, copy=True).nan_to_num_(-LIMIT, LIMIT, -LIMIT)
-        for shaper, wanting in work:
-            for some in slices(wanting):
-                shaper.apply(shaped, some)
+        if biased:
+            logits = shaping.finite_copy(logits)
+            add_bias(logits, biased)
+        shapes, masks = shaping.unshaped(len(logits)), self._no_masks
+        if penalized:
+            self._counts.describe(penalized, shapes)
+        if guided:
+            shapes["mask"][[row.number for row in guided]] = range(len(guided))
+            masks = self._masks.compute(guided, previous_tokens)
+        shaped = self._shape(
+            logits, shaping.Shaping(shapes, self._counts.table, masks, self._drawn)
+        )
+        if with_min_p:
+            cut_by_min_p(shaped, with_min_p)
         return shaped
