@@ -61,7 +61,7 @@ class Prefill:
     wait_s: float
     own_s: float
     compute_s: float
-    is_late: bool
+    misses_ttft: bool
     cost_s: float
 
 
@@ -119,7 +119,9 @@ class CostModel:
         prefill = self.prefill(worker, prefix)
         streams = max(worker.requests, worker.pause_share * self._mean_reply_tokens)
         delayed_s = prefill.compute_s * (streams + _COMING_STREAMS)
-        stream_s = delayed_s + self._streaming_s(worker, _queue_s(worker))
+        queue_s = _queue_s(worker)
+        gap_s = self._coming_gap_s(worker, queue_s)
+        stream_s = delayed_s + self._streaming_s(worker, queue_s)
         pause_ms = 1e3 * prefill.compute_s / self._mean_reply_tokens if worker.requests else 0
         spoils_streams = pause_ms > _MOST_PAUSE_SHARE * (self._slo.tpot_ms or math.inf)
         return Route(
@@ -128,8 +130,9 @@ class CostModel:
             wait_s=prefill.wait_s,
             own_s=prefill.own_s,
             room_wait_s=self._room_wait_s(prefill.target),
-            is_late=prefill.is_late or self._is_slow(worker, prefill.compute_s),
-            cost_s=prefill.cost_s + self._stream_price(worker) * stream_s,
+            cost_s=prefill.cost_s + self._stream_price(gap_s) * stream_s,
+            misses_ttft=prefill.misses_ttft,
+            misses_tpot=self._misses_tpot(worker, gap_s, prefill.compute_s),
             spoils_streams=spoils_streams,
         )
 
@@ -141,8 +144,8 @@ class CostModel:
             prefill.wait_s,
             prefill.own_s,
             0,
-            prefill.is_late,
             prefill.cost_s,
+            prefill.misses_ttft,
         )
         if self._request.reply_tokens == 1:
             return route
@@ -160,11 +163,13 @@ class CostModel:
         if route.room_wait_s and self._request.leaves_reserve:
             # Require room now: if the room predicted did not appear, it would use the reserve.
             route.room_wait_s += first_token_s
-        route.is_late |= self._is_slow(worker, hand_off_s)
-        slowed_s = self._streaming_s(worker, max(0, _queue_s(worker) - first_token_s))
+        queue_s = _queue_s(worker)
+        gap_s = self._coming_gap_s(worker, queue_s)
+        route.misses_tpot = self._misses_tpot(worker, gap_s, hand_off_s)
+        slowed_s = self._streaming_s(worker, max(0, queue_s - first_token_s))
         route.cost_s += (
             hand_off_s
-            + self._stream_price(worker) * slowed_s
+            + self._stream_price(gap_s) * slowed_s
             + self._duplicate_s(target, prefix.blocks)
             + self._adapter_s(worker)
         )
@@ -174,7 +179,7 @@ class CostModel:
         """The route to a decode worker, for a request whose KV a prefill worker already holds."""
         target = self._target(worker)
         cost_s = self._streaming_s(worker, _queue_s(worker)) + self._adapter_s(worker)
-        return Route(None, target, 0, 0, self._room_wait_s(target), False, cost_s)
+        return Route(None, target, 0, 0, self._room_wait_s(target), cost_s)
 
     def _target(self, worker: WorkerView) -> Target:
         cached_blocks = worker.index.cached_blocks(self._request.keys, self._cached_blocks)
@@ -233,15 +238,20 @@ class CostModel:
         gap_s += queue_s / max(gaps, queued_steps)
         return self._mean_reply_tokens * gap_s + gaps * token_s * request.tokens * worker.requests
 
-    def _stream_price(self, worker: WorkerView) -> float:
-        """The cost of delaying the worker's streams by a second.
+    def _coming_gap_s(self, worker: WorkerView, queue_s: float) -> float:
+        """The TPOT of the worker's streams once it has computed its queued prompts.
 
-        It rises near the TPOT objective.
+        The measured gap alone lags. Near the objective, where the price is steep, every prompt
+        would go to the worker whose gap happened to be lowest, until that gap caught up.
         """
-        used = _token_gap_s(worker) * 1e3 / (self._slo.tpot_ms or math.inf)
+        return _token_gap_s(worker) + queue_s / self._mean_reply_tokens
+
+    def _stream_price(self, gap_s: float) -> float:
+        """The cost of delaying streams by a second. It rises near the TPOT objective."""
+        used = gap_s * 1e3 / (self._slo.tpot_ms or math.inf)
         return _STREAM_WEIGHT * _urgency(used, _TOKEN_MARGIN)
 
-    def _is_slow(self, worker: WorkerView, pause_s: float) -> bool:
+    def _misses_tpot(self, worker: WorkerView, gap_s: float, pause_s: float) -> bool:
         """Whether its streams would miss the objective, with this one and a pause that long."""
         if self._slo.tpot_ms is None or not worker.requests:
             return False
@@ -249,10 +259,8 @@ class CostModel:
         objective_s = self._slo.tpot_ms / 1e3
         if decode_step_s(step_costs, tokens) > objective_s:
             return False
-        gap_s = _token_gap_s(worker) + tokens * step_costs.context_token_s
-        return gap_s + (_queue_s(worker) + pause_s) / self._mean_reply_tokens > (
-            objective_s * _TOKEN_MARGIN
-        )
+        gap_s += tokens * step_costs.context_token_s + pause_s / self._mean_reply_tokens
+        return gap_s > objective_s * _TOKEN_MARGIN
 
     def _room_wait_s(self, target: Target) -> float:
         worker, hello = target.worker, target.worker.hello

@@ -135,7 +135,7 @@ class Placement:
             link_s = self._fleet.links.transfer_s(target.worker, any_reader, request.tokens)
             return (
                 target.new_blocks > target.worker.free_blocks,
-                prefill.is_late,
+                prefill.misses_ttft,
                 prefill.cost_s + link_s,
             )
 

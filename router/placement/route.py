@@ -33,10 +33,11 @@ class Route:
     own_s: float
     # Until the decode worker has room.
     room_wait_s: float
-    # Whether it is predicted to miss an objective that an idle cluster would meet.
-    is_late: bool
     # The seconds that it would add to all requests' latencies, its own included.
     cost_s: float
+    # Whether it is predicted to miss each objective, where an idle cluster would meet it.
+    misses_ttft: bool = False
+    misses_tpot: bool = False
     # Whether its prefill would use up much of the TPOT objective of the worker's other streams.
     spoils_streams: bool = False
     # The shortest `wait_s` among the candidate routes with the same `room_wait_s`.
@@ -47,6 +48,17 @@ class Route:
         """How long to queue at the router. A remote prefill overlaps the wait for decode room."""
         return max(0, self.room_wait_s - (self.wait_s + self.own_s if self.prefill else 0))
 
-    def rank(self) -> tuple[float, bool, bool, float]:
-        """Of routes that are all late, one that harms no other request is the best."""
-        return self.room_wait_s, self.is_late, self.is_late and self.spoils_streams, self.cost_s
+    @property
+    def is_late(self) -> bool:
+        return self.misses_ttft or self.misses_tpot
+
+    def rank(self) -> tuple[float, bool, bool, bool, float]:
+        """Of routes that are all late, one that spares the running streams is the best, and then
+        one that meets the TTFT objective.
+
+        The cost cannot decide that. Near the TPOT objective it favours a remote prefill however
+        long the queue, and every prompt in such a queue is late.
+        """
+        is_late = self.is_late
+        spoils_streams = is_late and self.spoils_streams
+        return self.room_wait_s, is_late, spoils_streams, self.misses_ttft, self.cost_s
