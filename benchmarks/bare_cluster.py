@@ -22,7 +22,7 @@ from protocol.model import ModelLimits, ModelSource
 from protocol.rpc import Access
 from router.control.interface import Scaling
 from router.server import RouterServer
-from router.settings import RouterSettings, RouterSpec
+from router.settings import RouterSettings, RouterSpec, RoutingSpec
 from worker.engines.paged.runner import StepWork
 from worker.engines.sim.settings import SimSettings
 from worker.server import WorkerServer, WorkerSpec
@@ -122,7 +122,7 @@ async def serve_router(pipe: Connection, model: Path, addresses: list[str]) -> N
         settings=RouterSettings(max_wait_s=1e6),
         pools={"decode": "decode"},
     )
-    router = RouterServer(spec, _ACCESS, _NoControlPlane())
+    router = RouterServer(RoutingSpec((spec,)), _ACCESS, _NoControlPlane())
     router.model.connections.connect(addresses)
     listener = socket.create_server(("127.0.0.1", 0))
     options = {"lifespan": "off", "log_config": None, "access_log": False}

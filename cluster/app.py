@@ -60,10 +60,10 @@ def build(args: dict[str, Any]) -> serve.Application:
     blueprint = draw_blueprint(config, int(gpu_count))
     get_access = partial(cluster_access, config.tls)
     check_blueprint(blueprint)
-    rules = Rules.of(blueprint.router, blueprint.pools, config.autoscaling)
+    rules = Rules.of_models(blueprint.routing.models, blueprint.pools, config.autoscaling)
     environments = _environments(config, blueprint, rules)
     threads = int(
-        os.environ.get(WORKER_THREADS) or max(1, usable_cores() // blueprint.worker_count)
+        os.environ.get(WORKER_THREADS) or max(1, usable_cores() // max(1, blueprint.worker_count))
     )
     pools = [
         _pool(spec, environments[spec.pool_name], get_access, threads) for spec in blueprint.pools
@@ -74,13 +74,13 @@ def build(args: dict[str, Any]) -> serve.Application:
         actor_options["label_selector"] = config.router.labels
     application: serve.Application = router.options(
         name=ROUTERS,
-        autoscaling_config=_fixed_size(blueprint.router.settings.min_replicas),
+        autoscaling_config=_fixed_size(config.router.min_replicas),
         max_ongoing_requests=_ROUTER_MAX_REQUESTS,
         graceful_shutdown_timeout_s=_ROUTER_DRAIN_S,
         logging_config={"enable_access_log": False},
         ray_actor_options=actor_options,
     ).bind(
-        blueprint.router,
+        blueprint.routing,
         get_access,
         RayRegistry,
         current_messages,
@@ -103,10 +103,15 @@ def _environments(config: Config, blueprint: Blueprint, rules: Rules) -> dict[st
     """Each deployment's environment variables, which include the deployment's version."""
     # A branch on the hub or a local folder can change while the configuration stays the same, and
     # routers that restarted alone with another tokeniser could use none of the workers.
-    model = blueprint.router.model, read_tokenizer_digest(blueprint.router.model)
-    resolved: dict[str, object] = {ROUTERS: (model, rules.pools, blueprint.router.chat_template)}
-    for spec in blueprint.pools:
-        resolved[spec.pool_name] = model, spec.engine.name, rules.pools[spec.pool_name]
+    resolved: dict[str, object] = {}
+    for_routers = {}
+    for name, each in blueprint.by_model().items():
+        model = each.router.model, read_tokenizer_digest(each.router.model)
+        shapes = {spec.pool_name: rules.pools[spec.pool_name] for spec in each.pools}
+        for_routers[name] = model, shapes, each.router.chat_template
+        for spec in each.pools:
+            resolved[spec.pool_name] = model, spec.engine.name, shapes[spec.pool_name]
+    resolved[ROUTERS] = for_routers
     return {
         name: _REPLICA_ENVIRONMENT | version_environment(digest, resolved[name])
         for name, digest in part_digests(config).items()
@@ -121,7 +126,7 @@ def _control_spec(config: Config, blueprint: Blueprint, rules: Rules) -> Control
     }
     labels = {spec.pool_name: spec.engine.pool.labels for spec in blueprint.pools}
     labels[ROUTERS] = config.router.labels
-    return ControlPlaneSpec(rules.kinds(), rules.split, Scaling(targets), rules.notice, labels)
+    return ControlPlaneSpec(rules.kinds(), Scaling(targets), rules.notice, labels)
 
 
 def _fixed_size(replicas: int) -> dict[str, int]:

@@ -1,7 +1,7 @@
 """Service discovery and shared state for replicas and the autoscaler, off the request path."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import Literal, Protocol
 
@@ -10,7 +10,7 @@ from protocol.logs import log
 POST_INTERVAL_S = 1
 
 # Lists with an entry for each live replica.
-Roster = Literal["workers", "routers"]
+Roster = Literal["workers", "model-workers", "routers"]
 Notice = Literal["rules", "scaling", "shutdown"]
 
 
@@ -28,6 +28,26 @@ class Registry(Protocol):
         """Stores an entry that stays until it is replaced."""
 
     def notice(self, notice: Notice) -> bytes | None: ...
+
+
+def worker_entry(model_key: str, address: str) -> tuple[Roster, bytes]:
+    """Routers of the first release use every worker on `workers`, so only the main model's workers
+    are listed there."""
+    if model_key:
+        return "model-workers", f"{model_key} {address}".encode()
+    return "workers", address.encode()
+
+
+def worker_addresses(registry: Registry, model_keys: Collection[str]) -> dict[str, list[str]]:
+    """The addresses of each of these models' workers."""
+    addresses: dict[str, list[str]] = {key: [] for key in model_keys}
+    if "" in addresses:
+        addresses[""] = [entry.decode() for entry in registry.entries("workers")]
+    if any(addresses):
+        for entry in registry.entries("model-workers"):
+            key, _, address = entry.decode().partition(" ")
+            addresses.get(key, []).append(address)
+    return addresses
 
 
 async def keep_registered(

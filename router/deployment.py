@@ -16,7 +16,7 @@ from protocol.rpc import Access
 from protocol.watchdog import Watchdog
 from router.control.client import ControlPlaneClient, ControlPlaneSpec
 from router.server import RouterServer
-from router.settings import HttpsSettings, RouterSpec
+from router.settings import HttpsSettings, RoutingSpec
 
 # Serve calls `_built_app` after the constructor, with no argument. Ray 2.55 has no other way.
 _apps: list[Any] = []
@@ -40,7 +40,7 @@ class RouterDeployment:
 
     async def __init__(  # type: ignore[misc]
         self,
-        spec: RouterSpec,
+        routing: RoutingSpec,
         get_access: Callable[[], Access],
         open_registry: Callable[[str], Registry],
         read_serve_messages: Callable[[str], dict[str, str]],
@@ -49,6 +49,7 @@ class RouterDeployment:
         _pools: list[Any],
     ) -> None:
         """The pools are arguments only so that Serve deploys them."""
+        spec = routing.shared
         log_to_stderr(spec.telemetry)
         watchdog = Watchdog("a router", spec.telemetry)
         await asyncio.to_thread(announce_https, spec.settings.https)
@@ -57,11 +58,11 @@ class RouterDeployment:
         control_plane = ControlPlaneClient(
             open_registry(context.app_name), control_spec, serve_messages
         )
-        server = RouterServer(spec, get_access(), control_plane)
+        server = RouterServer(routing, get_access(), control_plane)
         identity = await server.start(
             f"router-{context.replica_id.unique_id}", get_node_ip_address()
         )
-        await control_plane.start(identity, server.model.dispatcher, server.model.connections)
+        await control_plane.start(identity, server.models)
         control_plane.on_shutdown(server.shutdown.drain)
         self._control_plane, self._server = control_plane, server
         watchdog.start_heartbeats()

@@ -2,6 +2,7 @@
 
 import random
 import time
+from collections.abc import Iterable
 
 from protocol.model import tokenizer_digest
 from protocol.rpc import Access
@@ -21,17 +22,42 @@ from router.text.codec import Codec
 
 
 class ServedModel:
-    """Build it on the event loop that is to run it."""
+    """Build it on the event loop that is to run it, and then call `load`."""
 
-    def __init__(self, spec: RouterSpec, access: Access, counts: Counts) -> None:
+    # These exist once the model has been loaded.
+    codec: Codec
+    preprocessor: Preprocessor
+    tokenizer_digest: str
+
+    def __init__(self, spec: RouterSpec, access: Access) -> None:
         self.spec = spec
-        self.codec = Codec.of(spec.model, spec.chat_template)
-        tokenizers = Tokenizers(spec.model, tokenizer_digest(self.codec.tokenizer))
-        self.dispatcher = Dispatcher(spec, time.monotonic, random.Random(), tokenizers=tokenizers)
-        self.connections = Connections(self.dispatcher, lambda address: RouterEnd(address, access))
+        self.name = spec.served_name
+        self.counts = Counts()
+        self.dispatcher = Dispatcher(spec, time.monotonic, random.Random())
+        self.connections = Connections(
+            self.dispatcher, lambda address: RouterEnd(address, access), spec.model_key
+        )
         self.catalog = Catalog(spec, self.dispatcher)
-        self.preprocessor = Preprocessor(spec, self.codec, self.catalog)
-        self._counts = counts
+        self.is_loaded = False
+        # Why the last attempt to load it failed.
+        self.load_error = ""
+
+    def load(self) -> None:
+        """Reads the tokeniser and the template. It blocks, and any thread may call it."""
+        self.codec = Codec.of(self.spec.model, self.spec.chat_template)
+        self.preprocessor = Preprocessor(self.spec, self.codec, self.catalog)
+        self.tokenizer_digest = tokenizer_digest(self.codec.tokenizer)
+        self.dispatcher.fleet.tokenizers = Tokenizers(self.spec.model, self.tokenizer_digest)
+        self.is_loaded, self.load_error = True, ""
+
+    def connect(self, addresses: Iterable[str]) -> None:
+        """Without its tokeniser, a router could not tell which workers match it."""
+        if self.is_loaded:
+            self.connections.connect(addresses)
+
+    @property
+    def takes_requests(self) -> bool:
+        return self.dispatcher.fleet.ready_workers > 0
 
     def generate(
         self, request: ChatRequest | CompletionRequest, tenant: Tenant, claim: Claim
@@ -43,7 +69,7 @@ class ServedModel:
         """
         prepared = self.preprocessor.prepare(request, tenant, claim)
         max_unread_tokens = self.spec.api.max_unread_tokens
-        return Generation(prepared, tenant, self.dispatcher, self._counts, max_unread_tokens)
+        return Generation(prepared, tenant, self.dispatcher, self.counts, max_unread_tokens)
 
     async def close(self) -> None:
         await self.connections.close()

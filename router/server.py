@@ -19,13 +19,14 @@ from router.http.handlers import Handlers
 from router.http.open_files import open_files_warning, raise_open_files_limit
 from router.http.routing import post_routing, routing
 from router.http.shutdown import Shutdown
+from router.model_directory import ModelDirectory
 from router.observability.metrics.counts import Counts
 from router.observability.metrics.exposition import Exposition
 from router.observability.metrics.history import History
 from router.observability.metrics_server import MetricsServer
 from router.observability.request_log import RequestLog
 from router.served_model import ServedModel
-from router.settings import RouterSpec
+from router.settings import RouterSpec, RoutingSpec
 from router.tenants.directory import Directory, exposure_warning
 
 if TYPE_CHECKING:
@@ -33,30 +34,33 @@ if TYPE_CHECKING:
 
 
 class RouterServer:
-    def __init__(self, spec: RouterSpec, access: Access, control_plane: ControlPlane) -> None:
+    def __init__(
+        self, routing_spec: RoutingSpec, access: Access, control_plane: ControlPlane
+    ) -> None:
+        spec = routing_spec.shared
         directory = Directory(spec.tenants, os.environ, time.monotonic, access.cache_secret)
         if warning := exposure_warning(spec.settings.host, spec.tenants):
             log.warning(warning)
         if warning := open_files_warning(raise_open_files_limit()):
             log.warning(warning)
-        self.counts = counts = Counts()
-        self.model = ServedModel(spec, access, counts)
-        dispatcher = self.model.dispatcher
-        self.history = History(counts, directory.tenants, dispatcher)
+        self.models = models = ModelDirectory(routing_spec, access)
+        # For the requests that reach no model. Without `models`, no label tells those apart.
+        self.counts = counts = Counts() if routing_spec.lists_models else self.model.counts
+        self.history = History(counts, directory.tenants, list(models))
         self._tracing = tracing = _tracing(spec)
         request_log = RequestLog(
             counts, tracing.record if tracing else None, access_log=spec.api.access_log
         )
         monitoring = MonitoringRoutes(
-            Exposition(spec, dispatcher, control_plane, counts, directory.tenants),
+            Exposition(models, control_plane, counts, directory.tenants),
             self.history,
             control_plane,
             metrics_need_admin=spec.api.metrics_need_admin,
         )
         self.shutdown = Shutdown()
-        status = StatusRoutes(spec, dispatcher, control_plane, self.shutdown)
+        status = StatusRoutes(models, control_plane, self.shutdown)
         handlers = Handlers(spec.api, is_shared=len(spec.tenants) > 1)
-        operations = self.shutdown.guard(all_operations(self.model, handlers, status, monitoring))
+        operations = self.shutdown.guard(all_operations(models, handlers, status, monitoring))
         origins = spec.api.cors_origins
         self.app = routing(operations, directory, request_log, origins)
         self.fast_path = FastPath(post_routing(operations, directory, request_log, origins))
@@ -66,10 +70,15 @@ class RouterServer:
         self._grpc_port = spec.settings.grpc_port
         self._grpc: GrpcServer | None = None
         if self._grpc_port is not None:
-            service = TritonService(self.model, handlers, status)
+            service = TritonService(models, handlers, status)
             methods = service.methods(self.shutdown, directory, request_log)
             self._grpc = GrpcServer(SERVICE, methods, spec.api.client_timeout_s)
         self._first_port = spec.telemetry.metrics_port
+
+    @property
+    def model(self) -> ServedModel:
+        """The first model, which is the only one of a file without `models`."""
+        return next(iter(self.models))
 
     async def start(self, router_id: str, node: str) -> Json:
         """Returns what other routers are to list of this one."""
@@ -90,7 +99,7 @@ class RouterServer:
         if self._grpc is not None:
             await self._grpc.close()
         self.history.close()
-        await self.model.close()
+        await self.models.close()
         self._metrics_server.close()
         if self._tracing is not None:
             await asyncio.to_thread(self._tracing.close)
@@ -101,4 +110,4 @@ def _tracing(spec: RouterSpec) -> "Tracing | None":
         return None
     from router.observability.tracing.spans import Tracing
 
-    return Tracing(endpoint, spec.telemetry.trace_sample_rate, spec.served_name)
+    return Tracing(endpoint, spec.telemetry.trace_sample_rate)

@@ -71,6 +71,8 @@ class RouterSettings(Settings, frozen=True):
     max_wait_s: PositiveFloat | None = None
     # How long a broken stream waits for a worker that can carry it on.
     resume_wait_s: PositiveFloat = 120
+    # How long a request waits for a model that has scaled to zero to start a worker.
+    wake_timeout_s: PositiveFloat = 300
     # How long open requests may go on after `baton serve` is told to stop. Kubernetes waits 30 s.
     shutdown_timeout_s: Annotated[float, msgspec.Meta(ge=0, le=24 * 3600)] = 25
 
@@ -139,6 +141,8 @@ class SloSettings(Settings, frozen=True):
 
 @dataclass(frozen=True)
 class RouterSpec:
+    """One model, and the router's settings as they apply to it."""
+
     model: ModelSource
     served_name: str
     # The longest that any pool is configured for.
@@ -155,3 +159,31 @@ class RouterSpec:
     pool_context_tokens: dict[str, int] = field(default_factory=dict)
     # The source of a template to use in place of the model's own.
     chat_template: str | None = None
+    # What the model's workers announce: its name under `models`, or empty for the main model.
+    model_key: str = ""
+    # The configured adapters' names. While the model has workers, they say which adapters exist.
+    adapters: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class RoutingSpec:
+    """What a router is built from."""
+
+    models: tuple[RouterSpec, ...]
+    # For each name that is split between models, each model's share.
+    traffic: dict[str, dict[str, float]] = field(default_factory=dict)
+    # If this name is served, it answers the requests that name no model.
+    default_name: str = ""
+    # Whether the file has `models`. If so, metrics have a `model` label.
+    lists_models: bool = False
+
+    @property
+    def shared(self) -> RouterSpec:
+        """Read from this the settings that no model can override, such as the tenants."""
+        return self.models[0]
+
+    @property
+    def usual_name(self) -> str:
+        """The name to give where there is room for only one."""
+        names = [*(each.served_name for each in self.models), *self.traffic]
+        return self.default_name if self.default_name in names else names[0]

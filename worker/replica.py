@@ -5,7 +5,7 @@ import logging
 import os
 
 from protocol.logs import keep_log_buffers_open, log, log_to_stderr
-from protocol.registry import Registry, keep_registered
+from protocol.registry import Registry, keep_registered, worker_entry
 from protocol.rpc import Access
 from protocol.watchdog import Watchdog
 from worker.draining import drain
@@ -43,9 +43,9 @@ class WorkerReplica:
             raise
         watchdog.start_heartbeats()
         # Routers discover the worker only now that it can serve.
-        entry = self._server.address.encode
+        roster, entry = worker_entry(spec.model_key, self._server.address)
         self._registration = asyncio.create_task(
-            keep_registered(registry, "workers", self._server.worker_id, entry)
+            keep_registered(registry, roster, self._server.worker_id, lambda: entry)
         )
         self._serving = True
 

@@ -32,11 +32,14 @@ class WorkerSpec:
     engine: EngineSpec
     transfer: TransferSettings
     telemetry: TelemetrySettings = field(default_factory=TelemetrySettings)
+    # The name of its model under `models`, or empty for the main model.
+    model_key: str = ""
 
     def identity(self, worker_id: str, node: str, address: str) -> Hello:
         return Hello(
             worker_id=worker_id,
             pool=self.pool_name,
+            model_key=self.model_key,
             node=node,
             pid=os.getpid(),
             address=address,

@@ -27,6 +27,6 @@ def check_gpu_budget(config: Config) -> None:
     for name, pool in pools.items():
         if round(most := pool.most_replicas * worker_gpus(config, pool), 6) > budget:
             raise SetupError(
-                f"pools.{name}.max_replicas needs {most:g} GPUs, "
+                f"{config.pool_key(name)}.max_replicas needs {most:g} GPUs, "
                 f"and autoscaling.max_gpus is {budget:g}"
             )

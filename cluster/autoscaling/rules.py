@@ -17,6 +17,13 @@ class PoolShape(msgspec.Struct, frozen=True):
     role: RoleName
     max_context_tokens: int
     worker_gpus: float
+    # The `model_key` of the pool's model.
+    model: str = ""
+
+
+class ModelRules(msgspec.Struct, frozen=True):
+    split: Split
+    tpot_ms: float | None
 
 
 class Rules(msgspec.Struct, frozen=True):
@@ -24,6 +31,8 @@ class Rules(msgspec.Struct, frozen=True):
     split: Split = "auto"
     tpot_ms: float | None = None
     settings: AutoscalingSettings = AutoscalingSettings()
+    # With several models, each one's own `split` and `tpot_ms`, by its `model_key`.
+    models: dict[str, ModelRules] = {}
 
     @classmethod
     def of(
@@ -31,11 +40,37 @@ class Rules(msgspec.Struct, frozen=True):
     ) -> "Rules":
         shapes = {
             spec.pool_name: PoolShape(
-                spec.engine.pool.role, spec.engine.max_context_tokens, spec.engine.gpus
+                spec.engine.pool.role,
+                spec.engine.max_context_tokens,
+                spec.engine.gpus,
+                spec.model_key,
             )
             for spec in pools
         }
         return cls(shapes, router.settings.split, router.slo.tpot_ms, settings)
+
+    @classmethod
+    def of_models(
+        cls,
+        models: Sequence[RouterSpec],
+        pools: Sequence[WorkerSpec],
+        settings: AutoscalingSettings,
+    ) -> "Rules":
+        rules = cls.of(models[0], pools, settings)
+        own = {each.model_key: ModelRules(each.settings.split, each.slo.tpot_ms) for each in models}
+        return msgspec.structs.replace(rules, models=own) if len(models) > 1 else rules
+
+    def by_model(self) -> dict[str, "Rules"]:
+        """The rules of each model's own pools, since work never passes between models."""
+        return {
+            key: msgspec.structs.replace(
+                self,
+                pools={name: shape for name, shape in self.pools.items() if shape.model == key},
+                models={},
+                **msgspec.structs.asdict(own),
+            )
+            for key, own in self.models.items()
+        } or {"": self}
 
     def notice(self, autoscaling: dict[str, Any]) -> bytes:
         """Encode these rules for the registry, with the given `autoscaling` section."""

@@ -2,19 +2,26 @@
 
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 
-from cluster.config.model_files import resolve_configured_model
-from cluster.config.pool_checks import check_context_limits, check_pool_settings
+from msgspec.structs import replace
+
+from cluster.config.model_files import resolve_models
+from cluster.config.pool_checks import (
+    check_context_limits,
+    check_pool_settings,
+    check_tenant_models,
+)
 from cluster.config.profiles import pool_profile
 from cluster.config.schema import Config
 from cluster.config.template_file import read_chat_template
 from decode.role import DecodeRole
 from prefill.role import PrefillRole
 from protocol.errors import SetupError
-from protocol.model import ModelLimits
-from router.settings import RouterSpec
+from protocol.model import ModelLimits, ModelSource
+from router.settings import RouterSpec, RoutingSpec
 from worker.engines.definition import EngineDefinition
 from worker.engines.registry import engine_definition, resolve_engine
 from worker.role import Role
@@ -26,9 +33,30 @@ ROLES: dict[RoleName, Role] = {"prefill": PrefillRole(), "decode": DecodeRole()}
 
 @dataclass(frozen=True)
 class Blueprint:
-    router: RouterSpec
+    routing: RoutingSpec
     # Only the pools that have workers, or can scale up to have some.
     pools: list[WorkerSpec]
+    # Makes an error about the model of that name say where the file describes the model.
+    naming: Callable[[str], AbstractContextManager[None]]
+
+    @property
+    def router(self) -> RouterSpec:
+        """The first model, which is the only one of a file without `models`."""
+        return self.routing.models[0]
+
+    @property
+    def sources(self) -> dict[str, ModelSource]:
+        return {spec.served_name: spec.model for spec in self.routing.models}
+
+    def by_model(self) -> dict[str, "Blueprint"]:
+        return {
+            spec.served_name: Blueprint(
+                RoutingSpec((spec,)),
+                [each for each in self.pools if each.pool_name in spec.pools],
+                self.naming,
+            )
+            for spec in self.routing.models
+        }
 
     def pools_by_engine(self) -> list[tuple[EngineDefinition, dict[str, EngineSpec]]]:
         """Each engine in use, with its pools by name."""
@@ -54,19 +82,44 @@ class Blueprint:
 def draw_blueprint(config: Config, gpu_count: int) -> Blueprint:
     """Resolves every `auto` and default, for a cluster with `gpu_count` GPUs."""
     check_pool_settings(config)
-    model = resolve_configured_model(config)
-    context_tokens = served_context_tokens(config, ModelLimits.read(model.folder()))
-    check_context_limits(config, context_tokens)
-    pools = config.deployed_pools()
-    engines = {
+    check_tenant_models(config)
+    models, sources = config.by_model(), resolve_models(config)
+    engines: dict[str, EngineDefinition] = {}
+    for name, model in models.items():
+        with config.naming(name):
+            engines |= _engines(model, sources[name], gpu_count)
+    gpus = _gpus_per_worker(config.deployed_pools(), engines, gpu_count)
+    routers, pools = [], []
+    for name, model in models.items():
+        with config.naming(name):
+            key = config.model_key(name)
+            specs = _worker_specs(model, key, sources[name], engines, gpus)
+            routers.append(_router_spec(model, specs, cache_share=1 / len(models)))
+        pools += specs
+    routing = RoutingSpec(tuple(routers), config.traffic, config.main_name, bool(config.models))
+    return Blueprint(routing, pools, config.naming)
+
+
+def _engines(config: Config, model: ModelSource, gpu_count: int) -> dict[str, EngineDefinition]:
+    return {
         name: resolve_engine(
             pool.engine or config.engine, gpu_count > 0 or _wants_gpu(pool), model.folder(), pool
         )
-        for name, pool in pools.items()
+        for name, pool in config.deployed_pools().items()
     }
-    gpus = _gpus_per_worker(pools, engines, gpu_count)
+
+
+def _worker_specs(
+    config: Config,
+    model_key: str,
+    model: ModelSource,
+    engines: dict[str, EngineDefinition],
+    gpus: dict[str, float],
+) -> list[WorkerSpec]:
+    context_tokens = served_context_tokens(config, ModelLimits.read(model.folder()))
+    check_context_limits(config, context_tokens)
     specs = []
-    for name, pool in pools.items():
+    for name, pool in config.deployed_pools().items():
         definition = engines[name]
         batching, role_batching = step_limits(
             pool, partial(definition.default_batching, gpus=gpus[name])
@@ -86,22 +139,27 @@ def draw_blueprint(config: Config, gpu_count: int) -> Blueprint:
             profile=pool_profile(config, pool) if definition.is_simulated else None,
             role_batching=role_batching,
         )
-        specs.append(WorkerSpec(name, engine, config.transfer, config.telemetry))
-    router = RouterSpec(
-        model=model,
-        served_name=config.served_name or config.model,
+        specs.append(WorkerSpec(name, engine, config.transfer, config.telemetry, model_key))
+    return specs
+
+
+def _router_spec(config: Config, specs: list[WorkerSpec], cache_share: float) -> RouterSpec:
+    return RouterSpec(
+        model=specs[0].engine.model,
+        served_name=config.main_name,
         max_context_tokens=max(spec.engine.max_context_tokens for spec in specs),
         block_tokens=config.block_tokens,
         settings=config.router,
         slo=config.slo,
-        pools={name: pool.role for name, pool in pools.items()},
+        pools={spec.pool_name: spec.engine.pool.role for spec in specs},
         pool_context_tokens={spec.pool_name: spec.engine.max_context_tokens for spec in specs},
         telemetry=config.telemetry,
-        api=config.api,
+        api=replace(config.api, prompt_cache_mib=config.api.prompt_cache_mib * cache_share),
         tenants=tuple(config.tenants),
         chat_template=read_chat_template(config.chat_template),
+        model_key=specs[0].model_key,
+        adapters=tuple(sorted({name for spec in specs for name in spec.engine.pool.adapters})),
     )
-    return Blueprint(router, specs)
 
 
 def served_context_tokens(config: Config, limits: ModelLimits) -> int:

@@ -92,7 +92,7 @@ def _restarts(running: Running, new: Application) -> tuple[list[str], list[str]]
         running_digest = running.part_digests[name]
         if digest != running_digest and (running_digest or is_rebuilt):
             restarts.append(name)
-    sharing = [name for name, pool in config.pools.items() if shares_spare_gpus(config, pool)]
+    sharing = [name for name, pool in config.all_pools().items() if shares_spare_gpus(config, pool)]
     # Routers know each pool's share, for the scaling policy.
     uncertain = [ROUTERS, *sharing] if sharing and is_rebuilt else []
     return restarts, [name for name in uncertain if name in digests and name not in restarts]
@@ -103,8 +103,12 @@ def _config_of(application: Application) -> Config:
     args = application.get("args", {})
     if "import_path" not in application or "config" in args:
         raise SetupError("its Serve config does not contain Baton's configuration")
-    document = msgspec.to_builtins(parse_config(args))
-    sections = document["pools"] | {ROUTERS: document["router"]}
+    config = parse_config(args)
+    document = msgspec.to_builtins(config)
+    sections = {ROUTERS: document["router"]}
+    for name, model in config.by_model().items():
+        pools = document["models"].get(name, {}).get("pools") or document["pools"]
+        sections |= zip(model.pools, pools.values(), strict=True)
     for deployment in application.get("deployments", []):
         bounds = deployment.get("autoscaling_config") or {}
         section = sections.get(deployment["name"], {})

@@ -36,9 +36,12 @@ def parse_config(document: object) -> Config:
     """Null and empty sections stand for their defaults; numbers may be quoted."""
     if not isinstance(document, Mapping | None):
         raise SetupError("the configuration must be a mapping of keys to values")
-    document = dict(document or {})
-    if isinstance(pools := document.get("pools"), Mapping):
-        document["pools"] = {name: _with_role(name, pool) for name, pool in pools.items()} or None
+    document = _with_roles(document or {})
+    if isinstance(models := document.get("models"), Mapping):
+        document["models"] = {
+            name: _with_roles(each) if isinstance(each, Mapping) else each
+            for name, each in models.items()
+        }
     return convert(document, Config)
 
 
@@ -151,6 +154,12 @@ class _Loader(yaml.SafeLoader):
                 raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
             seen.add(key.value)
         return super().construct_mapping(node, deep)
+
+
+def _with_roles(section: Mapping[Any, Any]) -> dict[Any, Any]:
+    if not isinstance(pools := section.get("pools"), Mapping):
+        return dict(section)
+    return {**section, "pools": {name: _with_role(name, p) for name, p in pools.items()} or None}
 
 
 def _with_role(name: object, pool: object) -> object:

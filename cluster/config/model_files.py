@@ -21,6 +21,19 @@ from protocol.errors import SetupError
 from protocol.model import DESCRIPTION_FILES, ModelSource
 
 
+def resolve_models(config: Config) -> dict[str, ModelSource]:
+    """Each model's files, by the model's name."""
+    sources = {}
+    for name, model in config.by_model().items():
+        with config.naming(name):
+            sources[name] = resolve_configured_model(model)
+    return sources
+
+
+def describe_models(config: Config) -> str:
+    return ", ".join(dict.fromkeys(each.model for each in config.by_model().values()))
+
+
 def resolve_configured_model(config: Config) -> ModelSource:
     """The model, with the tokeniser that the configuration gives it."""
     model = resolve_model(config.model, config.revision)

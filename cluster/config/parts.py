@@ -33,14 +33,19 @@ _POOL_KEYS_FOR_ROUTERS = ("role", "max_context_tokens", "labels", "min_replicas"
 
 def deployment_parts(config: Config) -> dict[str, dict[str, Any]]:
     """Each deployment's part, by the deployment's name: the routers first, and then each pool."""
-    document = stated(config)
-    pools = config.deployed_pools()
-    known_to_routers = {name: _known_to_routers(config, pool) for name, pool in pools.items()}
-    parts = {ROUTERS: _without(document, _NOT_FOR_ROUTERS) | {"pools": known_to_routers}}
-    for name, pool in pools.items():
-        own = {name: _without(stated(pool), BOUNDS)}
-        parts[name] = _without(document, _NOT_FOR_WORKERS) | {"pools": own}
-    return parts
+    of_models, parts = {}, {}
+    for model_name, model in config.by_model().items():
+        document = stated(model)
+        pools = model.deployed_pools()
+        known_to_routers = {name: _known_to_routers(model, pool) for name, pool in pools.items()}
+        of_models[model_name] = _without(document, _NOT_FOR_ROUTERS) | {"pools": known_to_routers}
+        for name, pool in pools.items():
+            own = {name: _without(stated(pool), BOUNDS)}
+            parts[name] = _without(document, _NOT_FOR_WORKERS) | {"pools": own}
+    if not config.models:
+        return {ROUTERS: of_models[config.main_name]} | parts
+    routers = {"models": of_models, "traffic": config.traffic, "served_name": config.main_name}
+    return {ROUTERS: routers} | parts
 
 
 def part_digests(config: Config) -> dict[str, str]:

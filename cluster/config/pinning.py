@@ -1,5 +1,7 @@
 """Makes a configuration mean the same in every process of a cluster, and at any later time."""
 
+from collections.abc import Mapping
+
 from msgspec.structs import replace
 
 from cluster.config.profiles import with_absolute_profiles
@@ -8,17 +10,24 @@ from cluster.config.template_file import read_chat_template
 from protocol.model import ModelSource
 
 
-def pin(config: Config, model: ModelSource) -> Config:
+def pin(config: Config, sources: Mapping[str, ModelSource]) -> Config:
+    """`sources` holds each model's files, by the model's name."""
     https = config.router.https
     return replace(
-        with_absolute_profiles(config),
+        config.map_models(lambda model: _pin_model(model, sources[model.main_name])),
         tls=config.tls and config.tls.with_absolute_paths(),
         router=replace(config.router, https=https and https.with_absolute_paths()),
+    )
+
+
+def _pin_model(config: Config, model: ModelSource) -> Config:
+    return replace(
+        with_absolute_profiles(config),
         model=model.name,
         revision=model.revision or None,
         tokenizer=model.tokenizer.name if model.tokenizer else None,
         tokenizer_revision=(model.tokenizer.revision or None) if model.tokenizer else None,
         # As text, so that the cluster's nodes do not need the file.
         chat_template=read_chat_template(config.chat_template),
-        served_name=config.served_name or config.model,
+        served_name=config.main_name,
     )

@@ -10,6 +10,24 @@ from worker.settings import PoolSettings, Quantization
 def check_pool_settings(config: Config) -> None:
     """Raises SetupError. For a pool whose engine is `auto`, `check_engine_support` is left until
     the engine has been chosen."""
+    for name, model in config.by_model().items():
+        with config.naming(name):
+            _check_model_pools(model)
+
+
+def check_tenant_models(config: Config) -> None:
+    """A misspelt name would lock the tenant out of the model that was meant."""
+    names = config.request_names()
+    for tenant in config.tenants:
+        for name in tenant.models or ():
+            if name not in names:
+                raise SetupError(
+                    f"tenant {tenant.name}: models has {name!r}, which is not served; "
+                    f"the names are: {', '.join(sorted(names))}"
+                )
+
+
+def _check_model_pools(config: Config) -> None:
     if config.max_context_tokens:
         check_context_limits(config, config.max_context_tokens)
     adapter_sources: dict[str, str] = {}
@@ -63,7 +81,7 @@ def check_engine_support(
 
 def _check_adapters(config: Config, name: str, pool: PoolSettings, sources: dict[str, str]) -> None:
     """`sources` holds the adapters of the pools checked so far, and gains this pool's."""
-    if (config.served_name or config.model) in pool.adapters:
+    if config.main_name in pool.adapters:
         raise SetupError(
             f"pools.{name}: an adapter cannot have the name under which the model is served"
         )

@@ -37,6 +37,12 @@ def check_engines_installed(config: Config) -> None:
 def check_blueprint(blueprint: Blueprint) -> None:
     """Raises SetupError for what would fail on any machine."""
     Directory(blueprint.router.tenants, os.environ, time.monotonic)
+    for name, model in blueprint.by_model().items():
+        with blueprint.naming(name):
+            _check_model(model)
+
+
+def _check_model(blueprint: Blueprint) -> None:
     for spec in blueprint.pools:
         engine = spec.engine
         definition = engine_definition(engine.name)
@@ -62,6 +68,9 @@ def check_socat() -> None:
 def check_gpus(blueprint: Blueprint, gpus: Sequence[Gpu]) -> None:
     """Packs the workers onto the GPUs, because one that fits nowhere would wait for ever."""
     shares = [s.engine.gpus for s in blueprint.pools for _ in range(s.engine.pool.min_replicas)]
+    if (largest := max(spec.engine.gpus for spec in blueprint.pools)) and not shares:
+        # Every model starts asleep, and needs room for a worker when it wakes.
+        shares = [largest]
     needed = sum(math.ceil(share) for share in shares if share >= 1)
     room: list[float] = []
     for share in sorted((each for each in shares if 0 < each < 1), reverse=True):
@@ -80,11 +89,12 @@ def check_memory(blueprint: Blueprint, gpus: Sequence[Gpu], host_bytes: int) -> 
     """Returns the pools that were checked. Some engines cannot tell their needs in advance."""
     needed_bytes = _RAY_BYTES
     free_gpu_bytes = min((gpu.free_bytes for gpu in gpus), default=0)
+    model_of = {pool: each.served_name for each in blueprint.routing.models for pool in each.pools}
     checked = []
     for spec in blueprint.pools:
         engine = spec.engine
         device_bytes = int(free_gpu_bytes * engine.gpus) if engine.gpus else host_bytes
-        with _naming(spec):
+        with blueprint.naming(model_of[spec.pool_name]), _naming(spec):
             worker_bytes = engine_definition(engine.name).least_memory_bytes(engine, device_bytes)
         if worker_bytes is not None:
             checked.append(spec.pool_name)

@@ -27,7 +27,7 @@ from cluster.embedded.loopback import confine
 from cluster.embedded.processes import adopt_orphans, kill_descendants
 from cluster.embedded.stopping import DEPLOYED_FILE, drain_routers
 from cluster.ray.compat import check_ray, init_in_folder
-from cluster.ray.deploying import deploy, watch
+from cluster.ray.deploying import deploy, failed_models, watch
 from cluster.ray.registry import RayRegistry
 from cluster.ray.serve_config import APP_NAME
 from protocol.errors import SetupError
@@ -53,9 +53,11 @@ def main() -> NoReturn:
         deploy(config)
         Path(DEPLOYED_FILE).touch()
         say("Starting the router, and loading the model on each worker")
-        watch()
-        _wait_for_workers(config)
-        _announce(config)
+        watch(config)
+        failed = failed_models(config)
+        serving = {name: each for name, each in config.by_model().items() if name not in failed}
+        _wait_for_workers(config, serving)
+        _announce(config, next(iter(serving)))
         # Raises if Ray's head processes die.
         while any(node["Alive"] for node in ray.nodes()):
             time.sleep(_WATCH_INTERVAL_S)
@@ -123,19 +125,20 @@ def _start_ray(config: Config, gpu_count: int) -> None:
     for name, pool in config.deployed_pools().items():
         if pool.labels and not pool.labels.items() <= ray.nodes()[0]["Labels"].items():
             raise SetupError(
-                f"pools.{name}.labels do not match this machine: remove them, "
+                f"{config.pool_key(name)}.labels do not match this machine: remove them, "
                 "or deploy to a cluster that has such nodes with --address"
             )
         wanted = pool.accelerator
         if wanted and f"accelerator_type:{wanted}" not in resources:
             raise SetupError(
-                f"pools.{name}.accelerator is {wanted}, but this machine has none of that type"
+                f"{config.pool_key(name)}.accelerator is {wanted}, "
+                "but this machine has none of that type"
             )
 
 
-def _wait_for_workers(config: Config) -> None:
+def _wait_for_workers(config: Config, models: dict[str, Config]) -> None:
     """Waits until every router, asked through the public port, is connected to every worker."""
-    expected = sum(pool.min_replicas for pool in config.pools.values())
+    expected = sum(pool.min_replicas for each in models.values() for pool in each.pools.values())
     deadline_s = time.monotonic() + _CONNECT_TIMEOUT_S
     complete_answers = 0
     # HAProxy takes idle routers in turn.
@@ -174,11 +177,11 @@ def _connect(config: Config) -> HTTPConnection:
     return HTTPSConnection(*address, timeout=10, context=context)
 
 
-def _announce(config: Config) -> None:
+def _announce(config: Config, model_name: str) -> None:
     host, scheme = _local_host(config), "https" if config.router.https else "http"
     url = f"{scheme}://{f'[{host}]' if ':' in host else host}:{config.router.port}"
     body = {
-        "model": config.served_name,
+        "model": model_name,
         "messages": [{"role": "user", "content": "What is the capital of France?"}],
         "max_tokens": 32,
     }

@@ -17,7 +17,7 @@ import msgspec
 
 from cluster.autoscaling.budget import check_gpu_budget
 from cluster.config.blueprint import Blueprint, draw_blueprint
-from cluster.config.model_files import fetch_weights
+from cluster.config.model_files import describe_models, fetch_weights
 from cluster.config.pinning import pin
 from cluster.config.preflight import (
     check_blueprint,
@@ -64,7 +64,7 @@ def serve(config: Config, *, dry_run: bool = False, on_ready: OnReady | None = N
             return
         if blueprint.needs_weights:
             say("Fetching the weights")
-            fetch_weights(blueprint.router.model)
+            _fetch_weights(blueprint)
         _run(config, blueprint, gpus, on_ready)
     except KeyboardInterrupt:
         say_if_heard("Stopped.")
@@ -79,7 +79,7 @@ def _prepare(config: Config, gpus: list[Gpu]) -> Blueprint:
     if config.tls:
         config.tls.check()
     check_engines_installed(config)
-    say(f"Finding {config.model}")
+    say(f"Finding {describe_models(config)}")
     blueprint = draw_blueprint(config, len(gpus))
     check_blueprint(blueprint)
     check_gpu_budget(_with_gpu_shares(config, blueprint))
@@ -105,12 +105,30 @@ def _with_gpu_shares(config: Config, blueprint: Blueprint) -> Config:
         for spec in blueprint.pools
         if spec.engine.gpus
     }
-    return replace(config, pools=config.pools | pools)
+    return config.map_models(
+        lambda model: replace(model, pools={n: pools.get(n, p) for n, p in model.pools.items()})
+    )
+
+
+def _fetch_weights(blueprint: Blueprint) -> None:
+    """One model's missing weights do not keep the others from starting."""
+    models, errors = blueprint.by_model(), []
+    for name, model in models.items():
+        try:
+            with blueprint.naming(name):
+                if model.needs_weights:
+                    fetch_weights(model.router.model)
+        except SetupError as error:
+            errors.append(error)
+    if len(errors) == len(models):
+        raise errors[0]
+    for each in errors:
+        note(f"Warning: {each}")
 
 
 def _run(config: Config, blueprint: Blueprint, gpus: list[Gpu], on_ready: OnReady | None) -> None:
-    pinned = pin(_with_gpu_shares(config, blueprint), blueprint.router.model)
-    threads = max(1, usable_cores() // blueprint.worker_count)
+    pinned = pin(_with_gpu_shares(config, blueprint), blueprint.sources)
+    threads = max(1, usable_cores() // max(1, blueprint.worker_count))
     short = len(tempfile.gettempdir()) <= _MAX_TEMP_PATH_CHARS
     folder = Path(tempfile.mkdtemp(prefix="baton-", dir=None if short else "/tmp"))
     keep_logs = False
@@ -131,7 +149,7 @@ def _run(config: Config, blueprint: Blueprint, gpus: list[Gpu], on_ready: OnRead
         )
         try:
             if on_ready and (url := _wait_for_url(driver, folder)):
-                on_ready(url, blueprint.router.served_name)
+                on_ready(url, blueprint.routing.usual_name)
             status = driver.wait()
         except KeyboardInterrupt:
             drain_cluster(driver, folder, config.router.shutdown_timeout_s)

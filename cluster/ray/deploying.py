@@ -3,7 +3,7 @@
 import logging
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ray import serve
@@ -18,7 +18,7 @@ from cluster.ray.serve_status import current_message
 from cluster.ray.versions import running_part_digests
 from protocol.errors import SetupError
 from router.control.pools import ROUTERS
-from router.control.serve_messages import last_line, problem_in
+from router.control.serve_messages import is_start_failure, last_line, problem_in
 
 _POLL_S = 0.25
 _PROGRESS_INTERVAL_S = 15
@@ -84,14 +84,18 @@ def _applications(document: dict[str, Any]) -> dict[str, Any]:
     return applications
 
 
-def watch(is_enough: Callable[[Pending, float], bool] = lambda pending, waited_s: False) -> Pending:
+def watch(
+    config: Config, is_enough: Callable[[Pending, float], bool] = lambda pending, waited_s: False
+) -> Pending:
     """Waits until every deployment is running or `is_enough` is true, and returns what is pending.
 
-    There is no deadline, but a deployment that fails raises SetupError at once.
+    There is no deadline. A model whose workers fail to start is reported and no longer waited for.
+    If the routers or all the models fail, this raises SetupError at once.
     """
     started_s = time.monotonic()
     next_report_s = _PROGRESS_INTERVAL_S
-    while pending := _pending():
+    failed: dict[str, str] = {}
+    while pending := _pending(config, failed):
         waited_s = time.monotonic() - started_s
         if is_enough(pending, waited_s):
             break
@@ -106,15 +110,45 @@ def describe(pending: Pending) -> str:
     return ", ".join(f"{name} ({state})" for name, state in pending.items())
 
 
-def _pending() -> Pending:
+def failed_models(config: Config) -> dict[str, str]:
+    """The models that have a pool whose workers cannot start, each with the cause."""
+    return _failed_models(config, serve.status().applications[APP_NAME].deployments)
+
+
+def _failed_models(config: Config, deployments: Mapping[str, Any]) -> dict[str, str]:
+    return {
+        name: cause
+        for name, model in config.by_model().items()
+        for pool in reversed(model.pools)
+        if pool in deployments and (cause := _failure(pool, deployments[pool].message))
+    }
+
+
+def _failure(deployment: str, message: str) -> str:
+    # Serve would try again many times, to fail in the same way.
+    has_failed = is_start_failure(message)
+    return f"{deployment} failed to start: {last_line(message)}" if has_failed else ""
+
+
+def _pending(config: Config, failed: dict[str, str]) -> Pending:
+    """`failed` holds the models that have been reported as failed, and gains any others."""
     application = serve.status().applications[APP_NAME]
     if application.status == "RUNNING":
         return {}
+    models = config.by_model()
+    for name, cause in _failed_models(config, application.deployments).items():
+        if name not in failed:
+            failed[name] = cause
+            if len(failed) == len(models):
+                raise SetupError(cause)
+            note(f"Warning: the model {name} cannot serve, but the others will. {cause}")
+    given_up = {pool for name in failed for pool in models[name].pools}
     pending, is_draining = {}, False
     for name, deployment in application.deployments.items():
-        # Serve would try again many times, to fail in the same way.
-        if "failed to start" in deployment.message:
-            raise SetupError(f"{name} failed to start: {last_line(deployment.message)}")
+        if name in given_up:
+            continue
+        if cause := _failure(name, deployment.message):
+            raise SetupError(cause)
         # An old router stays until its last stream ends, which may take hours.
         if name == ROUTERS and set(deployment.replica_states) == {"RUNNING", "STOPPING"}:
             is_draining = True
@@ -122,6 +156,8 @@ def _pending() -> Pending:
             states = [f"{n} {state.lower()}" for state, n in deployment.replica_states.items()]
             problem = problem_in(current_message(APP_NAME, name, deployment.message))
             pending[name] = problem or ", ".join(states) or "starting"
+    if failed:
+        return pending
     if application.status == "DEPLOY_FAILED":
         raise SetupError(last_line(application.message))
     return pending if pending or is_draining else {UNBUILT: "applying the configuration"}

@@ -9,7 +9,7 @@ import typer
 
 from cluster.autoscaling.budget import check_gpu_budget
 from cluster.config.changes import compare, describe_restarts
-from cluster.config.model_files import resolve_configured_model
+from cluster.config.model_files import describe_models, resolve_models
 from cluster.config.pinning import pin
 from cluster.config.schema import Config
 from cluster.console import note, say
@@ -38,8 +38,8 @@ def serve(
     check_ray()
     check_gpu_budget(config)
     _check_address(address)
-    say(f"Finding {config.model}")
-    config = pin(config, resolve_configured_model(config))
+    say(f"Finding {describe_models(config)}")
+    config = pin(config, resolve_models(config))
     _connect(address)
 
     def is_enough(pending: Pending, waited_s: float) -> bool:
@@ -58,7 +58,7 @@ def serve(
         _ask()
     say("Deploying")
     deploy(config)
-    pending = watch(is_enough)
+    pending = watch(config, is_enough)
     say(f"Baton is deployed, on port {config.router.port} of {config.router.host}.")
     if pending:
         say(f"Still pending: {describe(pending)}. Follow their progress with `baton status`.")
@@ -68,7 +68,8 @@ def _show_changes(config: Config) -> bool:
     """Prints what will change, and returns whether any change needs confirmation."""
     document = serve_document(config)
     if (running := running_application(document)) is None:
-        say(f"Baton is not running on this cluster yet. It will serve {config.served_name}.")
+        names = ", ".join(config.by_model())
+        say(f"Baton is not running on this cluster yet. It will serve {names}.")
         return False
     changes = compare(running, document["applications"][0])
     if changes.lines:

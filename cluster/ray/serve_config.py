@@ -11,7 +11,7 @@ import msgspec
 
 from cluster.autoscaling.budget import check_gpu_budget
 from cluster.config.parts import BOUNDS, stated
-from cluster.config.pool_checks import check_pool_settings
+from cluster.config.pool_checks import check_pool_settings, check_tenant_models
 from cluster.config.schema import Config
 from router.control.pools import ROUTERS
 from router.settings import RouterSettings
@@ -24,6 +24,7 @@ _SURGE_PERCENT = 25
 def serve_config(config: Config, *, host: str) -> dict[str, Any]:
     """`host` is where Serve listens. Raises SetupError for pools that could run nowhere."""
     check_pool_settings(config)
+    check_tenant_models(config)
     check_gpu_budget(config)
     pools = [_deployment(name, pool) for name, pool in config.deployed_pools().items()]
     # Routers pass these on to the scaling policy. As the policy's own arguments, a change to them
@@ -70,11 +71,23 @@ def _deployment(name: str, section: RouterSettings | PoolSettings) -> dict[str, 
 
 
 def _arguments(config: Config) -> dict[str, Any]:
-    document = stated(config)
-    document["pools"] = {name: stated(pool) for name, pool in config.deployed_pools().items()}
-    for section in (document.get("router", {}), *document["pools"].values()):
-        for key in BOUNDS:
-            section.pop(key, None)
+    document = stated(config) | {"pools": _unsized(config.pools)}
+    if config.models:
+        document["models"] = {
+            name: stated(model) | {"pools": _unsized(model.pools or config.pools)}
+            for name, model in config.models.items()
+        }
+        del document["pools"]
+    for key in BOUNDS:
+        document.get("router", {}).pop(key, None)
     for key in ("autoscaling", "deploy"):
         document.pop(key, None)
     return {key: value for key, value in document.items() if value != {}}
+
+
+def _unsized(pools: dict[str, PoolSettings]) -> dict[str, Any]:
+    return {
+        name: {key: value for key, value in stated(pool).items() if key not in BOUNDS}
+        for name, pool in pools.items()
+        if pool.most_replicas
+    }

@@ -11,21 +11,21 @@ from router.api.tgi.routes import TgiRoutes
 from router.api.triton.routes import TritonRoutes
 from router.http.endpoint import Operation
 from router.http.handlers import Handlers
-from router.served_model import ServedModel
+from router.model_directory import ModelDirectory
 
 
 def all_operations(
-    model: ServedModel, handlers: Handlers, status: StatusRoutes, monitoring: MonitoringRoutes
+    models: ModelDirectory, handlers: Handlers, status: StatusRoutes, monitoring: MonitoringRoutes
 ) -> list[Operation]:
     # They are tried in order, so the busiest go first.
     return with_openapi(
         [
-            *OpenAiRoutes(model, handlers).operations(),
-            *ResponsesRoutes(model, handlers).operations(),
-            *AnthropicRoutes(model, handlers).operations(),
-            *TritonRoutes(model, handlers, status).operations(),
-            *TgiRoutes(model, handlers).operations(),
-            *TokenizeRoutes(model, handlers).operations(),
+            *OpenAiRoutes(models, handlers).operations(),
+            *ResponsesRoutes(models, handlers).operations(),
+            *AnthropicRoutes(models, handlers).operations(),
+            *TritonRoutes(models, handlers, status).operations(),
+            *TgiRoutes(models, handlers).operations(),
+            *TokenizeRoutes(models, handlers).operations(),
             *status.operations(),
             *monitoring.operations(),
         ]

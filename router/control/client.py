@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,13 +11,11 @@ import msgspec
 
 from protocol.demand import Demand
 from protocol.logs import log
-from protocol.registry import POST_INTERVAL_S, Registry, keep_registered
+from protocol.registry import POST_INTERVAL_S, Registry, keep_registered, worker_addresses
 from router.control.demand_meter import DemandMeter, PoolKind
 from router.control.interface import Scaling
 from router.control.serve_messages import problem_in
-from router.dispatch.dispatcher import Dispatcher
-from router.fleet.connections import Connections
-from router.settings import Split
+from router.served_model import ServedModel
 
 # How soon a new worker is used. A lost one is noticed at once, by its stream.
 _DISCOVERY_INTERVAL_S = 0.5
@@ -31,7 +29,6 @@ _CONNECT_S = 3
 @dataclass(frozen=True)
 class ControlPlaneSpec:
     pools: dict[str, PoolKind]
-    split: Split
     # The replica counts to report if no scaling policy is running.
     fixed: Scaling
     # Encodes the `autoscaling` section as the rules that the scaling policy reads.
@@ -60,16 +57,13 @@ class ControlPlaneClient:
         self._scaling = control_spec.fixed
         self._problems: dict[str, str] = {}
         self._routers: list[dict[str, Any]] = []
-        self._addresses: list[str] = []
+        self._addresses: dict[str, list[str]] = {}
         self._tasks: list[asyncio.Task[None]] = []
 
-    async def start(
-        self, identity: dict[str, Any], dispatcher: Dispatcher, connections: Connections
-    ) -> None:
+    async def start(self, identity: dict[str, Any], models: Iterable[ServedModel]) -> None:
         """Returns once the running workers can be used, so that a new router refuses nothing."""
-        self._identity, self._dispatcher, self._connections = identity, dispatcher, connections
-        pools, split = self._control_spec.pools, self._control_spec.split
-        meter = DemandMeter(dispatcher, pools, split, time.monotonic, time.thread_time)
+        self._identity, self._models = identity, {each.spec.model_key: each for each in models}
+        meters = [self._meter(each) for each in self._models.values()]
         with suppress(ConnectionError, TimeoutError):
             await self._discover()
             async with asyncio.timeout(_CONNECT_S):
@@ -77,7 +71,9 @@ class ControlPlaneClient:
                     await asyncio.sleep(0.02)
 
         def entry() -> bytes:
-            return msgspec.json.encode(RouterEntry(identity, meter.read()))
+            return msgspec.json.encode(
+                RouterEntry(identity, _combined([each.read() for each in meters]))
+            )
 
         loops = (
             keep_registered(self._registry, "routers", identity["id"], entry),
@@ -119,14 +115,22 @@ class ControlPlaneClient:
         }
         return Scaling(targets, self._scaling.decisions)
 
+    def _meter(self, model: ServedModel) -> DemandMeter:
+        pools = {n: kind for n, kind in self._control_spec.pools.items() if n in model.spec.pools}
+        split = model.spec.settings.split
+        return DemandMeter(model.dispatcher, pools, split, time.monotonic, time.thread_time)
+
     def _has_unconnected_workers(self) -> bool:
-        connected = {worker.hello.address for worker in self._dispatcher.workers.values()}
-        return not connected.issuperset(self._addresses)
+        return any(
+            set(self._addresses[key]) - {w.hello.address for w in model.dispatcher.workers.values()}
+            for key, model in self._models.items()
+            if model.is_loaded
+        )
 
     async def _discover(self) -> None:
-        entries = await asyncio.to_thread(self._registry.entries, "workers")
-        self._addresses = [entry.decode() for entry in entries]
-        self._connections.connect(self._addresses)
+        self._addresses = await asyncio.to_thread(worker_addresses, self._registry, self._models)
+        for key, model in self._models.items():
+            model.connect(self._addresses[key])
 
     async def _read_scaling(self) -> None:
         if text := await asyncio.to_thread(self._registry.notice, "scaling"):
@@ -139,6 +143,12 @@ class ControlPlaneClient:
             name: problem_in(message, self._control_spec.labels.get(name))
             for name, message in messages.items()
         }
+
+
+def _combined(demands: list[Demand]) -> Demand:
+    """The router's demand, from that on each of its models. Every meter reads the same CPU time."""
+    pools = {name: pool for demand in demands for name, pool in demand.pools.items()}
+    return msgspec.structs.replace(demands[0], pools=pools)
 
 
 async def _repeat(action: Callable[[], Awaitable[None]], interval_s: float) -> None:

@@ -1,6 +1,6 @@
 """Each pool's ready replicas against its target, for `/v1/cluster` and for the metrics."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -31,14 +31,15 @@ class PoolStatus:
 class StartUp:
     """Tells a pool that is still loading its first replicas from one that has lost some."""
 
-    def __init__(self, fleet: Fleet) -> None:
-        self._fleet = fleet
+    def __init__(self, fleets: Sequence[Fleet]) -> None:
+        self._fleets = fleets
         self._have_started: set[str] = set()
 
     def is_starting(self, pool: PoolStatus) -> bool:
         """False for good once the pool has been ready, or has had an unhealthy worker."""
-        gone = [each.hello for each, _ in self._fleet.departures.recent()]
-        unfit = [each.hello for each in self._fleet.workers.values() if each.state != "ready"]
+        gone = [each.hello for fleet in self._fleets for each, _ in fleet.departures.recent()]
+        workers = [each for fleet in self._fleets for each in fleet.workers.values()]
+        unfit = [each.hello for each in workers if each.state != "ready"]
         if pool.state == "ready" or any(hello.pool == pool.name for hello in gone + unfit):
             self._have_started.add(pool.name)
         return pool.name not in self._have_started and not (pool.target and pool.target.problem)

@@ -27,9 +27,13 @@ def problem_in(message: str, labels: dict[str, str] | None = None) -> str:
         return f"no node has room for {count} replica(s){needs}. {constraints}".strip()
     if is_about_scheduling(message):
         return "no node has room for its replicas"
-    if "failed to start" in message:
+    if is_start_failure(message):
         return f"a replica failed to start: {last_line(message)}"
     return ""
+
+
+def is_start_failure(message: str) -> bool:
+    return "failed to start" in message
 
 
 def is_about_scheduling(message: str) -> bool:

@@ -18,7 +18,10 @@ _READ_TOKENIZER_S = 60
 class Connections:
     """Build it on the event loop that is to run it."""
 
-    def __init__(self, dispatcher: Dispatcher, open_stream: Callable[[str], Stream]) -> None:
+    def __init__(
+        self, dispatcher: Dispatcher, open_stream: Callable[[str], Stream], model_key: str = ""
+    ) -> None:
+        self._model_key = model_key
         self._dispatcher = dispatcher
         self._open_stream = open_stream
         self._streams: dict[str, asyncio.Task[None]] = {}
@@ -60,6 +63,9 @@ class Connections:
         def on_frame(frame: Frame) -> None:
             nonlocal worker
             if worker is None:
+                # A dead worker stays listed for some seconds, and another may take its port.
+                if frame.hello.model_key != self._model_key:
+                    raise ConnectionError("that address now belongs to another model's worker")
                 if tokenizers and (model := tokenizers.model_to_read(frame.hello)):
                     raise _UnreadTokenizer(model)
                 worker = self._dispatcher.add_worker(frame, stream.send)

@@ -1,6 +1,7 @@
-"""What is served here. Any thread may ask."""
+"""The names and features of one model. Any thread may ask."""
 
 import time
+from collections.abc import Sequence
 
 from protocol.errors import RequestError
 from protocol.worker_pb2 import Feature, Hello
@@ -9,10 +10,17 @@ from router.generation.options import Json
 from router.settings import RouterSpec
 
 
+def not_served(name: str, names: Sequence[str]) -> RequestError:
+    others = f"there is {', '.join(names)}" if names else "this key may use no model"
+    message = f"the model {name[:200]!r} is not served here; {others}"
+    return RequestError(message, status=404, param="model", code="model_not_found")
+
+
 class Catalog:
     def __init__(self, spec: RouterSpec, dispatcher: Dispatcher) -> None:
         self.served_name = spec.served_name
-        self._own_names = list(dict.fromkeys([spec.served_name, *spec.api.model_aliases]))
+        self.set_aliases(spec.api.model_aliases)
+        self.configured_adapters = spec.adapters
         self._dispatcher = dispatcher
         self._description = {
             "object": "model",
@@ -21,22 +29,24 @@ class Catalog:
             "max_model_len": spec.max_context_tokens,
         }
 
+    def set_aliases(self, aliases: Sequence[str]) -> None:
+        self.own_names = list(dict.fromkeys([self.served_name, *aliases]))
+
     def names(self) -> list[str]:
-        adapters = {name for hello in self._hellos() for name in hello.adapters}
-        return [*self._own_names, *sorted(adapters)]
+        if hellos := self._hellos():
+            return [*self.own_names, *sorted({name for each in hellos for name in each.adapters})]
+        return [*self.own_names, *self.configured_adapters]
 
     def adapter(self, model: str | None) -> str:
         """The adapter that a request's `model` names; empty for the model itself."""
-        if not model or model in self._own_names:
+        if not model or model in self.own_names:
             return ""
-        if model in (names := self.names()):
+        if model in self.names():
             return model
-        message = f"the model {model[:200]!r} is not served here; there is {', '.join(names)}"
-        raise RequestError(message, status=404, param="model", code="model_not_found")
+        raise not_served(model, [self.served_name])
 
-    def describe(self, model: str) -> Json:
-        self.adapter(model)
-        return {"id": model or self.served_name, **self._description}
+    def describe(self, name: str) -> Json:
+        return {"id": name, **self._description}
 
     def all_workers_have(self, feature: Feature) -> bool:
         return all(feature in hello.features for hello in self._hellos())

@@ -22,7 +22,7 @@ from router.http.reply_format import error_message
 _LENGTH = struct.Struct(">I")
 _FAILURE_KEY = "baton.grpc_failure"
 # The metadata that means something to an endpoint. The rest describes gRPC's own transport.
-_HEADERS = ("authorization", "x-request-id", "traceparent", "tracestate")
+_HEADERS = ("x-session-id", "authorization", "x-request-id", "traceparent", "tracestate")
 
 
 def framed(message: ProtobufMessage) -> bytes:

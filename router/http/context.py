@@ -7,6 +7,7 @@ from starlette.types import Receive, Scope, Send
 
 from protocol.errors import RequestError
 from router.generation.generation import Generation
+from router.served_model import ServedModel
 from router.tenants.tenant import Tenant
 
 _MAX_ID_CHARS = 128
@@ -26,6 +27,9 @@ class RequestContext(Request):
         # Once it is true, an error can no longer be an HTTP status.
         self.responding = False
         self.error: RequestError | None = None
+        # The model that it went to, and the name under `traffic` that led there, if any.
+        self.model: ServedModel | None = None
+        self.traffic_name = ""
         # Once it has been started. The endpoint closes it.
         self.generation: Generation | None = None
 
@@ -38,6 +42,11 @@ class RequestContext(Request):
         """Only once the body has been read."""
         while (await self.receive())["type"] != "http.disconnect":
             pass
+
+    @property
+    def session_id(self) -> str | None:
+        """Names the request's conversation, for a name that is split between models."""
+        return self.header(b"x-session-id")
 
     @property
     def request_id(self) -> str:

@@ -39,9 +39,9 @@ class Handlers:
         self._threads = PreprocessingThreads(is_shared=is_shared)
         self._outbox = Outbox()
 
-    def answering(self, kind: type[B], answer: Callable[[B], Any]) -> Handler:
-        def respond(body: B, _context: RequestContext, claim: Claim) -> Response:
-            response = json_response(answer(body))
+    def answering(self, kind: type[B], answer: Callable[[B, RequestContext], Any]) -> Handler:
+        def respond(body: B, context: RequestContext, claim: Claim) -> Response:
+            response = json_response(answer(body, context))
             claim.resize(len(response.body))
             return response
 

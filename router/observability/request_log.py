@@ -16,14 +16,17 @@ _ROUTINE_CODES = ("not_ready", "shutting_down")
 
 class RequestLog:
     def __init__(self, counts: Counts, tracer: Tracer | None, *, access_log: bool) -> None:
+        """`counts` is for the requests that reach no model."""
         self._counts = counts
         self._tracer = tracer
         self._access_log = access_log
 
     def add(self, context: RequestContext, route: str) -> None:
-        counts, error, took_s = self._counts, context.error, time.monotonic() - context.arrived_s
+        counts = context.model.counts if context.model else self._counts
+        error, took_s = context.error, time.monotonic() - context.arrived_s
         counts.count_request(route, context.tenant_name, error)
         if context.generation is not None:
+            counts.count_usage(context.generation.usage(), context.traffic_name)
             for choice in context.generation.choices:
                 counts.count_path(choice.state.trace)
             if error is None:
@@ -42,6 +45,7 @@ def _describe(context: RequestContext, route: str) -> dict[str, str | float | No
         "request_id": context.request_id,
         "route": route,
         "tenant": context.tenant_name,
+        "model": context.model.name if context.model else None,
         "outcome": outcome_of(context.error),
         "code": context.error.code if context.error else None,
     }

@@ -23,6 +23,8 @@ class TenantSettings(Settings, frozen=True):
     max_concurrent_requests: PositiveInt | None = None
     # Higher goes first.
     priority: Annotated[int, msgspec.Meta(ge=-1000, le=1000)] = 0
+    # The names that it may send as `model`. None: all of them.
+    models: tuple[str, ...] | None = None
 
     @property
     def key_digests(self) -> tuple[str, ...]:

@@ -46,6 +46,9 @@ class Tenant:
         self._paid_completion_tokens = written
         return self._bucket
 
+    def may_use(self, model_name: str) -> bool:
+        return self._settings.models is None or model_name in self._settings.models
+
     def cache_salt(self, callers_salt: str | None) -> str:
         """Scope the caller's `cache_salt` to this tenant, so it cannot reach another's cache."""
         if not (self._namespace or callers_salt):

@@ -12,7 +12,7 @@ import uvicorn
 
 from router.control.interface import Scaling
 from router.server import RouterServer
-from router.settings import ApiSettings, RouterSettings, RouterSpec, SloSettings
+from router.settings import ApiSettings, RouterSettings, RouterSpec, RoutingSpec, SloSettings
 from tests.support.waiting import eventually
 from tests.support.word_model import ids_of
 from tests.support.workers import ACCESS, is_idle, start_worker
@@ -41,7 +41,7 @@ class Stack:
         self.workers = []
         self.control_plane = StillControlPlane()
 
-    async def __aenter__(self):
+    def routing_spec(self):
         engine = self._specs[0].engine
         spec = RouterSpec(
             model=engine.model,
@@ -53,7 +53,10 @@ class Stack:
             pool_context_tokens={s.pool_name: s.engine.max_context_tokens for s in self._specs},
             **self._sections,
         )
-        self.router = RouterServer(spec, ACCESS, self.control_plane)
+        return RoutingSpec((spec,))
+
+    async def __aenter__(self):
+        self.router = RouterServer(self.routing_spec(), ACCESS, self.control_plane)
         self.control_plane.listed.append(await self.router.start("router-0", "127.0.0.1"))
         self.listener = listener = socket.create_server(("127.0.0.1", 0))
         # Connections inherit its options. Without this one, each reply waits 40 ms for an ACK.
@@ -84,8 +87,9 @@ class Stack:
 
     async def add_worker(self, spec):
         self.workers.append(worker := await start_worker(spec))
-        self.router.model.connections.connect([worker.address])
-        await eventually(lambda: worker.worker_id in self.router.model.dispatcher.workers)
+        (model,) = (each for each in self.router.models if each.spec.model_key == spec.model_key)
+        model.connect([worker.address])
+        await eventually(lambda: worker.worker_id in model.dispatcher.workers)
         return worker
 
     def worker(self, id_or_role):

@@ -1,6 +1,7 @@
 """The routes that tell how the cluster is."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import asdict
 from functools import partial
 
@@ -9,15 +10,16 @@ from starlette.responses import Response
 
 from protocol.errors import RequestError
 from router.control.interface import ControlPlane
+from router.control.model_state import model_state
 from router.control.pools import ROUTERS, PoolStatus, StartUp, pool_statuses
-from router.dispatch.dispatcher import Dispatcher
 from router.fleet.departures import Departure
 from router.fleet.worker_view import WorkerView
 from router.generation.options import Json
 from router.http.endpoint import Operation
 from router.http.responses import json_response
 from router.http.shutdown import Shutdown
-from router.settings import RouterSpec
+from router.model_directory import ModelDirectory
+from router.served_model import ServedModel
 
 _UNKNOWN_TARGET = {
     "min_replicas": None,
@@ -30,17 +32,12 @@ _UNKNOWN_TARGET = {
 
 class StatusRoutes:
     def __init__(
-        self,
-        spec: RouterSpec,
-        dispatcher: Dispatcher,
-        control_plane: ControlPlane,
-        shutdown: Shutdown,
+        self, models: ModelDirectory, control_plane: ControlPlane, shutdown: Shutdown
     ) -> None:
         self._shutdown = shutdown
-        self._spec = spec
-        self._dispatcher = dispatcher
+        self._models = models
         self._control_plane = control_plane
-        self._start_up = StartUp(dispatcher.fleet)
+        self._start_up = StartUp([each.dispatcher.fleet for each in models])
 
     def operations(self) -> list[Operation]:
         get = partial(Operation, "GET", access="anyone")
@@ -53,20 +50,27 @@ class StatusRoutes:
     async def cluster(self, _request: Request) -> Response:
         routers = await self._control_plane.routers()
         scaling = self._control_plane.scaling()
-        pools = pool_statuses(self._spec.pools, self._dispatcher.fleet, scaling)
         router_pool = PoolStatus(ROUTERS, ROUTERS, len(routers), scaling.targets.get(ROUTERS))
+        models: list[Json] = []
+        workers: list[Json] = []
+        departed: list[Json] = []
+        pools: list[Json] = []
+        for model in self._models:
+            fleet, named = model.dispatcher.fleet, {"model": model.name}
+            statuses = pool_statuses(model.spec.pools, fleet, scaling)
+            models.append(_describe_model(model, statuses))
+            workers += [_describe(each) | named for _, each in sorted(fleet.workers.items())]
+            departed += [_describe_departure(*each) | named for each in fleet.departures.recent()]
+            pools += [self._describe_pool(each, "ready_workers") | named for each in statuses]
         return json_response(
             {
-                "model": self._spec.served_name,
-                "workers": [
-                    _describe(each) for _, each in sorted(self._dispatcher.workers.items())
-                ],
-                "departed_workers": [
-                    _describe_departure(*each)
-                    for each in self._dispatcher.fleet.departures.recent()
-                ],
+                "model": self._models.spec.usual_name,
+                "models": models,
+                "traffic": self._models.traffic,
+                "workers": workers,
+                "departed_workers": sorted(departed, key=lambda each: -each["unix_time_s"]),
                 "routers": routers,
-                "pools": [self._describe_pool(pool, "ready_workers") for pool in pools],
+                "pools": pools,
                 "router_pool": self._describe_pool(router_pool, "ready_routers"),
                 "decisions": scaling.decisions,
             }
@@ -76,16 +80,23 @@ class StatusRoutes:
         return json_response({"status": "ok"})
 
     async def ready(self, _request: Request) -> Response:
-        self.check_ready()
-        workers = self._dispatcher.fleet.compatible_workers
+        return self.readiness(list(self._models))
+
+    def readiness(self, models: Sequence[ServedModel]) -> Response:
+        self.check_ready(models)
+        workers = sum(each.dispatcher.fleet.compatible_workers for each in models)
         return json_response({"status": "ready", "workers": workers})
 
-    def check_ready(self) -> None:
-        """Raises RequestError if no request can be served. One worker of either role is enough."""
+    def check_ready(self, models: Sequence[ServedModel] | None = None) -> None:
+        """Raises RequestError if none of these models, or of all, can serve a request.
+
+        One worker of either role is enough, and so is a model that a request would wake.
+        """
         self._shutdown.refuse_if_begun()
-        fleet = self._dispatcher.fleet
-        if not fleet.ready_workers:
-            raise RequestError(fleet.explain_unready(), status=503, code="not_ready")
+        models = models or list(self._models)
+        if not any(each.takes_requests for each in models):
+            reason = models[0].dispatcher.fleet.explain_unready()
+            raise RequestError(reason, status=503, code="not_ready")
 
     def _describe_pool(self, pool: PoolStatus, ready_key: str) -> Json:
         return {
@@ -96,6 +107,19 @@ class StatusRoutes:
             ready_key: pool.ready_replicas,
             **(asdict(pool.target) if pool.target else _UNKNOWN_TARGET),
         }
+
+
+def _describe_model(model: ServedModel, pools: Sequence[PoolStatus]) -> Json:
+    state, problem = model_state(model.load_error, pools)
+    return {
+        "name": model.name,
+        "source": model.spec.model.name,
+        "revision": model.spec.model.revision or None,
+        "state": state,
+        "problem": problem,
+        "ready_workers": model.dispatcher.fleet.ready_workers,
+        "pools": [pool.name for pool in pools],
+    }
 
 
 def _describe_departure(departure: Departure, age_s: float) -> Json:

@@ -11,13 +11,13 @@ from router.generation.options import Json
 from router.http.context import RequestContext
 from router.http.endpoint import JSON_OR_EVENTS, Operation
 from router.http.handlers import Handlers
-from router.served_model import ServedModel
+from router.model_directory import ModelDirectory
 from router.text.codec import TooManyTokens, TooMuchText
 
 
 class AnthropicRoutes:
-    def __init__(self, model: ServedModel, handlers: Handlers) -> None:
-        self._model = model
+    def __init__(self, models: ModelDirectory, handlers: Handlers) -> None:
+        self._models = models
         self._handlers = handlers
 
     def operations(self) -> list[Operation]:
@@ -33,14 +33,15 @@ class AnthropicRoutes:
     def _answer(self, body: MessagesBody, context: RequestContext, claim: Claim) -> MessagesFormat:
         # A worker computes a prompt only on its way to a token.
         chat = body.as_chat(max(1, body.max_tokens))
-        return MessagesFormat(self._model.generate(chat, context.tenant, claim), body)
+        model = self._models.route(chat, context)
+        return MessagesFormat(model.generate(chat, context.tenant, claim), body)
 
-    def _count_tokens(self, body: CountTokensBody) -> Json:
-        self._model.catalog.adapter(body.model)
-        preprocessor = self._model.preprocessor
+    def _count_tokens(self, body: CountTokensBody, context: RequestContext) -> Json:
+        chat = body.as_chat()
+        preprocessor = self._models.route(chat, context).preprocessor
         limit_tokens = preprocessor.max_tokenized_tokens
         try:
-            tokens = preprocessor.chat_prompts.tokens(body.as_chat(), limit_tokens)
+            tokens = preprocessor.chat_prompts.tokens(chat, limit_tokens)
         except (TooManyTokens, TooMuchText):
             message = f"prompt is too long to count; this route takes up to {limit_tokens} tokens"
             raise RequestError(message, param="messages") from None

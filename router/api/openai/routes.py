@@ -11,12 +11,12 @@ from router.http.context import RequestContext
 from router.http.endpoint import JSON_OR_EVENTS, Operation
 from router.http.handlers import Handlers
 from router.http.responses import json_response
-from router.served_model import ServedModel
+from router.model_directory import ModelDirectory
 
 
 class OpenAiRoutes:
-    def __init__(self, model: ServedModel, handlers: Handlers) -> None:
-        self._model = model
+    def __init__(self, models: ModelDirectory, handlers: Handlers) -> None:
+        self._models = models
         self._handlers = handlers
 
     def operations(self) -> list[Operation]:
@@ -31,17 +31,19 @@ class OpenAiRoutes:
         ]
 
     def _chat(self, body: ChatBody, context: RequestContext, claim: Claim) -> ChatFormat:
-        return ChatFormat(self._model.generate(body, context.tenant, claim), body)
+        model = self._models.route(body, context)
+        return ChatFormat(model.generate(body, context.tenant, claim), body)
 
     def _complete(
         self, body: CompletionBody, context: RequestContext, claim: Claim
     ) -> CompletionFormat:
-        return CompletionFormat(self._model.generate(body, context.tenant, claim), body)
+        model = self._models.route(body, context)
+        return CompletionFormat(model.generate(body, context.tenant, claim), body)
 
-    async def _list_models(self, _context: RequestContext) -> Response:
-        catalog = self._model.catalog
-        models = list(map(catalog.describe, catalog.names()))
-        return json_response({"object": "list", "data": models})
+    async def _list_models(self, context: RequestContext) -> Response:
+        models, tenant = self._models, context.tenant
+        described = [models.describe(name, tenant) for name in models.names(tenant)]
+        return json_response({"object": "list", "data": described})
 
     async def _describe_model(self, context: RequestContext) -> Response:
-        return json_response(self._model.catalog.describe(context.path_params["id"]))
+        return json_response(self._models.describe(context.path_params["id"], context.tenant))

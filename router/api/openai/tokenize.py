@@ -8,8 +8,10 @@ from protocol.errors import RequestError
 from router.generation.messages import Message
 from router.generation.options import Json, TokenCount
 from router.generation.request import ChatRequest, ToolList
+from router.http.context import RequestContext
 from router.http.endpoint import Operation
 from router.http.handlers import Handlers
+from router.model_directory import ModelDirectory
 from router.served_model import ServedModel
 from router.text.codec import TooManyTokens, TooMuchText
 
@@ -32,13 +34,9 @@ class DetokenizeBody(Struct):
 
 
 class TokenizeRoutes:
-    def __init__(self, model: ServedModel, handlers: Handlers) -> None:
+    def __init__(self, models: ModelDirectory, handlers: Handlers) -> None:
         self._handlers = handlers
-        self._codec = model.codec
-        self._catalog = model.catalog
-        self._preprocessor = model.preprocessor
-        self._limit_tokens = model.preprocessor.max_tokenized_tokens
-        self._max_context_tokens = model.spec.max_context_tokens
+        self._models = models
 
     def operations(self) -> list[Operation]:
         tokenize = self._handlers.answering(TokenizeBody, self._tokenize)
@@ -48,45 +46,49 @@ class TokenizeRoutes:
             Operation("POST", "/detokenize", "Tokens to text", detokenize, DetokenizeBody),
         ]
 
-    def _tokenize(self, body: TokenizeBody) -> Json:
-        self._catalog.adapter(body.model)
+    def _tokenize(self, body: TokenizeBody, context: RequestContext) -> Json:
+        model = self._models.for_token_ids(body.model, context)
         param = "prompt" if body.messages is None else "messages"
         try:
-            tokens = self._tokens(body)
+            tokens = _tokens(model, body)
         except TooManyTokens:
-            raise self._too_many(param) from None
+            raise _too_many(model, param) from None
         except TooMuchText as error:
             raise RequestError(str(error), param=param) from None
-        names = map(self._codec.tokenizer.id_to_token, tokens)
+        names = map(model.codec.tokenizer.id_to_token, tokens)
         return {
             "count": len(tokens),
-            "max_model_len": self._max_context_tokens,
+            "max_model_len": model.spec.max_context_tokens,
             "tokens": tokens,
             "token_strs": list(names) if body.return_token_strs else None,
         }
 
-    def _detokenize(self, body: DetokenizeBody) -> Json:
-        self._catalog.adapter(body.model)
-        if len(body.tokens) > self._limit_tokens:
-            raise self._too_many("tokens")
-        self._preprocessor.orders.check_vocabulary(body.tokens, "tokens")
-        return {"prompt": self._codec.vocabulary.decode(body.tokens)}
+    def _detokenize(self, body: DetokenizeBody, context: RequestContext) -> Json:
+        model = self._models.for_token_ids(body.model, context)
+        if len(body.tokens) > model.preprocessor.max_tokenized_tokens:
+            raise _too_many(model, "tokens")
+        model.preprocessor.orders.check_vocabulary(body.tokens, "tokens")
+        return {"prompt": model.codec.vocabulary.decode(body.tokens)}
 
-    def _tokens(self, body: TokenizeBody) -> list[int]:
-        if body.prompt is not None and body.messages is None:
-            special = body.add_special_tokens is not False
-            prompt = self._codec.encode(body.prompt, self._limit_tokens, add_special_tokens=special)
-            return prompt.tokens.tolist()
-        if body.prompt is not None or body.messages is None:
-            raise RequestError("send either prompt or messages", param="prompt")
-        chat = ChatRequest(
-            messages=body.messages,
-            tools=body.tools,
-            add_generation_prompt=body.add_generation_prompt,
-            continue_final_message=body.continue_final_message,
-            chat_template_kwargs=body.chat_template_kwargs,
-        )
-        return self._preprocessor.chat_prompts.tokens(chat, self._limit_tokens)
 
-    def _too_many(self, param: str) -> RequestError:
-        return RequestError(f"this route takes up to {self._limit_tokens} tokens", param=param)
+def _tokens(model: ServedModel, body: TokenizeBody) -> list[int]:
+    limit_tokens = model.preprocessor.max_tokenized_tokens
+    if body.prompt is not None and body.messages is None:
+        special = body.add_special_tokens is not False
+        prompt = model.codec.encode(body.prompt, limit_tokens, add_special_tokens=special)
+        return prompt.tokens.tolist()
+    if body.prompt is not None or body.messages is None:
+        raise RequestError("send either prompt or messages", param="prompt")
+    chat = ChatRequest(
+        messages=body.messages,
+        tools=body.tools,
+        add_generation_prompt=body.add_generation_prompt,
+        continue_final_message=body.continue_final_message,
+        chat_template_kwargs=body.chat_template_kwargs,
+    )
+    return model.preprocessor.chat_prompts.tokens(chat, limit_tokens)
+
+
+def _too_many(model: ServedModel, param: str) -> RequestError:
+    limit_tokens = model.preprocessor.max_tokenized_tokens
+    return RequestError(f"this route takes up to {limit_tokens} tokens", param=param)

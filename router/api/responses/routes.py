@@ -8,12 +8,12 @@ from router.generation.budget import Claim
 from router.http.context import RequestContext
 from router.http.endpoint import JSON_OR_EVENTS, Operation
 from router.http.handlers import Handlers
-from router.served_model import ServedModel
+from router.model_directory import ModelDirectory
 
 
 class ResponsesRoutes:
-    def __init__(self, model: ServedModel, handlers: Handlers) -> None:
-        self._model = model
+    def __init__(self, models: ModelDirectory, handlers: Handlers) -> None:
+        self._models = models
         self._handlers = handlers
 
     def operations(self) -> list[Operation]:
@@ -28,15 +28,16 @@ class ResponsesRoutes:
     def _respond(
         self, body: ResponsesBody, context: RequestContext, claim: Claim
     ) -> ResponsesFormat:
-        # Here, so that the reply echoes the values that were used.
-        self._model.preprocessor.orders.defaults.fill_in(body)
         try:
             toolset = body.toolset()
             chat = body.as_chat(toolset)
+            model = self._models.route(chat, context)
+            # The reply echoes the values that were used.
+            model.preprocessor.orders.defaults.fill_in(body)
             if body.truncation == "auto":
-                generation = generate_truncated(self._model, chat, context.tenant, claim)
+                generation = generate_truncated(model, chat, context.tenant, claim)
             else:
-                generation = self._model.generate(chat, context.tenant, claim)
+                generation = model.generate(chat, context.tenant, claim)
         except RequestError as error:
             rename_for_responses(error)
             raise

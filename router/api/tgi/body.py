@@ -58,6 +58,8 @@ class TgiBody(Struct):
     parameters: TgiParameters | None = None
     # Only `POST /` reads it.
     stream: bool | None = None
+    # TGI itself serves one model, and so has no such field.
+    model: str | None = None
 
 
 class _Completion(CompletionRequest, kw_only=True):

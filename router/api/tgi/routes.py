@@ -11,19 +11,20 @@ from router.api.tgi.body import TgiBody, TgiParameters, as_completion
 from router.api.tgi.reply import TgiFormat, tgi_error
 from router.generation.budget import Claim
 from router.generation.options import MAX_STOP_STRINGS
+from router.generation.request import CompletionRequest
 from router.http.context import RequestContext
 from router.http.endpoint import JSON_OR_EVENTS, Handler, Operation
 from router.http.handlers import Handlers
 from router.http.responses import json_response
-from router.served_model import ServedModel
+from router.model_directory import ModelDirectory
 
 # For errors: TGI's names for a completion's parameters.
 _RENAMED = {"structured_outputs": "grammar", "echo": "decoder_input_details"}
 
 
 class TgiRoutes:
-    def __init__(self, model: ServedModel, handlers: Handlers) -> None:
-        self._model = model
+    def __init__(self, models: ModelDirectory, handlers: Handlers) -> None:
+        self._models = models
         self._handlers = handlers
 
     def operations(self) -> list[Operation]:
@@ -57,23 +58,27 @@ class TgiRoutes:
         self, body: TgiBody, context: RequestContext, claim: Claim, *, stream: bool | None
     ) -> TgiFormat:
         parameters = body.parameters or TgiParameters()
+        # The model comes first, because what the completion asks for depends on its workers.
+        named = CompletionRequest(model=parameters.adapter_id or body.model, prompt=body.inputs)
+        model = self._models.route(named, context)
         completion = as_completion(
             body.inputs,
             parameters,
             stream=bool(body.stream) if stream is None else stream,
-            has_logprobs=self._model.catalog.all_workers_have(FEATURE_LOGPROBS),
+            has_logprobs=model.catalog.all_workers_have(FEATURE_LOGPROBS),
         )
-        generation = self._model.generate(completion, context.tenant, claim)
+        completion.model = named.model
+        generation = model.generate(completion, context.tenant, claim)
         return TgiFormat(generation, body.inputs, parameters, in_list=stream is None)
 
-    async def _info(self, _context: RequestContext) -> Response:
-        spec = self._model.spec
+    async def _info(self, context: RequestContext) -> Response:
+        described = self._models.describe(context.query_params.get("model", ""), context.tenant)
         return json_response(
             {
-                "model_id": spec.served_name,
+                "model_id": described["id"],
                 "model_pipeline_tag": "text-generation",
-                "max_input_tokens": spec.max_context_tokens - 1,
-                "max_total_tokens": spec.max_context_tokens,
+                "max_input_tokens": described["max_model_len"] - 1,
+                "max_total_tokens": described["max_model_len"],
                 "max_stop_sequences": MAX_STOP_STRINGS,
                 "max_best_of": 1,
                 "router": "baton",

@@ -23,8 +23,8 @@ from router.http.context import RequestContext
 from router.http.endpoint import Endpoint, Handler, Operation
 from router.http.handlers import Handlers
 from router.http.shutdown import Shutdown
+from router.model_directory import ModelDirectory
 from router.observability.request_log import RequestLog
-from router.served_model import ServedModel
 from router.tenants.directory import Directory
 
 SERVICE = "inference.GRPCInferenceService"
@@ -33,10 +33,10 @@ _MAX_METADATA_READS = 32
 
 
 class TritonService:
-    def __init__(self, model: ServedModel, handlers: Handlers, status: StatusRoutes) -> None:
-        self._model = model
+    def __init__(self, models: ModelDirectory, handlers: Handlers, status: StatusRoutes) -> None:
+        self._models = models
         self._handlers = handlers
-        self._repository = Repository(model.catalog, status)
+        self._repository = Repository(models, status)
         self._reads = asyncio.Semaphore(_MAX_METADATA_READS)
 
     def methods(
@@ -73,13 +73,13 @@ class TritonService:
         methods["ModelStreamInfer"] = partial(_stream, endpoints["ModelStreamInfer"], directory)
         return methods
 
-    def _answering(self, answer: Callable[[bytes], Message]) -> Handler:
+    def _answering(self, answer: Callable[[bytes, RequestContext], Message]) -> Handler:
         async def handle(context: RequestContext) -> Response:
             if self._reads.locked():
                 message = "too many requests for metadata are still arriving; try again"
                 raise RequestError(message, status=429, code="overloaded")
             async with self._reads:
-                return Response(framed(answer(await context.body())))
+                return Response(framed(answer(await context.body(), context)))
 
         return handle
 
@@ -87,9 +87,9 @@ class TritonService:
         self, data: bytes, context: RequestContext, claim: Claim, *, on_stream: bool
     ) -> UnaryFormat:
         message = parse_message(data, pb.InferRequest)
-        self._repository.check(message.model_name, message.model_version)
+        self._repository.check(message.model_name, message.model_version, context.tenant)
         request = read_infer(message)
-        inference = Inference(request, self._model, context.tenant, claim, can_stream=on_stream)
+        inference = Inference(request, self._models, context, claim, can_stream=on_stream)
         return StreamFormat(inference, request, context) if on_stream else UnaryFormat(inference)
 
     def _live(self) -> Message:
@@ -98,30 +98,30 @@ class TritonService:
     def _server_ready(self) -> Message:
         return pb.ReadyResponse(ready=self._repository.why_unready() is None)
 
-    def _model_ready(self, data: bytes) -> Message:
+    def _model_ready(self, data: bytes, _context: RequestContext) -> Message:
         request = parse_message(data, pb.ModelRequest)
         try:
-            self._repository.check(request.name, request.version)
+            self._repository.check(request.name, request.version, None)
         except RequestError:
             return pb.ReadyResponse(ready=False)
-        return self._server_ready()
+        return pb.ReadyResponse(ready=self._repository.why_unready(request.name) is None)
 
-    def _server_metadata(self, _data: bytes) -> Message:
+    def _server_metadata(self, _data: bytes, _context: RequestContext) -> Message:
         return ParseDict(self._repository.server_metadata, pb.ServerMetadataResponse())
 
-    def _model_metadata(self, data: bytes) -> Message:
+    def _model_metadata(self, data: bytes, context: RequestContext) -> Message:
         request = parse_message(data, pb.ModelRequest)
-        metadata = self._repository.metadata(request.name, request.version)
+        metadata = self._repository.metadata(request.name, request.version, context.tenant)
         return ParseDict(metadata, pb.ModelMetadataResponse())
 
-    def _model_config(self, data: bytes) -> Message:
+    def _model_config(self, data: bytes, context: RequestContext) -> Message:
         request = parse_message(data, pb.ModelRequest)
-        config = self._repository.config(request.name, request.version)
+        config = self._repository.config(request.name, request.version, context.tenant)
         return ParseDict({"config": config}, pb.ModelConfigResponse())
 
-    def _index(self, data: bytes) -> Message:
+    def _index(self, data: bytes, context: RequestContext) -> Message:
         only_ready = parse_message(data, pb.RepositoryIndexRequest).ready
-        models = self._repository.index(only_ready=only_ready)
+        models = self._repository.index(context.tenant, only_ready=only_ready)
         return ParseDict({"models": models}, pb.RepositoryIndexResponse())
 
 

@@ -11,8 +11,7 @@ from router.api.triton.tensors import Tensor, element_type, quoted
 from router.generation.budget import Claim
 from router.generation.delta import Delta
 from router.generation.options import Json
-from router.served_model import ServedModel
-from router.tenants.tenant import Tenant
+from router.model_directory import Caller, ModelDirectory
 
 # Of a request's inputs, outputs and parameters, and of a shape's dimensions.
 MAX_ITEMS = 64
@@ -36,8 +35,8 @@ class Inference:
     def __init__(
         self,
         request: InferRequest,
-        model: ServedModel,
-        tenant: Tenant,
+        models: ModelDirectory,
+        caller: Caller,
         claim: Claim,
         *,
         can_stream: bool,
@@ -50,7 +49,7 @@ class Inference:
                 "ModelStreamInfer over gRPC, or /generate_stream over HTTP"
             )
             raise RequestError(message, param="stream")
-        self.model_name, self.id = request.model_name, check_id(request.id)
+        self.id = check_id(request.id)
         self._outputs = _output_names(request.outputs, given)
         is_batched = any(len(each.shape) > 1 for each in request.inputs)
         self._count_shape = [1, 1] if is_batched else [1]
@@ -58,7 +57,9 @@ class Inference:
         completion, self._lead_text = as_completion(
             request.parameters | given, request.model_name, stream=stream
         )
-        self.generation = model.generate(completion, tenant, claim)
+        model = models.route(completion, caller)
+        self.generation = model.generate(completion, caller.tenant, claim)
+        self.model_name = self.generation.request.model
 
     def outputs(self, delta: Delta) -> list[Tensor]:
         """The tensors of one response. `num_output_tokens` counts the tokens since the last."""

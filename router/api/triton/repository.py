@@ -5,8 +5,9 @@ from typing import NamedTuple
 from protocol.errors import RequestError
 from router.api.admin.status import StatusRoutes
 from router.api.openapi import baton_version
-from router.generation.catalog import Catalog
 from router.generation.options import Json
+from router.model_directory import ModelDirectory
+from router.tenants.tenant import Tenant
 
 VERSION = "1"
 _PLATFORM = "baton"
@@ -59,8 +60,8 @@ OUTPUTS = {"text_output": _TEXTS, "num_input_tokens": _COUNT, "num_output_tokens
 class Repository:
     """Gives the JSON of the HTTP routes. The gRPC messages have the same fields."""
 
-    def __init__(self, catalog: Catalog, status: StatusRoutes) -> None:
-        self._catalog = catalog
+    def __init__(self, models: ModelDirectory, status: StatusRoutes) -> None:
+        self._models = models
         self._status = status
         self.server_metadata = {
             "name": "baton",
@@ -68,19 +69,19 @@ class Repository:
             "extensions": ["generate", "binary_tensor_data", "model_configuration", "parameters"],
         }
 
-    def check(self, name: str, version: str) -> None:
+    def check(self, name: str, version: str, tenant: Tenant | None) -> None:
         """Raises RequestError unless that model is served. An empty version is the latest."""
-        self._catalog.adapter(name)
+        self._models.full_name(name, tenant)
         if version not in ("", VERSION):
             raise RequestError(f"the model's only version is {VERSION}", status=404)
 
-    def metadata(self, name: str, version: str) -> Json:
+    def metadata(self, name: str, version: str, tenant: Tenant) -> Json:
         def describe(specs: dict[str, TensorSpec]) -> list[Json]:
             return [
                 {"name": n, "datatype": s.datatype, "shape": [s.size]} for n, s in specs.items()
             ]
 
-        self.check(name, version)
+        self.check(name, version, tenant)
         return {
             "name": name,
             "versions": [VERSION],
@@ -89,12 +90,12 @@ class Repository:
             "outputs": describe(OUTPUTS),
         }
 
-    def config(self, name: str, version: str) -> Json:
+    def config(self, name: str, version: str, tenant: Tenant) -> Json:
         def describe(name: str, spec: TensorSpec) -> Json:
             datatype = "STRING" if spec.datatype == "BYTES" else spec.datatype
             return {"name": name, "data_type": f"TYPE_{datatype}", "dims": [spec.size]}
 
-        self.check(name, version)
+        self.check(name, version, tenant)
         return {
             "name": name,
             "platform": _PLATFORM,
@@ -106,17 +107,20 @@ class Repository:
             "model_transaction_policy": {"decoupled": True},
         }
 
-    def index(self, *, only_ready: bool) -> list[Json]:
-        state = {"state": "READY"}
-        if (reason := self.why_unready()) is not None:
-            if only_ready:
-                return []
-            state = {"state": "UNAVAILABLE", "reason": reason}
-        return [{"name": name, "version": VERSION} | state for name in self._catalog.names()]
+    def index(self, tenant: Tenant, *, only_ready: bool) -> list[Json]:
+        entries = []
+        for name in self._models.names(tenant):
+            if (reason := self.why_unready(name)) is None:
+                entries.append({"name": name, "version": VERSION, "state": "READY"})
+            elif not only_ready:
+                state = {"state": "UNAVAILABLE", "reason": reason}
+                entries.append({"name": name, "version": VERSION} | state)
+        return entries
 
-    def why_unready(self) -> str | None:
+    def why_unready(self, name: str | None = None) -> str | None:
+        """With no name, this is about the server as a whole."""
         try:
-            self._status.check_ready()
+            self._status.check_ready(None if name is None else self._models.sides(name, None))
         except RequestError as error:
             return str(error)
         return None

@@ -17,7 +17,7 @@ from router.http.context import RequestContext
 from router.http.endpoint import Operation
 from router.http.handlers import Handlers
 from router.http.responses import json_response
-from router.served_model import ServedModel
+from router.model_directory import ModelDirectory
 from router.text.bounded_json import JsonGauge, parse_body
 
 
@@ -27,11 +27,11 @@ class IndexBody(Struct):
 
 
 class TritonRoutes:
-    def __init__(self, model: ServedModel, handlers: Handlers, status: StatusRoutes) -> None:
-        self._model = model
+    def __init__(self, models: ModelDirectory, handlers: Handlers, status: StatusRoutes) -> None:
+        self._models = models
         self._handlers = handlers
         self._status = status
-        self._repository = Repository(model.catalog, status)
+        self._repository = Repository(models, status)
 
     def operations(self) -> list[Operation]:
         get = partial(Operation, "GET", error_format=triton_error)
@@ -68,40 +68,43 @@ class TritonRoutes:
         self, body: Json, context: RequestContext, claim: Claim, *, stream: bool
     ) -> TritonFormat:
         completion, lead_text = as_completion(body, self._model_name(context), stream=stream)
-        generation = self._model.generate(completion, context.tenant, claim)
+        model = self._models.route(completion, context)
+        generation = model.generate(completion, context.tenant, claim)
         return TritonFormat(generation, lead_text, body.get("id"))
 
     def _infer(self, data: bytes, context: RequestContext, claim: Claim) -> InferFormat:
         json_bytes = context.header(JSON_BYTES_HEADER.encode())
         body, request = read_infer(data, json_bytes, self._model_name(context), claim)
-        inference = Inference(request, self._model, context.tenant, claim, can_stream=False)
+        inference = Inference(request, self._models, context, claim, can_stream=False)
         return InferFormat(inference, body)
 
-    def _index(self, data: bytes) -> list[Json]:
+    def _index(self, data: bytes, context: RequestContext) -> list[Json]:
         JsonGauge().feed_whole(data)
         # tritonclient sends an empty body.
-        return self._repository.index(only_ready=parse_body(data or b"{}", IndexBody).ready)
+        only_ready = parse_body(data or b"{}", IndexBody).ready
+        return self._repository.index(context.tenant, only_ready=only_ready)
 
     async def _ready(self, context: RequestContext) -> Response:
+        name, version = _name_and_version(context)
         try:
-            self._model_name(context)
+            self._repository.check(name, version, None)
         except RequestError:
             # This route needs no key, so it does not list the names that there are.
             raise RequestError("this model is not served here", status=404) from None
-        return await self._status.ready(context)
+        return self._status.readiness(self._models.sides(name, None))
 
     async def _config(self, context: RequestContext) -> Response:
-        return json_response(self._repository.config(*_name_and_version(context)))
+        return json_response(self._repository.config(*_name_and_version(context), context.tenant))
 
     async def _describe_model(self, context: RequestContext) -> Response:
-        return json_response(self._repository.metadata(*_name_and_version(context)))
+        return json_response(self._repository.metadata(*_name_and_version(context), context.tenant))
 
     async def _describe_server(self, _context: RequestContext) -> Response:
         return json_response(self._repository.server_metadata)
 
     def _model_name(self, context: RequestContext) -> str:
         name, version = _name_and_version(context)
-        self._repository.check(name, version)
+        self._repository.check(name, version, context.tenant)
         return name
 
 

@@ -1,4 +1,4 @@
-"""What a router counts of its own requests: plain numbers, written only on its event loop."""
+"""What a router counts of one model's requests: plain numbers, written only on its event loop."""
 
 import time
 from collections import Counter, defaultdict, deque
@@ -6,6 +6,7 @@ from collections import Counter, defaultdict, deque
 from protocol.errors import RequestError
 from router.dispatch.request_state import Trace
 from router.observability.metrics.histogram import Histogram
+from router.tenants.usage import Usage
 
 _OUTCOMES = {401: "denied", 403: "denied", 408: "slow_client", 429: "overloaded", 499: "cancelled"}
 # By the error's code.
@@ -30,6 +31,10 @@ class Counts:
         self.split_sequences = 0
         self.local_sequences = 0
         self.migrations = 0
+        # Of the requests that have ended.
+        self.usage = Usage()
+        # The requests that came by a name under `traffic`, by that name.
+        self.traffic_requests: Counter[str] = Counter()
         self.duration = Histogram()
         self.first_token = Histogram()
         self.inter_token = Histogram()
@@ -48,6 +53,13 @@ class Counts:
             self.refusals[reason] += 1
         elif outcome == "failed":
             self.failures += 1
+
+    def count_usage(self, used: Usage, traffic_name: str) -> None:
+        self.usage.prompt_tokens += used.prompt_tokens
+        self.usage.cached_tokens += used.cached_tokens
+        self.usage.completion_tokens += used.completion_tokens
+        if traffic_name:
+            self.traffic_requests[traffic_name] += 1
 
     def count_first_token(self, trace: Trace, first_token_s: float, queue_s: float) -> None:
         self.first_token.observe(first_token_s)

@@ -1,6 +1,6 @@
 """Short ways to write prometheus-client's metric families."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
 
 from prometheus_client.core import (
@@ -39,3 +39,18 @@ def _filled(family: CounterMetricFamily | GaugeMetricFamily, values: Values) -> 
     for key, value in values.items():
         family.add_metric(key, value)
     return family
+
+
+def labelled(families: Iterable[Metric], **labels: str) -> Iterator[Metric]:
+    for family in families:
+        family.samples = [each._replace(labels=each.labels | labels) for each in family.samples]
+        yield family
+
+
+def merged(families: Iterable[Metric]) -> list[Metric]:
+    """The text format needs all the samples of a family together."""
+    by_name: dict[str, Metric] = {}
+    for family in families:
+        if (first := by_name.setdefault(family.name, family)) is not family:
+            first.samples += family.samples
+    return list(by_name.values())

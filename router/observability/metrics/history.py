@@ -3,17 +3,19 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import msgspec
 
-from router.dispatch.dispatcher import Dispatcher
 from router.dispatch.request_state import Trace
 from router.observability.metrics.counts import Counts
+from router.observability.metrics.histogram import Histogram
+from router.served_model import ServedModel
 from router.tenants.tenant import Tenant
 
 SLOT_S = 2
 KEPT_S = 600
+_TOKEN_TOTALS = ("prompt_tokens", "cached_tokens", "completion_tokens")
 
 
 class Slot(msgspec.Struct):
@@ -39,10 +41,13 @@ class Recent(msgspec.Struct):
 class History:
     """Build it on the event loop that is to run it."""
 
-    def __init__(self, counts: Counts, tenants: Sequence[Tenant], dispatcher: Dispatcher) -> None:
-        self._counts = counts
+    def __init__(
+        self, counts: Counts, tenants: Sequence[Tenant], models: Sequence[ServedModel]
+    ) -> None:
+        """`counts` is for the requests that reach no model, and may be the only model's own."""
+        self._counts = {counts, *(each.counts for each in models)}
         self._tenants = tenants
-        self._dispatcher = dispatcher
+        self._models = models
         self._slots: deque[Slot] = deque(maxlen=KEPT_S // SLOT_S)
         self._totals, self._buckets = self._read()
         self._schedule()
@@ -51,10 +56,10 @@ class History:
         since_unix_s = time.time() - seconds
         return Recent(
             [slot for slot in self._slots if slot.end_unix_s > since_unix_s],
-            list(self._counts.latest_paths),
-            self._dispatcher.waiting_requests,
-            self._dispatcher.waiting_tokens,
-            list(self._counts.latest_hand_offs),
+            [path for each in self._counts for path in each.latest_paths],
+            sum(each.dispatcher.waiting_requests for each in self._models),
+            sum(each.dispatcher.waiting_tokens for each in self._models),
+            [path for each in self._counts for path in each.latest_hand_offs],
         )
 
     def close_slot(self, end_unix_s: int) -> None:
@@ -77,25 +82,34 @@ class History:
         self._schedule()
 
     def _read(self) -> tuple[dict[str, int], dict[str, list[int]]]:
-        counts = self._counts
-        totals = {
-            "split": counts.split_sequences,
-            "local": counts.local_sequences,
-            "migrations": counts.migrations,
-            "refusals": sum(counts.refusals.values()),
-            "failures": counts.failures,
-        }
-        for name in ("prompt_tokens", "cached_tokens", "completion_tokens"):
+        totals = _totals(self._counts)
+        # Unlike a model's, a tenant's usage grows with each token of a reply that has not ended.
+        for name in _TOKEN_TOTALS:
             totals[name] = sum(getattr(tenant.usage, name) for tenant in self._tenants)
-        transfer = [0] * len(counts.queue.counts)
-        for each in counts.transfer.values():
-            transfer = [ours + theirs for ours, theirs in zip(transfer, each.counts, strict=True)]
-        return totals, {
-            "first_token": counts.first_token.counts.copy(),
-            "inter_token": counts.inter_token.counts.copy(),
-            "queue": counts.queue.counts.copy(),
-            "transfer": transfer,
-        }
+        return totals, _buckets(self._counts)
+
+
+def _totals(counts: Collection[Counts]) -> dict[str, int]:
+    return {
+        "split": sum(each.split_sequences for each in counts),
+        "local": sum(each.local_sequences for each in counts),
+        "migrations": sum(each.migrations for each in counts),
+        "refusals": sum(sum(each.refusals.values()) for each in counts),
+        "failures": sum(each.failures for each in counts),
+    } | {name: sum(getattr(each.usage, name) for each in counts) for name in _TOKEN_TOTALS}
+
+
+def _buckets(counts: Collection[Counts]) -> dict[str, list[int]]:
+    histograms = {
+        "first_token": [each.first_token for each in counts],
+        "inter_token": [each.inter_token for each in counts],
+        "queue": [each.queue for each in counts],
+        "transfer": [Histogram(), *(one for each in counts for one in each.transfer.values())],
+    }
+    return {
+        name: list(map(sum, zip(*(each.counts for each in group), strict=True)))
+        for name, group in histograms.items()
+    }
 
 
 def _growth(before: list[int], after: list[int]) -> dict[int, int]:

@@ -10,7 +10,7 @@ from router.observability.metrics.families import counter, gauge, histogram
 from router.tenants.tenant import Tenant
 
 
-def request_metrics(counts: Counts) -> Iterator[Metric]:
+def outcome_metrics(counts: Counts) -> Iterator[Metric]:
     yield counter(
         "requests",
         "Finished requests, by route, tenant and outcome.",
@@ -23,6 +23,9 @@ def request_metrics(counts: Counts) -> Iterator[Metric]:
         ["reason"],
         {(reason,): count for reason, count in counts.refusals.items()},
     )
+
+
+def sequence_metrics(counts: Counts) -> Iterator[Metric]:
     yield counter(
         "split_decisions",
         "Sequences by where their prefill ran: on a prefill worker (split), or on the worker that "

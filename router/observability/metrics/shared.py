@@ -1,10 +1,10 @@
 """The metrics of workers and pools. Every router exports all of them: do not sum over routers."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from prometheus_client.core import Metric
 
-from router.control.interface import Scaling
+from router.control.interface import PoolTarget
 from router.control.pools import PoolStatus
 from router.fleet.worker_view import WorkerView
 from router.observability.metrics.families import counter, gauge
@@ -99,7 +99,7 @@ def worker_metrics(views: Collection[WorkerView]) -> Iterator[Metric]:
         yield family(f"worker_{name}", meaning, [*_WORKER, "transport"], values)
 
 
-def pool_metrics(pools: Sequence[PoolStatus], scaling: Scaling) -> Iterator[Metric]:
+def pool_metrics(pools: Sequence[PoolStatus]) -> Iterator[Metric]:
     yield gauge(
         "pool_ready_replicas",
         "Workers in the pool that are ready for requests.",
@@ -112,12 +112,15 @@ def pool_metrics(pools: Sequence[PoolStatus], scaling: Scaling) -> Iterator[Metr
         ["pool"],
         {(pool.name,): pool.state != "ready" for pool in pools},
     )
+
+
+def target_metrics(targets: Mapping[str, PoolTarget]) -> Iterator[Metric]:
     for field, meaning in (
         ("wanted_replicas", "Replicas that the autoscaler asks for."),
         ("min_replicas", "The fewest replicas that the autoscaler may ask for."),
         ("max_replicas", "The most replicas that the autoscaler may ask for."),
     ):
         values: dict[tuple[str, ...], float] = {
-            (name,): getattr(target, field) for name, target in scaling.targets.items()
+            (name,): getattr(target, field) for name, target in targets.items()
         }
         yield gauge(f"pool_{field}", meaning, ["pool"], values)

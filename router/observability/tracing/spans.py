@@ -34,8 +34,7 @@ class _Stage(NamedTuple):
 
 
 class Tracing:
-    def __init__(self, endpoint: str, sample_rate: float, model: str) -> None:
-        self._model = model
+    def __init__(self, endpoint: str, sample_rate: float) -> None:
         self._provider = TracerProvider(
             ParentBased(TraceIdRatioBased(sample_rate)),
             Resource.create({"service.name": "baton"}),
@@ -82,7 +81,7 @@ class Tracing:
         facts: Facts = {
             "http.request.method": context.method,
             "http.route": route,
-            "gen_ai.request.model": self._model,
+            "gen_ai.request.model": context.model.name if context.model else None,
             "baton.request_id": context.request_id,
             "baton.tenant": context.tenant_name,
             "baton.outcome": outcome_of(context.error),

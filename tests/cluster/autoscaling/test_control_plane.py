@@ -77,14 +77,12 @@ async def test_a_router_finds_workers_names_what_is_missing_and_outlasts_the_sto
     registry, store, word_model
 ):
     Controller(registry).step(0, SIZES | {"prefill": Size(3, 3, 3, 1)})
-    control_spec = ControlPlaneSpec(RULES.kinds(), "auto", Scaling(), RULES.notice)
+    control_spec = ControlPlaneSpec(RULES.kinds(), Scaling(), RULES.notice)
     control_plane = ControlPlaneClient(registry, control_spec, lambda: {"prefill": UNSCHEDULED})
     async with Stack(worker_spec(word_model, "decode")) as stack:
         stack.workers.append(worker := await start_worker(worker_spec(word_model, "prefill")))
         registry.post("workers", "new", worker.address.encode())
-        await control_plane.start(
-            {"id": "r"}, stack.router.model.dispatcher, stack.router.model.connections
-        )
+        await control_plane.start({"id": "r"}, stack.router.models)
         assert worker.worker_id in stack.router.model.dispatcher.workers
         await eventually(lambda: "prefill" in control_plane.scaling().targets)
         await eventually(lambda: control_plane.scaling().targets["prefill"].problem)
@@ -103,13 +101,11 @@ async def test_a_router_finds_workers_names_what_is_missing_and_outlasts_the_sto
 
 async def test_an_upgrade_whose_new_workers_cannot_come_is_named(registry, word_model):
     fixed = Scaling({"decode": PoolTarget(1, 1, 1)})
-    control_spec = ControlPlaneSpec(RULES.kinds(), "auto", fixed, RULES.notice)
+    control_spec = ControlPlaneSpec(RULES.kinds(), fixed, RULES.notice)
     control_plane = ControlPlaneClient(registry, control_spec, lambda: {"decode": UNSCHEDULED})
     async with Stack(worker_spec(word_model, "decode")) as stack:
         registry.post("workers", "old", stack.workers[0].address.encode())
-        await control_plane.start(
-            {"id": "r"}, stack.router.model.dispatcher, stack.router.model.connections
-        )
+        await control_plane.start({"id": "r"}, stack.router.models)
         await eventually(lambda: control_plane.scaling().targets["decode"].problem)
         await control_plane.close()
 

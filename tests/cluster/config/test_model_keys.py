@@ -45,7 +45,7 @@ def codec_of(config):
 def test_a_template_file_replaces_the_models_and_travels_as_text(configured, tmp_path, name, data):
     (tmp_path / name).write_bytes(data)
     config = configured(chat_template=name)
-    pinned = pin(config, draw_blueprint(config, 0).router.model)
+    pinned = pin(config, draw_blueprint(config, 0).sources)
     (tmp_path / name).unlink()
     assert codec_of(pinned).chat_template.render(HELLO) == "é sun\n1"
 
@@ -76,7 +76,7 @@ def test_routers_and_workers_share_another_tokeniser(configured, tmp_path):
     check_blueprint(blueprint)
     announced = {read_tokenizer_digest(spec.engine.model) for spec in blueprint.pools}
     assert announced == {tokenizer_digest(codec.tokenizer)}
-    assert pin(config, blueprint.router.model).tokenizer == str(tmp_path / "other")
+    assert pin(config, blueprint.sources).tokenizer == str(tmp_path / "other")
 
 
 def test_a_template_restarts_the_routers_and_a_tokeniser_restarts_everything(configured):

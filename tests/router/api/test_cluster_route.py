@@ -33,6 +33,7 @@ async def test_it_shows_what_is_wanted_why_and_what_is_missing(word_model):
     prefill, decode = cluster["pools"]
     assert (prefill["state"], prefill["wanted_replicas"]) == ("ready", None)
     assert decode == {
+        "model": "tiny",
         "name": "decode",
         "role": "decode",
         "state": "degraded",

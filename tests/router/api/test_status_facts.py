@@ -122,7 +122,7 @@ async def test_a_pool_whose_worker_is_frozen_is_not_starting(word_model):
         fleet = stack.router.model.dispatcher.fleet
         fleet.tick(60)
         (pool,) = pool_statuses({"decode": "decode"}, fleet, Scaling())
-        assert (pool.state, StartUp(fleet).is_starting(pool)) == ("down", False)
+        assert (pool.state, StartUp([fleet]).is_starting(pool)) == ("down", False)
 
 
 def test_a_replica_that_any_node_would_suit_never_lacks_room():
