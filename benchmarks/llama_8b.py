@@ -42,17 +42,17 @@ CONFIG = {
 }
 
 
-def write_config(folder: Path) -> Path:
+def write_config(folder: Path, config: dict[str, Any] = CONFIG) -> Path:
     """Write config.json into `folder`, and return the folder."""
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(CONFIG, indent=2) + "\n")
+    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
     return folder
 
 
-def write_model(folder: Path) -> Path:
+def write_model(folder: Path, config: dict[str, Any] = CONFIG) -> Path:
     """The configuration, and a made-up tokeniser of the same size with a word for each token."""
-    write_config(folder)
-    vocabulary = {f"w{token}": token for token in range(CONFIG["vocab_size"])}
+    write_config(folder, config)
+    vocabulary = {f"w{token}": token for token in range(config["vocab_size"])}
     tokenizer = Tokenizer(models.WordLevel(vocabulary, unk_token="w0"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer.save(str(folder / "tokenizer.json"))
@@ -67,12 +67,15 @@ def random_prompt(tokens: int) -> list[int]:
 
 @contextmanager
 def engine_spec(
-    max_sequences: int, pool: dict[str, Any] | None = None, **fields: Any
+    max_sequences: int,
+    pool: dict[str, Any] | None = None,
+    config: dict[str, Any] = CONFIG,
+    **fields: Any,
 ) -> Iterator[EngineSpec]:
     with tempfile.TemporaryDirectory() as folder:
         yield EngineSpec(
             name="builtin",
-            model=ModelSource(str(write_config(Path(folder)))),
+            model=ModelSource(str(write_config(Path(folder), config))),
             pool=PoolSettings(**{"role": "decode"} | (pool or {})),
             batching=Batching(8192, max_sequences),
             max_context_tokens=32_768 + BLOCK_TOKENS,

@@ -1,4 +1,4 @@
-"""The figures of one GPU, for the Llama-3.1-8B shape with random weights.
+"""The figures of one GPU, for the Llama-3.1-8B and Qwen3-30B-A3B shapes with random weights.
 
 Each group runs in a process of its own, and replaces its own keys in the results file.
 """
@@ -14,6 +14,7 @@ from cluster.hardware import local_gpus
 GROUPS = (
     "steps",
     "fp8_steps",
+    "moe_steps",
     "throughput",
     "hand_off",
     "split_cluster",

@@ -24,6 +24,9 @@ _OUR_KERNELS = (
     "add_norm",
     "silu_mul_quantize",
     "quantize",
+    "score",
+    "choose",
+    "multiply_grouped",
 )
 
 

@@ -1,9 +1,9 @@
-"""Each family that runs on a GPU, through a whole cluster: on the GPU where there is one."""
+"""Model families through a whole cluster: on the GPU where there is one."""
 
 import pytest
 
 from tests.support.cluster import run_cluster
-from tests.support.tiny_models import GPU_FAMILIES, reference_tokens, save_tiny_model
+from tests.support.tiny_models import MAIN_FAMILIES, reference_tokens, save_tiny_model
 from tests.support.word_model import ids_of, save_word_tokenizer
 from tests.support.workers import random_prompt
 
@@ -11,7 +11,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 
 @pytest.mark.parametrize("transport", ["nixl", "grpc"])
-@pytest.mark.parametrize("family", GPU_FAMILIES)
+@pytest.mark.parametrize("family", [*MAIN_FAMILIES, "granitemoe"])
 def test_greedy_output_equals_transformers(tmp_path, family, transport):
     model = save_word_tokenizer(save_tiny_model(tmp_path / "tiny", family))
     pool = {"step_tokens": 128, "max_sequences": 8, "kv_cache_tokens": 4096}

@@ -55,7 +55,8 @@ _BY_FAMILY: dict[str, dict[str, Any]] = {
     },
 }
 FAMILIES = tuple(families.FAMILIES)
-GPU_FAMILIES = tuple(name for name in FAMILIES if families.FAMILIES[name].runs_on_gpu)
+# The others have the same layout of the KV cache, so tests of its transfer can do without them.
+MAIN_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 SPECIAL_TOKENS = ["<unk>", "<s>", "</s>", "<tool_call>", "</tool_call>"]
 _TOKENIZER_TEXT = '{"name": "red river", "tags": [true, false, null], "age": 120}\n\n    yes or no'
 

@@ -116,13 +116,6 @@ class Architecture:
             fp8=read_quantization(folder, raw),
         )
 
-    def check_device(self, gpus: float) -> None:
-        """Raises SetupError if a worker with this many GPUs cannot run the model."""
-        if gpus and not FAMILIES[self.model_type].runs_on_gpu:
-            raise unsupported(
-                f"a {self.model_type} model on a GPU", "it on the CPU, with gpus_per_worker: 0"
-            )
-
     @property
     def layers(self) -> int:
         return len(self.windows)
@@ -161,9 +154,9 @@ class Architecture:
 
     @property
     def expert_parameters_per_layer(self) -> int:
-        """Of all the experts, and their router."""
+        """Of all the experts, without their router."""
         count = self.experts.count if self.experts else 0
-        return count * (3 * self.intermediate_size + 1) * self.hidden_size
+        return count * 3 * self.intermediate_size * self.hidden_size
 
     @property
     def linear_parameter_count(self) -> int:
@@ -180,7 +173,8 @@ class Architecture:
             + (self.biases.mlp and not self.experts) * (2 * intermediate + hidden)
         )
         embeddings = (1 if self.tied_embeddings else 2) * self.vocab_size * hidden
-        per_layer = norms + biases + self.expert_parameters_per_layer
+        router = self.experts.count * hidden if self.experts else 0
+        per_layer = norms + biases + router + self.expert_parameters_per_layer
         return self.linear_parameter_count + self.layers * per_layer + embeddings + hidden
 
 

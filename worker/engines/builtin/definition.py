@@ -3,7 +3,6 @@
 from pathlib import Path
 
 from kvtransfer.exchange import Exchange
-from protocol.errors import SetupError
 from worker.engines.builtin.architecture import Architecture
 from worker.engines.builtin.sizing import Footprint, check_fit
 from worker.engines.builtin.threaded import ThreadedRunner
@@ -42,13 +41,6 @@ class BuiltinDefinition(EngineDefinition):
     def check_model(self, folder: Path) -> None:
         Architecture.read(folder)
 
-    def can_run(self, folder: Path, *, on_gpu: bool) -> bool:
-        try:
-            Architecture.read(folder).check_device(on_gpu)
-        except SetupError:
-            return False
-        return True
-
     def check_pool(self, spec: EngineSpec) -> None:
-        # Sizing a worker checks its device, its precision, its adapters and its draft model.
+        # Sizing a worker checks its precision, its adapters and its draft model.
         Footprint.of(spec, Architecture.read(spec.model.folder()))

@@ -7,7 +7,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from worker.engines.builtin.experts import Experts, Routing
+from worker.engines.builtin.experts import ExpertStack, LoopedExperts, Routing
 from worker.engines.builtin.families.family import ExpertLayout
 from worker.engines.builtin.linear import Linear, Scaled, UnquantizedLinear
 
@@ -53,14 +53,18 @@ class DenseMlp:
         return multiply(self.down, ops.silu_mul(multiply(self.gate_up, rows), self.down.is_fp8))
 
 
-@dataclass(frozen=True)
 class SparseMlp:
-    """A router chooses a few experts for each row. No shape here depends on what it chooses."""
+    """A router chooses a few experts for each row. `GroupedMlp` takes its place on a GPU."""
 
-    router: UnquantizedLinear
-    experts: Experts
-    layout: ExpertLayout
+    # The router needs the rows as they are, so the experts quantise them.
     is_fp8 = False
+
+    def __init__(
+        self, router: Tensor, gate_up: ExpertStack, down: ExpertStack, layout: ExpertLayout
+    ) -> None:
+        self._router = UnquantizedLinear.packed(router)
+        self._experts = LoopedExperts(gate_up, down, router.dtype)
+        self._layout = layout
 
     @property
     def linears(self) -> dict[str, Linear]:
@@ -69,8 +73,8 @@ class SparseMlp:
     def __call__(
         self, rows: Scaled, ops: Activation, multiply: Multiply, padding: Tensor | None
     ) -> Scaled:
-        probabilities = self.router(rows.values).softmax(dim=1, dtype=torch.float32)
-        weights, chosen = probabilities.topk(self.layout.per_token, dim=1)
-        if self.layout.renormalize:
+        probabilities = self._router(rows.values).softmax(dim=1, dtype=torch.float32)
+        weights, chosen = probabilities.topk(self._layout.per_token, dim=1)
+        if self._layout.renormalize:
             weights /= weights.sum(dim=1, keepdim=True)
-        return Scaled(self.experts(rows.values, Routing(chosen, weights)))
+        return Scaled(self._experts(rows.values, Routing(chosen, weights)))

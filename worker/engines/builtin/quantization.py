@@ -3,8 +3,11 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import msgspec
+
 from protocol.errors import SetupError
 from protocol.model import read_model_json
+from worker.engines.builtin.families.family import Size
 from worker.engines.builtin.refusals import unsupported
 
 _MODELOPT_ALGORITHMS = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN")
@@ -15,10 +18,12 @@ class Quantization(NamedTuple):
 
     linears: bool = False
     kv: bool = False
+    # The rows and columns of a weight that share a scale, if it is scaled in blocks.
+    block: tuple[int, int] | None = None
 
 
 def read_quantization(folder: Path, config: dict[str, Any]) -> Quantization:
-    """Raises SetupError unless weights are E4M3, with a scale for each tensor or each channel."""
+    """Raises SetupError unless weights are E4M3, with a scale for each tensor, channel or block."""
     # NVIDIA's Model Optimizer writes a file of its own; other tools extend config.json.
     exported = read_model_json(folder / "hf_quant_config.json", required=False).get("quantization")
     stated = exported or config.get("quantization_config") or config.get("quantization")
@@ -40,10 +45,20 @@ def read_quantization(folder: Path, config: dict[str, Any]) -> Quantization:
         groups = stated.get("config_groups") or {}
         if not isinstance(groups, dict) or not all(map(_is_fp8_group, groups.values())):
             raise _unsupported("this compressed-tensors scheme")
-        return Quantization(bool(groups), kv)
-    if method == "fp8" and not stated.get("weight_block_size"):
-        return Quantization(True, kv)
-    raise _unsupported("FP8 in blocks" if method == "fp8" else repr(method or stated))
+        blocks = (group["weights"].get("block_structure") for group in groups.values())
+        return Quantization(bool(groups), kv, _block(next(filter(None, blocks), None)))
+    if method != "fp8":
+        raise _unsupported(repr(method or stated))
+    if (number_format := stated.get("fmt", "e4m3")) != "e4m3":
+        raise _unsupported(f"the FP8 format {number_format!r}")
+    return Quantization(True, kv, _block(stated.get("weight_block_size")))
+
+
+def _block(sides: Any) -> tuple[int, int] | None:
+    try:
+        return msgspec.convert(sides, tuple[Size, Size]) if sides else None
+    except msgspec.ValidationError:
+        raise _unsupported(f"blocks of {sides!r}") from None
 
 
 def _is_fp8(scheme: Any) -> bool:
@@ -57,7 +72,7 @@ def _is_fp8_group(group: Any) -> bool:
         isinstance(group, dict)
         and isinstance(weights := group.get("weights"), dict)
         and _is_fp8(weights)
-        and weights.get("strategy") in ("tensor", "channel", None)
+        and weights.get("strategy") in ("tensor", "channel", "block", None)
         and _is_fp8(group.get("input_activations"))
     )
 
@@ -65,6 +80,6 @@ def _is_fp8_group(group: Any) -> bool:
 def _unsupported(scheme: str) -> SetupError:
     return unsupported(
         f"a checkpoint quantised with {scheme}",
-        "FP8 weights and activations with a scale for each tensor or channel, "
+        "FP8 weights and activations with a scale for each tensor, channel or block, "
         "and `quantization: fp8`",
     )

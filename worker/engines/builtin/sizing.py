@@ -22,8 +22,8 @@ _CPU_RUNTIME_BYTES = GIB // 2
 # Host memory is shared with everything else, so the default pool there is modest.
 _CPU_POOL_CONTEXTS = 4
 _CPU_POOL_BYTES = GIB
-# cuBLAS multiplies FP8 matrices only if their sides are multiples of this.
-_FP8_ALIGNMENT = 16
+# cuBLAS's FP8 kernels and the experts' kernels need a matrix's sides to be multiples of this.
+_ALIGNMENT = 16
 
 
 @dataclass(frozen=True)
@@ -38,15 +38,12 @@ class Precision:
         dtype = spec.dtype if spec.dtype != "auto" else "bfloat16" if spec.gpus else "float32"
         fp8_kv = spec.pool.kv_dtype == "fp8" or model.fp8.kv
         fp8_linears = spec.quantization == "fp8" or model.fp8.linears
-        if fp8_linears and model.experts:
-            cause = "an FP8 checkpoint" if model.fp8.linears else "quantization: fp8"
-            raise unsupported(
-                f"a mixture-of-experts model with FP8 weights ({cause})",
-                "experts in float32, bfloat16 and float16",
+        if spec.gpus and fp8_linears:
+            _check_alignment(
+                "FP8", model, "hidden_size", "intermediate_size", "query_size", "qkv_size"
             )
-        sides = (model.hidden_size, model.intermediate_size, model.query_size, model.qkv_size)
-        if fp8_linears and spec.gpus and any(side % _FP8_ALIGNMENT for side in sides):
-            raise SetupError(f"FP8 needs a model whose sizes are multiples of {_FP8_ALIGNMENT}")
+        if spec.gpus and model.experts:
+            _check_alignment("experts", model, "hidden_size", "intermediate_size")
         return cls(dtype, "fp8" if fp8_kv else dtype, fp8_linears)
 
 
@@ -124,9 +121,17 @@ def check_fit(spec: EngineSpec, memory_bytes: int) -> int:
     return footprint.least_bytes
 
 
+def _check_alignment(feature: str, model: Architecture, *sides: str) -> None:
+    for side in sides:
+        if (size := getattr(model, side)) % _ALIGNMENT:
+            raise unsupported(
+                f"{feature} on a GPU for a model whose {side} is {size}",
+                f"sizes that are multiples of {_ALIGNMENT}",
+            )
+
+
 def _model_bytes(spec: EngineSpec, model: Architecture) -> tuple[int, int, int]:
     """The bytes of the model's weights, of its activations, and of one KV block."""
-    model.check_device(spec.gpus)
     precision = Precision.of(spec, model)
     value_bytes = _VALUE_BYTES[precision.dtype]
     parameters = model.parameter_count + AdapterSet.read(spec, model).parameter_count(model)
@@ -136,15 +141,26 @@ def _model_bytes(spec: EngineSpec, model: Architecture) -> tuple[int, int, int]:
     weight_bytes = parameters * value_bytes
     # A CPU only emulates FP8 matmuls.
     if precision.fp8_linears and spec.gpus:
-        weight_bytes -= model.linear_parameter_count * (value_bytes - 1)
+        quantized = model.linear_parameter_count + model.layers * model.expert_parameters_per_layer
+        weight_bytes += _expert_scale_bytes(model) - quantized * (value_bytes - 1)
     block_bytes = spec.block_tokens * model.kv_values_per_token * _VALUE_BYTES[precision.kv_dtype]
     working_bytes = _working_bytes(spec, model, value_bytes)
     if precision.fp8_linears and spec.pool.adapters:
         # Before an adapter's part is added, the widest output is scaled, in two 32-bit copies.
         working_bytes += spec.batching.step_tokens * 2 * model.intermediate_size * 2 * 4
-    # While a layer's experts are being packed, they are in memory twice.
-    working_bytes += model.expert_parameters_per_layer * value_bytes
+    # While a layer's experts are being packed, they are in memory twice. A GPU has that memory
+    # back before the first step.
+    packing_bytes = model.expert_parameters_per_layer * value_bytes
+    working_bytes = (
+        max(working_bytes, packing_bytes) if spec.gpus else working_bytes + packing_bytes
+    )
     return weight_bytes, working_bytes, block_bytes
+
+
+def _expert_scale_bytes(model: Architecture) -> int:
+    """With a scale for each channel. Those of blocks take less."""
+    experts = model.layers * model.experts.count if model.experts else 0
+    return experts * (2 * model.intermediate_size + model.hidden_size) * 4
 
 
 def _working_bytes(spec: EngineSpec, architecture: Architecture, value_bytes: int) -> int:
@@ -154,7 +170,12 @@ def _working_bytes(spec: EngineSpec, architecture: Architecture, value_bytes: in
         + architecture.query_size
         + 3 * architecture.intermediate_size
     )
-    if experts := architecture.experts:
+    if (experts := architecture.experts) and spec.gpus:
+        # Each of a row's experts has its own activation, with a copy in FP8, and its own output.
+        # The last layer's outputs are still alive, and so are the scores and lists, in 32 bits.
+        pair_values = 2 * experts.intermediate_size + 2 * architecture.hidden_size
+        row_values += experts.per_token * pair_values + 4 * experts.count
+    elif experts:
         # Experts run one at a time, and one of them may get every row. Its input, its output and
         # the sum are kept beside the router's scores and the sorted choices.
         row_values += 6 * architecture.hidden_size + 3 * experts.count + 16 * experts.per_token

@@ -5,7 +5,7 @@ import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol, Self
+from typing import NamedTuple, Protocol, Self
 
 import torch
 import xxhash
@@ -16,27 +16,66 @@ from protocol.errors import SetupError
 from protocol.model import read_model_json
 from worker.engines.builtin.architecture import Architecture
 from worker.engines.builtin.hashing import random_bits
-from worker.engines.builtin.linear import FP8, Scaled
+from worker.engines.builtin.linear import FP8, Scaled, quantize
+from worker.engines.builtin.quantization import read_quantization
 
 _SINGLE_FILE = "model.safetensors"
 _INDEX_FILE = "model.safetensors.index.json"
 _FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 # Bounds the temporaries of making a large random tensor.
 _SLAB_VALUES = 2**23
+# A file is mapped anew after this much of it was read, so that its pages never add up here. Mapping
+# it for each tensor would be slow, as a shard of small experts has a header of thousands of them.
+_MAPPED_BYTES = 2**28
 # Random attention averages its context. At full strength it makes all of a sequence's hidden states
 # alike within a few layers, and a router then sends them all to the same experts.
 _ATTENTION_GAIN_BESIDE_EXPERTS = 0.02
+
+
+class StoredFp8(NamedTuple):
+    values: Tensor
+    # [row, 1] or, with a `block`, one for each block. The last blocks may be cut short.
+    scales: Tensor
+    block: tuple[int, int] | None = None
+
+    def to(self, device: torch.device) -> "StoredFp8":
+        return StoredFp8(self.values.to(device), self.scales.to(device), self.block)
+
+    def plain(self) -> Tensor:
+        scales = self.scales
+        for dim, side in enumerate(self.block or ()):
+            scales = scales.repeat_interleave(side, dim).narrow(dim, 0, self.values.shape[dim])
+        return self.values.float() * scales
+
+    def by_channel(self) -> Scaled:
+        """With a scale for each row. Values that were scaled in blocks are rounded once more."""
+        return quantize(self.plain()) if self.block else Scaled(self.values, self.scales[:, 0])
 
 
 class WeightSource(Protocol):
     def fill(self, name: str, out: Tensor) -> None:
         """Write the parameter that transformers calls `name` into `out`, or raise SetupError."""
 
-    def fp8(self, name: str, shape: tuple[int, int]) -> Scaled | None:
+    def fp8(self, name: str, shape: tuple[int, int]) -> StoredFp8 | None:
         """A weight as it is stored, if that is in FP8."""
 
     def scale(self, name: str) -> float | None:
         """None if there is none of that name."""
+
+
+class _MappedFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.read_bytes = 0
+        self._file = safe_open(path, framework="pt")
+        self._names = set(self._file.keys())
+
+    def read(self, name: str) -> Tensor | None:
+        if name not in self._names:
+            return None
+        tensor: Tensor = self._file.get_tensor(name)
+        self.read_bytes += tensor.nbytes
+        return tensor
 
 
 class Checkpoint:
@@ -44,6 +83,8 @@ class Checkpoint:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
+        self._block = read_quantization(folder, read_model_json(folder / "config.json")).block
+        self._mapped: _MappedFile | None = None
         self._shards: dict[str, str] | None = None
         if (folder / _SINGLE_FILE).exists():
             return
@@ -57,7 +98,7 @@ class Checkpoint:
     def fill(self, name: str, out: Tensor) -> None:
         tensor = self._require(name, out.shape)
         if tensor.dtype == FP8:
-            tensor = self._scaled(name, tensor).plain(torch.float32)
+            tensor = self._scaled(name, tensor).plain()
         elif tensor.dtype not in _FLOAT_TYPES:
             raise SetupError(
                 f"the checkpoint's {name} is {tensor.dtype}; "
@@ -67,8 +108,8 @@ class Checkpoint:
         if not all(extreme.isfinite() for extreme in out.aminmax()):
             raise SetupError(f"the checkpoint's {name} holds NaN or infinity as {out.dtype}")
 
-    def fp8(self, name: str, shape: tuple[int, int]) -> Scaled | None:
-        if self._read(f"{name}_scale") is None:
+    def fp8(self, name: str, shape: tuple[int, int]) -> StoredFp8 | None:
+        if self._scales(name) is None:
             return None
         tensor = self._require(name, shape)
         return self._scaled(name, tensor) if tensor.dtype == FP8 else None
@@ -81,16 +122,29 @@ class Checkpoint:
             raise SetupError(f"the checkpoint's {name} is not a positive number")
         return scale
 
-    def _scaled(self, name: str, values: Tensor) -> Scaled:
+    def _scales(self, name: str) -> Tensor | None:
+        # Despite its name, Qwen's and DeepSeek's weight_scale_inv multiplies the values too.
         scales = self._read(f"{name}_scale")
-        if scales is None or values.dim() != 2 or scales.numel() not in (1, len(values)):
-            raise SetupError(
-                f"the checkpoint's {name} is FP8, but has no scale for the tensor or for each row"
-            )
+        return self._read(f"{name}_scale_inv") if scales is None else scales
+
+    def _scaled(self, name: str, values: Tensor) -> StoredFp8:
+        if (scales := self._scales(name)) is None or values.dim() != 2:
+            raise SetupError(f"the checkpoint's {name} is FP8, but is not a matrix with scales")
         # Both of FP8's NaNs have all seven low bits set.
         if (values.view(torch.uint8) & 0x7F).max() == 0x7F or not scales.float().isfinite().all():
             raise SetupError(f"the checkpoint's {name} holds NaN or infinity")
-        return Scaled(values, scales.float().flatten().expand(len(values)))
+        expected = "the tensor or for each row"
+        if block := self._block:
+            blocks = [-(-size // side) for size, side in zip(values.shape, block, strict=True)]
+            if list(scales.shape) == blocks:
+                return StoredFp8(values, scales.float(), block)
+            expected = f"each block of {block[0]} by {block[1]}"
+        if scales.numel() != 1 and scales.shape not in ((len(values),), (len(values), 1)):
+            raise SetupError(
+                f"the checkpoint's {name} is FP8, but has no scale for {expected}: "
+                f"its scales have the shape {list(scales.shape)}"
+            )
+        return StoredFp8(values, scales.float().view(-1, 1).expand(len(values), 1))
 
     def _require(self, name: str, shape: Sequence[int]) -> Tensor:
         if (tensor := self._read(name)) is None:
@@ -108,11 +162,10 @@ class Checkpoint:
             return None
         path = self._folder / file_name
         try:
-            # Mapped for one tensor at a time, so that the file's pages never add up here.
-            with safe_open(path, framework="pt") as file:
-                names = file.keys()
-                tensor: Tensor | None = file.get_tensor(name) if name in names else None
-                return tensor
+            file = self._mapped
+            if file is None or file.path != path or file.read_bytes > _MAPPED_BYTES:
+                file = self._mapped = _MappedFile(path)
+            return file.read(name)
         except (OSError, SafetensorError) as error:
             raise SetupError(f"cannot read {path}: {error}") from None
 
@@ -127,7 +180,7 @@ class RandomWeights:
     def of(cls, model: Architecture) -> Self:
         return cls(_ATTENTION_GAIN_BESIDE_EXPERTS if model.experts else 1)
 
-    def fp8(self, name: str, shape: tuple[int, int]) -> Scaled | None:
+    def fp8(self, name: str, shape: tuple[int, int]) -> StoredFp8 | None:
         return None
 
     def scale(self, name: str) -> float | None:

@@ -1,17 +1,21 @@
 """A model's parameters on its device, with the linear layers that share an input fused."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from worker.engines.builtin.architecture import Architecture
-from worker.engines.builtin.experts import LoopedExperts
+from worker.engines.builtin.expert_weights import load_experts
+from worker.engines.builtin.experts import ExpertStack
 from worker.engines.builtin.families.family import ExpertLayout
 from worker.engines.builtin.linear import Fp8Linear, Linear, Scaled, UnquantizedLinear, quantize
 from worker.engines.builtin.mlp import DenseMlp, Mlp, SparseMlp
 from worker.engines.builtin.weight_sources import WeightSource
+
+# Takes a router's weights, and the experts' `gate_up` and `down`.
+SparseMlpType = Callable[[Tensor, ExpertStack, ExpertStack, ExpertLayout], Mlp]
 
 
 @dataclass(frozen=True)
@@ -47,8 +51,10 @@ def load_weights(
     device: torch.device,
     *,
     to_fp8: bool = False,
+    sparse_mlp_type: SparseMlpType | None = None,
 ) -> Weights:
-    """A linear layer is in FP8 if it is stored so, or if `to_fp8` is set. The LM head never is."""
+    """A linear layer or an expert is in FP8 if it is stored so, or if `to_fp8` is set. The LM head
+    and the routers never are."""
     hidden = model.hidden_size
 
     def stacked(rows: dict[str, int], suffix: str, *columns: int) -> Tensor:
@@ -66,11 +72,13 @@ def load_weights(
         if not to_fp8 and not any(stored.values()):
             return UnquantizedLinear.packed(stacked(rows, "weight", columns), bias)
         parts = [
-            stored[each] or quantize(stacked({each: n}, "weight", columns))
+            fp8.to(device).by_channel()
+            if (fp8 := stored[each])
+            else quantize(stacked({each: n}, "weight", columns))
             for each, n in rows.items()
         ]
         values, scales, _ = zip(*parts, strict=True)
-        weight = Scaled(*(torch.cat([t.to(device) for t in each]) for each in (values, scales)))
+        weight = Scaled(torch.cat(values), torch.cat(scales))
         return Fp8Linear(weight, bias, dtype)
 
     def dense_mlp(prefix: str) -> Mlp:
@@ -79,11 +87,14 @@ def load_weights(
     def sparse_mlp(prefix: str, layout: ExpertLayout) -> Mlp:
         count, width = layout.count, model.intermediate_size
         router = stacked({f"{prefix}.{layout.router}": count}, "weight", hidden)
-        gate_up = router.new_empty(count, 2 * width, hidden)
-        down = router.new_empty(count, hidden, width)
-        _fill_experts(source, prefix, layout.gate_up, gate_up)
-        _fill_experts(source, prefix, [layout.down], down)
-        return SparseMlp(UnquantizedLinear.packed(router), LoopedExperts(gate_up, down), layout)
+        gate_up, down = (
+            load_experts(source, [f"{prefix}.{each}" for each in modules], shape, router, to_fp8)
+            for modules, shape in (
+                (layout.gate_up, (count, 2 * width, hidden)),
+                ([layout.down], (count, hidden, width)),
+            )
+        )
+        return (sparse_mlp_type or _sparse_mlp_type(device))(router, gate_up, down, layout)
 
     def layer(prefix: str) -> Layer:
         qk_norms = {f"{prefix}.self_attn.{each}_norm": model.head_dim for each in "qk"}
@@ -111,15 +122,13 @@ def load_weights(
     )
 
 
-def _fill_experts(source: WeightSource, prefix: str, modules: Sequence[str], out: Tensor) -> None:
-    """`out` is [expert, row, column]. The modules have equal shares of its rows, in order."""
-    for module, part in zip(modules, out.chunk(len(modules), dim=1), strict=True):
-        name = f"{prefix}.{module}.weight"
-        if "{expert}" in name:
-            for expert, matrix in enumerate(part):
-                source.fill(name.format(expert=expert), matrix)
-        else:
-            source.fill(name, part)
+def _sparse_mlp_type(device: torch.device) -> SparseMlpType:
+    if device.type == "cpu":
+        return SparseMlp
+    # CPU builds of torch come without Triton.
+    from worker.engines.builtin.cuda.experts import GroupedMlp
+
+    return GroupedMlp
 
 
 def _kv_scale(source: WeightSource, prefix: str, kind: str) -> float:

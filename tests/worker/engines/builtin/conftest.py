@@ -44,7 +44,7 @@ def _working_interpreter(monkeypatch: pytest.MonkeyPatch) -> None:
     def convert_float(values, source, target, rounding):
         if tl.float8e4nv not in (source, target):
             return convert_others(values, source, target, rounding)
-        converted = torch.tensor(values).view(_TORCH_TYPES[source.name])
+        converted = torch.tensor(values).contiguous().view(_TORCH_TYPES[source.name])
         return converted.to(_TORCH_TYPES[target.name]).view(torch.uint8).numpy()
 
     def splat_keeping_type(self, shape, scalar):

@@ -1,4 +1,4 @@
-"""What is particular to mixtures of experts, and to the families that run on the CPU only."""
+"""What is particular to mixtures of experts."""
 
 import json
 
@@ -7,11 +7,13 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.nn.functional import silu
 
+from benchmarks.qwen3_moe import CONFIG as QWEN3_30B_A3B
+from benchmarks.qwen3_moe import write_checkpoint
 from cluster.config.blueprint import draw_blueprint
 from cluster.config.preflight import check_blueprint
 from cluster.config.schema import Config
 from tests.support.stack import Stack
-from tests.support.tiny_models import FAMILIES, GPU_FAMILIES, reference_tokens, save_tiny_model
+from tests.support.tiny_models import reference_tokens, save_tiny_model
 from tests.support.word_model import save_word_tokenizer
 from tests.support.workers import random_prompt, worker_spec
 from tests.worker.engines.builtin.helpers import (
@@ -24,7 +26,7 @@ from tests.worker.engines.builtin.helpers import (
 )
 from tests.worker.engines.builtin.test_adapters import peft_model, save_adapter
 from worker.engines.builtin.architecture import Architecture
-from worker.engines.builtin.experts import LoopedExperts, Routing
+from worker.engines.builtin.experts import ExpertStack, LoopedExperts, Routing
 from worker.engines.builtin.runner import BuiltinRunner
 from worker.engines.builtin.sizing import GIB, Footprint, check_fit
 from worker.engines.paged.runner import Chunk
@@ -32,19 +34,6 @@ from worker.engines.registry import engine_definition
 from worker.settings import SpeculationSettings
 
 PROMPT = random_prompt(40)
-# As Qwen publishes it.
-QWEN3_30B_A3B = {
-    "model_type": "qwen3_moe",
-    "vocab_size": 151_936,
-    "hidden_size": 2048,
-    "intermediate_size": 6144,
-    "moe_intermediate_size": 768,
-    "num_hidden_layers": 48,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 4,
-    "head_dim": 128,
-    "num_experts": 128,
-}
 
 
 def check_before_ray(spec):
@@ -68,7 +57,8 @@ def test_a_row_gets_the_weighted_sum_of_its_experts(chosen):
     expected = torch.einsum(
         "rc,rchi,rci->rh", routing.weights, down[routing.experts], silu(gate) * up
     )
-    assert relative_error(LoopedExperts(gate_up, down)(rows, routing), expected) < 1e-5
+    experts = LoopedExperts(ExpertStack(gate_up), ExpertStack(down), torch.float32)
+    assert relative_error(experts(rows, routing), expected) < 1e-5
 
 
 @pytest.mark.parametrize("family", ["granitemoe", "qwen3_moe"])
@@ -79,6 +69,7 @@ def test_random_routers_spread_tokens_over_the_experts(tmp_path, monkeypatch, fa
         num_local_experts=32,
         num_experts_per_tok=4,
         moe_intermediate_size=16,
+        num_hidden_layers=12,
     )
     runner = BuiltinRunner(make_spec(tmp_path, weights="random"))
     run, touched = LoopedExperts.__call__, []
@@ -88,10 +79,10 @@ def test_random_routers_spread_tokens_over_the_experts(tmp_path, monkeypatch, fa
         return run(self, rows, routing)
 
     monkeypatch.setattr(LoopedExperts, "__call__", count)
-    runner.logits([Chunk([token], 0, [token], GREEDY) for token in range(24)])
+    runner.logits([Chunk(list(range(24)), 0, list(range(6)), None)])
     # With even routing, 24 tokens would touch 30.7 of the 32 experts on average.
-    assert len(touched) == 2
-    assert min(touched) >= 26
+    assert len(touched) == 11
+    assert min(touched) >= 24
 
 
 @pytest.mark.parametrize(
@@ -100,6 +91,7 @@ def test_random_routers_spread_tokens_over_the_experts(tmp_path, monkeypatch, fa
         ("granitemoe", {"dtype": "bfloat16"}, 0.05),
         ("granitemoe", {"dtype": "float16"}, 0.01),
         ("granitemoe", {"pool": {"kv_dtype": "fp8"}}, 0.25),
+        ("granitemoe", {"quantization": "fp8"}, 0.25),
         ("granite", {"quantization": "fp8"}, 0.25),
     ],
 )
@@ -153,35 +145,34 @@ def test_an_adapter_on_experts_is_refused(tmp_path, module, config, cause):
         check_before_ray(make_spec(tmp_path, pool={"adapters": {"x": str(tmp_path)}}))
 
 
-@pytest.mark.parametrize(
-    ("stated", "quantization", "cause"),
-    [
-        (..., "fp8", "quantization: fp8"),
-        ({"quant_method": "fp8"}, "auto", "an FP8 checkpoint"),
-        ({"quant_method": "fp8", "weight_block_size": [128, 128]}, "auto", "FP8 in blocks"),
-    ],
-)
-def test_experts_in_fp8_are_refused(tmp_path, stated, quantization, cause):
-    write_config(tmp_path, model_type="mixtral", quantization_config=stated)
-    with one_line_error(f"{cause}.*engine: .*trtllm"):
-        check_before_ray(make_spec(tmp_path, quantization=quantization))
-
-
-@pytest.mark.parametrize("family", [each for each in FAMILIES if each not in GPU_FAMILIES])
-def test_a_family_that_has_not_run_on_a_gpu_is_refused_there(tmp_path, family):
-    save_word_tokenizer(write_config(tmp_path, model_type=family, max_position_embeddings=1024))
-    config = Config(model=str(tmp_path), engine="builtin")
+@pytest.mark.parametrize("family", ["granitemoe", "mixtral", "qwen3_moe"])
+def test_experts_of_an_odd_width_are_refused_on_a_gpu_only(tmp_path, family):
+    widths = {"intermediate_size": 100, "moe_intermediate_size": 100}
+    write_config(tmp_path, model_type=family, max_position_embeddings=1024, **widths)
+    config = Config(model=str(save_word_tokenizer(tmp_path)), engine="builtin")
     check_blueprint(draw_blueprint(config, 0))
-    with one_line_error(f"{family} model on a GPU.*gpus_per_worker: 0.*engine: .*trtllm"):
+    with one_line_error("experts on a GPU.*intermediate_size is 100.*of 16.*engine: .*trtllm"):
         check_blueprint(draw_blueprint(config, 2))
 
 
-def test_such_a_family_is_refused_on_a_gpu_as_a_draft_model_too(tmp_path):
-    (draft := tmp_path / "draft").mkdir()
-    write_config(draft, model_type="mixtral")
-    pool = {"speculation": SpeculationSettings(method="draft", model=str(draft))}
-    with one_line_error("mixtral model on a GPU"):
-        check_before_ray(make_spec(write_config(tmp_path), gpus=1, pool=pool))
+def test_qwen3_30b_in_fp8_fits_half_an_h100(tmp_path):
+    stated = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]}
+    spec = make_spec(write_config(tmp_path, **QWEN3_30B_A3B, quantization_config=stated), gpus=1)
+    # The embeddings, the head, the routers and the norms stay in 16 bits.
+    expected = 30_532_122_624 + 2 * 151_936 * 2048 + 48 * 128 * 2048
+    footprint = Footprint.of(spec, Architecture.read(tmp_path))
+    assert expected < footprint.weight_bytes < 1.005 * expected
+    assert check_fit(spec, 40 * GIB) < 34 * GIB
+
+
+@pytest.mark.parametrize("scales", ["tensor", "block"])
+def test_the_benchmarks_checkpoint_loads(tmp_path, scales):
+    small = {"vocab_size": 512, "hidden_size": 128, "moe_intermediate_size": 128, "head_dim": 8}
+    write_checkpoint(
+        tmp_path, scales, QWEN3_30B_A3B | small | {"num_hidden_layers": 2, "num_experts": 9}
+    )
+    logits = BuiltinRunner(make_spec(tmp_path)).logits([Chunk([1, 2], 0, [0], GREEDY)])
+    assert 0.5 < logits.std() < 2
 
 
 def test_memory_counts_every_expert(tmp_path):

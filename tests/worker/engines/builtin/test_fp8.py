@@ -127,9 +127,11 @@ def test_a_product_of_the_largest_values_is_right_in_float16():
 @pytest.mark.parametrize(
     "stated",
     [
-        compressed_tensors(strategy="block"),
+        compressed_tensors(strategy="group"),
         compressed_tensors(activations=None),
-        {"quant_method": "fp8", "weight_block_size": [128, 128]},
+        {"quant_method": "fp8", "weight_block_size": [128, 0]},
+        {"quant_method": "fp8", "weight_block_size": "128"},
+        {"quant_method": "fp8", "fmt": "e5m2"},
         {"quant_method": "modelopt", "quant_algo": "NVFP4"},
         {"quant_method": "modelopt", "quant_algo": "FP8", "kv_cache_quant_algo": "NVFP4"},
         compressed_tensors(transform_config={"config_groups": {"v": {"type": "hadamard"}}}),

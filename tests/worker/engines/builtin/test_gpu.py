@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 from protocol.model import load_tokenizer
 from protocol.worker_pb2 import Sampling
 from tests.support.tiny_models import (
-    GPU_FAMILIES,
+    FAMILIES,
     reference_logits,
     save_byte_tokenizer,
     save_tiny_model,
@@ -34,9 +34,13 @@ from worker.engines.paged.runner import Chunk
 pytestmark = pytest.mark.skipif(not ON_GPU, reason="needs a CUDA GPU")
 
 
-@pytest.mark.parametrize("family", GPU_FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES)
 def test_bfloat16_logits_are_as_close_as_transformers_own(tmp_path, family):
     shape = {"hidden_size": 512, "num_attention_heads": 8, "head_dim": 128}
+    # Every expert is chosen, since rounding may otherwise tip the choice between two of them.
+    if family in ("granitemoe", "mixtral", "qwen3_moe"):
+        count_key = "num_experts" if family == "qwen3_moe" else "num_local_experts"
+        shape |= {count_key: 4, "num_experts_per_tok": 4}
     folder = save_tiny_model(tmp_path, family, **shape)
     tokens = random.Random(0).choices(range(512), k=1000)
     peer = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
@@ -51,9 +55,36 @@ def test_bfloat16_logits_are_as_close_as_transformers_own(tmp_path, family):
     assert error < 1.25 * peer_error
 
 
-def test_nothing_compiles_after_warm_up(tmp_path, monkeypatch):
+def test_granite_moe_in_bfloat16_is_on_average_as_close_as_transformers_own(tmp_path):
+    """With the layers of Granite 3.1 1B-A400M, whose routing tips now and then in 16 bits."""
+    shape = {"hidden_size": 1024, "num_attention_heads": 16, "num_key_value_heads": 8}
+    experts = {"intermediate_size": 512, "num_local_experts": 32, "num_experts_per_tok": 8}
+    factors = {"embedding_multiplier": 12.0, "residual_multiplier": 0.22, "logits_scaling": 6.0}
+    folder = save_tiny_model(
+        tmp_path, "granitemoe", attention_multiplier=1 / 64, **shape, **experts, **factors
+    )
+    tokens = random.Random(0).choices(range(512), k=300)
+    expected = reference_logits(folder, tokens)[200:]
+    peer = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).cuda()
+    with torch.inference_mode():
+        peer_logits = peer(torch.tensor([tokens]).cuda()).logits[0, 200:]
+
+    runner, table = BuiltinRunner(make_spec(folder, gpus=1, block_tokens=32)), list(range(10))
+    runner.memory.values.fill_(math.nan)
+    steps = [Chunk(tokens[:201], 0, table, GREEDY)]
+    steps += [Chunk([tokens[at]], at, table, GREEDY) for at in range(201, 300)]
+    logits = torch.cat([runner.logits([chunk]) for chunk in steps])
+    error, peer_error = (
+        relative_error(each.flatten(), expected.flatten()) for each in (logits, peer_logits)
+    )
+    print(f"relative error {error:.4f}; transformers' {peer_error:.4f}")
+    assert error < 1.25 * peer_error
+
+
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_moe"])
+def test_nothing_compiles_after_warm_up(tmp_path, monkeypatch, family):
     # A shape of its own, so that no other test has compiled its kernels.
-    folder = save_tiny_model(tmp_path, "qwen3", hidden_size=80, head_dim=40, vocab_size=515)
+    folder = save_tiny_model(tmp_path, family, hidden_size=80, head_dim=40, vocab_size=515)
     compiled = []
     hook = "jit_post_compile_hook"
     monkeypatch.setattr(triton.knobs.runtime, hook, lambda **call: compiled.append(call["repr"]))

@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 
-from tests.support.tiny_models import GPU_FAMILIES
+from tests.support.tiny_models import FAMILIES
 from tests.support.workers import random_prompt
 from tests.worker.engines.builtin.helpers import (
     GREEDY,
@@ -22,6 +22,7 @@ from tests.worker.engines.builtin.helpers import (
 from worker.engines.builtin.architecture import Architecture
 from worker.engines.builtin.cpu import TorchOps
 from worker.engines.builtin.cuda import fused
+from worker.engines.builtin.cuda.experts import GroupedMlp
 from worker.engines.builtin.cuda.graphs import graph_layouts
 from worker.engines.builtin.cuda.ops import TritonOps
 from worker.engines.builtin.cuda.step import Layout, Packer, Step
@@ -225,7 +226,14 @@ def test_any_step_of_a_few_prompts_fits_a_graph_and_its_split_parts_come_first()
 
 def kernel_logits(folder, to_fp8=False):
     model = Architecture.read(folder)
-    weights = load_weights(model, Checkpoint(folder), torch.float32, KERNEL_DEVICE, to_fp8=to_fp8)
+    weights = load_weights(
+        model,
+        Checkpoint(folder),
+        torch.float32,
+        KERNEL_DEVICE,
+        to_fp8=to_fp8,
+        sparse_mlp_type=GroupedMlp,
+    )
     rotations = on_device(rotation_table(model.rope, model.head_dim, 64))
     pool = nan_pool(model, 16, 4, FP8 if to_fp8 else torch.float32)
     tiling = Tiling.choose(model.head_dim, torch.float32, pool.values.dtype, H100_SHARED_BYTES)
@@ -241,13 +249,13 @@ def kernel_logits(folder, to_fp8=False):
     return logits
 
 
-@pytest.mark.parametrize("family", GPU_FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES)
 def test_the_kernels_together_match_transformers(tiny, family):
     logits = kernel_logits(tiny(family))
     assert error_over_mixed_steps(logits, tiny(family), [2, 15], 4, 16, 12) < 1e-4
 
 
-@pytest.mark.parametrize("family", ["qwen2", "qwen3"])
+@pytest.mark.parametrize("family", ["qwen2", "qwen3", "mixtral"])
 def test_the_kernels_together_match_the_emulation_of_fp8(tiny, family):
     """One value that rounds the other way spoils its sequence, so most must match, not all."""
     chunks = [Chunk(random_prompt(1 + n), 0, [2 * n, 2 * n + 1], GREEDY) for n in range(8)]

@@ -9,7 +9,6 @@ import torch
 from protocol.worker_pb2 import Sampling
 from tests.support.tiny_models import (
     FAMILIES,
-    GPU_FAMILIES,
     reference_logits,
     reference_tokens,
     save_tiny_model,
@@ -24,7 +23,6 @@ from tests.worker.engines.builtin.helpers import (
     relative_error,
     scattered_tables,
 )
-from worker.engines.builtin.architecture import Architecture
 from worker.engines.builtin.runner import BuiltinRunner
 from worker.engines.paged.runner import Chunk
 
@@ -35,8 +33,6 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
 @pytest.fixture(params=[0, 1] if ON_GPU else [0], ids=lambda gpus: "gpu" if gpus else "cpu")
 def start(request):
     def start(folder, **fields):
-        if request.param and Architecture.read(folder).model_type not in GPU_FAMILIES:
-            pytest.skip("this family runs on the CPU only")
         runner = BuiltinRunner(make_spec(folder, gpus=request.param, dtype="float32", **fields))
         runner.memory.values.fill_(math.nan)
         if request.param:

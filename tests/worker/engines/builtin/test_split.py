@@ -5,14 +5,13 @@ import asyncio
 import pytest
 
 from tests.support.stack import Stack
-from tests.support.tiny_models import FAMILIES, GPU_FAMILIES, reference_tokens, save_tiny_model
+from tests.support.tiny_models import FAMILIES, MAIN_FAMILIES, reference_tokens, save_tiny_model
 from tests.support.word_model import save_word_tokenizer
 from tests.support.workers import BLOCK_TOKENS, random_prompt, worker_spec
 
 pytestmark = pytest.mark.parametrize("transport", ["nixl", "grpc"])
 NEW_TOKENS = 20
-# The other families add no new layout of the KV cache, so `make test` can do without them.
-MODELS = [pytest.param(f, marks=() if f in GPU_FAMILIES else pytest.mark.slow) for f in FAMILIES]
+MODELS = [pytest.param(f, marks=() if f in MAIN_FAMILIES else pytest.mark.slow) for f in FAMILIES]
 
 
 @pytest.fixture(scope="module", params=MODELS)

@@ -44,8 +44,8 @@ def test_a_missing_library_says_how_to_install_it(is_installed, tmp_path):
         ({}, {}, "builtin"),
         (GEMMA, {}, "vllm"),
         ({}, {"tensor_parallel": 2}, "vllm"),
-        (EXPERTS, {}, "vllm"),
-        (EXPERTS, {"gpus_per_worker": 0}, "builtin"),
+        (EXPERTS, {}, "builtin"),
+        (EXPERTS | {"hidden_act": "gelu"}, {}, "vllm"),
     ],
 )
 def test_auto_takes_vllm_where_builtin_cannot_serve(is_installed, tmp_path, model, pool, engine):

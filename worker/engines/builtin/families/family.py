@@ -64,8 +64,6 @@ class Family(msgspec.Struct, frozen=True, kw_only=True):
 
     # The one class of transformers that the engine implements for this family.
     model_class: ClassVar[str]
-    # Set it only once the family's tests have passed on a GPU. Until then, a GPU pool is refused.
-    runs_on_gpu: ClassVar[bool] = False
     # Whether each query head and each key head goes through an RMSNorm.
     qk_norm: ClassVar[bool] = False
 

@@ -6,7 +6,6 @@ from worker.engines.builtin.families.granite import Granite
 
 class GraniteMoe(Granite, frozen=True, kw_only=True):
     model_class = "GraniteMoeForCausalLM"
-    runs_on_gpu = False
 
     num_local_experts: Size = 8
     num_experts_per_tok: Size = 2

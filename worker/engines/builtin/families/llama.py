@@ -5,7 +5,6 @@ from worker.engines.builtin.families.family import Biases, Family
 
 class Llama(Family, frozen=True, kw_only=True):
     model_class = "LlamaForCausalLM"
-    runs_on_gpu = True
 
     attention_bias: bool = False
     mlp_bias: bool = False

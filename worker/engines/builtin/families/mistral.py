@@ -5,7 +5,6 @@ from worker.engines.builtin.families.family import Family, Size, Windows, window
 
 class Mistral(Family, frozen=True, kw_only=True):
     model_class = "MistralForCausalLM"
-    runs_on_gpu = True
 
     max_position_embeddings: Size = 131_072
     num_key_value_heads: Size | None = 8

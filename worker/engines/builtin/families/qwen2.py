@@ -5,7 +5,6 @@ from worker.engines.builtin.families.family import Biases, Family, Size, Windows
 
 class Qwen2(Family, frozen=True, kw_only=True):
     model_class = "Qwen2ForCausalLM"
-    runs_on_gpu = True
 
     max_position_embeddings: Size = 32_768
     num_key_value_heads: Size | None = 32

@@ -6,7 +6,6 @@ from worker.engines.builtin.families.qwen2 import Qwen2
 
 class Qwen3(Qwen2, frozen=True, kw_only=True):
     model_class = "Qwen3ForCausalLM"
-    runs_on_gpu = True
     qk_norm = True
 
     head_dim: Size | None = 128
