@@ -9,7 +9,7 @@ from worker.settings import Batching, RoleName
 # batches of replies to finish.
 MAX_QUEUED_KV_CACHES = 8
 # An objective that a step barely meets is not worth more than ten times the workers.
-_MOST_STEP_SHARE = 0.9
+MOST_STEP_SHARE = 0.9
 
 
 class DecodeRole:
@@ -32,14 +32,10 @@ class DecodeRole:
         """
         prompts = prompt_workers(flow, backlog, capacity)
         busy = prompts + flow.context_tokens * capacity.context_token_s
-        steps_per_s = max(
-            flow.own_context_tokens / capacity.kv_tokens,
-            flow.output_tokens / capacity.max_sequences,
-        )
-        workers = busy + steps_per_s * capacity.step_s
+        workers = busy + capacity.least_steps_per_s(flow) * capacity.step_s
         # No number of workers meets an objective that an empty step misses.
         if tpot_ms is not None and (step_share := capacity.step_s * 1e3 / tpot_ms) < 1:
-            workers = max(workers, busy / (1 - min(step_share, _MOST_STEP_SHARE)))
+            workers = max(workers, busy / (1 - min(step_share, MOST_STEP_SHARE)))
         rates = f"{flow.output_tokens:,.0f} output tokens/s"
         if prompts:
             rates += f" and {flow.prompt_tokens:,.0f} uncached prompt tokens/s"

@@ -42,10 +42,26 @@ class Capacity(msgspec.Struct, frozen=True):
     step_tokens: int
     max_sequences: int
     kv_tokens: int
+    # The time that one token's KV has taken to copy between workers. 0 until some has been.
+    copy_token_s: float = 0
 
     def prompt_s(self, tokens: float, attention: float) -> float:
         token_s = self.prefill_token_s + self.step_s / self.step_tokens
         return tokens * token_s + attention * self.attention_s
+
+    def least_steps_per_s(self, flow: Flow) -> float:
+        """With fewer steps than this, the streams would not fit the KV cache or the batch."""
+        return max(
+            flow.own_context_tokens / self.kv_tokens, flow.output_tokens / self.max_sequences
+        )
+
+
+class Member(msgspec.Struct, frozen=True, array_like=True):
+    """A ready worker of a `role: auto` pool."""
+
+    id: str
+    role: str
+    requests: int
 
 
 class PoolDemand(msgspec.Struct, frozen=True):
@@ -59,6 +75,7 @@ class PoolDemand(msgspec.Struct, frozen=True):
     requests: int = 0
     backlog: Backlog = Backlog()
     capacity: Capacity | None = None
+    members: tuple[Member, ...] = ()
 
 
 class Demand(msgspec.Struct, frozen=True):

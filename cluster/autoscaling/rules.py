@@ -10,11 +10,11 @@ from cluster.autoscaling.settings import AutoscalingSettings
 from router.control.demand_meter import PoolKind
 from router.settings import RouterSpec, Split
 from worker.server import WorkerSpec
-from worker.settings import RoleName
+from worker.settings import PoolRole
 
 
 class PoolShape(msgspec.Struct, frozen=True):
-    role: RoleName
+    role: PoolRole
     max_context_tokens: int
     worker_gpus: float
     # The `model_key` of the pool's model.

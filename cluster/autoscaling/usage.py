@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 
+from cluster.autoscaling.role_model import RoleModel
 from cluster.autoscaling.rules import Rules, Size
 from decode.role import DecodeRole
 from prefill.role import PrefillRole
@@ -39,7 +40,7 @@ class UsageModel:
         if not self._capacities:
             return usages
         # Prefill pools first, as they may pass work on to decode pools.
-        for name in sorted(pools, key=lambda name: rules.pools[name].role == "decode"):
+        for name in sorted(pools, key=lambda name: rules.pools[name].role != "prefill"):
             usages[name] = self._usage(rules, name, flows[name], backlogs[name])
             fallback, share = _passed_on(rules, sizes, name, usages[name].workers, name in stalled)
             # A prefill pool is offered whole requests only if no decode pool is long enough.
@@ -72,6 +73,9 @@ class UsageModel:
     def _usage(self, rules: Rules, pool: str, flow: Flow, backlog: Backlog) -> PoolUsage:
         # A pool that has never had a worker is taken to be like another.
         capacity = self._capacities.get(pool) or next(iter(self._capacities.values()))
+        if rules.pools[pool].role == "auto":
+            model = RoleModel(flow, capacity, rules.split, rules.tpot_ms)
+            return model.usage(backlog, rules.settings.target_utilization)
         decodes = rules.pools[pool].role == "decode" or flow.output_tokens > 0
         role = DecodeRole() if decodes else PrefillRole()
         return role.usage(flow, backlog, capacity, rules.tpot_ms)
@@ -92,7 +96,7 @@ def _passed_on(
         is_spare = other.role == shape.role and not sizes[name].running
         if excess and is_spare and other.max_context_tokens >= shape.max_context_tokens:
             return name, excess
-    decoders = [name for name, other in others.items() if other.role == "decode"]
+    decoders = [name for name, other in others.items() if other.role != "prefill"]
     if shape.role != "prefill" or rules.split != "auto" or not decoders:
         return None, 0
     decoder = max(decoders, key=lambda name: sizes[name].running)

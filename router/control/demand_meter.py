@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from protocol.demand import Backlog, Capacity, Demand, Flow, PoolDemand
+from protocol.demand import Backlog, Capacity, Demand, Flow, Member, PoolDemand
 from protocol.step_costs import attention_of, prefill_s
 from router.dispatch.dispatcher import Dispatcher
 from router.fleet.worker_view import WorkerView
@@ -17,6 +17,8 @@ WINDOW_S = 10
 # A reply counts for what it can generate in this long, or one very long reply would look like a
 # steady flow of them. The rest of it shows as KV in use.
 _HORIZON_S = 30
+# A link's first copy pays for connecting, so its time is spread over this many more tokens.
+_UNTIMED_COPY_TOKENS = 32_768
 
 
 class PoolKind(NamedTuple):
@@ -45,7 +47,8 @@ class DemandMeter:
     ) -> None:
         self._dispatcher = dispatcher
         self._pools = dict(sorted(pools.items(), key=lambda pool: pool[1].max_context_tokens))
-        self._splits = split != "never" and len({kind.role for kind in pools.values()}) > 1
+        roles = {kind.role for kind in pools.values()}
+        self._splits = split != "never" and (len(roles) > 1 or "auto" in roles)
         self._clock = clock
         self._cpu_clock = cpu_clock
         self._spans = deque([_Span(clock(), cpu_clock(), {})])
@@ -78,7 +81,8 @@ class DemandMeter:
                 workers=len(workers[name]),
                 requests=sum(each.report.active_requests for each in workers[name]),
                 backlog=self._backlog(name, workers[name], started),
-                capacity=_capacity(workers[name][0]) if workers[name] else None,
+                capacity=_capacity(workers[name]) if workers[name] else None,
+                members=_members(workers[name]) if self._pools[name].role == "auto" else (),
             )
         return Demand(pools, (spans[-1].began_cpu_s - spans[0].began_cpu_s) / window_s)
 
@@ -104,6 +108,10 @@ class DemandMeter:
         """None if one more prefill worker would not be given such a prompt."""
         if not self._splits:
             return None
+        # The work that a `role: auto` pool is given is its own, in either role.
+        own = (route.prefill or route.decode).worker.hello.pool if route else None
+        if own in self._pools and self._pools[own].role == "auto":
+            return own
         pool = self._pool("prefill", request.tokens + 1, route.prefill if route else None)
         if pool and route and not route.prefill and (holders := self._workers(pool)):
             target = route.decode
@@ -116,10 +124,11 @@ class DemandMeter:
 
     def _pool(self, role: str, tokens: int, chosen: Target | None) -> str | None:
         """The chosen worker's pool if it fits, or else the fitting pool of shortest context."""
+        roles = (role, "auto") if role == "decode" else (role,)
         fitting = [
             name
             for name, kind in self._pools.items()
-            if kind.role == role and tokens <= kind.max_context_tokens
+            if kind.role in roles and tokens <= kind.max_context_tokens
         ]
         if chosen is not None and chosen.worker.hello.pool in fitting:
             return chosen.worker.hello.pool
@@ -138,7 +147,7 @@ class DemandMeter:
         return max(0.0, 1 - sum(report.queued_tokens for report in reports) / booked_tokens)
 
     def _backlog(self, pool: str, workers: list[WorkerView], started_share: float) -> Backlog:
-        has_prompts = not self._splits or self._pools[pool].role == "prefill"
+        has_prompts = not self._splits or self._pools[pool].role != "decode"
         return Backlog(
             queued_tokens=has_prompts * sum(each.report.queued_tokens for each in workers),
             queued_attention=has_prompts * sum(each.report.queued_attention for each in workers),
@@ -152,9 +161,9 @@ class DemandMeter:
                 1 - each.free_blocks / each.hello.total_blocks,
                 each.requests / each.hello.max_sequences,
             )
-            for each in workers
+            for each in _decoders_or_all(workers)
         ]
-        return self._pools[pool].role == "decode", min(shares, default=0)
+        return self._pools[pool].role != "prefill", min(shares, default=0)
 
 
 def _claimed_tokens(worker: WorkerView) -> int:
@@ -162,8 +171,21 @@ def _claimed_tokens(worker: WorkerView) -> int:
     return blocks * worker.hello.layout.block_tokens
 
 
-def _capacity(worker: WorkerView) -> Capacity:
+def _decoders_or_all(workers: list[WorkerView]) -> list[WorkerView]:
+    return [each for each in workers if each.hello.role == "decode"] or workers
+
+
+def _members(workers: list[WorkerView]) -> tuple[Member, ...]:
+    return tuple(Member(each.id, each.hello.role, each.requests) for each in workers)
+
+
+def _capacity(workers: list[WorkerView]) -> Capacity:
+    worker = _decoders_or_all(workers)[0]
     hello, step_costs = worker.hello, worker.step_costs
+    # The workers' totals, because `Links` soon forgets a slow link in order to try it again.
+    token_bytes = max(1, hello.layout.block_bytes / hello.layout.block_tokens)
+    copied_tokens = sum(each.report.received_bytes for each in workers) / token_bytes
+    copy_s = sum(each.report.copy_s for each in workers)
     return Capacity(
         step_s=step_costs.step_s,
         context_token_s=step_costs.context_token_s,
@@ -172,4 +194,5 @@ def _capacity(worker: WorkerView) -> Capacity:
         step_tokens=hello.step_tokens,
         max_sequences=hello.max_sequences,
         kv_tokens=hello.total_blocks * hello.layout.block_tokens,
+        copy_token_s=copy_s / (copied_tokens + _UNTIMED_COPY_TOKENS),
     )

@@ -27,10 +27,21 @@ class Decision:
 
 
 @dataclass(frozen=True)
+class RoleChange:
+    unix_time_s: float
+    pool: str
+    worker: str
+    from_role: str
+    to_role: str
+    reason: str
+
+
+@dataclass(frozen=True)
 class Scaling:
     targets: dict[str, PoolTarget] = field(default_factory=dict)
     # The latest ones, oldest first.
     decisions: list[Decision] = field(default_factory=list)
+    role_changes: list[RoleChange] = field(default_factory=list)
 
 
 class ControlPlane(Protocol):

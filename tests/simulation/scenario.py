@@ -31,11 +31,12 @@ class Scenario:
         cluster, rng = self.cluster, self.cluster.rng
         faults = [cluster.spawn(self._fault()) for _ in range(rng.choice([0, 1, 1, 2, 3, 6]))]
         watch = cluster.spawn(self._watch())
+        role_changes = cluster.spawn(self._change_roles())
         await self._traffic()
         async with asyncio.timeout(_LONGEST_REQUEST_S):
             for call in self.calls:
                 await call.done()
-            await asyncio.gather(*faults)
+            await asyncio.gather(*faults, role_changes)
         # A lease whose reader or router could not say so ends by its timer.
         await cluster.settle(within_s=self.lease_s + 10)
         assert not watch.done(), watch.exception()
@@ -63,9 +64,11 @@ class Scenario:
         )
         cluster.overlaps = self.seed % 2 == 1
         roles = ["prefill"] * rng.randint(1, 2) + ["decode"] * rng.randint(1, 3)
+        # All the workers, or only some, are in a pool with `role: auto`.
+        auto_share = rng.choice([0, 0, 0.5, 1])
         for role in roles:
             await cluster.add_worker(
-                role,
+                "auto" if rng.random() < auto_share else role,
                 kv_cache_tokens=rng.choice([640, 1024, 4096]),
                 step_tokens=rng.choice([64, 256]),
                 max_sequences=rng.choice([2, 8, 64]),
@@ -96,6 +99,16 @@ class Scenario:
             if rng.random() < 0.2:
                 asyncio.get_running_loop().call_later(rng.expovariate(8), call.leave)
             await asyncio.sleep(rng.choice([0, rng.expovariate(count / _TRAFFIC_S / 2)]))
+
+    async def _change_roles(self):
+        """Far more often than the policy would. It is no fault, so it may cost no stream."""
+        cluster, rng = self.cluster, self.cluster.rng
+        for _ in range(rng.choice([1, 4, 16])):
+            await asyncio.sleep(rng.expovariate(4 / _TRAFFIC_S))
+            if able := [each for each in cluster.workers if each.startswith("auto")]:
+                worker_id = rng.choice(able)
+                self.seen["role changes under load"] += cluster.load(worker_id).active_requests > 0
+                cluster.change_role(worker_id)
 
     async def _fault(self):
         cluster, rng = self.cluster, self.cluster.rng

@@ -6,6 +6,7 @@ import pytest
 
 from cluster.tools.simulation.network import SimulatedPeer
 from router.dispatch.assignments import Assignments
+from router.fleet.fleet import Fleet
 from router.fleet.worker_view import WorkerView
 from tests.simulation.scenario import run_seed
 from worker.engines.paged.inbound import Inbound
@@ -18,7 +19,7 @@ SEEDS = range(200)
 def test_the_invariants_hold_under_every_kind_of_fault():
     seen = sum(map(run_seed, SEEDS), Counter())
     assert min(seen.values()) >= 10
-    assert len(seen) == 13
+    assert len(seen) == 14
 
 
 def test_a_seed_repeats_exactly():
@@ -75,6 +76,10 @@ def dead_router_not_cleared(monkeypatch):
     monkeypatch.setattr(Worker, "close_session", lambda *_: None)
 
 
+def role_change_not_followed(monkeypatch):
+    monkeypatch.setattr(Fleet, "_change_role", lambda *_: None)
+
+
 @pytest.mark.parametrize(
     "plant",
     [
@@ -83,6 +88,7 @@ def dead_router_not_cleared(monkeypatch):
         blocks_reused_under_a_copy,
         order_not_cancelled,
         dead_router_not_cleared,
+        role_change_not_followed,
     ],
 )
 def test_a_planted_fault_fails_it_and_the_seed_is_named(plant, monkeypatch):

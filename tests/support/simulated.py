@@ -247,6 +247,10 @@ class Cluster:
         host_tokens=0,
         **timing,
     ):
+        role_batching = {
+            "prefill": Batching(step_tokens, max_sequences // 2),
+            "decode": Batching(max(step_tokens // 4, max_sequences), max_sequences),
+        }
         engine = EngineSpec(
             name="sim",
             model=ModelSource("sim", revision),
@@ -259,6 +263,7 @@ class Cluster:
             max_context_tokens=max_context_tokens,
             block_tokens=BLOCK_TOKENS,
             sim=SimSettings(**{"step_ms": 10, "prefill_tokens_per_s": 10_000} | timing),
+            role_batching=role_batching if role == "auto" else {},
         )
         return await self.restart(WorkerSpec(name or role, engine, self._transfer))
 
@@ -294,6 +299,11 @@ class Cluster:
         )
         expected = expected or undisturbed(prompt, order.sampling)
         return Call(router or self.routers[0], prompt, order, expected)
+
+    def change_role(self, worker_id):
+        member = self.workers[worker_id]
+        role = "decode" if member.worker.hello.role == "prefill" else "prefill"
+        member.take_role({worker_id: role})
 
     def load(self, worker_id):
         return self.workers[worker_id].worker.load()
@@ -371,6 +381,9 @@ class Cluster:
                 index = (set(view.index.keys), set(view.index.host_keys))
                 if member is None or index != (set(truth.keys), set(truth.host_keys)):
                     found.append(f"{router.id} has a wrong index of {view.id}")
+                groups = [g.hello for g in dispatcher.fleet.groups.values() if view in g.members]
+                if member and [each.role for each in groups] != [member.worker.hello.role]:
+                    found.append(f"{router.id} has {view.id} in a wrong role")
         return found
 
     async def settle(self, within_s=1):

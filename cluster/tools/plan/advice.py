@@ -40,7 +40,7 @@ class Prices:
 def describe(run: Run, layout: Layout, prices: Prices, name_link: bool) -> None:
     """Give a run its label, and the layout's part of its details."""
     engines = [spec.engine for spec in layout.pools()]
-    is_split = len({engine.pool.role for engine in engines}) > 1
+    is_split = len({engine.pool.role for engine in engines}) > 1 or layout.changes_roles
     gpu_hours = run.details.get("pool_gpu_hours")
     run.label = " + ".join(
         " ".join(
@@ -62,9 +62,10 @@ def describe(run: Run, layout: Layout, prices: Prices, name_link: bool) -> None:
     def usd_per_million(per_s: float) -> float | None:
         return round(usd_per_hour / 3600 / per_s * 1e6, 5) if per_s else None
 
+    auto_prefill = sum(run.details.get("auto_prefill_workers", {}).values())
     run.details = {
-        "prefill": layout.workers("prefill"),
-        "decode": layout.workers("decode"),
+        "prefill": layout.workers("prefill") + auto_prefill,
+        "decode": layout.workers("decode") + max(0, layout.workers("auto") - auto_prefill),
         "profiles": {spec.pool_name: _profile_name(spec.engine) for spec in layout.pools()},
         "link_gb_per_s": layout.link_gb_per_s,
         "usd_per_hour": float(f"{usd_per_hour:.6g}"),
@@ -138,17 +139,30 @@ def scaling_notes(layout: Layout, run: Run) -> list[str]:
         return []
     if (decisions := run.details.get("decisions")) is None:
         return ["Pools stay at min_replicas in this search; give --rate or --trace to scale them"]
-    lines = [
-        "  {at_s:,.0f} s: {pool} from {from_replicas} to {to_replicas}: {reason}".format(**each)
-        for each in decisions[:_SHOWN_DECISIONS]
-    ]
-    if len(decisions) > len(lines):
-        lines.append(f"  and {len(decisions) - len(lines):,} more, which --json lists")
     return [
         f"Scaling {run.label}, with cold starts of {run.details['cold_start_s']:g} s: "
         f"{number(run.details['gpu_hours'])} GPU-hours, {len(decisions):,} decision(s)",
-        *lines,
+        *_timeline("{pool} from {from_replicas} to {to_replicas}: {reason}", decisions),
     ]
+
+
+def role_notes(run: Run) -> list[str]:
+    if (changes := run.details.get("role_changes")) is None:
+        return []
+    prefill = sum(run.details["auto_prefill_workers"].values())
+    return [
+        f"Roles of {run.label}: {prefill} prefill worker(s) at the end, "
+        f"and {len(changes):,} role change(s) during the measurement",
+        *_timeline("{worker} from {from_role} to {to_role}: {reason}", changes),
+    ]
+
+
+def _timeline(template: str, events: Sequence[Mapping[str, Any]]) -> list[str]:
+    shown = events[:_SHOWN_DECISIONS]
+    lines = [f"  {each['at_s']:,.0f} s: {template.format(**each)}" for each in shown]
+    if len(events) > len(lines):
+        lines.append(f"  and {len(events) - len(lines):,} more, which --json lists")
+    return lines
 
 
 def _bounds(pool: PoolSettings) -> str:

@@ -1,14 +1,16 @@
-"""The planner's control plane: it starts and drains simulated workers as the policy says."""
+"""The planner's control plane: it starts, drains and reassigns workers as the policies say."""
 
 import asyncio
 import itertools
 import random
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Protocol
 
+from cluster.autoscaling.role_policy import RolePolicy
 from cluster.autoscaling.rules import Rules, Size
 from cluster.autoscaling.scaler import DECISION_INTERVAL_S, Scaler, Verdict
+from cluster.config.blueprint import ROLES
 from cluster.tools.plan.fast_forward import FastForwardEngine
 from cluster.tools.plan.layout import Layout
 from cluster.tools.simulation.members import SimulatedRouter, SimulatedWorker
@@ -35,6 +37,29 @@ class Step:
     reason: str
 
 
+@dataclass(frozen=True)
+class RoleStep:
+    at_s: float
+    pool: str
+    worker: str
+    from_role: str
+    to_role: str
+    reason: str
+
+
+@dataclass
+class Roles:
+    """The roles in one replay's `role: auto` pools."""
+
+    # By pool, how many workers prefill: first at the start, and afterwards at the end.
+    prefill_workers: dict[str, int] = field(default_factory=dict)
+    changes: list[RoleStep] = field(default_factory=list)
+
+    def details(self) -> dict[str, object]:
+        changes = [asdict(each) for each in self.changes]
+        return {"auto_prefill_workers": self.prefill_workers, "role_changes": changes}
+
+
 @dataclass
 class Elasticity:
     """How one replay's pools are scaled, and afterwards what came of it."""
@@ -50,12 +75,20 @@ class Elasticity:
 
 class SimulatedFleet:
     def __init__(
-        self, layout: Layout, network: Network, rng: random.Random, elasticity: Elasticity
+        self,
+        layout: Layout,
+        network: Network,
+        rng: random.Random,
+        elasticity: Elasticity | None,
+        roles: Roles,
     ) -> None:
         self._layout = layout
         self._network = network
         self._rng = rng
-        self._elasticity = elasticity
+        self._scales = elasticity is not None
+        self._elasticity = elasticity or Elasticity()
+        self._roles = roles
+        self._role_policy = RolePolicy()
         self._specs = {spec.pool_name: spec for spec in layout.pools()}
         self._numbers = {name: itertools.count() for name in self._specs}
         self._running: dict[str, list[SimulatedWorker]] = {name: [] for name in self._specs}
@@ -68,8 +101,10 @@ class SimulatedFleet:
             count = self._elasticity.initial_replicas.get(name, spec.engine.pool.min_replicas)
             for _ in range(count):
                 await self._add(name)
+            for member in self._running[name][: self._roles.prefill_workers.get(name, 0)]:
+                member.worker.change_role(ROLES["prefill"])
 
-    async def scale(self, routers: Sequence[SimulatedRouter]) -> None:
+    async def control(self, routers: Sequence[SimulatedRouter]) -> None:
         """Until it is cancelled. Routers cost no simulated time, so their number stays."""
         clock = asyncio.get_running_loop().time
         config, policy = self._layout.config, self._elasticity.new_policy()
@@ -85,12 +120,29 @@ class SimulatedFleet:
             for router in routers:
                 router.discover()
             now_s, sizes = clock() - began_s, {name: self._size(name) for name in self._specs}
-            verdicts = policy.decide(now_s, rules, sizes, [meter.read() for meter in meters])
+            reports = [meter.read() for meter in meters]
+            self._reassign(now_s, rules, reports)
+            if not self._scales:
+                continue
+            reports = self._role_policy.for_scaling(now_s, reports)
+            verdicts = policy.decide(now_s, rules, sizes, reports)
             for name, (replicas, reason) in verdicts.items():
                 if replicas != sizes[name].target:
                     step = Step(round(now_s, 1), name, sizes[name].target, replicas, reason)
                     self._elasticity.decisions.append(step)
                     self._resize(name, replicas - sizes[name].target, clock())
+
+    def _reassign(self, now_s: float, rules: Rules, reports: Sequence[Demand]) -> None:
+        """Workers take their roles one interval after the decision, as replicas do at worst."""
+        requested = self._role_policy.requested_roles
+        for name, members in self._running.items():
+            if rules.pools[name].role == "auto":
+                for member in members:
+                    member.take_role(requested)
+                roles = [member.worker.hello.role for member in members]
+                self._roles.prefill_workers[name] = roles.count("prefill")
+        verdicts = self._role_policy.decide(now_s, rules, reports)
+        self._roles.changes += [RoleStep(round(now_s, 1), *each) for each in verdicts]
 
     async def _pay_for_interval(self) -> None:
         clock, hours = asyncio.get_running_loop().time, self._elasticity.gpu_hours

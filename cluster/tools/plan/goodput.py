@@ -1,7 +1,9 @@
 """The highest rate of a synthetic workload at which a layout meets its objectives."""
 
 import math
+from copy import deepcopy
 
+from cluster.tools.plan.fleet import Roles
 from cluster.tools.plan.layout import Layout, UnloadedTimes
 from cluster.tools.plan.replay import replay
 from cluster.tools.report.report import Run
@@ -22,6 +24,8 @@ _OBJECTIVES = 12
 _HOPELESS = 0.01
 _MOST_RUNS = 14
 _LEAST_CONCURRENCY = 0.01
+# The role policy gets this much traffic, whichever is less, before a steady state is measured.
+_SETTLING_S, _SETTLING_REQUESTS = 180, 6000
 
 
 def find_goodput(
@@ -35,8 +39,9 @@ def find_goodput(
     estimate_rps, _ = estimate_capacity(layout, workload, unloaded)
     best: Run | None = None
     good_rps, bad_rps, rps = 0.0, math.inf, near_rps or estimate_rps
+    roles = _settled_roles(layout, workload, rps, unloaded, policy)
     for attempt in range(_MOST_RUNS):
-        run = steady_run(layout, workload, rps, unloaded, policy)
+        run = steady_run(layout, workload, rps, unloaded, policy, roles)
         attainment = run.summary.slo_attainment
         if attainment >= GOODPUT_ATTAINMENT:
             best, good_rps = run, rps
@@ -59,8 +64,10 @@ def steady_run(
     rps: float,
     unloaded: UnloadedTimes,
     policy: type[Placement] | None = None,
+    settled: Roles | None = None,
 ) -> Run:
     """The cluster fills up for a request's life, and stays full until the last counted one ends."""
+    roles = deepcopy(settled or _settled_roles(layout, workload, rps, unloaded, policy))
     estimate_rps, life_s = estimate_capacity(layout, workload, unloaded)
     # Near capacity the counts do not follow the rate, so that runs compare request for request.
     basis_rps = estimate_rps if 0.5 < rps / estimate_rps < 1.5 else rps
@@ -71,8 +78,29 @@ def steady_run(
     # Below this rate requests never overlap, so simulating longer gaps would only waste time.
     arrival_rps = max(rps, _LEAST_CONCURRENCY / life_s)
     requests = workload.requests(counted.stop + 3 * warming, arrival_rps, counted)
-    outcomes = replay(layout, requests, unloaded=unloaded, policy=policy)
-    return Run.of("", outcomes, layout.config.slo.tpot_ms, rps)
+    outcomes = replay(layout, requests, unloaded=unloaded, policy=policy, roles=roles)
+    run = Run.of("", outcomes, layout.config.slo.tpot_ms, rps)
+    if layout.changes_roles:
+        run.details = roles.details()
+    return run
+
+
+def _settled_roles(
+    layout: Layout,
+    workload: Workload,
+    rps: float,
+    unloaded: UnloadedTimes,
+    policy: type[Placement] | None,
+) -> Roles:
+    """The roles at which `role: auto` pools arrive under this traffic, from no prefill worker.
+
+    A measured run lasts seconds, so it starts from these. The role policy goes on running in it.
+    """
+    roles = Roles()
+    if layout.changes_roles:
+        requests = workload.requests(min(math.ceil(rps * _SETTLING_S), _SETTLING_REQUESTS), rps)
+        replay(layout, requests, unloaded=unloaded, policy=policy, roles=roles)
+    return Roles(roles.prefill_workers)
 
 
 def estimate_capacity(

@@ -10,8 +10,16 @@ from msgspec.structs import replace
 from cluster.autoscaling.budget import check_gpu_budget
 from cluster.config.schema import Config
 from cluster.hardware import available_host_bytes, usable_cores
-from cluster.tools.plan.advice import Prices, conclude, describe, merit, scaling_notes, timing_notes
-from cluster.tools.plan.fleet import DEFAULT_COLD_START_S, Elasticity
+from cluster.tools.plan.advice import (
+    Prices,
+    conclude,
+    describe,
+    merit,
+    role_notes,
+    scaling_notes,
+    timing_notes,
+)
+from cluster.tools.plan.fleet import DEFAULT_COLD_START_S, Elasticity, Roles
 from cluster.tools.plan.goodput import find_goodput, steady_run
 from cluster.tools.plan.layout import Layout, UnloadedTimes
 from cluster.tools.plan.replay import replay
@@ -62,6 +70,7 @@ def plan(question: Question) -> Report:
         describe_objectives(config.slo),
         *timing_notes([layout for layout, _ in results], question.prices),
         *(note for layout, run in results for note in scaling_notes(layout, run)),
+        *(note for _, run in results for note in role_notes(run)),
     ]
     report = Report("Simulated", notes, [run for _, run in results], details={"simulated": True})
     conclude(report, results, question.traffic)
@@ -153,6 +162,7 @@ class _Runner:
             assert isinstance(traffic.source, Workload)
             return steady_run(layout, traffic.source, load.rate_rps, unloaded)
         elasticity = Elasticity(self._question.cold_start_s) if layout.is_elastic else None
+        roles = Roles()
         outcomes = replay(
             layout,
             traffic.requests(load),
@@ -160,6 +170,7 @@ class _Runner:
             unloaded=unloaded,
             on_outcome=on_outcome,
             elasticity=elasticity,
+            roles=roles,
         )
         run = Run.of("", outcomes, layout.config.slo.tpot_ms)
         if elasticity is not None:
@@ -169,4 +180,6 @@ class _Runner:
                 "pool_gpu_hours": {n: round(h, 6) for n, h in elasticity.gpu_hours.items()},
                 "decisions": [asdict(step) for step in elasticity.decisions],
             }
+        if layout.changes_roles:
+            run.details |= roles.details()
         return run

@@ -6,7 +6,7 @@ import random
 from collections.abc import Callable, Sequence
 from itertools import cycle
 
-from cluster.tools.plan.fleet import Elasticity, SimulatedFleet
+from cluster.tools.plan.fleet import Elasticity, Roles, SimulatedFleet
 from cluster.tools.plan.layout import Layout, UnloadedTimes
 from cluster.tools.simulation.members import SimulatedRouter
 from cluster.tools.simulation.network import Network
@@ -37,6 +37,7 @@ def replay(
     policy: type[Placement] | None = None,
     on_outcome: Callable[[], None] = lambda: None,
     elasticity: Elasticity | None = None,
+    roles: Roles | None = None,
 ) -> list[Outcome]:
     """The same arguments give the same outcomes. Without `elasticity`, no pool is scaled."""
     pools = layout.pools()
@@ -44,7 +45,7 @@ def replay(
 
     async def run() -> list[Outcome]:
         rng, network = random.Random(0), Network(layout.link_gb_per_s)
-        fleet = SimulatedFleet(layout, network, rng, elasticity or Elasticity())
+        fleet = SimulatedFleet(layout, network, rng, elasticity, roles or Roles())
         await fleet.start()
         routers = [
             SimulatedRouter(f"router-{number}", layout.router(), network, rng, policy)
@@ -61,12 +62,12 @@ def replay(
             outcome.ttft_objective_s = objective_s
             return outcome
 
-        if elasticity is None:
+        if elasticity is None and not layout.changes_roles:
             return await drive(requests, send, concurrency, on_outcome)
         async with asyncio.TaskGroup() as group:
-            scaling = group.create_task(fleet.scale(routers))
+            control = group.create_task(fleet.control(routers))
             outcomes = await drive(requests, send, concurrency, on_outcome)
-            scaling.cancel()
+            control.cancel()
         return outcomes
 
     # Full collections would walk the caches' millions of keys again and again.

@@ -2,7 +2,7 @@
 
 import asyncio
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 
 import msgspec
@@ -17,7 +17,7 @@ from router.placement.placement import Placement
 from router.settings import RouterSpec
 from worker.engines.interface import Engine
 from worker.server import WorkerSpec
-from worker.settings import EngineSpec
+from worker.settings import EngineSpec, RoleName
 from worker.worker import Worker
 
 
@@ -47,6 +47,11 @@ class SimulatedWorker:
         await self.worker.start(self.spec.identity(self.id, node=self.id, address=self.id))
         orders = WorkerEnd(self.worker.open_session)
         self._network.ports[self.id] = Port(orders, self.exchange.service)
+
+    def take_role(self, requested: Mapping[str, RoleName]) -> None:
+        """As a replica does when it reads the role policy's requests."""
+        if role := requested.get(self.id):
+            self.worker.change_role(ROLES[role])
 
     async def close(self) -> None:
         if port := self._network.ports.pop(self.id, None):

@@ -23,14 +23,15 @@ _COLOURS = {
 
 def draw(status: Json) -> RenderableType:
     pools = [*status["pools"], status["router_pool"]]
-    # A router of an earlier release does not list departed workers.
+    # A router of an earlier release lists neither departed workers nor role changes.
     departed = status.get("departed_workers", [])[:_DEPARTURES_SHOWN]
+    role_changes = status.get("role_changes", [])[-_DECISIONS_SHOWN:]
     parts: list[RenderableType] = [plain(status["model"], "bold"), *_figures(status["activity"])]
     parts += [plain(each, "bold yellow") for each in _problems(status, pools)]
     for headings, rows in (
         ("Pool,Role,State,Ready,Wanted,Min-max,Reason", [*map(_pool_row, pools)]),
         (
-            "Worker,Node,State,Requests,Queued tokens,KV used,KV leases",
+            "Worker,Role,Node,State,Requests,Queued tokens,KV used,KV leases",
             [*map(_worker_row, status["workers"]), *map(_departed_row, departed)],
         ),
         ("Router,Node,Metrics", sorted(map(_router_row, status["routers"]))),
@@ -38,6 +39,7 @@ def draw(status: Json) -> RenderableType:
             "Scaled at,Pool,Replicas,Reason",
             [*map(_decision_row, status["decisions"])][-_DECISIONS_SHOWN:],
         ),
+        ("Changed at,Worker,Role,Reason", [*map(_role_change_row, role_changes)]),
     ):
         if rows:
             parts += ["", _table(headings.split(","), rows)]
@@ -102,12 +104,12 @@ def _pool_row(pool: Json) -> Sequence[object]:
 def _worker_row(worker: Json) -> Sequence[object]:
     used = f"{worker['used_blocks'] / max(1, worker['total_blocks']):.0%}"
     load = worker["active_requests"], worker["queued_tokens"], used, worker["leases"]
-    return worker["id"], worker["node"], _state(worker), *load
+    return worker["id"], worker["role"], worker["node"], _state(worker), *load
 
 
 def _departed_row(worker: Json) -> Sequence[object]:
     state = _state(worker).append(f" at {_when(worker['unix_time_s'])}")
-    return worker["id"], worker["node"], state, None, None, None, None
+    return worker["id"], worker["role"], worker["node"], state, None, None, None, None
 
 
 def _router_row(router: Json) -> tuple[str, str, str]:
@@ -117,6 +119,11 @@ def _router_row(router: Json) -> tuple[str, str, str]:
 def _decision_row(decision: Json) -> Sequence[object]:
     change = f"{decision['from_replicas']} -> {decision['to_replicas']}"
     return _when(decision["unix_time_s"]), decision["pool"], change, decision["reason"]
+
+
+def _role_change_row(change: Json) -> Sequence[object]:
+    roles = f"{change['from_role']} -> {change['to_role']}"
+    return _when(change["unix_time_s"]), change["worker"], roles, change["reason"]
 
 
 def _when(unix_time_s: float) -> str:

@@ -73,6 +73,7 @@ class StatusRoutes:
                 "pools": pools,
                 "router_pool": self._describe_pool(router_pool, "ready_routers"),
                 "decisions": scaling.decisions,
+                "role_changes": scaling.role_changes,
             }
         )
 

@@ -17,7 +17,7 @@ function showCluster(cluster, activity, points) {
   refill(byId("charts"), ...CHARTS.map((each) => chart(each, points)));
   const cards = cluster.pools.map((pool) => poolCard(pool, cluster));
   refill(byId("pools"), ...cards, routersCard(cluster), handOffsCard(activity));
-  refill(byId("decisions"), ...decisions(cluster.decisions));
+  refill(byId("decisions"), ...decisions(cluster));
   byId("overview").hidden = byId("decisions").hidden = false;
   document.querySelector("main").classList.remove("stale");
 }
@@ -88,14 +88,15 @@ function handOffsCard({ hand_offs: handOffs = [] }) {
   return keyed("hand-offs", element("section", "", element("h2", "", "Latest hand-offs"), body));
 }
 
-function decisions(oldestFirst) {
+// A router of an earlier release lists no role changes.
+function decisions({ decisions: sizes, role_changes: roles = [] }) {
+  const oldestFirst = [
+    ...sizes.map((each) => ({ ...each, change: `${each.pool} ${each.from_replicas} → ${each.to_replicas}` })),
+    ...roles.map((each) => ({ ...each, change: `${each.worker} ${each.from_role} → ${each.to_role}` })),
+  ].sort((one, other) => one.unix_time_s - other.unix_time_s);
   const rows = oldestFirst.slice(-DECISIONS_SHOWN).reverse().map((each) => {
-    const cells = [
-      element("time", "", moment(each.unix_time_s)),
-      `${each.pool} ${each.from_replicas} → ${each.to_replicas}`,
-      each.reason,
-    ];
-    return keyed(`${each.unix_time_s} ${each.pool}`, tableRow(cells));
+    const cells = [element("time", "", moment(each.unix_time_s)), each.change, each.reason];
+    return keyed(`${each.unix_time_s} ${each.change}`, tableRow(cells));
   });
   const body = rows.length ? table(["Time", "Change", "Reason"], rows) : element("small", "", "None yet.");
   return [element("h2", "", "Scaling decisions"), body];

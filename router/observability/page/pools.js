@@ -24,7 +24,7 @@ function poolHeading(pool, title, ready) {
 function poolCard(pool, { workers, departed_workers: departed = [] }) {
   const members = (all) => all.filter((worker) => worker.pool === pool.name);
   const rows = [
-    ...members(workers).map(workerRow),
+    ...members(workers).map((worker) => workerRow(worker, pool)),
     ...members(departed).slice(0, DEPARTURES_SHOWN).map(departedRow),
   ];
   const title = pool.name === pool.role ? pool.name : `${pool.name} (${pool.role})`;
@@ -34,9 +34,14 @@ function poolCard(pool, { workers, departed_workers: departed = [] }) {
   return keyed(`pool ${pool.name}`, card);
 }
 
-function workerRow(worker) {
+// Only in a `role: auto` pool can a worker's role differ from that of its card.
+function workerName({ id, role }, pool) {
+  return role === pool.role ? id : element("span", role, `${id} (${role})`);
+}
+
+function workerRow(worker, pool) {
   const cells = [
-    worker.id,
+    workerName(worker, pool),
     worker.node,
     stateLabel(worker.state),
     number(worker.active_requests),

@@ -13,7 +13,7 @@ from cluster.tools.status.output import show_once
 from cluster.tools.status.source import Source
 from cluster.tools.status.view import draw_failure
 from protocol.errors import SetupError
-from router.control.interface import Decision, PoolTarget, Scaling
+from router.control.interface import Decision, PoolTarget, RoleChange, Scaling
 from tests.support.api_stack import key_of
 from tests.support.cluster import BATON, free_port
 from tests.support.observed import TENANTS, ObservedStack, two_routers
@@ -26,6 +26,7 @@ async def test_it_names_what_is_missing_beside_what_serves(word_model, capsys):
         first.control_plane.state = Scaling(
             {"decode": PoolTarget(1, 4, 3, "KV is 93% full", MISSING)},
             [Decision(1e9, "decode", 1, 3, "KV is 93% full")],
+            [RoleChange(1e9, "gpus", "gpus-1", "decode", "prefill", "Prompts have grown")],
         )
         await second.ask()
         await first.wait_until_idle()
@@ -38,8 +39,9 @@ async def test_it_names_what_is_missing_beside_what_serves(word_model, capsys):
     lines = [" ".join(each.split()) for each in text.splitlines()]
     assert "! decode: 2 replicas wait for a node with an H200 [/bold] [2J" in lines
     assert "decode decode degraded 1 3 1-4 KV is 93% full" in lines
-    assert f"{first.worker('prefill').worker_id} 127.0.0.1 ready 0 0 0% 0" in lines
-    assert lines[-1].endswith("decode 1 -> 3 KV is 93% full")
+    assert f"{first.worker('prefill').worker_id} prefill 127.0.0.1 ready 0 0 0% 0" in lines
+    assert lines[-4].endswith("decode 1 -> 3 KV is 93% full")
+    assert lines[-1].endswith("gpus-1 decode -> prefill Prompts have grown")
     assert ("disaggregated 100%" in text, "router-1" in text, "\x1b" in text) == (True, True, False)
     assert status["pools"][1]["problem"] == MISSING
     assert status["activity"]["last_minute"]["split_rate"] == 1
@@ -54,7 +56,7 @@ async def test_it_tells_a_pool_that_is_starting_from_one_that_lost_a_worker(word
     text = " ".join(capsys.readouterr().out.split())
     assert "prefill prefill starting 1 2" in text
     assert "decode decode down 0" in text
-    assert f"{decode} 127.0.0.1 lost at " in text
+    assert f"{decode} decode 127.0.0.1 lost at " in text
 
 
 async def test_each_way_to_fail_is_one_line_that_says_what_to_do(word_model):
