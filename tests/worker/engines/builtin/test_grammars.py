@@ -4,6 +4,7 @@ import asyncio
 import json
 import math
 import re
+from unittest.mock import Mock
 
 import jsonschema
 import psutil
@@ -16,6 +17,7 @@ from tests.support.tiny_models import save_byte_tokenizer, save_tiny_model
 from tests.support.waiting import eventually
 from tests.support.word_model import save_word_tokenizer
 from tests.worker.engines.builtin.replies import EOS, Bench, guided
+from worker.engines.builtin.grammar import compiler as compiling
 from worker.engines.builtin.grammar import masks
 from worker.engines.builtin.grammar.compiler import MAX_GRAMMAR_BYTES, GrammarCompiler
 from worker.engines.paged.runner import GrammarError, TokenHistory
@@ -183,6 +185,18 @@ async def test_a_grammar_that_takes_minutes_is_given_up_while_others_go_on(bench
     assert not costly.done()
     with pytest.raises(GrammarError, match="too large"):
         await costly
+
+
+@pytest.mark.parametrize(("limit_s", "compilations"), [(math.inf, 1 + 4), (-1, 1)])
+async def test_each_order_has_its_own_lexer_unless_the_grammar_is_costly(
+    texts, monkeypatch, limit_s, compilations
+):
+    start_matcher = Mock(wraps=compiling.start_matcher)
+    monkeypatch.setattr(compiling, "start_matcher", start_matcher)
+    monkeypatch.setattr(compiling, "_MOST_RECOMPILE_S", limit_s)
+    pattern = f"[a-z]{{5}}{compilations}"
+    assert all(re.fullmatch(pattern, reply) for reply in await texts({"regex": pattern}, 4))
+    assert len(start_matcher.call_args_list) == compilations
 
 
 async def test_a_resumed_reply_that_breaks_its_grammar_is_refused(bench):

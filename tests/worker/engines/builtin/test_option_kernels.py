@@ -38,7 +38,7 @@ def test_the_kernel_shapes_and_counts_alike(dtype, vocab_size):
         (2, vocab_size - 1, -1, 1.3, 0.5, -0.25),
         (-1, NO_TOKEN, 1, 1, 0, 0),
         (0, pending_token(1), 0, 0.5, -1, 2),
-        (3, NO_TOKEN, -1, LIMIT, LIMIT, -LIMIT),
+        (3, NO_TOKEN, -1, LIMIT, LIMIT, LIMIT),
     ]
     logits = (3 * noise(len(shapes), vocab_size)).to(dtype)
     logits[:, :3] = torch.tensor([math.nan, math.inf, -math.inf])

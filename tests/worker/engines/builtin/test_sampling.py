@@ -116,6 +116,7 @@ def test_the_kernel_draws_the_same_tokens(dtype, vocab_size, offset):
 
 
 @pytest.mark.heavy
+@pytest.mark.parametrize("dtype", KERNEL_DTYPES)
 @pytest.mark.parametrize(
     "fields",
     [
@@ -128,8 +129,8 @@ def test_the_kernel_draws_the_same_tokens(dtype, vocab_size, offset):
     ],
     ids=str,
 )
-def test_the_kernel_finds_each_cut_among_equal_logits(fields):
-    noise = torch.randn(4, 5000, generator=torch.Generator().manual_seed(1))
-    logits = (noise * 20).round().half() / 64
+def test_the_kernel_finds_each_cut_among_equal_logits(fields, dtype):
+    noise = torch.randn(3, 5000, generator=torch.Generator().manual_seed(1))
+    logits = (noise * 20).round().to(dtype) / 64
     chunks = [at(3, seed=seed, temperature=1, **fields) for seed in range(len(logits))]
     assert draw(logits, chunks, kernel) == draw(logits, chunks)

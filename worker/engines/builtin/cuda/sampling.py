@@ -35,6 +35,7 @@ _LARGEST_TILE = 16_384
 # Beyond these, bisection is quicker. It also bounds the time of a row, whatever its logits are.
 _MOST_LISTED = tl.constexpr(128)
 _MOST_REDRAWS = tl.constexpr(6)
+_SMALL_TOP_P = tl.constexpr(0.7)
 
 
 def sample(logits: Tensor, draws: Draws) -> Tensor:
@@ -48,7 +49,8 @@ def sample(logits: Tensor, draws: Draws) -> Tensor:
     tile = min(_LARGEST_TILE, triton.next_power_of_2(vocab_size))
     warps = min(16, max(1, tile // 256))
     sizes = (vocab_size, _RANK_BITS[logits.dtype], tile, *column_shape(vocab_size))
-    _sample[(rows,)](logits, words, tokens, *sizes, num_warps=warps)
+    # A program has a multiprocessor to itself. Unless told so, the compiler spills to fit two.
+    _sample[(rows,)](logits, words, tokens, *sizes, num_warps=warps, maxnreg=128)
     return tokens
 
 
@@ -85,10 +87,15 @@ def _sample(
             for _ in range(top_k):
                 last, bests = take_best(logits, bests, VOCAB, WIDTH, DEPTH)
             cut = rank(load_logits(logits, last, VOCAB))
-        token = _draw(logits, cut, peak, token, sharpness, low_key, high_key, VOCAB, TILE)
+        mass = tl.zeros([], tl.float32)
         if top_p < 1:
             # Scaled by the mass that top-k left, the target is reached at or above its cut.
             mass = top_p * _weigh(logits, cut, peak, sharpness, VOCAB, TILE)
+        # A small nucleus takes many redraws, and 16-bit logits take few steps to bisect.
+        if RANK_BITS < 32 and top_p < _SMALL_TOP_P and top_k == 0:
+            cut, top_p = _bisect(logits, mass, peak, sharpness, VOCAB, RANK_BITS, TILE), 1.0
+        token = _draw(logits, cut, peak, token, sharpness, low_key, high_key, VOCAB, TILE)
+        if top_p < 1:
             cut, redraws = rank(load_logits(logits, token, VOCAB)) + 1, 0
             while _weigh(logits, cut, peak, sharpness, VOCAB, TILE) >= mass:
                 if redraws == _MOST_REDRAWS:

@@ -5,6 +5,7 @@ import time
 from collections import OrderedDict
 from concurrent.futures import Future, ThreadPoolExecutor
 from queue import LifoQueue
+from typing import NamedTuple
 
 from llguidance import LLMatcher
 
@@ -21,6 +22,15 @@ _COMPILERS = 4
 _QUEUE_LIMIT_S = 30
 # A service uses a few schemas again and again.
 _CACHED_GRAMMARS = 64
+# Copies of a matcher share its lexer, under a lock, so their masks are computed one at a time. Each
+# order therefore compiles a matcher of its own, unless that takes more processor time than this.
+_MOST_RECOMPILE_S = 0.025
+
+
+class _Compiled(NamedTuple):
+    translation: str
+    matcher: LLMatcher
+    compile_s: float
 
 
 def read_vocabulary(model: ModelSource) -> GrammarVocabulary:
@@ -40,7 +50,7 @@ class GrammarCompiler:
         self._sandboxes: LifoQueue[SandboxProcess] = LifoQueue()
         for _ in range(_COMPILERS):
             self._sandboxes.put(SandboxProcess(vocabulary))
-        self._matchers: OrderedDict[bytes, Future[LLMatcher]] = OrderedDict()
+        self._matchers: OrderedDict[bytes, Future[_Compiled]] = OrderedDict()
         self._closed = False
 
     async def guide(self, history: TokenHistory) -> Guide:
@@ -59,11 +69,11 @@ class GrammarCompiler:
         compiled.add_done_callback(lambda done: done.cancelled() or done.exception())
         try:
             # Other orders may be waiting for the same one.
-            matcher = await asyncio.shield(compiled)
+            grammar = await asyncio.shield(compiled)
         except GrammarError:
             self._matchers.pop(key, None)
             raise
-        return await asyncio.to_thread(self._catch_up, matcher, history)
+        return await asyncio.to_thread(self._catch_up, grammar, history)
 
     def close(self) -> None:
         """Returns at once. A compilation that is running in the sandbox still finishes."""
@@ -75,7 +85,7 @@ class GrammarCompiler:
         self._threads.submit(self._close_sandboxes)
         self._threads.shutdown(wait=False)
 
-    def _compile(self, grammar: Grammar, start_by_s: float) -> LLMatcher:
+    def _compile(self, grammar: Grammar, start_by_s: float) -> _Compiled:
         if time.monotonic() > start_by_s:
             raise GrammarError("too many grammars are waiting to be compiled", Ending.BUSY)
         kind = grammar.WhichOneof("kind") or ""
@@ -89,10 +99,16 @@ class GrammarCompiler:
             self._sandboxes.put(sandbox)
         if verdict.refusal:
             raise GrammarError(f"the grammar cannot be used: {verdict.refusal}")
-        return start_matcher(self._tokenizer, verdict.translation)
+        began_s = time.thread_time()
+        matcher = start_matcher(self._tokenizer, verdict.translation)
+        return _Compiled(verdict.translation, matcher, time.thread_time() - began_s)
 
-    def _catch_up(self, matcher: LLMatcher, history: TokenHistory) -> Guide:
-        guide = Guide(matcher.deep_copy(), self._tokenizer, history.order)
+    def _catch_up(self, grammar: _Compiled, history: TokenHistory) -> Guide:
+        if grammar.compile_s > _MOST_RECOMPILE_S:
+            matcher = grammar.matcher.deep_copy()
+        else:
+            matcher = start_matcher(self._tokenizer, grammar.translation)
+        guide = Guide(matcher, self._tokenizer, history.order)
         guide.follow(history.tokens)
         if guide.fault:
             raise GrammarError(guide.fault)

@@ -16,8 +16,10 @@ from worker.engines.builtin.grammar.guide import Guide, Mask
 _ALLOWANCE_S = 0.02
 # A grammar that falls this far behind its allowance is ended: every stream waits for it.
 _OVERRUN_LIMIT_S = 1.0
+# What each mask adds to a batch's allowance, so that a batch is not slow just for being large.
+_BATCH_SHARE_S = 0.001
 # The node's other workers need processors too.
-_MOST_THREADS = 8
+_THREADS = min(8, os.cpu_count() or 1)
 
 
 class MaskMaker:
@@ -34,14 +36,15 @@ class MaskMaker:
             matchers = [(guide.matcher, row) for row, guide in together.items()]
             fill_next_token_bitmask_par(self._executor, matchers, words)
             # The batch does not say who was slow, so next time each is timed alone.
-            was_slow = time.monotonic() - began_s > _ALLOWANCE_S
+            allowance_s = _ALLOWANCE_S + _BATCH_SHARE_S * len(together) / _THREADS
+            was_slow = time.monotonic() - began_s > allowance_s
             for guide in together.values():
                 guide.is_suspect = was_slow
         return words.view(np.uint8)
 
     @cached_property
     def _executor(self) -> LLExecutor:
-        return LLExecutor(min(_MOST_THREADS, os.cpu_count() or 1))
+        return LLExecutor(_THREADS)
 
 
 def _fill_timed(guide: Guide, words: NDArray[np.int32], row: int) -> None:
