@@ -19,7 +19,8 @@ class Scored(NamedTuple):
 
     @classmethod
     def of(cls, token: int, offset_chars: int, logprobs: TokenLogprobs) -> "Scored":
-        top = list(zip(logprobs.top_token_ids, logprobs.top_logprobs, strict=True))
+        # Slices are lists, which are quicker to go through than protobuf's own containers.
+        top = list(zip(logprobs.top_token_ids[:], logprobs.top_logprobs[:], strict=True))
         return cls(token, offset_chars, logprobs.logprob, top)
 
 

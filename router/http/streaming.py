@@ -125,7 +125,7 @@ class ReplyWriter:
                 if last:
                     break
                 await self._send({"type": "http.response.body", "body": data, "more_body": True})
-                if self._connection is not None and not self._scored:
+                if self._connection is not None and not self._unwritten_prompt_scores:
                     generation.on_delta = partial(
                         self._outbox.add, (self._connection, self._take_news)
                     )
@@ -143,7 +143,8 @@ class ReplyWriter:
 
     def _take_news(self) -> bytes:
         generation, connection = self._generation, self._connection
-        if connection is None or not connection.is_writable:
+        needs_thread = self._scored and generation.unread_tokens > _MAX_INLINE_SCORES
+        if connection is None or not connection.is_writable or needs_thread:
             generation.wake()
         elif deltas := generation.take_past_reader():
             try:
@@ -167,8 +168,9 @@ class ReplyWriter:
 
     async def _write(self, write: Callable[[list[Delta]], T], deltas: list[Delta]) -> T:
         scores = self._unwritten_prompt_scores + sum(len(delta.scores) for delta in deltas)
+        choices = self._generation.choices
+        if self._unwritten_prompt_scores and all(choice.state.generated for choice in choices):
+            self._unwritten_prompt_scores = 0
         if scores <= _MAX_INLINE_SCORES:
             return write(deltas)
-        if all(choice.state.generated for choice in self._generation.choices):
-            self._unwritten_prompt_scores = 0
         return await asyncio.to_thread(write, deltas)

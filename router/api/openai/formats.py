@@ -241,7 +241,9 @@ class CompletionFormat(ChoicesFormat):
         echo = self._echoes[delta.index // self._n] if self._echoes else ""
         logprobs = None
         if self._scored:
-            scores = [s._replace(offset_chars=s.offset_chars + len(echo)) for s in delta.scores]
+            scores = delta.scores
+            if echo:
+                scores = [s._replace(offset_chars=s.offset_chars + len(echo)) for s in scores]
             scores_prompt = first and bool(self._echoes)
             if scores_prompt:
                 scores = self._prompt_scores(delta.index, echo) + scores

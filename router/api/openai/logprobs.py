@@ -40,16 +40,21 @@ def prompt_logprobs(
 
 
 def completion_logprobs(scores: list[Scored], vocabulary: Vocabulary) -> Json:
-    def alternatives(scored: Scored) -> dict[str, float]:
-        """With the drawn token. Of two tokens that read alike, the likelier stays."""
-        top: dict[str, float] = {}
-        for token, logprob in [*scored.top, (scored.token, scored.logprob)]:
-            top.setdefault(vocabulary.spelling(token)[0], max(_LEAST_LOGPROB, logprob))
-        return top
-
+    # One loop with few calls, as a stream comes here for each of its tokens.
+    texts, offsets, logprobs, alternatives = [], [], [], []
+    for token, offset_chars, logprob, top in scores:
+        # With the drawn token. Of two tokens that read alike, the likelier stays.
+        by_text: dict[str, float] = {}
+        for each, value in (*top, (token, logprob)):
+            if (text := vocabulary.spelling(each)[0]) not in by_text:
+                by_text[text] = value if value > _LEAST_LOGPROB else _LEAST_LOGPROB
+        texts.append(vocabulary.spelling(token)[0])
+        offsets.append(offset_chars)
+        logprobs.append(max(_LEAST_LOGPROB, logprob))
+        alternatives.append(by_text)
     return {
-        "tokens": [vocabulary.spelling(each.token)[0] for each in scores],
-        "text_offset": [each.offset_chars for each in scores],
-        "token_logprobs": [max(_LEAST_LOGPROB, each.logprob) for each in scores],
-        "top_logprobs": list(map(alternatives, scores)),
+        "tokens": texts,
+        "text_offset": offsets,
+        "token_logprobs": logprobs,
+        "top_logprobs": alternatives,
     }

@@ -12,9 +12,8 @@ from worker.engines.registry import engine_names
 from worker.settings import EngineSpec
 
 GIB = 2**30
-# How many rows of logits an option works on at once, and the most copies that it makes of them.
+# How many of a prompt's tokens are given log probabilities at once.
 SLICE_ROWS = 128
-_SLICE_COPIES = 6
 _VALUE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "fp8": 1}
 # The CUDA context, library workspaces and graphs; on the CPU, the interpreter with torch loaded.
 _GPU_RUNTIME_BYTES = 2 * GIB
@@ -183,8 +182,9 @@ def _working_bytes(spec: EngineSpec, architecture: Architecture, value_bytes: in
         spec.batching.step_tokens * row_values
         + spec.batching.max_sequences * architecture.vocab_size
     )
-    # In 32 bits: the penalties' counts, the shaped logits, and one slice's intermediates.
-    option_rows = 2 * spec.batching.max_sequences + _SLICE_COPIES * SLICE_ROWS
+    # In 32 bits: the penalties' counts, the biased and the shaped logits, the masks of grammars and
+    # min_p at under half a copy, and one slice of a prompt's logits.
+    option_rows = 7 * spec.batching.max_sequences // 2 + SLICE_ROWS
     option_bytes = option_rows * architecture.vocab_size * 4
     rope_bytes = spec.max_context_tokens * architecture.head_dim * 4
     # Twice a step's tensors, as an allocator that has seen many shapes holds more than is live.
