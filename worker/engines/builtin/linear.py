@@ -73,6 +73,8 @@ class UnquantizedLinear:
         return cls(weight, bias)
 
     def __call__(self, rows: Tensor) -> Tensor:
+        if rows.is_cuda and len(rows) == 1 and self.bias is None:
+            return _gemv(rows, self.weight, rows.dtype)
         if not self.weight.is_mkldnn:
             return torch.nn.functional.linear(rows, self.weight, self.bias)
         if len(rows) > _SLAB_ROWS[-1]:
@@ -102,12 +104,21 @@ class Fp8Linear:
     def __init__(self, weight: Scaled, bias: Tensor | None, dtype: torch.dtype) -> None:
         assert weight.row_scales is not None
         self.weight = weight.values if weight.values.is_cuda else weight.values.to(dtype)
+        self._weight_scales = weight.row_scales
         self._scales = weight.row_scales / _SUM_SCALE
         self._bias = bias
         self._dtype = dtype
         self._constants = [self._scales.new_tensor(each) for each in (_SUM_SCALE, 1)]
 
     def multiply(self, rows: Scaled) -> Scaled:
+        out = self._product(rows)
+        return out if self._bias is None else Scaled(out.plain().add_(self._bias))
+
+    def _product(self, rows: Scaled) -> Scaled:
+        if self.weight.is_cuda and len(rows.values) == 1:
+            assert rows.row_scales is not None
+            scales = (rows.row_scales, self._weight_scales)
+            return Scaled(_gemv(rows.values, self.weight, self._dtype, scales))
         if self.weight.is_cuda:
             first, second = self._constants
             sums = torch._scaled_mm(
@@ -120,8 +131,16 @@ class Fp8Linear:
             )
         else:
             sums = (rows.values.float() @ self.weight.float().T * _SUM_SCALE).to(self._dtype)
-        out = Scaled(sums, rows.row_scales, self._scales)
-        return out if self._bias is None else Scaled(out.plain().add_(self._bias))
+        return Scaled(sums, rows.row_scales, self._scales)
+
+
+def _gemv(
+    row: Tensor, weight: Tensor, dtype: torch.dtype, scales: tuple[Tensor, Tensor] | None = None
+) -> Tensor:
+    # CPU builds of torch come without Triton.
+    from worker.engines.builtin.cuda.gemv import gemv
+
+    return gemv(row, weight, dtype, scales)
 
 
 def quantize(rows: Tensor) -> Scaled:

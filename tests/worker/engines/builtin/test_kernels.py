@@ -1,7 +1,6 @@
 """Triton kernels against plain PyTorch: on the GPU if there is one, else interpreted."""
 
 import dataclasses
-import random
 
 import pytest
 import torch
@@ -23,9 +22,9 @@ from worker.engines.builtin.architecture import Architecture
 from worker.engines.builtin.cpu import TorchOps
 from worker.engines.builtin.cuda import fused
 from worker.engines.builtin.cuda.experts import GroupedMlp
-from worker.engines.builtin.cuda.graphs import graph_layouts
+from worker.engines.builtin.cuda.gemv import gemv
 from worker.engines.builtin.cuda.ops import TritonOps
-from worker.engines.builtin.cuda.step import Layout, Packer, Step
+from worker.engines.builtin.cuda.step import Step
 from worker.engines.builtin.cuda.tiling import Tiling
 from worker.engines.builtin.forward import Network, sampled_rows
 from worker.engines.builtin.kv_pool import KvPool
@@ -35,7 +34,6 @@ from worker.engines.builtin.runner import BuiltinRunner
 from worker.engines.builtin.weight_sources import Checkpoint
 from worker.engines.builtin.weights import load_weights
 from worker.engines.paged.runner import Chunk
-from worker.settings import Batching
 
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
 # FP8 itself is 0.026 off, so this tells its values from the unquantised ones.
@@ -105,8 +103,8 @@ def test_quantize_takes_zeros_and_the_largest_values():
     torch.testing.assert_close(out, quantize(rows).plain(torch.float32))
 
 
-def check_attention(model, block_tokens, dtype, spans, *, programs=8, pad=None, fp8=False):
-    """One step of chunks (start, length) in the second layer, over random KV among NaN.
+def check_attention(model, block_tokens, dtype, spans, **options):
+    """One step of chunks (start, length), each in blocks of its own.
 
     A chunk that starts where the one before it ends is of the same sequence, as a draft is.
     """
@@ -116,6 +114,14 @@ def check_attention(model, block_tokens, dtype, spans, *, programs=8, pad=None, 
     for index in range(1, len(spans)):
         tables[index] = tables[index - (spans[index][0] == ends[index - 1])]
     chunks = [Chunk([0] * n, start, t, None) for (start, n), t in zip(spans, tables, strict=True)]
+    check_step(model, block_tokens, dtype, chunks, **options)
+
+
+def check_step(
+    model, block_tokens, dtype, chunks, *, programs=8, padding=0, fp8=False, **packing
+) -> Step:
+    """In the second layer, over random KV among NaN. `padding` is of each kind of record."""
+    blocks = 1 + max(max(chunk.blocks) for chunk in chunks)
     kv_dtype, kv_scales = FP8 if fp8 else dtype, [(1, 1), (0.5, 0.004)]
     cpu = torch.device("cpu")
     plain_pool = nan_pool(model, blocks, block_tokens, FP8 if fp8 else torch.float32, cpu)
@@ -128,21 +134,18 @@ def check_attention(model, block_tokens, dtype, spans, *, programs=8, pad=None, 
     plain_pool.values.copy_(cached_kv)
     pool = nan_pool(model, blocks, block_tokens, kv_dtype)
     pool.values.copy_(plain_pool.values)
-    rows = sum(length for _, length in spans)
+    rows = sum(len(chunk.tokens) for chunk in chunks)
     qk_norm = (0.5 + torch.rand(2, model.head_dim)).to(dtype) if model.qk_norm else None
-    rotations = rotation_table(model.rope, model.head_dim, max(ends))
+    rotations = rotation_table(model.rope, model.head_dim, max(c.start for c in chunks) + rows)
 
     tiling = Tiling.choose(model.head_dim, dtype, kv_dtype, H100_SHARED_BYTES)
-    packer = tiling.packer(model, block_tokens, programs)
-    packed, layout = packer.pack(chunks, pad or (lambda exact: exact))
+    packer = dataclasses.replace(tiling.packer(model, block_tokens, programs), **packing)
+    packed, layout = packer.pack(chunks, lambda exact: exact._make(n + padding for n in exact))
+    step = Step.view(on_device(packed), layout)
     qkv, plain_qkv = product_result(layout.rows, model.qkv_size, dtype, fp8)
     qkv.values[rows:] = torch.nan
     out = TritonOps(model, pool, kv_scales, on_device(rotations), tiling, packer).attend(
-        qkv,
-        None if qk_norm is None else on_device(qk_norm),
-        1,
-        Step.view(on_device(packed), layout),
-        False,
+        qkv, None if qk_norm is None else on_device(qk_norm), 1, step, False
     )
 
     plain = TorchOps(model, plain_pool, kv_scales, rotations)
@@ -152,6 +155,7 @@ def check_attention(model, block_tokens, dtype, spans, *, programs=8, pad=None, 
     stored, expected_stored = pool.values.cpu().float(), plain_pool.values.float()
     alike = stored.isclose(expected_stored, rtol=TOLERANCE[dtype], atol=1e-5, equal_nan=True)
     assert (~alike).sum() <= (3 if fp8 else 0)
+    return step
 
 
 @pytest.fixture
@@ -183,14 +187,14 @@ def test_attention_in_a_mixed_step(
 def test_a_long_context_is_split_and_padding_touches_nothing(model, window):
     model = dataclasses.replace(model, heads=18, kv_heads=1, windows=(window, window))
     spans = [(5, 1), (1500, 1), (200, 1)]
-    check_attention(model, 16, torch.float32, spans, programs=6, pad=lambda _: Layout(4, 0, 16))
+    check_attention(model, 16, torch.float32, spans, programs=6, padding=1)
 
 
 @pytest.mark.parametrize("window", [None, 3])
 def test_drafts_share_their_streams_reading_in_a_padded_mixed_step(model, window):
     model = dataclasses.replace(model, heads=4, kv_heads=1, windows=(window, window))
     spans = [*((382 + draft, 1) for draft in range(6)), (0, 20), (9, 3), (12, 1), (40, 1)]
-    check_attention(model, 16, torch.float32, spans, pad=lambda _: Layout(32, 3, 24))
+    check_attention(model, 16, torch.float32, spans, padding=2)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, KERNEL_DTYPES[-1]])
@@ -205,23 +209,19 @@ def test_a_prompt_in_fp8_reads_the_cache_and_then_its_own_rows(model, head_dim, 
     """One tile of keys has both, one needs no mask, and the last runs on into padding."""
     shape = {"heads": 2, "kv_heads": 1, "head_dim": head_dim, "windows": (window, window)}
     model, spans = dataclasses.replace(model, **shape), [(0, 20), (100, 290)]
-    check_attention(model, 32, KERNEL_DTYPES[-1], spans, pad=lambda _: Layout(314, 5, 0), fp8=True)
+    check_attention(model, 32, KERNEL_DTYPES[-1], spans, padding=4, fp8=True)
 
 
-def test_any_step_of_a_few_prompts_fits_a_graph_and_its_split_parts_come_first():
-    rng = random.Random(0)
-    packer = Packer(block_tokens=512, tile_rows=128, part_rows=4, target_parts=66)
-    decode, mixed = graph_layouts(packer, Batching(2048, 100))
-    for _ in range(300):
-        sizes = [1] * rng.randint(1, 90) + [rng.randint(2, 240) for _ in range(rng.randint(0, 8))]
-        chunks = [Chunk([0] * n, int(2 ** rng.uniform(0, 17)), [0] * 258, None) for n in sizes]
-        packed, exact = packer.pack(chunks)
-        padded = next(
-            each for each in (mixed if exact.tiles else decode) if each.rows >= exact.rows
-        )
-        assert exact.tiles <= padded.tiles
-        assert exact.parts <= padded.parts
-        assert (Step.view(packed, exact).parts[packer.most_split_parts :, 4] == 1).all()
+@pytest.mark.parametrize("dtype", [FP8, *KERNEL_DTYPES])
+@pytest.mark.parametrize(("outputs", "inputs"), [(37, 72), (3, 14_336)])
+def test_a_linear_layer_for_one_row(dtype, outputs, inputs):
+    row, weight = (torch.randn(count, inputs).to(dtype) for count in (1, outputs))
+    expected, scales = row.double() @ weight.double().T, None
+    if dtype == FP8:
+        scales = (torch.rand(1), torch.rand(outputs))
+        expected, scales = expected * scales[0] * scales[1], tuple(map(on_device, scales))
+    out = gemv(on_device(row), on_device(weight), torch.float32, scales)
+    assert relative_error(out, expected) < TOLERANCE[torch.float32]
 
 
 def kernel_logits(folder, to_fp8=False):

@@ -7,17 +7,28 @@ the step's records. Each kernel is therefore compiled once, and can be replayed 
 
 import math
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from worker.engines.builtin.cuda.softmax import NO_SCORE, empty_state, scan, scan_rows
-from worker.engines.builtin.cuda.step import PART_FIELDS, TILE_FIELDS, Packer, Step
+from worker.engines.builtin.cuda import dependent_launch
+from worker.engines.builtin.cuda.dependent_launch import (
+    start_next_kernel,
+    wait_for_inputs,
+    wait_if_first,
+)
+from worker.engines.builtin.cuda.packer import Packer
+from worker.engines.builtin.cuda.partials import Partials, merge, store_partial
+from worker.engines.builtin.cuda.softmax import empty_state, scan, scan_rows
+from worker.engines.builtin.cuda.step import (
+    MERGE_FIELDS,
+    PART_FIELDS,
+    PREFIX_PART_FIELDS,
+    TILE_FIELDS,
+    Step,
+)
 from worker.engines.builtin.cuda.tiling import LEAST_TILE, Tiling, decode_queries
-
-_MERGE_TILE = 8
 
 
 def attend(
@@ -41,21 +52,34 @@ def attend(
     dim_tile = max(LEAST_TILE, triton.next_power_of_2(head_dim))
     scales = (kv_scales[0] * math.log2(math.e) * (score_scale or head_dim**-0.5), kv_scales[1])
     shape = {
-        "WINDOW": window or 0,
         "BLOCK_STRIDE": kv.stride(0),
         "BLOCK_TOKENS": block_tokens,
         "KV_HEADS": kv_heads,
         "GROUP": group,
         "HEAD_DIM": head_dim,
         "DIM_TILE": dim_tile,
+        "launch_pdl": dependent_launch.ENABLED,
     }
+    partials = Partials.empty(qkv, step.slots, heads, dim_tile)
+    if len(step.prefix_parts):
+        _shared_prefix[(round(packer.target_prefix_parts * kv_heads),)](
+            *(qkv, kv, step.prefix_parts, step.merges, step.block_tables, *partials, scales[0]),
+            **shape,
+            PART_FIELDS=PREFIX_PART_FIELDS,
+            MERGE_FIELDS=MERGE_FIELDS,
+            QUERY_TILE=max(tiling.prefix_queries, decode_queries(group)),
+            KEY_TILE=tiling.prefix_keys,
+            num_warps=tiling.prefix_warps,
+            num_stages=tiling.prefix_stages,
+        )
     if tiles := step.tiles.shape[0]:
         own_rows = None
         if tiling.prefill_reads_own_rows and head_dim == dim_tile:
             own_rows = TensorDescriptor.from_tensor(qkv, [tiling.prefill_keys, head_dim])
         _prefill[(tiles * heads,)](
-            *(qkv, own_rows, kv, step.tiles, step.block_tables, out, *scales),
+            *(qkv, own_rows, kv, step.tiles, step.block_tables, *partials, out, *scales),
             **shape,
+            WINDOW=window or 0,
             TILE_FIELDS=TILE_FIELDS,
             QUERY_TILE=tiling.prefill_rows,
             KEY_TILE=tiling.prefill_keys,
@@ -63,24 +87,69 @@ def attend(
             num_stages=tiling.prefill_stages,
         )
     if parts := step.parts.shape[0]:
-        split_parts, part_rows = min(parts, packer.most_split_parts), packer.part_rows
-        partials = qkv.new_empty(split_parts, part_rows, heads, dim_tile, dtype=torch.float32)
-        log_sums = qkv.new_empty(split_parts, part_rows, heads, dtype=torch.float32)
         _decode[(parts * kv_heads,)](
-            *(qkv, kv, step.parts, step.block_tables, partials, log_sums, out, *scales),
+            *(qkv, kv, step.parts, step.block_tables, *partials, out, *scales),
             **shape,
+            WINDOW=window or 0,
             PART_FIELDS=PART_FIELDS,
-            PART_ROWS=part_rows,
             QUERY_TILE=decode_queries(group),
             KEY_TILE=tiling.decode_keys,
             num_warps=tiling.decode_warps,
             num_stages=tiling.decode_stages,
         )
-        _merge[(split_parts, heads)](
-            *(step.parts, partials, log_sums, out),
-            *(PART_FIELDS, part_rows, heads, head_dim, dim_tile, _MERGE_TILE),
-            num_warps=1,
+    if len(step.merges):
+        merge(step.merges, partials, scales[1], out)
+
+
+@triton.jit
+def _shared_prefix(
+    qkv,
+    kv,
+    parts,
+    merges,
+    block_tables,
+    averages,
+    log_sums,
+    scale,
+    BLOCK_STRIDE: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    DIM_TILE: tl.constexpr,
+    PART_FIELDS: tl.constexpr,
+    MERGE_FIELDS: tl.constexpr,
+    QUERY_TILE: tl.constexpr,
+    KEY_TILE: tl.constexpr,
+):
+    """A program reads one KV head of one part of a prefix, for the queries of many sequences.
+
+    It then takes another, so the grid does not depend on how many parts a step has.
+    """
+    HEADS: tl.constexpr = KV_HEADS * GROUP
+    start_next_kernel()
+    part_count = tl.load(parts + 7)
+    wait_for_inputs()
+    lanes, dims = tl.arange(0, QUERY_TILE), tl.arange(0, DIM_TILE)[None, :]
+    for work in range(tl.program_id(0), part_count * KV_HEADS, tl.num_programs(0)):
+        part, kv_head = parts + work // KV_HEADS * PART_FIELDS, work % KV_HEADS
+        table, start, end = block_tables + tl.load(part + 2), tl.load(part + 3), tl.load(part + 4)
+        offsets, heads = lanes // GROUP, kv_head * GROUP + lanes % GROUP
+        members, is_real = (
+            merges + (tl.load(part) + offsets) * MERGE_FIELDS,
+            offsets < tl.load(part + 1),
         )
+        rows = tl.load(members, is_real, 0).to(tl.int64)
+        query_at = qkv + (rows * (HEADS + 2 * KV_HEADS) + heads)[:, None] * HEAD_DIM + dims
+        queries = tl.load(query_at, is_real[:, None] & (dims < HEAD_DIM), 0.0)
+        keys = kv + kv_head * BLOCK_TOKENS * HEAD_DIM
+        # Every query comes after the whole prefix, so there is no mask.
+        state = scan(
+            empty_state(QUERY_TILE, DIM_TILE), queries, None, keys, table, start, end,
+            scale, False, 0, BLOCK_STRIDE, BLOCK_TOKENS, KV_HEADS, HEAD_DIM, KEY_TILE,
+        )  # fmt: skip
+        slots = tl.load(members + 1, is_real) + tl.load(part + 5) * tl.load(members + 3, is_real)
+        store_partial(state, averages, log_sums, slots * HEADS + heads, is_real)
 
 
 @triton.jit
@@ -90,6 +159,8 @@ def _prefill(
     kv,
     tiles,
     block_tables,
+    averages,
+    log_sums,
     out,
     scale,
     value_scale,
@@ -110,11 +181,14 @@ def _prefill(
     chunk does.
     """
     HEADS: tl.constexpr = KV_HEADS * GROUP
+    start_next_kernel()
     tile, head = tiles + tl.program_id(0) // HEADS * TILE_FIELDS, tl.program_id(0) % HEADS
     first_row, row_count, first_position = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2)
-    table = block_tables + tl.load(tile + 3)
+    table, shared_tokens = block_tables + tl.load(tile + 3), tl.load(tile + 5)
     if row_count == 0:
+        wait_if_first()
         return
+    wait_for_inputs()
     offsets, dims = tl.arange(0, QUERY_TILE), tl.arange(0, DIM_TILE)[None, :]
     rows = (first_row + offsets).to(tl.int64)[:, None]
     inside = (offsets[:, None] < row_count) & (dims < HEAD_DIM)
@@ -131,7 +205,8 @@ def _prefill(
     state = empty_state(QUERY_TILE, DIM_TILE)
     if not WINDOW:
         state = scan(
-            state, queries, positions, keys, table, 0, tl.minimum(masked_from, own_from),
+            state, queries, positions, keys, table, shared_tokens,
+            tl.minimum(masked_from, own_from),
             scale, False, WINDOW, BLOCK_STRIDE, BLOCK_TOKENS, KV_HEADS, HEAD_DIM, KEY_TILE,
         )  # fmt: skip
     state = scan(
@@ -149,9 +224,13 @@ def _prefill(
             state, queries, positions, own_rows, row_of_0, column,
             tl.maximum(masked_from, own_from), end, scale, True, WINDOW, KV_HEADS, KEY_TILE,
         )  # fmt: skip
-    weighted, total, _ = state
-    averages = weighted * (value_scale / total[:, None])
-    tl.store(out + (rows * HEADS + head) * HEAD_DIM + dims, averages, inside)
+    if shared_tokens == 0:
+        weighted, total, _ = state
+        result = weighted * (value_scale / total[:, None])
+        tl.store(out + (rows * HEADS + head) * HEAD_DIM + dims, result, inside)
+    else:
+        slots = tl.load(tile + 6) + offsets
+        store_partial(state, averages, log_sums, slots * HEADS + head, offsets < row_count)
 
 
 @triton.jit
@@ -160,7 +239,7 @@ def _decode(
     kv,
     parts,
     block_tables,
-    partials,
+    averages,
     log_sums,
     out,
     scale,
@@ -173,19 +252,21 @@ def _decode(
     HEAD_DIM: tl.constexpr,
     DIM_TILE: tl.constexpr,
     PART_FIELDS: tl.constexpr,
-    PART_ROWS: tl.constexpr,
     QUERY_TILE: tl.constexpr,
     KEY_TILE: tl.constexpr,
 ):
     """A program reads one KV head of one part of a context, for all the queries that share it."""
     HEADS: tl.constexpr = KV_HEADS * GROUP
-    number, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
-    part = parts + number * PART_FIELDS
+    start_next_kernel()
+    part, kv_head = parts + tl.program_id(0) // KV_HEADS * PART_FIELDS, tl.program_id(0) % KV_HEADS
     first_row, length, table = tl.load(part).to(tl.int64), tl.load(part + 1), tl.load(part + 2)
     index, count, row_count = tl.load(part + 3), tl.load(part + 4), tl.load(part + 5)
+    shared_tokens, first_slot = tl.load(part + 6), tl.load(part + 7)
     if count == 0:
+        wait_if_first()
         return
-    first_tile = tl.maximum(length - row_count + 1 - WINDOW, 0) // KEY_TILE if WINDOW else 0
+    first_seen = tl.maximum(length - row_count + 1 - WINDOW, 0) if WINDOW else shared_tokens
+    first_tile = first_seen // KEY_TILE
     key_tiles = tl.cdiv(length, KEY_TILE) - first_tile
     start = (first_tile + key_tiles * index // count) * KEY_TILE
     end = tl.minimum((first_tile + key_tiles * (index + 1) // count) * KEY_TILE, length)
@@ -195,54 +276,17 @@ def _decode(
     rows, is_real = (first_row + offsets)[:, None], offsets < row_count
     inside = is_real[:, None] & (dims < HEAD_DIM)
     query_at = qkv + (rows * (HEADS + 2 * KV_HEADS) + heads[:, None]) * HEAD_DIM + dims
+    wait_for_inputs()
     queries = tl.load(query_at, inside, 0.0)
     positions = length - row_count + offsets
     keys = kv + kv_head * BLOCK_TOKENS * HEAD_DIM
-    weighted, total, peak = scan(
+    state = scan(
         empty_state(QUERY_TILE, DIM_TILE), queries, positions, keys, block_tables + table, start,
         end, scale, True, WINDOW, BLOCK_STRIDE, BLOCK_TOKENS, KV_HEADS, HEAD_DIM, KEY_TILE,
     )  # fmt: skip
-    averages = weighted * (value_scale / total[:, None])
-    if count == 1:
-        tl.store(out + (rows * HEADS + heads[:, None]) * HEAD_DIM + dims, averages, inside)
+    if first_slot < 0:
+        weighted, total, _ = state
+        result = weighted * (value_scale / total[:, None])
+        tl.store(out + (rows * HEADS + heads[:, None]) * HEAD_DIM + dims, result, inside)
     else:
-        at = (number * PART_ROWS + offsets) * HEADS + heads
-        tl.store(partials + at[:, None] * DIM_TILE + dims, averages, is_real[:, None])
-        tl.store(log_sums + at, peak + tl.log2(total), is_real)
-
-
-@triton.jit
-def _merge(
-    parts,
-    partials,
-    log_sums,
-    out,
-    PART_FIELDS: tl.constexpr,
-    PART_ROWS: tl.constexpr,
-    HEADS: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    DIM_TILE: tl.constexpr,
-    PART_TILE: tl.constexpr,
-):
-    """The program of a context's first part averages all its parts, by their softmax sums."""
-    number, head = tl.program_id(0), tl.program_id(1)
-    part = parts + number * PART_FIELDS
-    first_row, index, count = tl.load(part).to(tl.int64), tl.load(part + 3), tl.load(part + 4)
-    if (index != 0) | (count < 2):
-        return
-    dims = tl.arange(0, DIM_TILE)
-    # Not an axis of the grid: most programs have nothing to do, and each still costs a launch.
-    for offset in range(tl.load(part + 5)):
-        weighted = tl.zeros([DIM_TILE], tl.float32)
-        total, peak = tl.zeros([], tl.float32), tl.full([], NO_SCORE, tl.float32)
-        for first in range(0, count, PART_TILE):
-            indices = first + tl.arange(0, PART_TILE)
-            at, inside = ((number + indices) * PART_ROWS + offset) * HEADS + head, indices < count
-            logs = tl.load(log_sums + at, inside, float("-inf"))
-            outputs = tl.load(partials + at[:, None] * DIM_TILE + dims, inside[:, None], 0.0)
-            new_peak = tl.maximum(peak, tl.max(logs))
-            weights, decay = tl.exp2(logs - new_peak), tl.exp2(peak - new_peak)
-            weighted = weighted * decay + tl.sum(outputs * weights[:, None], 0)
-            total, peak = total * decay + tl.sum(weights), new_peak
-        out_at = out + ((first_row + offset) * HEADS + head) * HEAD_DIM + dims
-        tl.store(out_at, weighted / total, dims < HEAD_DIM)
+        store_partial(state, averages, log_sums, (first_slot + offsets) * HEADS + heads, is_real)

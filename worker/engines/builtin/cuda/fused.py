@@ -9,11 +9,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from worker.engines.builtin.cuda import dependent_launch
+from worker.engines.builtin.cuda.dependent_launch import start_next_kernel, wait_for_inputs
 from worker.engines.builtin.linear import FP8, FP8_MAX, LEAST_PEAK, Scaled
 
 _SILU_TILE = 1024
 # Of a row that is quantised. Loaded whole, a row takes all of an SM's registers.
 _SILU_PIECE = 2048
+_SILU_WARPS = 8
 _FP8_MAX = tl.constexpr(FP8_MAX)
 _LEAST_PEAK = tl.constexpr(LEAST_PEAK)
 
@@ -31,7 +34,7 @@ def add_norm(
     _add_norm[(rows,)](
         *(*update, residual, weight, *out[:2], eps),
         *(multiplier, terms, width, tile),
-        num_warps=_warps(tile),
+        **_options(_warps(tile)),
     )
     return out
 
@@ -40,17 +43,17 @@ def silu_mul(gate_up: Scaled, fp8: bool) -> Scaled:
     rows, width = gate_up.values.shape[0], gate_up.values.shape[1] // 2
     out = _empty(gate_up.values, width, fp8)
     if fp8:
-        _silu_mul_quantize[(rows,)](*gate_up, *out[:2], width, _SILU_PIECE, num_warps=8)
+        _silu_mul_quantize[(rows,)](*gate_up, *out[:2], width, _SILU_PIECE, **_options(_SILU_WARPS))
     else:
         grid = (rows, triton.cdiv(width, _SILU_TILE))
-        _silu_mul[grid](*gate_up, out.values, width, _SILU_TILE, num_warps=_warps(_SILU_TILE))
+        _silu_mul[grid](*gate_up, out.values, width, _SILU_TILE, **_options(_warps(_SILU_TILE)))
     return out
 
 
 def quantize(values: Tensor) -> Scaled:
     rows, width = values.shape
     out, tile = _empty(values, width, fp8=True), triton.next_power_of_2(width)
-    _quantize[(rows,)](values, *out[:2], width, tile, num_warps=_warps(tile))
+    _quantize[(rows,)](values, *out[:2], width, tile, **_options(_warps(tile)))
     return out
 
 
@@ -59,6 +62,10 @@ def _empty(like: Tensor, width: int, fp8: bool) -> Scaled:
     if not fp8:
         return Scaled(like.new_empty(rows, width))
     return Scaled(like.new_empty(rows, width, dtype=FP8), like.new_empty(rows, dtype=torch.float32))
+
+
+def _options(warps: int) -> dict[str, int]:
+    return {"num_warps": warps, "launch_pdl": dependent_launch.ENABLED}
 
 
 def _warps(tile: int) -> int:
@@ -82,7 +89,9 @@ def _add_norm(
 ):
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, TILE)
     inside = columns < WIDTH
-    gain = tl.load(weight + columns, inside, 0.0).to(tl.float32)
+    start_next_kernel()
+    gain = tl.load(weight + columns, inside, 0.0)
+    wait_for_inputs()
     before = tl.load(residual + row * WIDTH + columns, inside, 0.0)
     added = _load(update, row_scales, column_scales, row * TERMS, columns, inside, WIDTH)
     for term in tl.static_range(1, TERMS):
@@ -90,12 +99,14 @@ def _add_norm(
     total = (added * MULTIPLIER + before).to(before.dtype)
     tl.store(residual + row * WIDTH + columns, total, inside)
     total = total.to(tl.float32)
-    normed = total * tl.rsqrt(tl.sum(total * total) / WIDTH + eps) * gain
+    normed = total * tl.rsqrt(tl.sum(total * total) / WIDTH + eps) * gain.to(tl.float32)
     _store(out, out_scales, row, columns, normed, WIDTH)
 
 
 @triton.jit
 def _silu_mul(gate_up, row_scales, column_scales, out, WIDTH: tl.constexpr, TILE: tl.constexpr):
+    start_next_kernel()
+    wait_for_inputs()
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
     gated = _gated(gate_up, row_scales, column_scales, row, columns, WIDTH)
@@ -108,6 +119,8 @@ def _silu_mul_quantize(
 ):
     """A row's scale needs all of it in one program."""
     PIECES: tl.constexpr = (WIDTH + PIECE - 1) // PIECE
+    start_next_kernel()
+    wait_for_inputs()
     row, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, PIECE)
     pieces, peaks = (), tl.zeros([PIECE], tl.float32)
     for at in tl.static_range(PIECES):
@@ -128,6 +141,8 @@ def _gated(gate_up, row_scales, column_scales, row, columns, WIDTH: tl.constexpr
 
 @triton.jit
 def _quantize(values, out, out_scales, WIDTH: tl.constexpr, TILE: tl.constexpr):
+    start_next_kernel()
+    wait_for_inputs()
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, TILE)
     loaded = _load(values, None, None, row, columns, columns < WIDTH, WIDTH)
     _store(out, out_scales, row, columns, loaded, WIDTH)

@@ -1,13 +1,15 @@
 """CUDA graphs of the steps that are short enough to wait on Python's kernel launches."""
 
 import gc
-from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import chain
 
 import torch
 from torch import Tensor
 
-from worker.engines.builtin.cuda.step import Layout, Packer, Step
+from worker.engines.builtin.cuda.packer import Packer
+from worker.engines.builtin.cuda.step import Layout, Step
 from worker.engines.builtin.upload import upload
 from worker.engines.paged.runner import Chunk
 from worker.settings import Batching
@@ -19,21 +21,31 @@ _MIXED_ROWS = (16, 32, *range(64, 512, 64), *range(512, 2049, 128))
 _MOST_PROMPTS = 8
 
 
-def graph_layouts(packer: Packer, batching: Batching) -> tuple[list[Layout], list[Layout]]:
-    """For steps that only decode and for those with prompts, smallest first."""
-    sequences = min(batching.max_sequences, batching.step_tokens)
+class GraphLayouts:
+    """The padded layouts that have a graph."""
 
-    def sizes(choices: Sequence[int], most: int) -> list[int]:
-        return sorted({min(rows, most) for rows in choices})
+    def __init__(self, packer: Packer, batching: Batching) -> None:
+        sequences = min(batching.max_sequences, batching.step_tokens)
+        decode = sorted({min(rows, sequences) for rows in _DECODE_ROWS})
+        mixed = sorted({min(rows, batching.step_tokens) for rows in _MIXED_ROWS})
+        # By whether a step has prompts, and whether it has shared prefixes. Smallest first.
+        self._by_kind: dict[tuple[bool, bool], list[Layout]] = {}
+        for shares in (False, True) if packer.sharing else (False,):
+            capacity = partial(packer.capacity, with_prefixes=shares)
+            self._by_kind[False, shares] = [capacity(rows, 0, rows) for rows in decode]
+            self._by_kind[True, shares] = [
+                capacity(rows, rows // packer.tile_rows + _MOST_PROMPTS, min(rows, sequences))
+                for rows in mixed
+            ]
 
-    decode = [Layout(rows, 0, packer.most_parts(rows)) for rows in sizes(_DECODE_ROWS, sequences)]
-    mixed = [
-        Layout(
-            rows, rows // packer.tile_rows + _MOST_PROMPTS, packer.most_parts(min(rows, sequences))
-        )
-        for rows in sizes(_MIXED_ROWS, batching.step_tokens)
-    ]
-    return decode, mixed
+    def __iter__(self) -> Iterator[Layout]:
+        return chain.from_iterable(self._by_kind.values())
+
+    def padded(self, exact: Layout) -> Layout:
+        """`exact` itself if no graph has room for the step."""
+        layouts = self._by_kind[exact.tiles > 0, exact.prefix_parts > 0]
+        fitting = next((each for each in layouts if each.rows >= exact.rows), exact)
+        return fitting if fitting.holds(exact) else exact
 
 
 class StepGraphs:
@@ -49,8 +61,8 @@ class StepGraphs:
     ) -> None:
         self._forward = forward
         self._packer = packer
-        self._decode, self._mixed = graph_layouts(packer, batching)
-        layouts = sorted([*self._decode, *self._mixed], reverse=True)
+        self._layouts = GraphLayouts(packer, batching)
+        layouts = sorted(self._layouts, reverse=True)
         header_size = max(layout.header_size for layout in layouts)
         input_size = header_size + batching.max_sequences * max_table_blocks
         self._input = torch.zeros(input_size, dtype=torch.int32, device=device)
@@ -65,8 +77,10 @@ class StepGraphs:
             # Largest first, so that the others fit in the memory that it frees.
             for layout in layouts:
                 step = self._padding_step(layout)
-                # cuBLAS may load code for a new shape, which a capture forbids.
-                forward(step, None)
+                # cuBLAS may load code for a new shape, which a capture forbids. The first layout of
+                # each size has every kernel that the others have.
+                if all(each.rows != layout.rows for each in self._graphs):
+                    forward(step, None)
                 self._graphs[layout] = graph = torch.cuda.CUDAGraph()
                 graph.capture_begin(pool=pool, capture_error_mode="thread_local")
                 self._output[: layout.rows] = forward(step, None)
@@ -77,7 +91,7 @@ class StepGraphs:
 
     def run(self, chunks: Sequence[Chunk], wanted: Tensor | None) -> Tensor:
         """The final hidden states, valid until the next call. A step with no graph runs without."""
-        packed, layout = self._packer.pack(chunks, self._padded)
+        packed, layout = self._packer.pack(chunks, self._layouts.padded)
         if (graph := self._graphs.get(layout)) is None:
             return self._forward(Step.view(upload(packed, self._input.device), layout), wanted)
         self._load(packed)
@@ -85,13 +99,6 @@ class StepGraphs:
         if wanted is not None:
             return self._output.index_select(0, wanted)
         return self._output[: sum(len(chunk.tokens) for chunk in chunks)]
-
-    def _padded(self, exact: Layout) -> Layout:
-        layouts = self._mixed if exact.tiles else self._decode
-        for layout in layouts[bisect_left(layouts, (exact.rows,)) :][:1]:
-            if exact.tiles <= layout.tiles and exact.parts <= layout.parts:
-                return layout
-        return exact
 
     def _load(self, packed: Tensor) -> None:
         self._input[: len(packed)].copy_(packed.pin_memory(), non_blocking=True)

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from worker.engines.builtin.architecture import Architecture
 from worker.engines.builtin.cuda import attention, fused, rotation
-from worker.engines.builtin.cuda.step import Packer, Step
+from worker.engines.builtin.cuda.packer import Packer
+from worker.engines.builtin.cuda.step import Step
 from worker.engines.builtin.cuda.tiling import Tiling
 from worker.engines.builtin.kv_pool import KvPool
 from worker.engines.builtin.linear import Scaled

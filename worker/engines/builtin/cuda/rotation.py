@@ -6,6 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from worker.engines.builtin.cuda import dependent_launch
+from worker.engines.builtin.cuda.dependent_launch import start_next_kernel, wait_for_inputs
 from worker.engines.builtin.cuda.fused import saturate
 from worker.engines.builtin.cuda.step import ROW_FIELDS
 from worker.engines.builtin.linear import FP8, Scaled
@@ -50,6 +52,7 @@ def rotate_and_store(
         HEAD_TILE=triton.next_power_of_2(group),
         PAIR_TILE=triton.next_power_of_2(head_dim // 2),
         num_warps=1,
+        launch_pdl=dependent_launch.ENABLED,
     )
     return out
 
@@ -78,6 +81,7 @@ def _rotate_and_store(
 ):
     """A program takes one row's KV head, and the query heads that share it."""
     HALF: tl.constexpr = HEAD_DIM // 2
+    start_next_kernel()
     row, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     position = tl.load(rows + row * ROW_FIELDS + 1)
     block = tl.load(rows + row * ROW_FIELDS + 2).to(tl.int64)
@@ -91,6 +95,8 @@ def _rotate_and_store(
     query = (kv_head * GROUP + heads) * HEAD_DIM + pairs
     key = (GROUP * KV_HEADS + kv_head) * HEAD_DIM + pairs
     value = key + KV_HEADS * HEAD_DIM
+    cos, sin = _load_halves(rotations + position * HEAD_DIM + pairs, in_head, HALF)
+    wait_for_inputs()
     q1, q2 = _load_halves(source + query, in_group, HALF)
     k1, k2 = _load_halves(source + key, in_head, HALF)
     v1, v2 = _load_halves(source + value, in_head, HALF)
@@ -99,7 +105,6 @@ def _rotate_and_store(
         q1, q2 = _scale_halves(q1, q2, row_scale, column_scales + query, in_group, HALF)
         k1, k2 = _scale_halves(k1, k2, row_scale, column_scales + key, in_head, HALF)
         v1, v2 = _scale_halves(v1, v2, row_scale, column_scales + value, in_head, HALF)
-    cos, sin = _load_halves(rotations + position * HEAD_DIM + pairs, in_head, HALF)
     if qk_norm is not None:
         q1, q2 = _norm_halves(q1, q2, qk_norm + pairs, in_head, eps, HALF)
         k1, k2 = _norm_halves(k1, k2, qk_norm + HEAD_DIM + pairs, in_head, eps, HALF)

@@ -7,7 +7,8 @@ import torch
 import triton
 
 from worker.engines.builtin.architecture import Architecture
-from worker.engines.builtin.cuda.step import Packer
+from worker.engines.builtin.cuda.packer import Packer
+from worker.engines.paged.shared_prefixes import PrefixSharing
 
 # The least size of a matrix instruction's operands.
 LEAST_TILE = 16
@@ -27,6 +28,12 @@ class Tiling:
     decode_programs_per_sm: int = 2
     # For KV in FP8, which is slow to widen: a chunk's own rows have been widened already.
     prefill_reads_own_rows: bool = False
+    # Over a shared prefix. A row has a query for each of the heads that share a KV head.
+    prefix_queries: int = 128
+    prefix_keys: int = 128
+    prefix_warps: int = 8
+    prefix_stages: int = 3
+    prefix_programs_per_sm: int = 1
 
     @classmethod
     def choose(
@@ -34,9 +41,16 @@ class Tiling:
     ) -> Self:
         """Wider values, wider heads and smaller GPUs get tiles that need less shared memory."""
         if dtype.itemsize > 2 or head_dim > 128:
-            return cls(32, 16, prefill_warps=4, prefill_stages=2, decode_keys=16)
+            return cls(
+                *(32, 16, 4, 2),
+                decode_keys=16,
+                prefix_queries=32,
+                prefix_keys=16,
+                prefix_warps=4,
+                prefix_stages=2,
+            )
         if shared_memory_bytes < 200 * 1024:
-            return cls(64, 64, prefill_warps=4)
+            return cls(64, 64, prefill_warps=4, prefix_queries=64, prefix_keys=64, prefix_warps=4)
         if kv_dtype.itemsize > 1:
             return cls()
         # Widening takes many instructions, so in decode each warp has a program to itself.
@@ -47,6 +61,7 @@ class Tiling:
             decode_stages=5,
             decode_programs_per_sm=8,
             prefill_reads_own_rows=True,
+            prefix_stages=5,
         )
 
     def packer(self, model: Architecture, block_tokens: int, multiprocessors: int) -> Packer:
@@ -57,6 +72,10 @@ class Tiling:
             tile_rows=self.prefill_rows,
             part_rows=decode_queries(group) // group,
             target_parts=max(1, programs // model.kv_heads),
+            prefix_rows=max(1, self.prefix_queries // group),
+            target_prefix_parts=multiprocessors * self.prefix_programs_per_sm / model.kv_heads,
+            # Under a sliding window, the members of a group would see different parts of a prefix.
+            sharing=None if any(model.windows) else PrefixSharing(block_tokens),
         )
 
 

@@ -1,0 +1,89 @@
+"""Finds the sequences of a step whose common prefix is worth reading once for all of them.
+
+The prefix cache gives such sequences the same blocks, so their block tables tell who shares what.
+Nothing is kept between steps, and a sequence may therefore join or leave a group at any step.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+# A group's part of the prefix starts and ends at a multiple of this, as the kernels' tiles do.
+ALIGNMENT_TOKENS = 128
+# A chunk of more tokens fills the GPU by itself, and gains nothing from a group.
+_MOST_MEMBER_TOKENS = 384
+# A shorter one leaves most of the GPU idle. Even alone, it gains as much as this many streams do.
+_PROMPT_STREAMS = 28
+
+
+class Reader(NamedTuple):
+    """Consecutive new tokens of one sequence, which attend to all the tokens before them."""
+
+    blocks: list[int]
+    start: int
+    tokens: int
+    is_prompt: bool = False
+
+
+class PrefixGroup(NamedTuple):
+    """Readers that have the same blocks for positions `start` to `end`.
+
+    `start` is 0, or the `end` of a larger group that has all of these members.
+    """
+
+    start: int
+    end: int
+    # Indices of readers, in order.
+    members: list[int]
+
+
+@dataclass(frozen=True)
+class PrefixSharing:
+    """The rule for when a group pays. The defaults were measured on an H100."""
+
+    block_tokens: int
+    # A group costs as much as this many streams that each read the prefix. The streams find most
+    # of it in the GPU's L2 cache, and the group fills a tile of queries whatever its size.
+    cost_streams: int = 4
+    # Each member's results must be merged, which costs more than a short prefix saves.
+    least_tokens: int = 256
+    # A step with groups runs two more kernels in each layer, so it must save this much reading.
+    least_saved_tokens: int = 49_152
+
+    def groups(self, readers: Sequence[Reader]) -> list[PrefixGroup]:
+        """Each group comes before the groups inside it."""
+        streams = [_PROMPT_STREAMS if each.is_prompt else 1 for each in readers]
+        members = [n for n, each in enumerate(readers) if each.tokens <= _MOST_MEMBER_TOKENS]
+        groups = list(self._groups_within(PrefixGroup(0, 0, members), readers, streams))
+        saved_tokens = 0
+        for group in groups:  # The list grows as it is read.
+            groups += self._groups_within(group, readers, streams)
+            rereads = sum(streams[member] for member in group.members) - self.cost_streams
+            saved_tokens += rereads * (group.end - group.start)
+        return groups if saved_tokens >= self.least_saved_tokens else []
+
+    def _groups_within(
+        self, outer: PrefixGroup, readers: Sequence[Reader], streams: Sequence[int]
+    ) -> Iterator[PrefixGroup]:
+        block_tokens = self.block_tokens
+        unit = max(ALIGNMENT_TOKENS, block_tokens)
+        least_end = outer.end + -(-self.least_tokens // unit) * unit
+        first_blocks = slice(outer.end // block_tokens, least_end // block_tokens)
+        candidates: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)
+        for member in outer.members:
+            if (reader := readers[member]).start >= least_end:
+                candidates[tuple(reader.blocks[first_blocks])].append(member)
+        for members in candidates.values():
+            if sum([streams[member] for member in members]) <= self.cost_streams:
+                continue
+            # What the first and the last of some sorted lists have in common, all of them have.
+            tables = [readers[member].blocks for member in members]
+            first, last = min(tables), max(tables)
+            end, most = least_end, min(readers[member].start for member in members)
+            while end + unit <= most:
+                blocks = slice(end // block_tokens, (end + unit) // block_tokens)
+                if first[blocks] != last[blocks]:
+                    break
+                end += unit
+            yield PrefixGroup(outer.end, end, members)
