@@ -13,8 +13,9 @@ from router.api.openai.formats import CompletionFormat
 from router.http.connection import ClientConnection
 from tests.support.api_stack import ApiStack, sse_data
 from tests.support.stack import MODEL
+from tests.support.tiny_models import save_tiny_model
 from tests.support.waiting import eventually
-from tests.support.word_model import ids_of
+from tests.support.word_model import ids_of, save_word_tokenizer
 
 STREAM = {"prompt": "a", "max_tokens": 40, "temperature": 0, "stream": True}
 
@@ -64,6 +65,38 @@ async def test_a_frames_tokens_are_written_with_no_other_frame_and_no_timer(word
         on_frame(*last)
         assert sse_data(await response.text())[-1] == "[DONE]"
     assert middle
+
+
+@pytest.mark.model
+async def test_a_few_logprobs_are_written_at_once_and_many_by_a_thread(tmp_path):
+    model = save_word_tokenizer(save_tiny_model(tmp_path, "llama"))
+    body = STREAM | {"max_tokens": 140, "logprobs": 2, "ignore_eos": True}
+    async with ApiStack(model, "builtin", split="never") as stack:
+        dispatcher, held = stack.router.model.dispatcher, []
+        with mock.patch.object(dispatcher, "on_frame", lambda *frame: held.append(frame)):
+            asking = asyncio.ensure_future(stack.http.post("/v1/completions", json=body))
+            await eventually(lambda: any(frame.endings for _, frame in held))
+        first, second, *many, last = frames = [each for each in held if each[1].token_ids]
+        dispatcher.on_frame(*first)
+        response, direct_writes = await asking, []
+        for burst in ([second], many):
+            with mock.patch.object(
+                ClientConnection,
+                "write_chunk",
+                autospec=True,
+                side_effect=ClientConnection.write_chunk,
+            ) as write:
+                for frame in burst:
+                    dispatcher.on_frame(*frame)
+                await asyncio.sleep(0)
+            direct_writes.append(write.call_count)
+        dispatcher.on_frame(*last)
+        *events, _ = sse_data(await response.text())
+    assert direct_writes == [1, 0]
+    written = [
+        each for event in events for each in event["choices"][0]["logprobs"]["token_logprobs"]
+    ]
+    assert written == [each.logprob for _, frame in frames for each in frame.logprobs]
 
 
 @pytest.mark.parametrize("path", ["/v1/completions", f"/v2/models/{MODEL}/generate"])

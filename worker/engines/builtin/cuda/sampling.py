@@ -35,6 +35,7 @@ _LARGEST_TILE = 16_384
 # Beyond these, bisection is quicker. It also bounds the time of a row, whatever its logits are.
 _MOST_LISTED = tl.constexpr(128)
 _MOST_REDRAWS = tl.constexpr(6)
+# A smaller nucleus takes many redraws, while 16-bit logits take few steps to bisect.
 _SMALL_TOP_P = tl.constexpr(0.7)
 
 
@@ -91,7 +92,6 @@ def _sample(
         if top_p < 1:
             # Scaled by the mass that top-k left, the target is reached at or above its cut.
             mass = top_p * _weigh(logits, cut, peak, sharpness, VOCAB, TILE)
-        # A small nucleus takes many redraws, and 16-bit logits take few steps to bisect.
         if RANK_BITS < 32 and top_p < _SMALL_TOP_P and top_k == 0:
             cut, top_p = _bisect(logits, mass, peak, sharpness, VOCAB, RANK_BITS, TILE), 1.0
         token = _draw(logits, cut, peak, token, sharpness, low_key, high_key, VOCAB, TILE)
