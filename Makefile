@@ -5,7 +5,7 @@ PROTOC := $(BIN)/python -m grpc_tools.protoc -I.
 write_stubs = $(PROTOC) --python_out=$(1) --pyi_out=$(1) protocol/*.proto \
 	&& $(PROTOC) --grpc_python_out=$(1) protocol/worker.proto protocol/transfer.proto
 
-.PHONY: serve test test-unit test-resolve test-slow test-clients test-fleet test-faults soak test-oldest lint format stubs
+.PHONY: serve test test-unit test-resolve test-slow test-clients test-fleet test-mpi test-faults soak test-oldest lint format stubs
 
 # make serve ARGS="--engine sim --decode 2"
 serve: .venv/.serve
@@ -39,6 +39,10 @@ test-clients: .venv/.dev .venv-clients/.installed .venv-clients/.codex
 # programs that it names. docs/deploying.md says what the Kubernetes and AWS tests need.
 test-fleet: .venv/.dev
 	$(BIN)/pytest -m fleet $(ARGS)
+
+# Spawns the TensorRT-LLM stand-in's ranks with the real Open MPI. See docs/tensorrt-llm.md.
+test-mpi: .venv/.dev .venv-mpi/mpi4py
+	PYTHONPATH=$(CURDIR)/.venv-mpi $(BIN)/pytest -rs -m slow tests/cluster/test_trtllm_mpi.py $(ARGS)
 
 test-faults: .venv/.dev
 	$(BIN)/python -m tests.simulation.scenario 10000
@@ -82,6 +86,10 @@ stubs: .venv/.dev
 .venv-oldest/.dev: pyproject.toml constraints-oldest.txt | .venv-oldest/bin/python
 	.venv-oldest/bin/pip install --constraint constraints-oldest.txt --editable '.[dev]'
 	@touch $@
+
+# Kept out of .venv, where every test of the stand-in would spawn ranks.
+.venv-mpi/mpi4py: | .venv/bin/python
+	$(BIN)/pip install --target .venv-mpi 'mpi4py>=4.1'
 
 .venv-clients/.installed: tests/clients/requirements.txt | .venv-clients/bin/python
 	.venv-clients/bin/pip install --requirement $<

@@ -51,6 +51,16 @@ def test_an_install_without_pins_resolves(extra):
     assert run.returncode == 0, run.stderr
 
 
+@pytest.mark.parametrize("release", ["1.2.1", "1.3.0rc29"])
+def test_each_supported_tensorrt_llm_resolves_with_a_protobuf_that_ray_can_use(tmp_path, release):
+    (pins := tmp_path / "pins.txt").write_text(f"tensorrt-llm=={release}\n")
+    # TensorRT's own packages come from NVIDIA's index.
+    (dropped := tmp_path / "dropped.txt").write_text("tensorrt; python_version < '3'\n")
+    run = resolve("3.12", "--constraint", pins, "--override", dropped, "--extra", "trtllm")
+    assert run.returncode == 0, run.stderr
+    assert "\nprotobuf==6." in run.stdout
+
+
 def test_a_pin_that_only_the_published_torch_refuses_is_noticed(tmp_path):
     (pins := tmp_path / "pins.txt").write_text("torch==2.13.0\ntriton==3.6.0\n")
     run = resolve("3.12", "--constraint", pins)

@@ -21,6 +21,14 @@ class KvCache(Strict):
     dtype: Literal["auto", "fp8", "nvfp4"] = "auto"
 
 
+class KvCache13(KvCache):
+    use_kv_cache_manager_v2: bool = True
+
+
+class Scheduler13(Strict):
+    waiting_queue_policy: Literal["fcfs", "priority"] = "fcfs"
+
+
 class Transceiver12(Strict):
     backend: Literal["DEFAULT", "UCX", "NIXL", "MPI"] | None = None
     max_tokens_in_buffer: int | None = None
@@ -29,7 +37,8 @@ class Transceiver12(Strict):
 
 class Transceiver13(Transceiver12):
     kv_transfer_timeout_ms: int | None = 60_000
-    transceiver_runtime: Literal["auto", "CPP", "PYTHON"] = "auto"
+    transceiver_runtime: Literal["auto", "CPP", "PYTHON"] = "PYTHON"
+    kv_cache_bounce_size_mb: int = 0
 
 
 class CudaGraph(Strict):
@@ -61,6 +70,7 @@ class Eagle12(Draft12):
 
 class NGram12(Decoding):
     max_matching_ngram_size: int = 0
+    is_public_pool: bool = True
 
     @model_validator(mode="after")
     def _needs_sizes(self) -> Self:
@@ -80,11 +90,14 @@ class Mtp12(Decoding):
 
 class Decoding13(Decoding):
     speculative_model: str | None = None
-    allow_advanced_sampling: bool = False
+    # `allow_advanced_sampling` does nothing on this line, and its removal is announced.
+    advanced_sampling_mode: str = "full"
+    enable_penalty: bool = False
 
 
 class NGram13(Decoding13):
     max_matching_ngram_size: int = 2
+    is_public_pool: bool = True
 
 
 class Mtp13(Decoding13):
@@ -142,4 +155,6 @@ class Args12(TorchArgs):
 
 
 class Args13(TorchArgs):
+    kv_cache_config: KvCache13 = KvCache13()
     cache_transceiver_config: Transceiver13 | None = None
+    scheduler_config: Scheduler13 = Scheduler13()

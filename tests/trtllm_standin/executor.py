@@ -1,7 +1,6 @@
 """The library's step loop, on a thread in place of its rank processes."""
 
 import dataclasses
-import json
 import queue
 import random
 import threading
@@ -13,6 +12,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from tests.trtllm_standin import model, params
+from tests.trtllm_standin.guides import Guides
 from tests.trtllm_standin.kv_cache import BlockCache
 from tests.trtllm_standin.result import CompletionOutput, RequestOutput, Response
 from tests.trtllm_standin.transceiver import Transceiver, fetch
@@ -31,6 +31,8 @@ class Request:
     hand_off: Any
     lora_id: int
     scope: str
+    rank: int
+    priority: float
     result: RequestOutput = field(init=False)
     unsent: CompletionOutput = field(default_factory=CompletionOutput)
     # Of all tokens but the last; None until it has been computed or received.
@@ -54,8 +56,14 @@ class Request:
 class Executor:
     """Names without an underscore that the library lacks are for tests to steer and watch it by."""
 
-    def __init__(self, args: Any, *, newer: bool, built: bool) -> None:
-        self.cache = BlockCache(args.kv_cache_config)
+    def __init__(self, args: Any, guides: Guides, *, newer: bool, built: bool) -> None:
+        ranks = range(args.tensor_parallel_size) if args.enable_attention_dp else [None]
+        self.caches = [BlockCache(args.kv_cache_config, rank) for rank in ranks]
+        self.cache = self.caches[0]
+        # The blocks of other attention windows' pools, which the statistics count too.
+        self.other_pools_blocks = 0
+        self._guides = guides
+        self._loaded_adapters: set[tuple[int, int]] = set()
         transceiver = args.cache_transceiver_config
         self.transceiver = Transceiver(transceiver and transceiver.kv_transfer_timeout_ms)
         self.stats: deque[dict] = deque(maxlen=1000)
@@ -103,9 +111,10 @@ class Executor:
                 request.result._put(params.EngineDeadError(error))
             self.requests.clear()
 
-    def used_blocks(self) -> int:
+    def used_blocks(self, rank: int = 0) -> int:
         with self.lock:
-            return self.transceiver.pinned_blocks() + sum(each.blocks for each in self.requests)
+            running = sum(each.blocks for each in self.requests if each.rank == rank)
+            return self.transceiver.pinned_blocks(rank) + running
 
     def _run(self) -> None:
         while not self._stopped.wait(_STEP_S):
@@ -117,27 +126,31 @@ class Executor:
                         self.crash(error)
 
     def _step(self) -> None:
-        for request in list(self.requests):
+        scheduler = getattr(self._args, "scheduler_config", None)
+        by_priority = scheduler is not None and scheduler.waiting_queue_policy == "priority"
+        for request in sorted(self.requests, key=lambda each: -each.priority * by_priority):
             if request.aborted:
                 self._respond(request, "cancelled")
             elif request.blocks or self._admit(request):
                 self._advance(request)
-        self.cache.evict(used := self.used_blocks())
+        for rank, cache in enumerate(self.caches):
+            cache.evict(self.used_blocks(rank))
         if getattr(self._args, "enable_iter_perf_stats", False):
-            # Host blocks count as used.
-            total, free = (
-                self.cache.gpu_blocks + self.cache.host_blocks,
-                self.cache.gpu_blocks - used,
-            )
+            # Host blocks count as used. The KV statistics are rank 0's, on any rank's row.
+            gpu_blocks = self.cache.gpu_blocks + self.other_pools_blocks
+            total = gpu_blocks + self.cache.host_blocks
+            free = gpu_blocks - self.used_blocks() * gpu_blocks // self.cache.gpu_blocks
             kv = {"maxNumBlocks": total, "freeNumBlocks": free, "usedNumBlocks": total - free}
-            self.stats.append({"numActiveRequests": len(self.requests), "kvCacheStats": kv})
+            row = {"kvCacheStats": kv | {"tokensPerBlock": self.cache.block_tokens}}
+            ranks = [{"attentionDpRank": rank} for rank in range(len(self.caches))]
+            self.stats.extend([row | each for each in ranks] if self._newer else [row])
 
     def _admit(self, request: Request) -> bool:
         blocks = self.cache.blocks_for(request.prompt_tokens + request.sampling.max_tokens)
-        running = sum(bool(each.blocks) for each in self.requests)
+        running = sum(bool(each.blocks) for each in self.requests if each.rank == request.rank)
         if running >= self._args.max_batch_size:
             return False
-        if self.used_blocks() + blocks > self.cache.gpu_blocks:
+        if self.used_blocks(request.rank) + blocks > self.cache.gpu_blocks:
             return False
         request.blocks, request.scheduled_s = blocks, time.monotonic()
         return True
@@ -147,11 +160,17 @@ class Executor:
             self._receive(request)
             return
         if request.kv is None:
-            if not _compiles(request.sampling.guided_decoding):
+            try:
+                self._guides.scores(request.sampling, [])
+            except ValueError:
                 self._fail(request, f"cannot compile {request.sampling.guided_decoding}")
                 return
-            request.cached_tokens = self.cache.match(request.tokens, request.scope)
+            # Only a context request puts its adapter in the cache.
+            self._loaded_adapters.add((request.rank, request.lora_id))
+            request.cached_tokens = self.caches[request.rank].match(request.tokens, request.scope)
             request.kv = model.advance(request.lora_id, request.tokens[:-1])
+        if request.lora_id and (request.rank, request.lora_id) not in self._loaded_adapters:
+            raise RuntimeError("LoRA task not found in the host cache")
         # Accepted draft tokens come several to a response.
         for _ in range(3 if self._args.speculative_config else 1):
             if reason := self._draw(request):
@@ -172,7 +191,7 @@ class Executor:
             return
         if self._newer:
             assert hand_off.schedule_style is params.DisaggScheduleStyle.CONTEXT_FIRST
-            assert (hand_off.ctx_dp_rank, hand_off.ctx_info_endpoint) == (0, "standin")
+            assert hand_off.ctx_info_endpoint == f"rank {hand_off.ctx_dp_rank}"
             for entry in hand_off.first_gen_log_probs or ():
                 assert all(isinstance(each, params.Logprob) for each in entry.values())
                 request.unsent.logprobs.append(entry)
@@ -193,8 +212,7 @@ class Executor:
         end_id = None if sampling.ignore_eos else sampling.end_id
         if request.generated < (sampling.min_tokens or 0):
             scores.pop(end_id, None)
-        if sampling.guided_decoding and self._args.guided_decoding_backend:
-            scores = {model.guided_token(sampling, request.generated): 0.0}
+        scores = self._guides.scores(sampling, request.tokens[request.prompt_tokens :]) or scores
         rng = self._rng
         if full_sampler and sampling.seed is not None:
             assert sampling.seed < 1 << 63, "overflow in a tensor of int64"
@@ -232,14 +250,14 @@ class Executor:
         if reason:
             self.requests.remove(request)
             if request.kv is not None:
-                self.cache.store(request.tokens[:-1], request.scope)
+                self.caches[request.rank].store(request.tokens[:-1], request.scope)
         request.result._put(Response(output, request.cached_tokens))
 
     def _offer(self, request: Request, output: CompletionOutput) -> Any:
         request_id = getattr(request.hand_off, "disagg_request_id", None) or request.id
         newer_fields = {
-            "ctx_dp_rank": 0,
-            "ctx_info_endpoint": "standin",
+            "ctx_dp_rank": request.rank,
+            "ctx_info_endpoint": f"rank {request.rank}",
             "schedule_style": params.DisaggScheduleStyle.CONTEXT_FIRST,
             "first_gen_log_probs": list(output.logprobs) or None,
         }
@@ -247,20 +265,15 @@ class Executor:
             request.hand_off,
             first_gen_tokens=request.tokens[-1:],
             ctx_request_id=request.id,
-            opaque_state=self.transceiver.offer(request_id, request.kv, request.blocks),
+            opaque_state=self.transceiver.offer(
+                request_id, request.kv, request.blocks, request.rank
+            ),
             **newer_fields if self._newer else {},
         )
 
     def _fail(self, request: Request, message: str) -> None:
         self.requests.remove(request)
         request.result._put(params.RequestError(message))
-
-
-def _compiles(guide: params.GuidedDecodingParams | None) -> bool:
-    try:
-        return guide is None or guide.json is None or isinstance(json.loads(guide.json), dict)
-    except ValueError:
-        return False
 
 
 def _perf_metrics(request: Request) -> SimpleNamespace:

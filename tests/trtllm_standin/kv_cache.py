@@ -11,7 +11,9 @@ _WINDOW_TOKENS = 4096
 
 
 class BlockCache:
-    def __init__(self, config: KvCache) -> None:
+    def __init__(self, config: KvCache, rank: int | None = None) -> None:
+        """`rank` is None without attention data parallelism."""
+        self._tag = {} if rank is None else {"attention_dp_rank": rank}
         self.block_tokens = config.tokens_per_block
         self.gpu_blocks = self.blocks_for(config.max_tokens or 1 << 16)
         self.host_blocks = (config.host_cache_size or 0) >> 20
@@ -64,7 +66,7 @@ class BlockCache:
 
     def _emit(self, **data: object) -> None:
         event = {"event_id": self._next_event, "window_size": _WINDOW_TOKENS, "data": data}
-        self.events.append(event)
+        self.events.append(event | self._tag)
         self._next_event += 1
 
 

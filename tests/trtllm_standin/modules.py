@@ -3,10 +3,11 @@
 import sys
 from types import ModuleType
 
-from tests.trtllm_standin import configs, llm, params
+from tests.trtllm_standin import configs, llm, params, ranks
 
 
 def publish(package: str, *, newer: bool) -> None:
+    ranks.initialise_mpi()
     api = {
         "LLM": llm.Llm13 if newer else llm.Llm12,
         "RequestError": params.RequestError,
@@ -18,6 +19,7 @@ def publish(package: str, *, newer: bool) -> None:
         **(configs.SPECULATION_13 if newer else configs.SPECULATION_12),
     }
     modules = {"llmapi": api, "executor": {}, "executor.result": {"Logprob": params.Logprob}}
+    modules["scheduling_params"] = {"SchedulingParams": params.SchedulingParams}
     if newer:
         api["DisaggScheduleStyle"] = params.DisaggScheduleStyle
     else:

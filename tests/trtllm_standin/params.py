@@ -27,6 +27,12 @@ class LoRARequest:
 
 
 @dataclass(slots=True, kw_only=True)
+class SchedulingParams:
+    attention_dp_rank: int | None = None
+    attention_dp_relax: bool = True
+
+
+@dataclass(slots=True, kw_only=True)
 class GuidedDecodingParams:
     json: str | dict | None = None
     regex: str | None = None

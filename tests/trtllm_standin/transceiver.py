@@ -15,21 +15,21 @@ class Transceiver:
     def __init__(self, timeout_ms: int | None) -> None:
         self.timeout_s = math.inf if timeout_ms is None else timeout_ms / 1000
         self._folder = Path(tempfile.mkdtemp(prefix="trtllm-standin-"))
-        self._pins: dict[Path, tuple[int, float]] = {}
+        self._pins: dict[Path, tuple[int, float, int]] = {}
 
-    def offer(self, request_id: int, state: int, blocks: int) -> bytes:
+    def offer(self, request_id: int, state: int, blocks: int, rank: int) -> bytes:
         path = self._folder / str(request_id)
         assert path not in self._pins, "two transfers have one id"
         path.write_text(str(state))
-        self._pins[path] = blocks, time.monotonic() + self.timeout_s
+        self._pins[path] = blocks, time.monotonic() + self.timeout_s, rank
         return _MARK + os.fsencode(self._folder)
 
-    def pinned_blocks(self) -> int:
-        for path, (_, deadline_s) in list(self._pins.items()):
+    def pinned_blocks(self, rank: int) -> int:
+        for path, (_, deadline_s, _) in list(self._pins.items()):
             if time.monotonic() > deadline_s or not path.exists():
                 path.unlink(missing_ok=True)
                 del self._pins[path]
-        return sum(blocks for blocks, _ in self._pins.values())
+        return sum(blocks for blocks, _, holder in self._pins.values() if holder == rank)
 
     def close(self) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)

@@ -9,6 +9,14 @@ from protocol.model import read_model_json
 from worker.settings import EngineSpec
 
 _EXPERT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts")
+_RECURRENT_KEYS = (
+    "state_size",
+    "hybrid_override_pattern",
+    "mamba_d_state",
+    "ssm_state_size",
+    "linear_num_value_heads",
+    "linear_attn_config",
+)
 # NVFP4 has an 8-bit scale for every 16 values.
 _KV_VALUE_BYTES = {"float32": 4, "fp8": 1, "nvfp4": 0.5625}
 # GPT-2, BLOOM, MPT, DBRX, ChatGLM and their kin have names of their own for these.
@@ -32,6 +40,8 @@ class CheckpointInfo:
     # In lower case, such as "fp8", "nvfp4" or "w4a16_awq"; empty if there is none.
     quantisation: str
     kv_quantisation: str
+    # Whether some layers keep a state in place of KV, as in Mamba and its hybrids.
+    has_recurrent_state: bool
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -64,6 +74,7 @@ class CheckpointInfo:
                 quantised.get("quant_algo") or quantised.get("quant_method") or ""
             ).lower(),
             kv_quantisation=(quantised.get("kv_cache_quant_algo") or "").lower(),
+            has_recurrent_state=any(config.get(key) for key in _RECURRENT_KEYS),
         )
 
     def kv_dtype(self, spec: EngineSpec) -> str:
@@ -71,8 +82,9 @@ class CheckpointInfo:
             return spec.pool.kv_dtype
         return self.kv_quantisation or (self.dtype if spec.dtype == "auto" else spec.dtype)
 
-    def kv_bytes_per_gpu(self, spec: EngineSpec, tokens: int) -> int:
+    def kv_bytes_per_gpu(self, spec: EngineSpec, tokens: int, *, splits_heads: bool = True) -> int:
         """Heads are copied, not split, once there are more GPUs than KV heads."""
         layers = -(-self.layers // spec.pool.pipeline_parallel)
-        values = tokens * layers * self.kv_values / min(spec.pool.tensor_parallel, self.kv_heads)
+        shares = min(spec.pool.tensor_parallel, self.kv_heads) if splits_heads else 1
+        values = tokens * layers * self.kv_values / shares
         return int(values * _KV_VALUE_BYTES.get(self.kv_dtype(spec), 2))

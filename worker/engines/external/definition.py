@@ -31,12 +31,15 @@ class ExternalDefinition(EngineDefinition):
         """False under data-parallel attention, where every GPU has all the attention heads."""
         return True
 
-    def transfer_buffer_tokens(self, spec: EngineSpec) -> int:
-        """The KV that the library's transfer buffers hold, beside its cache."""
+    def transfer_buffer_bytes(self, spec: EngineSpec) -> int:
+        """The size of the library's transfer buffers on each GPU, beside its cache."""
         return 0
 
     def kv_bytes_per_token(self, spec: EngineSpec, info: EngineInfo) -> int:
         checkpoint = CheckpointInfo.read(spec.model.folder())
+        if not self.splits_heads(spec):
+            per_stage = checkpoint.kv_bytes_per_gpu(spec, 1, splits_heads=False)
+            return per_stage * spec.pool.pipeline_parallel
         return checkpoint.kv_bytes_per_gpu(spec, 1) * spec.pool.parallel_gpus
 
     def check_model(self, folder: Path) -> None:
@@ -63,7 +66,9 @@ class ExternalDefinition(EngineDefinition):
         self.check_pool(spec)
 
     def pairing_fault(self, ours: EngineSpec, theirs: EngineSpec) -> str | None:
-        low, high = sorted((ours.pool.tensor_parallel, theirs.pool.tensor_parallel))
+        low, high = sorted(
+            s.pool.tensor_parallel if self.splits_heads(s) else 1 for s in (ours, theirs)
+        )
         if high % low:
             return f"tensor_parallel {high} is not a multiple of {low}"
         for name, source in ours.pool.adapters.items():
@@ -76,7 +81,13 @@ class ExternalDefinition(EngineDefinition):
     ) -> Iterator[Finding]:
         if spec.gpus and free_gpu_bytes:
             gpu_bytes = int(min(free_gpu_bytes.values()) * min(spec.gpus, 1))
-            yield check_memory_fit(topic, spec, gpu_bytes, self.transfer_buffer_tokens(spec))
+            yield check_memory_fit(
+                topic,
+                spec,
+                gpu_bytes,
+                self.transfer_buffer_bytes(spec),
+                splits_heads=self.splits_heads(spec),
+            )
             checkpoint = CheckpointInfo.read(spec.model.folder())
             yield from check_precision(topic, spec, checkpoint, free_gpu_bytes.keys())
             yield from check_nvlink(topic, spec, free_gpu_bytes.keys())

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from kvtransfer.settings import DEFAULT_BACKEND
+from protocol.logs import log
 from protocol.worker_pb2 import KvLayout
 from worker.engines.external.checkpoint import CheckpointInfo
 from worker.engines.external.engine_args import value_at
@@ -36,6 +37,12 @@ def library_layout(
         if (value := value_at(spec.pool.engine_args, path)) is not None:
             layout.details[f"engine_args.{path}"] = str(value)
     return layout
+
+
+def note_no_transfer(layout: KvLayout, role: str, obstacle: str) -> None:
+    """Routers pair only equal layouts, so this keeps them from splitting requests."""
+    log.warning("this worker serves requests whole, with no KV transfer: %s", obstacle)
+    layout.details["transfers no KV"] = role
 
 
 def note_nixl_backend(layout: KvLayout, backend: str) -> None:

@@ -15,16 +15,17 @@ _GIB = 1 << 30
 _WORKING_BYTES = 4 * _GIB
 
 
-def check_memory_fit(topic: str, spec: EngineSpec, gpu_bytes: int, buffer_tokens: int) -> Finding:
-    """`buffer_tokens` is the KV that the library's transfer buffers hold, if it has any."""
+def check_memory_fit(
+    topic: str, spec: EngineSpec, gpu_bytes: int, buffer_bytes: int, *, splits_heads: bool
+) -> Finding:
+    """`buffer_bytes` is the size of the library's transfer buffers on a GPU, if it has any."""
     pool, checkpoint = spec.pool, CheckpointInfo.read(spec.model.folder())
     if not (all_weight_bytes := _weight_bytes(spec)):
         detail = "the size of the weights is unknown"
         return Finding("warn", topic, detail, "download the model, then run this again")
     weight_bytes = all_weight_bytes // pool.parallel_gpus
-    buffer_bytes = checkpoint.kv_bytes_per_gpu(spec, buffer_tokens)
     kv_tokens = pool.kv_cache_tokens or spec.max_context_tokens
-    kv_bytes = checkpoint.kv_bytes_per_gpu(spec, kv_tokens)
+    kv_bytes = checkpoint.kv_bytes_per_gpu(spec, kv_tokens, splits_heads=splits_heads)
     needed_bytes = weight_bytes + buffer_bytes + kv_bytes + _WORKING_BYTES
     buffers = f", transfer buffers {buffer_bytes / _GIB:.1f}" if buffer_bytes else ""
     detail = (

@@ -23,8 +23,10 @@ class DaemonThread:
         self._calls.put((function, future))
         return asyncio.wrap_future(future)
 
-    def stop(self) -> None:
-        """The thread ends after the calls that it already has."""
+    def stop(self, last_call: Callable[[], Any] | None = None) -> None:
+        """The thread ends after the calls that it already has. Any thread may call this."""
+        if last_call is not None:
+            self._calls.put((last_call, Future()))
         self._calls.put(None)
 
     def _run(self) -> None:

@@ -30,8 +30,6 @@ class IndexedPrompt:
 class BlockIndex(CachedKeys):
     def __init__(self, block_tokens: int, clock: Callable[[], float]) -> None:
         super().__init__(block_tokens, "TensorRT-LLM")
-        # The size of the GPU's pool, once the library has announced it.
-        self.gpu_blocks: int | None = None
         self._clock = clock
         self._prompts: set[IndexedPrompt] = set()
         self._ended: deque[tuple[float, IndexedPrompt]] = deque()
@@ -49,9 +47,7 @@ class BlockIndex(CachedKeys):
     def apply(self, events: Sequence[Mapping[str, Any]]) -> dict[int, bool]:
         """Returns the keys that are now cached (True), and those that no longer are."""
         for event in events:
-            # With attention data parallelism each rank has a cache, and ids, of its own.
-            if not event.get("attention_dp_rank"):
-                self._apply(event)
+            self._apply(event)
         while self._ended and self._ended[0][0] < self._clock():
             self._prompts.discard(self._ended.popleft()[1])
         return self._take_changes()
@@ -65,8 +61,6 @@ class BlockIndex(CachedKeys):
         self._window_tokens = window_tokens
         data = event["data"]
         match data["type"]:
-            case "created":
-                self.gpu_blocks = data["num_blocks_per_cache_level"][0]
             case "stored":
                 self._store(data["parent_hash"], data["blocks"])
             case "removed":

@@ -4,7 +4,7 @@ Its checks refuse, before any worker starts, what the library would fail on minu
 never report.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from importlib import metadata
 from pathlib import Path
 
@@ -15,11 +15,13 @@ from protocol.model import read_model_json
 from worker.engines.definition import Dependency
 from worker.engines.external.checkpoint import CheckpointInfo
 from worker.engines.external.definition import ExternalDefinition
-from worker.engines.external.engine_args import check_engine_args
+from worker.engines.external.engine_args import check_engine_args, value_at
 from worker.engines.finding import Finding
 from worker.engines.interface import Engine
+from worker.engines.trtllm import releases
 from worker.engines.trtllm.built_folder import check_built_folder
 from worker.engines.trtllm.layout import kv_layout
+from worker.engines.trtllm.mpi import has_mpi, spawn_fault
 from worker.engines.trtllm.reserved_args import RESERVED_ARGS, SECTIONS
 from worker.settings import EngineSpec
 
@@ -55,11 +57,12 @@ class TrtllmDefinition(ExternalDefinition):
 
     def create(self, spec: EngineSpec, exchange: Exchange) -> Engine:
         from worker.engines.trtllm.engine import TrtllmEngine
+        from worker.engines.trtllm.shared_runtime import SharedRuntime
 
-        return TrtllmEngine(spec, exchange)
+        return TrtllmEngine(spec, SharedRuntime(spec), None, exchange)
 
     def splits_heads(self, spec: EngineSpec) -> bool:
-        return not spec.pool.engine_args.get("enable_attention_dp")
+        return releases.attention_ranks(spec.pool) == 1
 
     def check_model(self, folder: Path) -> None:
         if "build_config" in read_model_json(folder / "config.json"):
@@ -78,6 +81,10 @@ class TrtllmDefinition(ExternalDefinition):
             check_built_folder(spec, Path(spec.pool.engine_dir))
 
     def pairing_fault(self, ours: EngineSpec, theirs: EngineSpec) -> str | None:
+        checkpoint = CheckpointInfo.read(ours.model.folder())
+        for spec in (ours, theirs):
+            if obstacle := releases.transfer_obstacle(spec.pool, checkpoint):
+                return obstacle
         layouts = (kv_layout(s, CheckpointInfo.read(s.model.folder())) for s in (ours, theirs))
         if mismatch := layout_mismatch(*layouts):
             return mismatch
@@ -85,6 +92,9 @@ class TrtllmDefinition(ExternalDefinition):
 
     def diagnose_installation(self) -> Iterator[Finding]:
         yield from self._diagnose_import("tensorrt_llm.llmapi", "the driver and OpenMPI")
+        if not releases.is_supported(release := releases.installed_release()):
+            remedy = f"the supported releases are {releases.SUPPORTED_RELEASES}"
+            yield Finding("warn", _TITLE, f"release {release} is not supported", remedy)
         wheels = [
             name for name in ("nixl-cu12", "nixl-cu13") if [*metadata.distributions(name=name)]
         ]
@@ -96,10 +106,24 @@ class TrtllmDefinition(ExternalDefinition):
                 f"pip uninstall nixl {' '.join(wheels)}, unless a builtin pool needs it",
             )
 
-    def transfer_buffer_tokens(self, spec: EngineSpec) -> int:
+    def diagnose_pool(
+        self, topic: str, spec: EngineSpec, free_gpu_bytes: Mapping[int, int]
+    ) -> Iterator[Finding]:
+        if self.is_installed() and has_mpi():
+            if fault := spawn_fault(spec.pool.parallel_gpus):
+                yield Finding("fail", topic, fault, "TensorRT-LLM needs a working Open MPI")
+            else:
+                yield Finding("ok", topic, "MPI can spawn a worker's ranks")
+        yield from super().diagnose_pool(topic, spec, free_gpu_bytes)
+
+    def transfer_buffer_bytes(self, spec: EngineSpec) -> int:
+        """There is one buffer to send from and one to receive into."""
         transceiver = spec.pool.engine_args.get("cache_transceiver_config", {})
-        # One buffer to send from and one to receive into.
-        return 2 * int(transceiver.get("max_tokens_in_buffer") or spec.max_context_tokens)
+        if not releases.uses_cpp_transceiver(spec.pool):
+            return 2 * (int(transceiver.get("kv_cache_bounce_size_mb") or 0) << 20)
+        tokens = int(transceiver.get("max_tokens_in_buffer") or spec.max_context_tokens)
+        checkpoint = CheckpointInfo.read(spec.model.folder())
+        return 2 * checkpoint.kv_bytes_per_gpu(spec, tokens, splits_heads=self.splits_heads(spec))
 
 
 def _settings_fault(spec: EngineSpec) -> str | None:
@@ -112,6 +136,13 @@ def _settings_fault(spec: EngineSpec) -> str | None:
         return (
             "engine_args.disable_overlap_scheduler must stay true on a prefill pool, "
             "or its KV cannot be transferred"
+        )
+    if pool.speculation and pool.pipeline_parallel > 1:
+        return "speculation cannot be used with pipeline_parallel"
+    if value_at(pool.engine_args, "sampler_type") == "TRTLLMSampler" and releases.is_late_release():
+        return (
+            "engine_args.sampler_type: only TensorRT-LLM 1.2 has TRTLLMSampler. Remove the key, "
+            "as later releases apply penalties, seed and min_p without it"
         )
     for section, key, value in (
         ("speculative_config", "speculation", pool.speculation),

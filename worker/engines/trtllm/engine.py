@@ -1,69 +1,84 @@
-"""The engine interface over TensorRT-LLM, whose events and statistics have to be polled."""
+"""The engine interface over TensorRT-LLM, or over one rank of its data-parallel attention."""
 
 import asyncio
 import time
 from functools import partial
 
 from kvtransfer.exchange import Exchange
-from protocol.errors import SetupError
-from protocol.tokens import order_length
+from protocol.block_keys import blocks_for
+from protocol.tokens import order_length, order_tokens
 from protocol.worker_pb2 import WorkOrder
 from worker.engines.external.engine import ExternalEngine
+from worker.engines.external.order_run import OrderError
 from worker.engines.interface import EngineInfo
 from worker.engines.trtllm.block_index import BlockIndex
+from worker.engines.trtllm.hand_off_state import generation_params
 from worker.engines.trtllm.order_run import OrderRun
-from worker.engines.trtllm.runtime import Runtime
+from worker.engines.trtllm.rank import RankAccess
+from worker.engines.trtllm.runtime import Polled, Runtime
+from worker.engines.trtllm.sampling import RequestPhase
+from worker.engines.trtllm.shared_runtime import SharedRuntime
+from worker.engines.trtllm.unread_kv import UnreadKv, UnreadKvCollector
 from worker.settings import EngineSpec
 
-# As often as routers are sent events and load.
-POLL_INTERVAL_S = 0.05
-# A reader ends a lease before it copies, so a worker that stops gives the last copy this long.
-LAST_COPY_S = 1.0
-_CAPACITY_TIMEOUT_S = 30.0
+# Above this share of used blocks, a read of unread KV could wait until that KV has timed out.
+_ROOMY_SHARE = 0.9
 
 
 class TrtllmEngine(ExternalEngine):
     title = "TensorRT-LLM"
     _index: BlockIndex
+    _runtime: Runtime
+    _access: RankAccess
 
-    def __init__(self, spec: EngineSpec, exchange: Exchange) -> None:
+    def __init__(
+        self, spec: EngineSpec, shared: SharedRuntime, rank: int | None, exchange: Exchange
+    ) -> None:
+        """With `rank` None, the library chooses each request's rank, and the first is followed."""
         super().__init__(spec, exchange)
-        self._runtime: Runtime | None = None
+        self._shared = shared
+        self._rank = rank
         self._index = BlockIndex(spec.block_tokens, time.monotonic)
-        self._copies_end_s = 0.0
+        self._unread = UnreadKv(exchange.settings)
+        self._collector = UnreadKvCollector(exchange, self._has_room, self._read_away)
+        self._most_free_blocks = 0
+        shared.join(rank or 0)
 
     async def _load(self) -> EngineInfo:
-        spec = self._spec
-        self._runtime = runtime = await self._thread.call(
-            partial(Runtime, spec, self._exchange.settings)
+        exchange = self._exchange
+        self._runtime = runtime = await self._shared.load(exchange.settings)
+        self._access = RankAccess(
+            runtime, self._rank, exchange, self._collector.note_holder, self._unread.note_unleased
         )
-        await self._thread.call(runtime.warm_up)
-        self._total_blocks = await self._read_capacity(runtime)
-        await self._exchange.open(runtime.layout, None)
-        self._watch(self._poll(runtime))
+        self._most_free_blocks = max(runtime.total_blocks, runtime.idle_free_blocks)
+        exchange.service.on_reader_release = self._unread.note_claim
+        await exchange.open(runtime.layout, None, self._unread.lend)
+        self._watch(self._follow())
+        self._watch(self._collector.run())
         return EngineInfo(
             layout=runtime.layout,
-            # The library would keep a request that can never fit waiting for ever.
-            max_context_tokens=min(spec.max_context_tokens, self._total_blocks * spec.block_tokens),
-            total_blocks=self._total_blocks,
+            max_context_tokens=self._max_context_tokens,
+            total_blocks=runtime.total_blocks,
             vocab_size=runtime.vocab_size,
             features=runtime.abilities.features,
             adapters=tuple(runtime.adapters),
         )
 
+    @property
+    def _max_context_tokens(self) -> int:
+        """The library would keep a request that can never fit waiting for ever."""
+        spec = self._spec
+        return min(spec.max_context_tokens, self._runtime.total_blocks * spec.block_tokens)
+
     def _accept(self, order: WorkOrder) -> None:
-        assert self._runtime is not None
         prompt = self._index.expect(order)
         input_tokens = order_length(order) - bool(order.ticket)
         cached_tokens = self._index.leading_tokens(prompt.chain, input_tokens)
-        run = OrderRun(order, cached_tokens, self._runtime, self._exchange, self._report_buffer)
+        run = OrderRun(order, cached_tokens, self._access, self._report_buffer)
         self._launch(run, partial(self._index.retire, prompt))
 
     async def _shut_down(self) -> None:
-        runtime, self._runtime = self._runtime, None
-        if runtime is not None:
-            await asyncio.sleep(self._copies_end_s - time.monotonic())
-            await self._thread.call(runtime.shutdown)
+        await self._shared.leave(self._rank or 0)
 
     def _forget(self, order_id: int) -> asyncio.Task[None]:
         task = super()._forget(order_id)
@@ -72,39 +87,67 @@ class TrtllmEngine(ExternalEngine):
             self._used_blocks = 0
         return task
 
+    # ---- KV that is held for another worker ----
+
     def _offer(self, order_id: int, tokens: int, state: bytes) -> bytes:
         held_tokens = tokens if state else 0
         self._count_leased(held_tokens)
-        on_end = partial(self._end_lease, held_tokens)
+        if state:
+            self._unread.note_lease(self._runs[order_id][0].order, state)
+        on_end = partial(self._end_lease, order_id, held_tokens)
         return self._exchange.offer(order_id, tokens, on_end, engine_state=state)
 
-    def _end_lease(self, tokens: int) -> None:
-        """The library frees the blocks once they are read or time out; it cannot be told to."""
+    def _end_lease(self, order_id: int, tokens: int) -> None:
         self._count_leased(-tokens)
-        self._copies_end_s = time.monotonic() + LAST_COPY_S
+        self._shared.note_copy()
+        self._unread.note_lease_end(order_id)
 
-    async def _read_capacity(self, runtime: Runtime) -> int:
-        """From the first KV event. Without block reuse there is none, and statistics serve."""
-        deadline_s = time.monotonic() + _CAPACITY_TIMEOUT_S
-        stated_blocks = 0
-        while time.monotonic() < deadline_s:
-            polled = await self._thread.call(runtime.poll)
-            self._index.apply(polled.events)
-            # Statistics count host blocks too, so the event gets one more poll to arrive in.
-            if blocks := self._index.gpu_blocks or stated_blocks:
-                return blocks
-            stated_blocks = polled.kv_stats.get("maxNumBlocks", 0)
-            await asyncio.sleep(POLL_INTERVAL_S)
-        raise SetupError("TensorRT-LLM reports neither KV events nor statistics; check engine_args")
+    # ---- KV that another worker holds in vain ----
 
-    async def _poll(self, runtime: Runtime) -> None:
-        while True:
-            polled = await self._thread.call(runtime.poll)
+    def _has_room(self) -> bool:
+        has_slot = len(self._runs) < self._spec.batching.max_sequences
+        return has_slot and self._used_blocks < _ROOMY_SHARE * self._total_blocks
+
+    async def _read_away(self, order: WorkOrder, state: bytes) -> None:
+        """Raises TransferError."""
+        runtime, tokens = self._runtime, order_tokens(order).tolist()
+        max_tokens = order.sampling.max_tokens
+        fits = len(tokens) + max_tokens <= self._max_context_tokens
+        if not fits or not runtime.abilities.can_transfer(order, len(tokens)):
+            return
+        params = generation_params(runtime.library, state)
+        prompt = self._index.expect(order)
+        try:
+            request = self._access.submit(
+                order, RequestPhase(tokens, max_tokens, 0, hand_off=params)
+            )
+            await self._access.receive(request)
+            request.abort()
+        except OrderError:
+            pass  # The KV is left to time out.
+        finally:
+            self._index.retire(prompt)
+
+    # ---- Events and statistics ----
+
+    async def _follow(self) -> None:
+        async for polled in self._shared.follow(self._rank or 0):
             self._report_block_changes(self._index.apply(polled.events))
             self._drafted_tokens += polled.drafted_tokens
             self._accepted_draft_tokens += polled.accepted_draft_tokens
-            if polled.kv_stats and self._runs:
-                free_blocks = polled.kv_stats["freeNumBlocks"]
-                self._used_blocks = max(self._total_blocks - free_blocks, 0)
+            if (used_blocks := self._count_used_blocks(polled)) != self._used_blocks:
+                self._used_blocks = used_blocks
                 self._report_buffer.report()
-            await asyncio.sleep(POLL_INTERVAL_S)
+
+    def _count_used_blocks(self, polled: Polled) -> int:
+        if self._rank is not None:
+            # On most releases the statistics of every rank repeat those of the first.
+            lengths = (run.length for run, _ in self._runs.values() if run.started)
+            return sum(blocks_for(length, self._spec.block_tokens) for length in lengths)
+        if not polled.kv_stats:
+            return self._used_blocks
+        # With several attention windows, the free blocks are those of all the pools together.
+        free_blocks = int(polled.kv_stats["freeNumBlocks"])
+        self._most_free_blocks = max(self._most_free_blocks, free_blocks)
+        used_share = 1 - free_blocks / self._most_free_blocks
+        return round(used_share * self._total_blocks) if self._runs else 0

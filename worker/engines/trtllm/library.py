@@ -11,6 +11,7 @@ from typing import Any, Self
 from protocol.errors import SetupError
 from worker.engines.external.errors import one_line
 from worker.engines.trtllm.definition import INSTALL_HINT
+from worker.engines.trtllm.mpi import mpi_environment
 
 
 @dataclass(frozen=True)
@@ -24,12 +25,14 @@ class Library:
     applies_penalties: bool
     applies_seeds: bool
     applies_min_p: bool
+    takes_priority: bool
 
     @classmethod
     def load(cls) -> Self:
         """Blocks for up to a minute."""
         # Newer releases report usage to NVIDIA unless told not to.
         os.environ.setdefault("TRTLLM_NO_USAGE_STATS", "1")
+        os.environ.update(mpi_environment())
         try:
             package = importlib.import_module("tensorrt_llm")
             api = importlib.import_module("tensorrt_llm.llmapi")
@@ -51,7 +54,13 @@ class Library:
             applies_penalties=(sampler / "penalties.py").exists(),
             applies_seeds=(sampler / "seed_manager.py").exists(),
             applies_min_p=_weighs_min_p(api.SamplingParams),
+            takes_priority="priority" in inspect.signature(api.LLM.generate_async).parameters,
         )
+
+    @property
+    def request_errors(self) -> tuple[type[Exception], ...]:
+        """What a request that is at fault raises when it is submitted."""
+        return ValueError, TypeError, NotImplementedError, self.api.RequestError
 
     def llm_class(self, *, built: bool) -> Any:
         if not built:
@@ -63,6 +72,11 @@ class Library:
                 f"engine_dir: TensorRT-LLM {self.version} no longer loads folders from "
                 "trtllm-build; remove the key to serve the checkpoint itself"
             ) from None
+
+    def on_rank(self, rank: int) -> Any:
+        """The scheduling parameters that keep a request on one rank of data-parallel attention."""
+        module = importlib.import_module("tensorrt_llm.scheduling_params")
+        return module.SchedulingParams(attention_dp_rank=rank, attention_dp_relax=False)
 
     def logprob(self, value: float, rank: int | None) -> Any:
         return importlib.import_module("tensorrt_llm.executor.result").Logprob(value, rank)

@@ -1,39 +1,40 @@
 """The requests that an order makes of TensorRT-LLM."""
 
+import asyncio
 from typing import Any
 
 from kvtransfer.errors import TransferError
-from kvtransfer.exchange import Exchange
 from protocol.logs import log
 from protocol.transfer_pb2 import Ticket
 from protocol.worker_pb2 import FEATURE_LOGIT_BIAS, Ending, WorkOrder
 from worker.engines.external.errors import one_line
-from worker.engines.external.order_run import ExternalRun, OrderError, transfer_deadline
+from worker.engines.external.order_run import ExternalRun, OrderError
 from worker.engines.external.report_buffer import ReportBuffer
 from worker.engines.trtllm.hand_off_state import context_params, generation_params, state_of
-from worker.engines.trtllm.llm_args import hold_s
+from worker.engines.trtllm.rank import RankAccess
 from worker.engines.trtllm.request import LibraryRequest
-from worker.engines.trtllm.runtime import Runtime
 from worker.engines.trtllm.sampling import RequestPhase
+
+# With these, a context-only request has left its KV for a reader.
+_HELD_REASONS = ("length", "not_finished")
 
 
 class OrderRun(ExternalRun):
     def __init__(
-        self,
-        order: WorkOrder,
-        cached_tokens: int,
-        runtime: Runtime,
-        exchange: Exchange,
-        report_buffer: ReportBuffer,
+        self, order: WorkOrder, cached_tokens: int, access: RankAccess, report_buffer: ReportBuffer
     ) -> None:
         super().__init__(order, cached_tokens, report_buffer)
-        self._runtime = runtime
-        self._exchange = exchange
+        self._access = access
+        self._runtime = access.runtime
+        self._exchange = access.exchange
+        self._lark = ""
         self._drew_early_stop = False
 
     async def _prepare(self) -> None:
         if refusal := self._runtime.abilities.refusal(self.order):
             raise OrderError(Ending.REJECTED, refusal)
+        if self._guided and self._runtime.grammars:
+            self._lark = await self._runtime.grammars.translate(self.order.grammar)
 
     @property
     def _stops_are_banned(self) -> bool:
@@ -56,11 +57,17 @@ class OrderRun(ExternalRun):
         request = await self._serve(
             RequestPhase(list(self._tokens), 1, self._generated, self._stops_are_banned, params)
         )
+        if request.output.finish_reason not in _HELD_REASONS:
+            return b""
         try:
-            return b"" if self._stopped else state_of(request.output.disaggregated_params)
+            state = state_of(request.output.disaggregated_params)
         except TransferError as error:
             log.warning("the decode worker must compute a prompt again: %s", error)
             return b""
+        if self._stopped:
+            # The library knows only the main stop token when it decides to hold the KV.
+            self._access.note_unread(self.order, state)
+        return state
 
     async def _compute(self, max_tokens: int) -> None:
         if self._guided:
@@ -76,41 +83,43 @@ class OrderRun(ExternalRun):
         await self._serve(RequestPhase(list(self._tokens), max_tokens, self._generated, ban_stops))
 
     async def _decode_from_ticket(self, ticket: Ticket) -> None:
-        phase = await self._claim(ticket)
-        request = await self._receive(phase)
+        self._access.note_holder(ticket)
+        phase = self._reading_phase(ticket)
+        # Once the lease has ended, nothing but this read will free the holder's blocks.
+        claiming = asyncio.create_task(self._claim(ticket, phase))
+        try:
+            request = await asyncio.shield(claiming)
+        except asyncio.CancelledError:
+            claiming.add_done_callback(self._abandon_claim)
+            raise
+        await self._access.receive(request)
         self._record_transfer(request, len(phase.inputs))
         await self._stream(request, phase)
 
     # ---- Receiving KV ----
 
-    async def _claim(self, ticket: Ticket) -> RequestPhase:
+    def _reading_phase(self, ticket: Ticket) -> RequestPhase:
         params = generation_params(self._runtime.library, ticket.engine_state)
         inputs, drawn = self._tokens[: ticket.tokens], self._tokens[ticket.tokens :]
         if drawn != params.first_gen_tokens:
             raise TransferError("the ticket's first token is not the request's")
         if not self._runtime.abilities.can_transfer(self.order, len(inputs)):
-            raise TransferError("the prompt exceeds this worker's max_tokens_in_buffer")
+            raise TransferError("this worker cannot receive the KV of such a request")
+        return RequestPhase(
+            inputs, len(drawn) + self._tokens_left, self._generated, hand_off=params
+        )
+
+    async def _claim(self, ticket: Ticket, phase: RequestPhase) -> LibraryRequest:
         # The lease is ended first: asked for KV that is gone or was read before, the library can
         # stall every stream until its timeout. It guards the blocks itself while they are copied.
         peer = await self._exchange.pair(ticket)
         if not await peer.release(ticket.lease):
             raise TransferError("the lease has ended")
-        return RequestPhase(
-            inputs, len(drawn) + self._tokens_left, self._generated, hand_off=params
-        )
+        return self._access.submit(self.order, phase, self._lark)
 
-    async def _receive(self, phase: RequestPhase) -> LibraryRequest:
-        settings = self._exchange.settings
-        request = self._submit(phase)
-        try:
-            async with transfer_deadline(settings.timeout_s):
-                await request.begun()
-        except BaseException as error:
-            request.abort_once_begun(latest_s=hold_s(settings))
-            if isinstance(error, self._runtime.library.api.RequestError):
-                raise TransferError(one_line(error)) from None
-            raise
-        return request
+    def _abandon_claim(self, claiming: asyncio.Task[LibraryRequest]) -> None:
+        if not claiming.cancelled() and claiming.exception() is None:
+            self._access.abandon(claiming.result())
 
     def _record_transfer(self, request: LibraryRequest, tokens: int) -> None:
         copy_s = 0.0
@@ -122,14 +131,8 @@ class OrderRun(ExternalRun):
 
     # ---- Reading a request ----
 
-    def _submit(self, phase: RequestPhase) -> LibraryRequest:
-        try:
-            return LibraryRequest(self._runtime.generate(self.order, phase))
-        except (ValueError, self._runtime.library.api.RequestError) as error:
-            raise OrderError.refused(error) from None
-
     async def _serve(self, phase: RequestPhase) -> LibraryRequest:
-        request = self._submit(phase)
+        request = self._access.submit(self.order, phase, self._lark)
         await self._stream(request, phase)
         return request
 

@@ -22,6 +22,8 @@ RESERVED_ARGS = {
     "kv_cache_config.host_cache_size": "set host_kv_cache_gib",
     "speculative_config.decoding_type": "set speculation.method",
     "speculative_config.max_draft_len": "set speculation.draft_tokens",
+    "speculative_config.advanced_sampling_mode": "any other mode ignores top_k or top_p",
+    "speculative_config.is_public_pool": "one tenant's text would draft for another's",
     "cache_transceiver_config.kv_transfer_timeout_ms": "set transfer.lease_s",
     "cache_transceiver_config.backend": _HAND_OFF,
     "kv_connector_config": _HAND_OFF,
@@ -37,4 +39,10 @@ RESERVED_ARGS = {
     "skip_tokenizer_init": "guided decoding needs the tokeniser",
 }
 # Replacing one of these as a whole would drop the keys that Baton sets in it.
-SECTIONS = ("kv_cache_config", "cache_transceiver_config", "speculative_config", "lora_config")
+SECTIONS = (
+    "kv_cache_config",
+    "scheduler_config",
+    "cache_transceiver_config",
+    "speculative_config",
+    "lora_config",
+)

@@ -22,6 +22,7 @@ _CACHED_GRAMMARS = 64
 
 class GrammarChecker:
     def __init__(self, vocabulary: GrammarVocabulary) -> None:
+        self.vocab_size = vocabulary.size
         self._sandbox = SandboxProcess(vocabulary)
         self._judge = lru_cache(_CACHED_GRAMMARS)(self._sandbox.judge)
         self._thread = DaemonThread("grammar")
@@ -32,7 +33,7 @@ class GrammarChecker:
         try:
             (vocabulary := read_vocabulary(model)).load()
         except (SetupError, ValueError) as error:
-            log.warning("guided decoding is off for this tokeniser: %s", one_line(error))
+            log.warning("llguidance cannot guide replies with this tokeniser: %s", one_line(error))
             return None
         return cls(vocabulary)
 
@@ -54,8 +55,7 @@ class GrammarChecker:
         return _as_lark(kind, verdict.translation)
 
     def close(self) -> None:
-        self._thread.call(self._sandbox.close)
-        self._thread.stop()
+        self._thread.stop(last_call=self._sandbox.close)
 
 
 def _as_lark(kind: str, translation: str) -> str:

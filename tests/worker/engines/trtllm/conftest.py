@@ -6,13 +6,15 @@ from tests.support.waiting import eventually
 from tests.support.workers import worker_spec
 from tests.trtllm_standin import VARIANTS, installed
 from tests.worker.engines.trtllm.helpers import executor_of
-from worker.engines.trtllm import engine
+from worker.engines.trtllm import runtime, shared_runtime, unread_kv
 
 
 @pytest.fixture(autouse=True)
 def _short_waits(monkeypatch):
-    monkeypatch.setattr(engine, "LAST_COPY_S", 0)
-    monkeypatch.setattr(engine, "POLL_INTERVAL_S", 0.005)
+    monkeypatch.setattr(shared_runtime, "LAST_COPY_S", 0)
+    for module in (runtime, shared_runtime):
+        monkeypatch.setattr(module, "POLL_INTERVAL_S", 0.005)
+    monkeypatch.setattr(unread_kv, "ASK_INTERVAL_S", 0.01)
 
 
 @pytest.fixture(params=VARIANTS)
@@ -28,12 +30,12 @@ def spec_for(word_model, line):
 
 
 @pytest.fixture
-async def start(connect, spec_for):
+async def start(connect, word_model, line):
     """Starts a worker. The test fails if the adapter does what would harm the real library."""
     executors = []
 
-    async def start_worker(role, **options):
-        worker = await connect(spec_for(role, **options))
+    async def start_worker(role, model=word_model, **options):
+        worker = await connect(worker_spec(model, role, "trtllm", **options))
         await eventually(lambda: worker.frames)
         executors.append(executor_of(worker))
         return worker

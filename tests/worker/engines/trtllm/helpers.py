@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from tests.support.word_model import save_weightless_model
 from tests.support.workers import make_order
 
 only_1_2 = pytest.mark.parametrize("line", ["1.2"], indirect=True)
@@ -24,6 +25,10 @@ def guided_order(prompt, generated=(), schema='{"type": "object"}', **options):
     order = make_order(prompt, generated, stop_token_ids=[2], **options)
     order.grammar.json_schema = schema
     return order
+
+
+def save_hybrid_model(folder):
+    return save_weightless_model(folder, hybrid_override_pattern="M*")
 
 
 def save_adapter(folder, **config):

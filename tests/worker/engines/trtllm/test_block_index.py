@@ -79,12 +79,11 @@ def test_after_a_gap_a_prefix_that_is_still_in_use_comes_back(rig):
     assert rig.poll() == set()
 
 
-@pytest.mark.parametrize("other", [{"window_size": 16}, {"attention_dp_rank": 1}])
-def test_the_events_of_another_pool_are_ignored(rig, other):
+def test_the_events_of_a_shorter_windows_pool_are_ignored(rig):
     rig.serve(SYSTEM)
     rig.poll()
     rig.cache.evict(used_blocks=1 << 20)
-    assert rig.poll([event | other for event in rig.cache.events]) == keys_of(SYSTEM)
+    assert rig.poll([event | {"window_size": 16} for event in rig.cache.events]) == keys_of(SYSTEM)
 
 
 @pytest.mark.parametrize("seed", range(20))

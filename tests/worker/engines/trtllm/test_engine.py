@@ -1,6 +1,7 @@
 import asyncio
 import sys
 import threading
+from unittest import mock
 
 import pytest
 
@@ -11,6 +12,7 @@ from tests.support.waiting import eventually
 from tests.support.workers import BLOCK_TOKENS, make_order, random_prompt, start_worker, worker_spec
 from tests.worker.engines.trtllm.helpers import executor_of, llm_of, only_1_3, save_adapter
 from worker.engines.external import engine
+from worker.settings import Batching
 
 PROMPT = random_prompt(3 * BLOCK_TOKENS + 5)
 
@@ -42,6 +44,37 @@ async def test_load_follows_the_queue_and_the_librarys_blocks(start):
     await eventually(lambda: not executor_of(decode).requests)
     assert executor_of(decode).history[-1].aborted
     assert decode.load.computed_prompt_tokens == len(PROMPT)
+
+
+async def test_load_is_a_share_of_all_the_pools_of_a_model_with_several_windows(decode):
+    executor_of(decode).other_pools_blocks = 512
+    await decode.run(make_order(PROMPT, max_tokens=2))
+    running = decode.start(make_order(PROMPT, max_tokens=4000 - len(PROMPT)))
+    await eventually(lambda: running.tokens and abs(decode.load.used_blocks - 250) < 5)
+
+
+@only_1_3
+async def test_waiting_orders_start_by_priority(start):
+    decode = await start("decode", batching=Batching(step_tokens=64, max_sequences=1))
+    executor = executor_of(decode)
+    executor.paused = True
+    priorities, outcomes = [0, -(1 << 30), 1, 1 << 30, -1], []
+    for priority in priorities:
+        order = make_order(PROMPT, max_tokens=2)
+        order.priority = priority
+        outcomes.append(decode.start(order))
+    await eventually(lambda: len(executor.requests) == len(priorities))
+    started = dict(zip(priorities, executor.requests, strict=True))
+    executor.paused = False
+    await eventually(lambda: all(each.ending for each in outcomes))
+    assert sorted(started, key=lambda each: started[each].scheduled_s) == sorted(priorities)[::-1]
+
+
+@pytest.mark.parametrize("error", [TypeError, NotImplementedError])
+async def test_an_error_at_submission_fails_only_its_request(decode, monkeypatch, error):
+    monkeypatch.setattr(llm_of(decode), "_check", mock.Mock(side_effect=error("not this")))
+    assert (await decode.run(make_order(PROMPT))).ending.reason == pb.Ending.REJECTED
+    decode.server.engine.check_health()
 
 
 async def test_the_context_is_no_longer_than_the_pool(start):

@@ -1,13 +1,22 @@
+import asyncio
 import dataclasses
 
 import pytest
 
 from kvtransfer.exchange import parse_ticket
 from protocol import worker_pb2 as pb
+from protocol.block_keys import block_keys, root_key
 from tests.support.waiting import eventually
 from tests.support.workers import hand_off, make_order, random_prompt
 from tests.trtllm_standin.executor import KV_BYTES_PER_TOKEN
-from tests.worker.engines.trtllm.helpers import executor_of, guided_order, only_1_2
+from tests.trtllm_standin.model import greedy_reply
+from tests.worker.engines.trtllm.helpers import (
+    executor_of,
+    guided_order,
+    only_1_2,
+    only_1_3,
+    save_adapter,
+)
 
 PROMPT = random_prompt(40)
 
@@ -62,6 +71,61 @@ async def test_unread_blocks_stay_pinned_until_a_timeout_that_is_always_set(star
     executor.transceiver.timeout_s = 0.5
     await begin(prefill)
     await eventually(lambda: executor.used_blocks() == 3)
+
+
+@pytest.mark.parametrize("cause", ["cancelled", "expired", "second stop token"])
+async def test_a_decode_worker_reads_away_kv_that_no_request_will_use(start, cause):
+    prefill = await start("prefill", transfer={"lease_s": 0.3 if cause == "expired" else 60})
+    decode = await start("decode")
+    await hand_off(prefill, decode, PROMPT, cache_salt="a")
+    prompt = random_prompt(50)
+    stops = [2, *greedy_reply(prompt, 1)] if cause == "second stop token" else []
+    order = make_order(prompt, prefill_only=True, stop_token_ids=stops, cache_salt="b")
+    first = await prefill.run(order)
+    if cause == "cancelled":
+        prefill.send(pb.Command(cancel=first.order_id))
+    await eventually(lambda: not executor_of(prefill).used_blocks())
+    # It is real KV, so it is cached for its own tenant.
+    await eventually(lambda: decode.cached_keys >= set(block_keys(prompt, 16, root_key("b"))))
+    await eventually(lambda: not executor_of(decode).requests)
+
+
+async def test_a_cancel_between_the_lease_and_the_read_still_frees_the_kv(prefill, decode):
+    _, order = await begin(prefill)
+    service = prefill.server.exchange.service
+    release = service.release
+
+    async def cancel_meanwhile(lease):
+        state = await release(lease)
+        decode.server.worker.cancel(order.order_id)
+        await asyncio.sleep(0)
+        return state
+
+    service.release = cancel_meanwhile
+    decode.start(order)
+    await eventually(lambda: not executor_of(prefill).used_blocks())
+
+
+async def test_a_request_with_an_adapter_is_never_handed_off(start, tmp_path):
+    pool = {"adapters": {"sql": save_adapter(tmp_path / "sql")}}
+    prefill, decode = await start("prefill", pool=pool), await start("decode", pool=pool)
+
+    def adapted(*args, **options):
+        order = make_order(PROMPT, *args, **options)
+        order.adapter = "sql"
+        return order
+
+    first = await prefill.run(adapted(prefill_only=True))
+    rest = await decode.run(adapted(first.tokens, ticket=first.ending.ticket))
+    assert first.tokens + rest.tokens == (await prefill.run(adapted())).tokens
+    assert (rest.starts[0].transferred_tokens, executor_of(prefill).used_blocks()) == (0, 0)
+
+
+@only_1_3
+async def test_the_python_transceiver_has_no_limit_on_a_prompt(start):
+    pool = {"engine_args": {"cache_transceiver_config": {"max_tokens_in_buffer": 32}}}
+    _, rest = await hand_off(await start("prefill", pool=pool), await start("decode"), PROMPT)
+    assert rest.starts[0].transferred_tokens == len(PROMPT)
 
 
 async def test_an_order_of_one_token_pins_nothing(prefill):
@@ -125,6 +189,7 @@ async def test_a_decode_worker_can_be_asked_for_a_hand_off(prefill, decode):
     decode.server.engine.check_health()
 
 
+@only_1_2
 @pytest.mark.parametrize("small", ["prefill", "decode"])
 async def test_a_prompt_beyond_the_transfer_buffer_is_computed_again(start, small):
     pool = {"engine_args": {"cache_transceiver_config": {"max_tokens_in_buffer": 32}}}

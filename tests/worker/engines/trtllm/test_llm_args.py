@@ -10,6 +10,7 @@ from protocol.errors import SetupError
 from protocol.layout import layout_mismatch
 from tests.support.word_model import save_weightless_model
 from tests.support.workers import hand_off, make_order, random_prompt, start_worker, worker_spec
+from tests.trtllm_standin.model import greedy_reply
 from tests.worker.engines.trtllm.helpers import (
     features_of,
     llm_of,
@@ -17,6 +18,7 @@ from tests.worker.engines.trtllm.helpers import (
     only_1_3,
     save_adapter,
     save_built_folder,
+    save_hybrid_model,
 )
 from worker.settings import SpeculationSettings
 
@@ -93,6 +95,60 @@ async def test_speculation_gives_the_same_tokens(start, decode, word_model, line
     sampled = await worker.run(make_order(PROMPT, temperature=1.0))
     greedy_only = line == "1.2" and method in ("eagle3", "mtp")
     assert sampled.ending.reason == (pb.Ending.REJECTED if greedy_only else pb.Ending.LENGTH)
+
+
+async def test_ngram_drafts_from_a_requests_own_text_alone(start):
+    decode = await start("decode", pool={"speculation": SpeculationSettings("ngram")})
+    assert llm_of(decode).args.speculative_config.is_public_pool is False
+
+
+async def test_a_draft_model_keeps_the_overlap_scheduler_where_it_can(start, word_model, line):
+    speculation = SpeculationSettings("draft", model=str(word_model))
+    decode = await start("decode", pool={"speculation": speculation})
+    assert llm_of(decode).args.disable_overlap_scheduler == (line == "1.2")
+
+
+async def test_only_the_cpp_transceiver_is_given_a_buffer_size(decode, line):
+    buffer_tokens = llm_of(decode).args.cache_transceiver_config.max_tokens_in_buffer
+    assert buffer_tokens == (4096 if line == "1.2" else None)
+
+
+@only_1_3
+@pytest.mark.parametrize(("kv_cache_tokens", "size_bytes"), [(None, 16 << 30), (8192, 8192 * 256)])
+async def test_the_library_never_sizes_its_host_tier_itself(start, kv_cache_tokens, size_bytes):
+    decode = await start("decode", pool={"kv_cache_tokens": kv_cache_tokens})
+    assert llm_of(decode).args.kv_cache_config.host_cache_size == size_bytes
+
+
+async def test_a_hybrid_model_starts_and_is_split_only_where_its_state_moves(start, tmp_path, line):
+    model = save_hybrid_model(tmp_path)
+    prefill, decode = await start("prefill", model), await start("decode", model)
+    first, rest = await hand_off(prefill, decode, PROMPT)
+    assert first.tokens + rest.tokens == greedy_reply(PROMPT, 12)
+    assert bool(rest.starts[0].transferred_tokens) == (line == "1.3")
+    layouts = [each.server.worker.info.layout for each in (prefill, decode)]
+    assert bool(layout_mismatch(*layouts)) == (line == "1.2")
+    assert decode.server.worker.info.total_blocks == 8192 // 16
+
+
+async def test_a_block_size_that_the_library_overrides_is_refused(start, tmp_path):
+    model = save_weightless_model(tmp_path, kv_lora_rank=32)
+    with pytest.raises(SetupError, match="set block_tokens to 64"):
+        await start("decode", model)
+    await start("decode", model, block_tokens=64)
+
+
+async def test_a_failure_inside_a_rank_is_named(start, tmp_path):
+    model = save_weightless_model(tmp_path, architectures=["UnknownForCausalLM"])
+    with pytest.raises(SetupError, match="did not start: Unknown architecture"):
+        await start("decode", model)
+
+
+async def test_an_adapter_that_does_not_load_stops_the_start(start, tmp_path):
+    adapters = {"sql": save_adapter(tmp_path / "sql")}
+    (tmp_path / "sql" / "corrupt").touch()
+    with pytest.raises(SetupError, match=r"adapters\.sql does not load: .* cannot be read"):
+        await start("decode", pool={"adapters": adapters})
 
 
 @only_1_2

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,12 @@ from cluster.config.file import parse_config, read_config
 from protocol.errors import SetupError
 from tests.support.word_model import save_weightless_model
 from tests.support.workers import worker_spec
-from tests.worker.engines.trtllm.helpers import save_built_folder
+from tests.worker.engines.trtllm.helpers import (
+    only_1_2,
+    only_1_3,
+    save_built_folder,
+    save_hybrid_model,
+)
 from worker.engines.registry import engine_definition
 from worker.settings import PoolSettings, SpeculationSettings
 
@@ -58,6 +64,11 @@ def engine_args(**args):
         ),
         (engine_args(disable_overlap_scheduler=False), "engine_args.disable_overlap_scheduler"),
         (engine_args(speculative_config={}), "engine_args.speculative_config only adds"),
+        (
+            {"pipeline_parallel": 2, "speculation": SpeculationSettings("ngram")},
+            "speculation cannot be used with pipeline_parallel",
+        ),
+        (engine_args(sampler_type="TRTLLMSampler"), "engine_args.sampler_type: only .* 1.2"),
         ({"engine_dir": "/no/such/folder"}, "engine_dir: .* has no config.json"),
     ],
 )
@@ -83,6 +94,58 @@ def test_a_pool_that_cannot_work_is_refused_by_its_key(model, pool, message):
 def test_pools_that_cannot_exchange_kv_are_refused_by_the_key(model, prefill, decode, key):
     with pytest.raises(SetupError, match=f"pools prefill and decode cannot exchange KV: {key}"):
         check(model, prefill, decode)
+
+
+def test_only_the_cpp_transceiver_needs_powers_of_two(model, line):
+    degrees = [{"tensor_parallel": 3}, {"tensor_parallel": 6}]
+    if line == "1.3":
+        check(model, *degrees)
+        cpp = engine_args(cache_transceiver_config={"transceiver_runtime": "CPP"})
+        degrees = [each | cpp for each in degrees]
+    with pytest.raises(SetupError, match=r"tensor_parallel \(3\) must be a power of two"):
+        check(model, *degrees)
+
+
+def test_attention_data_parallelism_counts_as_one_degree(model, line):
+    check(
+        model,
+        {"tensor_parallel": 2},
+        {"tensor_parallel": 3} | engine_args(enable_attention_dp=True),
+    )
+
+
+@only_1_2
+def test_a_hybrid_model_is_not_split_on_a_release_that_loses_its_state(line, tmp_path):
+    with pytest.raises(SetupError, match=r"cannot exchange KV: .* recurrent state"):
+        check(save_hybrid_model(tmp_path))
+
+
+@pytest.mark.parametrize(("bounce_mb", "late_gib"), [(None, 0), (512, 1)])
+def test_the_doctor_counts_only_the_buffers_that_the_release_has(model, line, bounce_mb, late_gib):
+    pool = engine_args(cache_transceiver_config={"kv_cache_bounce_size_mb": bounce_mb})
+    spec = worker_spec(model, "decode", "trtllm", pool=pool if bounce_mb else None).engine
+    two_prompts_bytes = 2 * 4096 * 2 * (2 * 6 * 4) * 2
+    expected = two_prompts_bytes if line == "1.2" else late_gib << 30
+    assert engine_definition("trtllm").transfer_buffer_bytes(spec) == expected
+
+
+@only_1_3
+@pytest.mark.parametrize(
+    ("release", "is_supported"),
+    [
+        ("1.2.0", False),
+        ("1.2.1", True),
+        ("1.3.0rc20", False),
+        ("1.3.0rc29", True),
+        ("1.3.1", True),
+        ("1.4.0rc1", False),
+    ],
+)
+def test_the_doctor_warns_of_an_unsupported_release(line, monkeypatch, release, is_supported):
+    monkeypatch.setattr(metadata, "version", lambda _: release)
+    monkeypatch.setattr("worker.engines.external.definition.import_fault", lambda _: None)
+    findings = engine_definition("trtllm").diagnose_installation()
+    assert any(f"{release} is not supported" in str(each) for each in findings) != is_supported
 
 
 def test_an_fp8_checkpoint_makes_auto_mean_fp8(model):

@@ -10,6 +10,7 @@ from tests.worker.engines.trtllm.helpers import (
     only_1_2,
     only_1_3,
 )
+from worker.settings import SpeculationSettings
 
 PROMPT = random_prompt(40)
 
@@ -56,7 +57,7 @@ async def test_the_narrowest_sampling_is_greedy(decode, sampling):
 @only_1_3
 async def test_a_continuation_does_not_replay_the_draws_of_its_seed(prefill, decode):
     # So hot that the draw alone picks the token's rank.
-    options = {"temperature": 100.0, "seed": 2**64 - 1}
+    options = {"temperature": 100.0, "seed": 2**64 - 1, "seeded": True}
     first, rest = await hand_off(prefill, decode, PROMPT, **options)
     await reply(decode, first.tokens + rest.tokens[:3], **options)
     requests = [executor_of(prefill).history[-1], *list(executor_of(decode).history)[-2:]]
@@ -66,7 +67,7 @@ async def test_a_continuation_does_not_replay_the_draws_of_its_seed(prefill, dec
 @only_1_3
 async def test_every_seed_fits_the_librarys_signed_tensor(decode):
     for seed in range(8):
-        assert len(await reply(decode, temperature=1.0, seed=seed, max_tokens=2)) == 2
+        assert len(await reply(decode, temperature=1.0, seed=seed, seeded=True, max_tokens=2)) == 2
 
 
 @only_1_3
@@ -97,8 +98,35 @@ async def test_min_p_is_applied_or_refused_and_never_ignored(start, decode, line
     assert await reply(decode, **options) == greedy_reply(PROMPT, 12)
 
 
-async def test_lark_and_prompt_logprobs_are_not_declared(decode):
-    assert not {pb.FEATURE_LARK, pb.FEATURE_PROMPT_LOGPROBS} & features_of(decode)
+@only_1_3
+async def test_a_seed_is_sent_only_if_the_client_chose_it_or_a_grammar_may_need_it(decode):
+    orders = [make(PROMPT, temperature=1.0) for make in (make_order, guided_order)]
+    seeds = []
+    for order in orders:
+        await decode.run(order)
+        seeds.append(executor_of(decode).history[-1].sampling.seed)
+    assert [seed is None for seed in seeds] == [True, False]
+
+
+async def test_min_tokens_is_refused_by_name_where_the_model_draws_for_itself(start):
+    decode = await start("decode", pool={"speculation": SpeculationSettings("mtp")})
+    ending = (await decode.run(make_order(PROMPT, min_tokens=4, stop_token_ids=[2]))).ending
+    assert ending.reason == pb.Ending.REJECTED
+    assert "min_tokens" in ending.detail
+
+
+@only_1_3
+@pytest.mark.parametrize("extra", [{}, {"enable_penalty": False}])
+async def test_speculation_applies_penalties_unless_they_are_turned_off(start, extra):
+    pool = {"speculation": SpeculationSettings("mtp"), "engine_args": {"speculative_config": extra}}
+    decode = await start("decode", pool=pool)
+    assert (pb.FEATURE_PENALTIES in features_of(decode)) == (not extra)
+    tokens = await reply(decode, presence_penalty=50.0, max_tokens=24)
+    assert len(set(tokens)) == (0 if extra else 24)
+
+
+async def test_prompt_logprobs_are_not_declared(decode):
+    assert pb.FEATURE_PROMPT_LOGPROBS not in features_of(decode)
 
 
 @pytest.mark.parametrize("alternatives", [0, 3])
