@@ -43,6 +43,7 @@ def run(
     policy: type[Placement] | None = None,
     weight: float = 0,
     host_gib: float | None = None,
+    most_requests: int | None = None,
 ) -> dict:
     began_s = time.process_time()
     config = {
@@ -55,7 +56,7 @@ def run(
     }
     outcomes = replay(
         Layout(parse_config(config), link_gb_per_s=50),
-        Traffic(trace).requests(Load(rate_scale=rate_scale)),
+        Traffic(trace, most_requests).requests(Load(rate_scale=rate_scale)),
         policy=dynamo_rule(weight) if weight else policy,
     )
     summary = summarise(outcomes, None)
@@ -66,6 +67,15 @@ def run(
         **dict(zip(LATENCIES, (ttft.mean, ttft.p99, tpot.mean, tpot.p99), strict=True)),
         "cpu_s": round(time.process_time() - began_s),
         "memory_mib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10,
+    }
+
+
+def compare(runs: dict[str, dict]) -> dict:
+    dynamo = [name for name in runs if name.startswith("dynamo")]
+    one, three = runs["kv"], runs["kv, 3 routers"]
+    return {
+        "best of dynamo": min(dynamo, key=lambda name: math.prod(map(runs[name].get, LATENCIES))),
+        "3 routers over 1": {key: round(three[key] / one[key], 3) for key in LATENCIES},
     }
 
 
@@ -82,9 +92,7 @@ def main() -> None:
                 for name, case in CASES.items()
             }
             runs = {name: each.get() for name, each in pending.items()}
-            dynamo = [name for name in runs if name.startswith("dynamo")]
-            best = min(dynamo, key=lambda name: math.prod(runs[name][key] for key in LATENCIES))
-            figures[f"rate x{scale}"] = runs | {"best of dynamo": best}
+            figures[f"rate x{scale}"] = runs | compare(runs)
     save(figures, arguments.output)
 
 

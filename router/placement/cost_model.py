@@ -29,13 +29,11 @@ _TOKENS_WORTH_A_STEP = 500_000
 _MOST_HEADROOM = 0.05
 # The share of blocks and slots that a heavy tenant must leave free, since streams hold them long.
 _RESERVE = 1 / 16
-# Predictions are rough, so they must meet an objective with this much to spare.
-_FIRST_TOKEN_MARGIN = 0.8
-_TOKEN_MARGIN = 0.95
+# Predictions are rough, so they must meet an objective with this share of it to spare.
+_TTFT_MARGIN = 0.2
+_TPOT_MARGIN = 0.05
 # The most of the TPOT objective that one local prefill may use up, so that later ones still fit.
 _MOST_PAUSE_SHARE = 0.25
-# Less than this is not worth another call to a peer.
-_LEAST_FETCH_TOKENS = 128
 # Waiting for a peer to compute a prefix is never much sooner than computing it, but spares a GPU.
 _FOLLOW_ALLOWANCE = 1.25
 # Roughly the time to load a LoRA adapter, which may also evict one that is needed again.
@@ -110,10 +108,10 @@ class CostModel:
         if objective_s is not None:
             # A prompt that is too long to be on time is still not to be kept waiting.
             used = wait_s / (objective_s - own_s if own_s < objective_s else objective_s)
-        cost_s = own_s + queue_s * _urgency(used, _FIRST_TOKEN_MARGIN)
+        cost_s = own_s + queue_s * _urgency(used, _TTFT_MARGIN)
         cost_s += (queue_s + own_s) ** 2 / _LONG_WAIT_S
         cost_s += self._duplicate_s(target, prefix.blocks) + self._adapter_s(worker)
-        return Prefill(target, wait_s, own_s, compute_s, used > _FIRST_TOKEN_MARGIN, cost_s)
+        return Prefill(target, wait_s, own_s, compute_s, used > 1 - _TTFT_MARGIN, cost_s)
 
     def local(self, worker: WorkerView, prefix: Prefix) -> Route:
         prefill = self.prefill(worker, prefix)
@@ -154,7 +152,7 @@ class CostModel:
         hand_off_s = self._links.transfer_s(holder, worker, lacking_tokens)
         last_chunk_tokens = min(prefill.target.tokens, holder.hello.step_tokens)
         can_follow = FEATURE_FETCH in worker.hello.features
-        if can_follow and lacking_tokens - last_chunk_tokens >= _LEAST_FETCH_TOKENS:
+        if can_follow and lacking_tokens - last_chunk_tokens >= self._block_tokens:
             target.kv_source, target.source_blocks = holder, len(self._request.keys)
             target.source_is_computing = True
             last_s = self._links.transfer_s(holder, worker, last_chunk_tokens)
@@ -202,7 +200,7 @@ class CostModel:
             return 0
         for blocks in (prefix.coming_blocks, prefix.stored_blocks):
             tokens = (blocks - target.held_blocks) * self._block_tokens
-            if tokens < _LEAST_FETCH_TOKENS:
+            if tokens <= 0:
                 break
             saved_s = self._compute_s(worker, target.held_blocks) - self._compute_s(worker, blocks)
             transfer_s = self._links.transfer_s(kv_source, worker, tokens)
@@ -249,7 +247,7 @@ class CostModel:
     def _stream_price(self, gap_s: float) -> float:
         """The cost of delaying streams by a second. It rises near the TPOT objective."""
         used = gap_s * 1e3 / (self._slo.tpot_ms or math.inf)
-        return _STREAM_WEIGHT * _urgency(used, _TOKEN_MARGIN)
+        return _STREAM_WEIGHT * _urgency(used, _TPOT_MARGIN)
 
     def _misses_tpot(self, worker: WorkerView, gap_s: float, pause_s: float) -> bool:
         """Whether its streams would miss the objective, with this one and a pause that long."""
@@ -260,7 +258,7 @@ class CostModel:
         if decode_step_s(step_costs, tokens) > objective_s:
             return False
         gap_s += tokens * step_costs.context_token_s + pause_s / self._mean_reply_tokens
-        return gap_s > objective_s * _TOKEN_MARGIN
+        return gap_s > objective_s * (1 - _TPOT_MARGIN)
 
     def _room_wait_s(self, target: Target) -> float:
         worker, hello = target.worker, target.worker.hello
@@ -291,7 +289,7 @@ def turnover_s(worker: WorkerView, mean_reply_tokens: float) -> float:
 
 def _urgency(used: float, margin: float) -> float:
     """How much more time is worth once that share of an objective has been used up."""
-    return 1 / (1 - min(used, margin)) ** 2
+    return 1 / max(1 - used, margin) ** 2
 
 
 def _token_gap_s(worker: WorkerView) -> float:
