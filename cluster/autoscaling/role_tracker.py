@@ -28,8 +28,9 @@ _LONGEST_INTERVAL_S = 2
 # penalty fades.
 LEAST_REVERSAL_S = 30
 _PENALTY_HALF_LIFE_S = 300
-# The roles count as wrong if other ones would lower the utilisation to this share of what it is.
-_CLEARLY_BETTER = 0.9
+# The roles can explain a backlog if the utilisation is above the first value, and other roles would
+# lower it to the second value times what it is.
+_NEARLY_FULL, _CLEARLY_BETTER = 0.8, 0.9
 
 
 class RoleTracker:
@@ -53,7 +54,7 @@ class RoleTracker:
             self._start_again(now_s, workers, prefill)
         elapsed_s, self._seen_s = min(now_s - self._seen_s, _LONGEST_INTERVAL_S), now_s
         current, least = utilizations[prefill], min(utilizations.values())
-        if least < _CLEARLY_BETTER * current:
+        if current > _NEARLY_FULL and least < _CLEARLY_BETTER * current:
             self._wrong_s = now_s
         self._noise.add(now_s, utilizations)
         better, is_due = {}, False

@@ -167,4 +167,6 @@ def test_a_pool_grows_for_traffic_that_no_roles_can_serve_and_not_for_wrong_role
     assert RoleModel(flow(4, 2), CAPACITY, "auto", 20).utilization(0, 8) > 1
     assert wanted(3.9, 2) == 8
     assert wanted(7.9, 3.9) == 15
+    # A backlog counts again once the roles are right, or if they are too idle to have caused it.
     assert wanted(3.9, 2, settling_s=60) > 8
+    assert wanted(2.5, 0.1) > 8
