@@ -26,7 +26,7 @@ def node_environment(config: Config) -> dict[str, str]:
                 f"deploy.env.{name} is a secret, and would be written into the file: "
                 "put it in deploy.secrets_file, or in the Kubernetes Secret"
             )
-    has_gpus = any(worker_gpus(config, pool) for pool in config.pools.values())
+    has_gpus = any(worker_gpus(config, pool) for pool in config.all_pools().values())
     return {
         **serve_environment(config.deploy.open_files_limit),
         "RAY_AUTH_MODE": "token",

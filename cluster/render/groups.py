@@ -3,6 +3,7 @@
 import math
 import re
 from dataclasses import dataclass
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -96,10 +97,10 @@ def pin_pools(config: Config) -> Config:
     """
     check_pool_settings(config)
     for name in config.deploy.pools:
-        if name not in config.pools:
-            known = ", ".join(config.pools)
+        if name not in config.all_pools():
+            known = ", ".join(config.all_pools())
             raise SetupError(f"deploy.pools.{name} is not one of the pools: {known}")
-    pools: dict[str, PoolSettings] = {}
+    pinned: dict[str, dict[str, Any]] = {}
     taken = {_RESERVED: "the head"}
     for name, pool in config.deployed_pools().items():
         owner = _node_owner(config, name)
@@ -112,12 +113,16 @@ def pin_pools(config: Config) -> Config:
             )
         _check_selectors(name, pool)
         node = config.deploy.pools.get(owner, NodeSettings())
-        pools[name] = replace(
-            pool,
-            gpus_per_worker=_worker_gpus(config, name, pool, node),
-            labels=pool.labels | {POOL_LABEL: group},
-        )
-    return replace(config, pools=pools)
+        pinned[name] = {
+            "gpus_per_worker": _worker_gpus(config, name, pool, node),
+            "labels": pool.labels | {POOL_LABEL: group},
+        }
+
+    def pin_model(model: Config) -> Config:
+        pools = model.deployed_pools().items()
+        return replace(model, pools={name: replace(pool, **pinned[name]) for name, pool in pools})
+
+    return config.map_models(pin_model)
 
 
 def keep_routers_off_pools(pinned: Config) -> Config:
@@ -128,12 +133,13 @@ def keep_routers_off_pools(pinned: Config) -> Config:
 
 
 def node_groups(pinned: Config) -> list[NodeGroup]:
-    owners = {name: _node_owner(pinned, name) for name in pinned.pools}
+    pools = pinned.all_pools()
+    owners = {name: _node_owner(pinned, name) for name in pools}
     return [
         NodeGroup(
             owner,
             pinned.deploy.pools.get(owner, NodeSettings()),
-            {name: pool for name, pool in pinned.pools.items() if owners[name] == owner},
+            {name: pool for name, pool in pools.items() if owners[name] == owner},
         )
         for owner in dict.fromkeys(owners.values())
     ]

@@ -23,7 +23,7 @@ from cluster.render.pods import (
     worker_pod,
 )
 from cluster.render.settings import DeploySettings
-from cluster.render.weights import check_weights_fit
+from cluster.render.weights import check_weights_fit, weight_bytes_by_pool
 from protocol.errors import SetupError
 from router.observability.metrics_server import PORTS_TRIED
 from router.settings import HttpsSettings
@@ -52,9 +52,9 @@ def render_kuberay(config: Config, origin: Origin) -> Rendered:
     # With Redis, routers beside the workers are what outlasts the head.
     if not deploy.kubernetes.redis_address:
         config = keep_routers_off_pools(config)
-    groups, size_bytes = node_groups(config), origin.weight_bytes(config)
+    groups, sizes_bytes = node_groups(config), weight_bytes_by_pool(config, origin.weight_bytes)
     for group in groups:
-        check_weights_fit(config, group, group.pool.accelerator, size_bytes)
+        check_weights_fit(config, group, group.pool.accelerator, sizes_bytes)
     worker_groups = [_worker_group(config, group) for group in groups]
     cluster = {
         "rayVersion": deploy.ray_version or origin.ray_version,

@@ -26,7 +26,9 @@ class WorkerNodes:
 
 
 def kv_path_warnings(config: Config, groups: list[NodeGroup], nodes: WorkerNodes) -> list[str]:
-    if sum(pool.most_replicas for pool in config.pools.values()) < 2:
+    # KV moves only between the workers of one model.
+    models = config.by_model().values()
+    if all(sum(pool.most_replicas for pool in each.pools.values()) < 2 for each in models):
         return []
     if cause := _setting_that_forces_tcp(config, nodes):
         return [f"KV will go over TCP, {_COST}, because {cause}. {_MANUAL}"]

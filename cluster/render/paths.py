@@ -17,7 +17,10 @@ Move = Callable[[str, str], str]
 
 def move_paths(config: Config, move: Move) -> Config:
     """All but the TLS files, which are secret and so travel in ways of their own."""
+    return config.map_models(lambda model: _move_model_paths(model, move))
 
+
+def _move_model_paths(config: Config, move: Move) -> Config:
     def folder_or_hub_id(key: str, name: str) -> str:
         is_path = name.startswith((".", "/", "~")) or os.path.lexists(name)
         return move(key, name) if is_path else name

@@ -17,7 +17,7 @@ from cluster.render.kv_path import WorkerNodes, kv_path_warnings
 from cluster.render.node_commands import DEPLOY_COMMAND, RDMA_DEVICES, node_commands
 from cluster.render.origin import Origin
 from cluster.render.settings import DeploySettings
-from cluster.render.weights import check_weights_fit
+from cluster.render.weights import check_weights_fit, weight_bytes_by_pool
 from protocol.errors import SetupError
 from worker.engines.registry import required_engine
 
@@ -52,9 +52,9 @@ def render_ray_up(config: Config, origin: Origin) -> Rendered:
     machines = _PROVIDERS[provider](config, groups)
     if deploy.rdma and provider != "hosts":
         check_rdma_interfaces(provider, groups)
-    size_bytes = origin.weight_bytes(config)
+    sizes_bytes = weight_bytes_by_pool(config, origin.weight_bytes)
     for group in groups:
-        check_weights_fit(config, group, _accelerator(provider, group), size_bytes)
+        check_weights_fit(config, group, _accelerator(provider, group), sizes_bytes)
     mounts, config = pack(config, origin)
     launcher = {"cluster_name": deploy.name, **machines, "auth": _auth(deploy)}
     if deploy.image:
@@ -92,11 +92,11 @@ def _warnings(
 
 
 def _check_engines(config: Config) -> None:
-    for name, pool in config.pools.items():
+    for name, pool in config.all_pools().items():
         dependency = required_engine(pool.engine or config.engine, pool).dependency
         if dependency and not config.deploy.image:
             raise SetupError(
-                f"pools.{name} needs {dependency.title}: set deploy.image to an image "
+                f"{config.pool_key(name)} needs {dependency.title}: set deploy.image to an image "
                 f"built from {dependency.dockerfile}"
             )
 

@@ -1,6 +1,7 @@
 """Refuses GPUs that the model's weights alone would overfill, before any node is paid for."""
 
 import math
+from collections.abc import Callable
 from fnmatch import fnmatch
 from pathlib import Path
 
@@ -48,15 +49,25 @@ def weight_bytes(config: Config) -> int | None:
     return (total // 2 if is_float32 else total) or None
 
 
+def weight_bytes_by_pool(
+    config: Config, measure: Callable[[Config], int | None]
+) -> dict[str, int | None]:
+    sizes_bytes: dict[str, int | None] = {}
+    for model in config.by_model().values():
+        sizes_bytes |= dict.fromkeys(model.pools, measure(model))
+    return sizes_bytes
+
+
 def check_weights_fit(
-    config: Config, group: NodeGroup, accelerator: str | None, size_bytes: int | None
+    config: Config, group: NodeGroup, accelerator: str | None, sizes_bytes: dict[str, int | None]
 ) -> None:
     gpu_gib = _GPU_GIB.get(accelerator or "", math.inf)
     for name, pool in group.pools.items():
         gpus, engine = pool.gpus_per_worker, required_engine(pool.engine or config.engine, pool)
+        size_bytes = sizes_bytes[name]
         if size_bytes and gpus and engine.needs_weights and size_bytes >= gpus * gpu_gib * _GIB:
             raise SetupError(
-                f"pools.{name}: the weights take {size_bytes / _GIB:.0f} GiB, which "
+                f"{config.pool_key(name)}: the weights take {size_bytes / _GIB:.0f} GiB, which "
                 f"{gpus:g} {accelerator} cannot hold: choose a larger accelerator, "
                 "or raise tensor_parallel"
             )

@@ -26,11 +26,13 @@ spec:
         tenants:
         - name: ops
           api_key_env: OPS_KEY
+          api_key_sha256: []
           admin: true
           cache_group: null
           tokens_per_minute: null
           max_concurrent_requests: null
           priority: 0
+          models: null
         pools:
           prefill:
             role: prefill
