@@ -48,15 +48,16 @@ def _of_reference(metavar: str, text: str) -> Any:
 
 def verify(
     reference: Annotated[
-        str,
+        str | None,
         typer.Option(
             metavar="URL|MODEL",
             help=(
                 "What to compare with: the URL of another OpenAI-compatible server, or a Hugging "
-                "Face model id or folder to run in transformers."
+                "Face model id or folder to run in transformers. To compare two models of one "
+                "cluster, give only --reference-model."
             ),
         ),
-    ],
+    ] = None,
     url: Annotated[
         str, typer.Option(metavar="URL", help="The URL of the endpoint to check.")
     ] = "http://127.0.0.1:8000",
@@ -98,8 +99,8 @@ def verify(
         str | None,
         _of_reference(
             "NAME",
-            "For a reference URL, the model to request. Default: --model if that server lists it, "
-            "or else its first model.",
+            "The model to compare with, at the reference URL or else at --url. Default for a "
+            "reference URL: --model if that server lists it, or else its first model.",
         ),
     ] = None,
     reference_revision: Annotated[
@@ -208,11 +209,15 @@ def verify(
         "max_mistokenized": max_mistokenized,
     }
     try:
+        if reference is None and reference_model is None:
+            raise SetupError(
+                "give --reference, or --reference-model to compare with another model at --url"
+            )
         verification = Verification(
             url,
             model,
             ReferenceSettings(
-                reference,
+                url if reference is None else reference,
                 reference_model,
                 reference_revision,
                 reference_adapter,

@@ -52,6 +52,7 @@ class _Usage(Struct):
 class _Completion(Struct):
     choices: Annotated[list[_Choice], Meta(min_length=1)]
     usage: _Usage
+    model: str | None = None
     baton: Trace | None = None
 
 
@@ -62,6 +63,7 @@ class Endpoint:
         self.context_tokens = context_tokens
         self.can_tokenize = self.has_logprobs = self.can_score_prompts = False
         self._connection = connection
+        self._answering_models: set[str] = set()
         # vLLM's additions. With a new salt, no block comes from the cache of an earlier run.
         self._additions: Json = {
             "ignore_eos": True,
@@ -151,6 +153,11 @@ class Endpoint:
         answer = await self._connection.ask(
             "/v1/completions", body | self._additions | options, _Completion
         )
+        if answer.baton and answer.model:
+            self._answering_models.add(answer.model)
+        if len(self._answering_models) > 1:
+            sides = " and ".join(sorted(self._answering_models))
+            raise SetupError(f"{self.model} is split between {sides}; name just one of them")
         if isinstance(context, list) and answer.usage.prompt_tokens != len(context):
             read_tokens = answer.usage.prompt_tokens
             raise SetupError(f"{self.url} read {read_tokens} tokens of a prompt of {len(context)}")

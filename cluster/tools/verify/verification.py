@@ -1,5 +1,6 @@
 """One run of `baton verify`, from its flags to its findings."""
 
+import os
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack
@@ -83,6 +84,8 @@ class Verification:
         if not settings.is_url:
             return _load_reference(settings)
         connection = Connection(settings.source, REFERENCE_KEY_VARIABLE)
+        if connection.url == endpoint.url and not os.environ.get(REFERENCE_KEY_VARIABLE):
+            connection = Connection(settings.source, KEY_VARIABLE)
         await stack.enter_async_context(connection)
         server = await Endpoint.find(connection, settings.model, "--reference-model", self.model)
         return EndpointReference(server, endpoint)
