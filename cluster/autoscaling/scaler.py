@@ -5,10 +5,10 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from cluster.autoscaling.model_usage import UsageByModel
 from cluster.autoscaling.rules import Rules, Size
 from cluster.autoscaling.sharing import Claim, share_gpus
 from cluster.autoscaling.tracker import Tracker
-from cluster.autoscaling.usage import UsageModel
 from protocol.demand import Demand, PoolUsage
 from router.control.pools import ROUTERS
 
@@ -23,7 +23,7 @@ class Verdict(NamedTuple):
 
 class Scaler:
     def __init__(self) -> None:
-        self._model = UsageModel()
+        self._model = UsageByModel()
         self._trackers: dict[str, Tracker] = defaultdict(Tracker)
 
     def decide(
@@ -52,6 +52,7 @@ class Scaler:
                 usage=tracker.expected,
                 peak=tracker.peak,
                 is_stalled=tracker.is_stalled,
+                model=rules.pools[name].model if name in rules.pools else "",
             )
         counts = share_gpus(claims, rules.settings.max_gpus or math.inf)
         return {

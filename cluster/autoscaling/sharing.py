@@ -20,6 +20,7 @@ class Claim:
     usage: float
     peak: float
     is_stalled: bool = False
+    model: str = ""
 
 
 def share_gpus(claims: Mapping[str, Claim], budget: float) -> dict[str, int]:
@@ -55,12 +56,19 @@ def _fit(
 ) -> dict[str, int] | None:
     """Take replicas from the least loaded pools. None if that cannot meet the budget."""
     counts = dict(counts)
+    is_waking = taker is not None and _replicas_of(claims[taker].model, claims, counts) == 1
     while round(sum(counts[name] * claims[name].worker_gpus for name in claims), 6) > budget:
         losses = {
             name: _strain_without_one(claim, counts[name])
             for name, claim in claims.items()
             if name != taker and claim.worker_gpus and counts[name] > claim.size.min_replicas
         }
+        if is_waking:
+            losses |= {
+                name: _loss_to_waking_model(name, claims, counts)
+                for name, loss in losses.items()
+                if loss == math.inf
+            }
         giver = min(losses, key=losses.__getitem__, default=None)
         if giver is None or losses[giver] > most_strain:
             return None
@@ -75,6 +83,26 @@ def _strain_without_one(claim: Claim, count: int) -> float:
     if claim.is_stalled and count > claim.size.running + 1:
         return 0
     return _strain(claim.peak, count - 1)
+
+
+def _loss_to_waking_model(
+    name: str, claims: Mapping[str, Claim], counts: Mapping[str, int]
+) -> float:
+    """A pool's last replica is normally kept until its recent peak has passed. Requests that have
+    no worker at all may take it sooner, if it is idle or its model has another worker."""
+    claim = claims[name]
+    if not claim.usage:
+        return 0
+    if (others := _replicas_of(claim.model, claims, counts) - 1) == 0:
+        return math.inf
+    # Of a model's pools, the least used goes first.
+    return claim.usage / others
+
+
+def _replicas_of(model: str, claims: Mapping[str, Claim], counts: Mapping[str, int]) -> int:
+    return sum(
+        counts[n] for n, claim in claims.items() if claim.model == model and claim.worker_gpus
+    )
 
 
 def _strain(usage: float, replicas: int) -> float:

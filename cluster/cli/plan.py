@@ -98,6 +98,22 @@ def plan(
             help="The seconds that a new worker takes to become ready when a pool scales up.",
         ),
     ] = 90,
+    model_rate: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME=RATES",
+            help=(
+                "For a configuration with `models`: one model's requests/s in each phase, such "
+                "as chat=20,2. Repeat it for each model."
+            ),
+        ),
+    ] = None,
+    phase: Annotated[
+        int,
+        typer.Option(
+            metavar="S", min=1, max=86_400, help="The length of each phase of --model-rate."
+        ),
+    ] = 600,
     as_json: JsonOption = False,
     html: HtmlOption = None,
 ) -> None:
@@ -129,4 +145,10 @@ def plan(
         prices=Prices.given(profile or [], positive_numbers("--price", price)),
         cold_start_s=cold_start,
     )
-    show(planner.plan(question), as_json=as_json, html_file=html)
+    if question.config.models or model_rate:
+        from cluster.tools.plan.several_models import plan_models
+
+        report = plan_models(question, model_rate or [], phase)
+    else:
+        report = planner.plan(question)
+    show(report, as_json=as_json, html_file=html)

@@ -72,6 +72,14 @@ class Elasticity:
     # By pool. A worker counts from when it is asked for until it has drained.
     gpu_hours: dict[str, float] = field(default_factory=dict)
 
+    def details(self) -> dict[str, object]:
+        return {
+            "cold_start_s": self.cold_start_s,
+            "gpu_hours": round(sum(self.gpu_hours.values()), 6),
+            "pool_gpu_hours": {name: round(hours, 6) for name, hours in self.gpu_hours.items()},
+            "decisions": [asdict(step) for step in self.decisions],
+        }
+
 
 class SimulatedFleet:
     def __init__(

@@ -3,8 +3,9 @@
 import asyncio
 import gc
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from itertools import cycle
+from typing import Any, TypeVar
 
 from cluster.tools.plan.fleet import Elasticity, Roles, SimulatedFleet
 from cluster.tools.plan.layout import Layout, UnloadedTimes
@@ -20,6 +21,8 @@ from protocol.tokens import pack_tokens
 from router.dispatch.dispatcher import Dispatcher
 from router.dispatch.request_state import FinishReason, RequestState
 from router.placement.placement import Placement
+
+T = TypeVar("T")
 
 _CONNECT_S = 0.5
 # From `benchmarks.router_cpu`. The way from a client to the placement, and as much back.
@@ -40,45 +43,70 @@ def replay(
     roles: Roles | None = None,
 ) -> list[Outcome]:
     """The same arguments give the same outcomes. Without `elasticity`, no pool is scaled."""
-    pools = layout.pools()
-    first_token_s = (unloaded or UnloadedTimes([spec.engine for spec in pools])).first_token_s
 
     async def run() -> list[Outcome]:
-        rng, network = random.Random(0), Network(layout.link_gb_per_s)
-        fleet = SimulatedFleet(layout, network, rng, elasticity, roles or Roles())
-        await fleet.start()
-        routers = [
-            SimulatedRouter(f"router-{number}", layout.router(), network, rng, policy)
-            for number in range(layout.config.router.min_replicas)
-        ]
-        for router in routers:
-            router.discover()
-        await asyncio.sleep(_CONNECT_S)
-        dispatchers = cycle(router.dispatcher for router in routers)
-
-        async def send(request: Request) -> Outcome:
-            outcome = await _Client().serve(next(dispatchers), request)
-            objective_s = layout.config.slo.first_token_s(first_token_s(request.prompt_tokens))
-            outcome.ttft_objective_s = objective_s
-            return outcome
-
+        cluster = SimulatedCluster(layout, unloaded, policy, elasticity, roles)
+        await cluster.start()
         if elasticity is None and not layout.changes_roles:
-            return await drive(requests, send, concurrency, on_outcome)
+            return await drive(requests, cluster.send, concurrency, on_outcome)
         async with asyncio.TaskGroup() as group:
-            control = group.create_task(fleet.control(routers))
-            outcomes = await drive(requests, send, concurrency, on_outcome)
+            control = group.create_task(cluster.control())
+            outcomes = await drive(requests, cluster.send, concurrency, on_outcome)
             control.cancel()
         return outcomes
 
+    return simulate_quietly(run())
+
+
+def simulate_quietly(main: Coroutine[Any, Any, T]) -> T:
     # Full collections would walk the caches' millions of keys again and again.
     thresholds = gc.get_threshold()
     gc.set_threshold(50_000, 20, 100)
     try:
         with silenced():
-            return simulate(run())
+            return simulate(main)
     finally:
         gc.set_threshold(*thresholds)
         gc.collect()
+
+
+class SimulatedCluster:
+    """One model's workers and routers. Build it on the event loop that is to run it."""
+
+    def __init__(
+        self,
+        layout: Layout,
+        unloaded: UnloadedTimes | None = None,
+        policy: type[Placement] | None = None,
+        elasticity: Elasticity | None = None,
+        roles: Roles | None = None,
+    ) -> None:
+        self._layout, self._policy = layout, policy
+        self._unloaded = unloaded or UnloadedTimes([spec.engine for spec in layout.pools()])
+        self._rng, self._network = random.Random(0), Network(layout.link_gb_per_s)
+        self._fleet = SimulatedFleet(layout, self._network, self._rng, elasticity, roles or Roles())
+
+    async def start(self) -> None:
+        await self._fleet.start()
+        spec = self._layout.router()
+        self._routers = [
+            SimulatedRouter(f"router-{number}", spec, self._network, self._rng, self._policy)
+            for number in range(spec.settings.min_replicas)
+        ]
+        for router in self._routers:
+            router.discover()
+        await asyncio.sleep(_CONNECT_S)
+        self._dispatchers = cycle(router.dispatcher for router in self._routers)
+
+    async def control(self) -> None:
+        """Scales the pools and assigns roles, until it is cancelled."""
+        await self._fleet.control(self._routers)
+
+    async def send(self, request: Request) -> Outcome:
+        outcome = await _Client().serve(next(self._dispatchers), request)
+        unloaded_s = self._unloaded.first_token_s(request.prompt_tokens)
+        outcome.ttft_objective_s = self._layout.config.slo.first_token_s(unloaded_s)
+        return outcome
 
 
 class _Client:

@@ -1,7 +1,7 @@
 """One request of a workload, and what became of it."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 
@@ -14,9 +14,11 @@ class Request:
     output_tokens: int
     # False for warm-up and cool-down requests, which are left out of the results.
     is_counted: bool = True
+    # The name that a trace gives as `model`, for planning a cluster of several models.
+    model: str = ""
 
     def at(self, at_s: float) -> "Request":
-        return Request(at_s, self.parts, self.prompt_tokens, self.output_tokens, self.is_counted)
+        return replace(self, at_s=at_s)
 
 
 def text_ids() -> Iterator[int]:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Annotated
+from typing import IO, Annotated, Any
 
 import msgspec
 
@@ -28,6 +28,8 @@ class _Row(msgspec.Struct):
     input_length: Annotated[int, msgspec.Meta(ge=1, le=MAX_TOKENS)]
     output_length: Annotated[int, msgspec.Meta(ge=0, le=MAX_TOKENS)]
     hash_ids: list[int | str] | None = None
+    # Of any type, since it matters only to a configuration with `models`.
+    model: Any = None
 
 
 def read_trace(path: Path) -> list[Request]:
@@ -65,7 +67,8 @@ def read_trace(path: Path) -> list[Request]:
             parts.append((next(ids), left_tokens))
         at_s = (row.timestamp - rows[0].timestamp) / 1e3
         # Even an empty reply has generated an end-of-sequence token.
-        requests.append(Request(at_s, tuple(parts), row.input_length, max(1, row.output_length)))
+        lengths = row.input_length, max(1, row.output_length)
+        requests.append(Request(at_s, tuple(parts), *lengths, model=str(row.model or "")))
     return requests
 
 
