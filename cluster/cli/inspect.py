@@ -45,7 +45,10 @@ def inspect(
     from cluster.config.file import override, read_config
     from cluster.tools.inspect.report import describe, inspect_model
 
+    config = read_config(config_file)
+    if config.models:
+        config, model = config.one_model(model), None
     keys = {"model": model, "chat_template": chat_template}
-    config = override(read_config(config_file), keys=keys, router={}, workers={})
+    config = override(config, keys=keys, router={}, workers={})
     inspection = inspect_model(config, request, reply)
     say(json.dumps(dataclasses.asdict(inspection), indent=2) if as_json else describe(inspection))

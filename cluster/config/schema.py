@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -37,8 +37,6 @@ _MODEL_NAME = re.compile(r"[!-~]{1,200}")
 _DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # So that three shares of 0.333 are accepted.
 _SHARES_TOLERANCE = 0.002
-
-Share = Annotated[float, msgspec.Meta(ge=0)]
 
 
 def _default_pools() -> dict[str, PoolSettings]:
@@ -74,7 +72,7 @@ class Config(Settings, frozen=True):
     # By the name that clients send. The keys above are each one's defaults.
     models: dict[str, ModelSettings] = msgspec.field(default_factory=dict)
     # For each name that is split between models, each model's share.
-    traffic: dict[str, dict[str, Share]] = msgspec.field(default_factory=dict)
+    traffic: dict[str, dict[str, float]] = msgspec.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if not self.model.strip():
@@ -123,6 +121,15 @@ class Config(Settings, frozen=True):
         if not self.models:
             return {self.main_name: self}
         return {name: self._qualified(name, self._merged(name)) for name in self.models}
+
+    def one_model(self, name: str | None) -> "Config":
+        """For a command that works on a single model. With only one, the name may be left out."""
+        models = self.by_model()
+        if name is None and len(models) == 1:
+            return next(iter(models.values()))
+        if name not in models:
+            raise SetupError(f"give the name of one of the file's models: {', '.join(models)}")
+        return models[name]
 
     def map_models(self, change: Callable[["Config"], "Config"]) -> "Config":
         """Applies `change` to each model's own configuration, and puts the results together.
@@ -242,7 +249,9 @@ class Config(Settings, frozen=True):
     def _check_traffic(self) -> None:
         for name, shares in self.traffic.items():
             _check_name("an entry of traffic", name)
-            for side in shares:
+            for side, share in shares.items():
+                if share < 0:
+                    raise ValueError(f"traffic.{name}.{side} is negative")
                 if side not in self.models:
                     known = ", ".join(self.models) or "none"
                     raise ValueError(

@@ -46,9 +46,11 @@ _LONG_PROMPT_TOKENS = 65_536
 
 def measure_profile(config: Config, pool_name: str | None, say: Callable[[str], None]) -> Profile:
     """Profiles one worker of the named pool (by default the last), alone on this machine."""
-    name = pool_name or list(config.pools)[-1]
-    if name not in config.pools:
-        raise SetupError(f"there is no pool {name!r}; the pools are: {', '.join(config.pools)}")
+    owners = {name: model for model in config.by_model().values() for name in model.pools}
+    name = pool_name or list(owners)[-1]
+    if name not in owners:
+        raise SetupError(f"there is no pool {name!r}; the pools are: {', '.join(owners)}")
+    config = msgspec.structs.replace(owners[name], tenants=[])
     pool = msgspec.structs.replace(config.pools[name], min_replicas=1, max_replicas=None)
     config = msgspec.structs.replace(config, pools={name: pool})
     check_engines_installed(config)

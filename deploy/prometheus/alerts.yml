@@ -2,16 +2,17 @@
 #
 # Every router reports every baton_worker_* and baton_pool_* series, so these are taken with
 # `max by` before they are added up. All other series are each router's own.
+# The label `model` exists only if the configuration has `models`. Each model is then judged alone.
 groups:
   - name: baton
     rules:
       - alert: BatonFirstTokenSlow
         # Against slo.ttft_ms, or 2 s where that is not set.
         expr: |
-          histogram_quantile(0.95, sum by (job, le) (rate(baton_first_token_seconds_bucket[5m])))
+          histogram_quantile(0.95, sum by (job, model, le) (rate(baton_first_token_seconds_bucket[5m])))
           > (
-            max by (job) (baton_first_token_objective_seconds)
-            or 2 * group by (job) (baton_first_token_seconds_count)
+            max by (job, model) (baton_first_token_objective_seconds)
+            or 2 * group by (job, model) (baton_first_token_seconds_count)
           )
         for: 10m
         labels: {severity: warning}
@@ -51,7 +52,7 @@ groups:
           summary: "Pool {{ $labels.pool }} has {{ $value | humanizeDuration }} of prefill work queued"
 
       - alert: BatonRequestsHeld
-        expr: sum by (job) (baton_router_waiting_requests) > 0
+        expr: sum by (job, model) (baton_router_waiting_requests) > 0
         for: 5m
         labels: {severity: warning}
         annotations:
@@ -59,8 +60,8 @@ groups:
 
       - alert: BatonOverloaded
         expr: |
-          sum by (job) (rate(baton_refusals_total{reason="overloaded"}[5m]))
-          / sum by (job) (rate(baton_requests_total[5m]))
+          sum by (job, model) (rate(baton_refusals_total{reason="overloaded"}[5m]))
+          / sum by (job, model) (rate(baton_requests_total[5m]))
           > 0.01
         for: 10m
         labels: {severity: warning}
@@ -69,8 +70,8 @@ groups:
 
       - alert: BatonRequestsFailing
         expr: |
-          sum by (job) (rate(baton_requests_total{outcome="failed"}[5m]))
-          / sum by (job) (rate(baton_requests_total[5m]))
+          sum by (job, model) (rate(baton_requests_total{outcome="failed"}[5m]))
+          / sum by (job, model) (rate(baton_requests_total[5m]))
           > 0.01
         for: 5m
         labels: {severity: critical}
@@ -105,6 +106,13 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Pool {{ $labels.pool }} cannot start new replicas; `baton status` says why"
+
+      - alert: BatonModelFailed
+        expr: max by (job, model) (baton_model_state{state="failed"}) > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "Model {{ $labels.model }} failed to load; `baton status` says why"
 
       - alert: BatonWorkerUnresponsive
         expr: max by (job, pool, worker) (baton_worker_unresponsive) > 0

@@ -164,3 +164,27 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical}
             exp_annotations: {summary: Prometheus cannot scrape any router}
+
+  - name: each model is judged alone, against its own objective
+    interval: 1m
+    input_series:
+      - {series: 'baton_model_state{model="broken", state="failed"}', values: 1+0x20}
+      - {series: 'baton_model_state{model="idle", state="failed"}', values: 0+0x20}
+      - {series: 'baton_model_state{model="idle", state="asleep"}', values: 1+0x20}
+      - {series: 'baton_first_token_seconds_bucket{model="strict", le="2.0"}', values: 0+60x20}
+      - {series: 'baton_first_token_seconds_bucket{model="strict", le="+Inf"}', values: 0+60x20}
+      - {series: 'baton_first_token_objective_seconds{model="strict"}', values: 1+0x20}
+      - {series: 'baton_first_token_seconds_bucket{model="lax", le="2.0"}', values: 0+60x20}
+      - {series: 'baton_first_token_seconds_bucket{model="lax", le="+Inf"}', values: 0+60x20}
+      - {series: 'baton_first_token_objective_seconds{model="lax"}', values: 5+0x20}
+    alert_rule_test:
+      - alertname: BatonModelFailed
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {model: broken, severity: critical}
+            exp_annotations: {summary: "Model broken failed to load; `baton status` says why"}
+      - alertname: BatonFirstTokenSlow
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {model: strict, severity: warning}
+            exp_annotations: {summary: "p95 time to first token (TTFT) is 1.9s"}

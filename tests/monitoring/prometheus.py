@@ -58,7 +58,7 @@ class Prometheus:
 
 
 @contextmanager
-def run_prometheus(folder, api_url, key=None):
+def run_prometheus(folder, api_url, key=None, routers=2):
     """Only the address, the key and the pace differ from what is shipped."""
     require_program("prometheus", "prometheus")
     config = yaml.safe_load((SHIPPED / "prometheus.yml").read_text())
@@ -76,7 +76,7 @@ def run_prometheus(folder, api_url, key=None):
     process = subprocess.Popen([*command, f"--web.listen-address=127.0.0.1:{port}"], cwd=folder)
     try:
         prometheus = Prometheus(port)
-        wait_until(lambda: prometheus.has_targets(2))
+        wait_until(lambda: prometheus.has_targets(routers))
         yield prometheus
     finally:
         process.kill()

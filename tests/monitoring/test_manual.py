@@ -5,11 +5,11 @@ import re
 import yaml
 
 from tests.monitoring.prometheus import ROOT, SHIPPED
-from tests.support.observed import ObservedStack
+from tests.support.models_stack import ModelsStack
 
 
 async def test_every_metric_is_described_and_none_is_made_up(word_model):
-    async with ObservedStack(word_model) as stack:
+    async with ModelsStack({"model": str(word_model), "models": {"chat": {}}}) as stack:
         names = set(
             re.findall(r"# TYPE baton_(\w+)", await (await stack.http.get("/metrics")).text())
         )

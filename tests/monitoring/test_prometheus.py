@@ -12,6 +12,7 @@ from protocol.worker_pb2 import Load
 from router.control.interface import PoolTarget, Scaling
 from tests.monitoring.prometheus import SHIPPED, dashboard_queries, run_prometheus
 from tests.support.api_stack import key_of
+from tests.support.models_stack import ModelsStack, tenant
 from tests.support.observed import TENANTS, require_program, two_routers
 from tests.support.waiting import DEADLINE_S, wait_until
 from tests.support.workers import BLOCK_TOKENS, random_prompt, worker_spec
@@ -24,6 +25,11 @@ CONSTANT_GAUGES = {
     "baton_worker_kv_capacity_blocks": [KV_TOKENS // BLOCK_TOKENS] * 4,
     "baton_first_token_objective_seconds": [60] * 2,
 }
+PANELS_THAT_NEED_MODELS = [
+    "Model states",
+    "Prefix cache hit rate by model",
+    "Traffic shares, as served",
+]
 # Traffic alone does not move these.
 FAULT_GAUGES = ("baton_pool_", "baton_worker_transfer_slow", "baton_worker_unresponsive")
 
@@ -111,9 +117,29 @@ async def test_every_gauge_moves_every_panel_has_data_and_nothing_counts_twice(
             assert panel("KV blocks cached and needed", "cached in {{pool}}") == cached
             for gauge, values in CONSTANT_GAUGES.items():
                 assert prometheus.values(gauge) == values
-            assert prometheus.empty_panels() == prometheus.rule_errors() == []
+            assert [title for title, _ in prometheus.empty_panels()] == PANELS_THAT_NEED_MODELS
+            assert prometheus.rule_errors() == []
             for alert in ("BatonPoolDegraded", "BatonSlowTransport", "BatonWorkerUnresponsive"):
                 await until(lambda alert=alert: prometheus.values(f'ALERTS{{alertname="{alert}"}}'))
+
+
+async def test_the_dashboard_tells_models_apart(word_model, tmp_path):
+    document = {
+        "model": str(word_model),
+        "models": {"old": {}, "new": {}},
+        "traffic": {"chat": {"old": 0.5, "new": 0.5}},
+        "tenants": [tenant("admin", admin=True)],
+    }
+    queries = [query for (_, legend), query in dashboard_queries().items() if "model" in legend]
+    async with ModelsStack(document) as stack:
+        with ExitStack() as running:
+            scraping = run_prometheus(tmp_path, stack.url, key_of("admin"), routers=1)
+            prometheus = await asyncio.to_thread(running.enter_context, scraping)
+            async with asyncio.timeout(DEADLINE_S):
+                while queries := [each for each in queries if len(prometheus.values(each)) != 2]:
+                    for number in range(8):
+                        await stack.chat("chat", f"w{100 + number}", "admin")
+                    await asyncio.sleep(0.2)
 
 
 def scaling(target):

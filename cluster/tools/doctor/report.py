@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from cluster.config.blueprint import Blueprint, draw_blueprint
+from cluster.config.model_files import describe_models
 from cluster.config.preflight import check_blueprint, check_gpus, check_memory
 from cluster.config.schema import Config
 from cluster.console import say
@@ -28,7 +29,7 @@ def run_doctor(config: Config) -> bool:
 
 def examine(config: Config, gpus: Sequence[Gpu]) -> Iterator[Finding]:
     """A failure hides only the checks that depend on it."""
-    pools = [pool for pool in config.pools.values() if pool.min_replicas]
+    pools = [pool for pool in config.all_pools().values() if pool.min_replicas]
     resolved = (resolve_engine(pool.engine or config.engine, bool(gpus)) for pool in pools)
     engines = {engine.name: engine for engine in resolved}
     yield from libraries.check_versions()
@@ -50,7 +51,7 @@ def examine(config: Config, gpus: Sequence[Gpu]) -> Iterator[Finding]:
             if engines.setdefault(engine.name, engine) is engine:
                 yield from engine.diagnose_installation()
         workers = ", ".join(f"{each.pool_name} on {each.engine.name}" for each in blueprint.pools)
-        yield Finding("ok", "configuration", f"{config.model}: {workers}")
+        yield Finding("ok", "configuration", f"{describe_models(config)}: {workers}")
         yield from _check_capacity(blueprint, gpus)
         yield from _check_pools(blueprint, gpus)
     if config.transfer.transport != "grpc":

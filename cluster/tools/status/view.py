@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 
 from rich.console import Group, RenderableType
 from rich.table import Column, Table
@@ -18,6 +19,8 @@ _COLOURS = {
     "draining": "yellow",
     "leaving": "yellow",
     "stopped": "dim",
+    "asleep": "dim",
+    "waking": "cyan",
 }
 
 
@@ -26,9 +29,18 @@ def draw(status: Json) -> RenderableType:
     # A router of an earlier release lists neither departed workers nor role changes.
     departed = status.get("departed_workers", [])[:_DEPARTURES_SHOWN]
     role_changes = status.get("role_changes", [])[-_DECISIONS_SHOWN:]
-    parts: list[RenderableType] = [plain(status["model"], "bold"), *_figures(status["activity"])]
+    models = status.get("models", [])
+    title = ", ".join(each["name"] for each in models) or status["model"]
+    parts: list[RenderableType] = [plain(title, "bold"), *_figures(status["activity"])]
+    # The figures above already describe a single model, unless it is asleep.
+    lists_models = len(models) > 1 or any(each["state"] in ("asleep", "waking") for each in models)
     parts += [plain(each, "bold yellow") for each in _problems(status, pools)]
     for headings, rows in (
+        (
+            "Model,State,Workers,Requests/s,TTFT p95,ITL p95,Hit rate,Refused,Failed,Source",
+            [_model_row(each, status["activity"]) for each in models if lists_models],
+        ),
+        ("Name,Split between", [*map(_traffic_row, status.get("traffic", {}).items())]),
         ("Pool,Role,State,Ready,Wanted,Min-max,Reason", [*map(_pool_row, pools)]),
         (
             "Worker,Role,Node,State,Requests,Queued tokens,KV used,KV leases",
@@ -59,13 +71,7 @@ def plain(value: object, style: str = "") -> Text:
 
 def _figures(activity: Json) -> Iterator[Text]:
     minute = activity["last_minute"]
-
-    def percent(key: str) -> str:
-        return "-" if minute[key] is None else f"{minute[key]:.0%}"
-
-    def p95(key: str) -> str:
-        return "-" if minute[key]["p95"] is None else f"{minute[key]['p95']:,.0f} ms"
-
+    percent, p95 = partial(_percent, minute), partial(_p95, minute)
     yield plain(
         f"Last minute: {minute['requests_per_s'] or 0:,.1f} requests/s, "
         f"{minute['tokens_per_s'] or 0:,.0f} output tokens/s, "
@@ -81,7 +87,18 @@ def _figures(activity: Json) -> Iterator[Text]:
     )
 
 
+def _percent(minute: Json, key: str) -> str:
+    return "-" if minute[key] is None else f"{minute[key]:.0%}"
+
+
+def _p95(minute: Json, key: str) -> str:
+    return "-" if minute[key]["p95"] is None else f"{minute[key]['p95']:,.0f} ms"
+
+
 def _problems(status: Json, pools: Iterable[Json]) -> Iterator[str]:
+    for model in status.get("models", []):
+        if model["state"] == "failed":
+            yield f"! the model {model['name']} cannot serve: {model['problem']}"
     for pool in pools:
         if pool["problem"]:
             yield f"! {pool['name']}: {pool['problem']}"
@@ -92,6 +109,26 @@ def _problems(status: Json, pools: Iterable[Json]) -> Iterator[str]:
             yield f"! {worker['id']}: KV transfers over {transport} are slow"
     for router in status["activity"]["silent_routers"]:
         yield f"! {router} does not answer, so these figures omit its requests"
+
+
+def _model_row(model: Json, activity: Json) -> Sequence[object]:
+    figures: list[object] = [None] * 6
+    # During an upgrade, a router of an earlier release may have answered for the activity.
+    if minute := activity.get("models", {}).get(model["name"]):
+        figures = [
+            f"{minute['requests_per_s'] or 0:,.1f}",
+            _p95(minute, "first_token_ms"),
+            _p95(minute, "inter_token_ms"),
+            _percent(minute, "hit_rate"),
+            minute["refusals"],
+            minute["failures"],
+        ]
+    return model["name"], _state(model), model["ready_workers"], *figures, model["source"]
+
+
+def _traffic_row(entry: tuple[str, dict[str, float]]) -> Sequence[object]:
+    name, shares = entry
+    return name, ", ".join(f"{side} {100 * share:g}%" for side, share in shares.items())
 
 
 def _pool_row(pool: Json) -> Sequence[object]:

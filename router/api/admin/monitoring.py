@@ -13,9 +13,9 @@ from router.generation.options import Json
 from router.http.context import RequestContext
 from router.http.endpoint import Handler, Operation
 from router.http.responses import json_response
-from router.observability.metrics.activity import SUMMARY_S, describe_activity
+from router.observability.metrics.activity import describe_activity
 from router.observability.metrics.exposition import CONTENT_TYPE, Exposition
-from router.observability.metrics.history import KEPT_S, History, Recent
+from router.observability.metrics.history import KEPT_S, SUMMARY_S, History, Recent
 from router.observability.page.page import status_page
 
 _HISTORY_PATH = "/history"

@@ -58,7 +58,8 @@ class StatusRoutes:
         for model in self._models:
             fleet, named = model.dispatcher.fleet, {"model": model.name}
             statuses = pool_statuses(model.spec.pools, fleet, scaling)
-            models.append(_describe_model(model, statuses))
+            is_starting = any(map(self._start_up.is_starting, statuses))
+            models.append(_describe_model(model, statuses, is_starting=is_starting))
             workers += [_describe(each) | named for _, each in sorted(fleet.workers.items())]
             departed += [_describe_departure(*each) | named for each in fleet.departures.recent()]
             pools += [self._describe_pool(each, "ready_workers") | named for each in statuses]
@@ -110,13 +111,14 @@ class StatusRoutes:
         }
 
 
-def _describe_model(model: ServedModel, pools: Sequence[PoolStatus]) -> Json:
+def _describe_model(model: ServedModel, pools: Sequence[PoolStatus], *, is_starting: bool) -> Json:
     state, problem = model_state(model.load_error, pools)
     return {
         "name": model.name,
         "source": model.spec.model.name,
         "revision": model.spec.model.revision or None,
         "state": state,
+        "starting": is_starting and state == "down",
         "problem": problem,
         "ready_workers": model.dispatcher.fleet.ready_workers,
         "pools": [pool.name for pool in pools],

@@ -8,9 +8,7 @@ from typing import Any
 from router.dispatch.request_state import Trace
 from router.observability.metrics.counts import LATEST_PATHS, was_handed_off
 from router.observability.metrics.histogram import quantile_s
-from router.observability.metrics.history import SLOT_S, Recent, Slot
-
-SUMMARY_S = 60
+from router.observability.metrics.history import SLOT_S, SUMMARY_S, Recent, Slot
 
 
 def describe_activity(histories: Sequence[Recent], now_unix_s: float) -> dict[str, Any]:
@@ -20,12 +18,17 @@ def describe_activity(histories: Sequence[Recent], now_unix_s: float) -> dict[st
             by_end[slot.end_unix_s].append(slot)
     ends = sorted(by_end)
     last_minute = [end for end in ends if end > now_unix_s - SUMMARY_S]
+    by_model: defaultdict[str, list[Slot]] = defaultdict(list)
+    for history in histories:
+        for name, slots in history.models.items():
+            by_model[name] += [slot for slot in slots if slot.end_unix_s in last_minute]
     return {
         "waiting_requests": sum(each.waiting_requests for each in histories),
         "waiting_tokens": sum(each.waiting_tokens for each in histories),
         "last_minute": _figures(
             [slot for end in last_minute for slot in by_end[end]], SLOT_S * len(last_minute)
         ),
+        "models": {n: _figures(slots, SLOT_S * len(last_minute)) for n, slots in by_model.items()},
         "points": [{"unix_time_s": end} | _figures(by_end[end], SLOT_S) for end in ends],
         "paths": _latest(path for each in histories for path in each.paths),
         "hand_offs": _latest(path for each in histories for path in _hand_offs(each)),

@@ -3,7 +3,8 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
 
 import msgspec
 
@@ -14,6 +15,7 @@ from router.served_model import ServedModel
 from router.tenants.tenant import Tenant
 
 SLOT_S = 2
+SUMMARY_S = 60
 KEPT_S = 600
 _TOKEN_TOTALS = ("prompt_tokens", "cached_tokens", "completion_tokens")
 
@@ -34,8 +36,31 @@ class Recent(msgspec.Struct):
     paths: list[tuple[float, Trace]]
     waiting_requests: int
     waiting_tokens: int
-    # A router of an earlier release does not send it.
+    # A router of an earlier release sends neither of these.
     hand_offs: list[tuple[float, Trace]] = []
+    # Each model's own slots, for the last minute only.
+    models: dict[str, list[Slot]] = {}
+
+
+# Running totals, and the counts in each histogram's buckets.
+_Reading = tuple[dict[str, int], dict[str, list[int]]]
+
+
+class _Series:
+    def __init__(self, read: Callable[[], _Reading], kept_s: int) -> None:
+        self._read = read
+        self._slots: deque[Slot] = deque(maxlen=kept_s // SLOT_S)
+        self._totals, self._buckets = read()
+
+    def since(self, unix_s: float) -> list[Slot]:
+        return [slot for slot in self._slots if slot.end_unix_s > unix_s]
+
+    def close_slot(self, end_unix_s: int) -> None:
+        totals, buckets = self._read()
+        added = {name: total - self._totals[name] for name, total in totals.items()}
+        observed = {name: _growth(self._buckets[name], counts) for name, counts in buckets.items()}
+        self._slots.append(Slot(end_unix_s, added, observed))
+        self._totals, self._buckets = totals, buckets
 
 
 class History:
@@ -48,26 +73,24 @@ class History:
         self._counts = {counts, *(each.counts for each in models)}
         self._tenants = tenants
         self._models = models
-        self._slots: deque[Slot] = deque(maxlen=KEPT_S // SLOT_S)
-        self._totals, self._buckets = self._read()
+        self._whole = _Series(self._read, KEPT_S)
+        self._by_model = {m.name: _Series(partial(_read_model, m), SUMMARY_S) for m in models}
         self._schedule()
 
     def recent(self, seconds: int) -> Recent:
         since_unix_s = time.time() - seconds
         return Recent(
-            [slot for slot in self._slots if slot.end_unix_s > since_unix_s],
+            self._whole.since(since_unix_s),
             [path for each in self._counts for path in each.latest_paths],
             sum(each.dispatcher.waiting_requests for each in self._models),
             sum(each.dispatcher.waiting_tokens for each in self._models),
             [path for each in self._counts for path in each.latest_hand_offs],
+            {name: series.since(since_unix_s) for name, series in self._by_model.items()},
         )
 
     def close_slot(self, end_unix_s: int) -> None:
-        totals, buckets = self._read()
-        added = {name: total - self._totals[name] for name, total in totals.items()}
-        observed = {name: _growth(self._buckets[name], counts) for name, counts in buckets.items()}
-        self._slots.append(Slot(end_unix_s, added, observed))
-        self._totals, self._buckets = totals, buckets
+        for series in (self._whole, *self._by_model.values()):
+            series.close_slot(end_unix_s)
 
     def close(self) -> None:
         self._timer.cancel()
@@ -81,12 +104,16 @@ class History:
         self.close_slot(SLOT_S * round(time.time() / SLOT_S))
         self._schedule()
 
-    def _read(self) -> tuple[dict[str, int], dict[str, list[int]]]:
+    def _read(self) -> _Reading:
         totals = _totals(self._counts)
         # Unlike a model's, a tenant's usage grows with each token of a reply that has not ended.
         for name in _TOKEN_TOTALS:
             totals[name] = sum(getattr(tenant.usage, name) for tenant in self._tenants)
         return totals, _buckets(self._counts)
+
+
+def _read_model(model: ServedModel) -> _Reading:
+    return _totals([model.counts]), _buckets([model.counts])
 
 
 def _totals(counts: Collection[Counts]) -> dict[str, int]:

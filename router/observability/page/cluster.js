@@ -4,8 +4,12 @@ const DECISIONS_SHOWN = 20;
 
 function showCluster(cluster, activity, points) {
   const pools = [...cluster.pools, cluster.router_pool];
-  refill(byId("model"), new Text(cluster.model));
-  showHealth(clusterState(pools, cluster.workers), [
+  // A router of an earlier release lists no models.
+  const models = cluster.models ?? [];
+  const failed = models.filter((model) => model.state === "failed");
+  refill(byId("model"), new Text(models.map((model) => model.name).join(", ") || cluster.model));
+  showHealth(clusterState(pools, cluster.workers, models), [
+    ...failed.map((model) => `The model ${model.name} cannot serve: ${model.problem}`),
     ...pools.filter((pool) => pool.state !== "ready" && !pool.starting).map(poolProblem),
     ...cluster.workers.filter((worker) => worker.problem).map((worker) =>
       `${worker.id} gets no requests, because ${worker.problem}`),
@@ -16,7 +20,7 @@ function showCluster(cluster, activity, points) {
   refill(byId("figures"), ...figures(activity));
   refill(byId("charts"), ...CHARTS.map((each) => chart(each, points)));
   const cards = cluster.pools.map((pool) => poolCard(pool, cluster));
-  refill(byId("pools"), ...cards, routersCard(cluster), handOffsCard(activity));
+  refill(byId("pools"), ...modelCards(cluster, activity), ...cards, routersCard(cluster), handOffsCard(activity));
   refill(byId("decisions"), ...decisions(cluster));
   byId("overview").hidden = byId("decisions").hidden = false;
   document.querySelector("main").classList.remove("stale");
@@ -36,11 +40,11 @@ function markClusterAsPast() {
   }
 }
 
-function clusterState(pools, workers) {
+function clusterState(pools, workers, models) {
   const short = pools.filter((pool) => pool.state !== "ready");
   if (short.length && short.every((pool) => pool.starting)) return "starting";
-  if (!workers.some((worker) => worker.state === "ready")) return "down";
-  return short.length ? "degraded" : "ready";
+  if (!workers.some((worker) => worker.state === "ready") && !models.some(isResting)) return "down";
+  return short.length || models.some((model) => model.state === "failed") ? "degraded" : "ready";
 }
 
 function poolProblem(pool) {

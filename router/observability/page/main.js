@@ -8,6 +8,8 @@ const pointAt = new Map();
 let heardMs = 0;
 let latestRefresh = 0;
 let refreshTimer;
+// Asking for the list of models counts as a request, so the page asks only when it has changed.
+let offeredNames;
 
 function remember(points, isWhole) {
   if (isWhole) pointAt.clear();
@@ -29,6 +31,9 @@ function forgetCluster() {
 
 function showAnswer(cluster, activity, isWhole) {
   heardMs = Date.now();
+  const names = JSON.stringify([cluster.models?.map((model) => model.name), Object.keys(cluster.traffic ?? {})]);
+  if (isWhole || names !== offeredNames) offerModels();
+  offeredNames = names;
   byId("heard").textContent = `Updated at ${clock(heardMs / 1000)}`;
   showCluster(cluster, activity, remember(activity.points, isWhole));
 }
@@ -36,6 +41,8 @@ function showAnswer(cluster, activity, isWhole) {
 function showLocked(error) {
   forgetCluster();
   byId("sign-in").hidden = false;
+  byId("try-model").hidden = true;
+  if (error.status === 403) offerModels();
   const hint = "Enter an admin's key to see the cluster, or any tenant's to try a prompt.";
   const notAdmin =
     "This key is valid, but it is not an admin's, so the cluster is not shown. " +
@@ -84,6 +91,7 @@ byId("sign-in").addEventListener("submit", (event) => {
     if (!key) byId("try").reset();
     showHealth("connecting", []);
     apiKey = key;
+    byId("try-model").replaceChildren();
   }
   refresh();
 });

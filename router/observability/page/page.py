@@ -10,6 +10,7 @@ _SCRIPTS = (
     "refill.js",
     "requests.js",
     "charts.js",
+    "models.js",
     "pools.js",
     "cluster.js",
     "prompt.js",

@@ -23,12 +23,13 @@ async function* serverEvents(response) {
 async function sendPrompt(kind, content, signal) {
   const input = kind === "completions" ? { prompt: content } : { messages: [{ role: "user", content }] };
   const options = { max_tokens: REPLY_TOKENS, stream: true, stream_options: { include_usage: true } };
+  const model = byId("try-model").value || undefined;
   const sentMs = performance.now();
   const response = await request(`v1/${kind}`, {
     method: "POST",
     signal,
     headers: { "Content-Type": "application/json", "X-Baton-Trace": "1" },
-    body: JSON.stringify({ ...input, ...options }),
+    body: JSON.stringify({ model, ...input, ...options }),
   });
   // A router sends nothing before the first token.
   const firstMs = performance.now();

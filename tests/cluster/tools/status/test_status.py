@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 import signal
 import time
 
@@ -16,6 +17,7 @@ from protocol.errors import SetupError
 from router.control.interface import Decision, PoolTarget, RoleChange, Scaling
 from tests.support.api_stack import key_of
 from tests.support.cluster import BATON, free_port
+from tests.support.models_stack import ModelsStack
 from tests.support.observed import TENANTS, ObservedStack, two_routers
 
 MISSING = "2 replicas wait for a node with an H200 [/bold] \x1b[2J"
@@ -95,3 +97,28 @@ async def test_watching_outlasts_the_cluster_and_ends_quietly(word_model, capsys
     finally:
         watcher.send_signal(signal.SIGINT)
     assert ((await watcher.communicate())[1], watcher.returncode) == (b"", 0)
+
+
+@pytest.mark.heavy
+async def test_it_shows_each_model_and_why_one_cannot_serve(word_model, capsys):
+    document = {
+        "model": str(word_model),
+        "models": {"chat": {}, "idle": {}, "broken": {}},
+        "traffic": {"assistant": {"chat": 0.9, "idle": 0.1}},
+    }
+    async with ModelsStack(document, without_workers=["idle", "broken"]) as stack:
+        problem = "a replica failed to start: no weights"
+        targets = {
+            "idle-decode": PoolTarget(0, 1, 0),
+            "broken-decode": PoolTarget(1, 1, 1, "", problem),
+        }
+        stack.control_plane.state = Scaling(targets)
+        await asyncio.gather(stack.chat("chat"), stack.chat("broken"))
+        stack.router.history.close_slot(round(time.time()))
+        await asyncio.to_thread(show_once, Source(stack.url, ""), as_json=False)
+    lines = [" ".join(each.split()) for each in capsys.readouterr().out.splitlines()]
+    assert f"! the model broken cannot serve: pool broken-decode: {problem}" in lines
+    assert f"idle asleep 0 0.0 - - - 0 0 {word_model}" in lines
+    assert f"broken failed 0 0.0 - - - 1 0 {word_model}" in lines
+    assert any(re.fullmatch(r"chat ready 1 0\.\d \S+ ms \S+ ms 0% 0 0 .*", line) for line in lines)
+    assert "assistant chat 90%, idle 10%" in lines

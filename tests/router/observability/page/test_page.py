@@ -9,6 +9,7 @@ from router.control.interface import Decision, PoolTarget, Scaling
 from tests.support.api_stack import key_of
 from tests.support.browser import open_tab
 from tests.support.dialect_models import dialect_models  # noqa: F401 (a fixture)
+from tests.support.models_stack import ModelsStack, tenant
 from tests.support.observed import TENANTS, ObservedStack, two_routers
 from tests.support.workers import worker_spec
 
@@ -86,3 +87,33 @@ async def test_hostile_text_stays_text_and_a_lost_router_is_said(dialect_models)
         await tab.wait_for("#reply-error", "maximum context length")
         stack._server.should_exit = True
         await tab.wait_for("#health", "unreachable")
+
+
+async def test_it_lists_the_models_and_sends_a_prompt_to_the_one_that_is_chosen(word_model):
+    document = {
+        "model": str(word_model),
+        "models": {"chat": {}, "code": {}, "idle": {}, "broken": {}},
+        "traffic": {"assistant": {"chat": 0.9, "code": 0.1}},
+        "tenants": [tenant("admin", admin=True), tenant("user", models=["chat", "code"])],
+    }
+    stack = ModelsStack(document, without_workers=["idle", "broken"])
+    failed = PoolTarget(1, 1, 1, problem="a replica failed to start: no weights")
+    stack.control_plane.state = Scaling(
+        {"idle-decode": PoolTarget(0, 1, 0), "broken-decode": failed}
+    )
+    async with stack, open_tab(f"{stack.url}/status") as tab:
+        offered = "[...document.querySelectorAll('#try-model option')].map(o => o.value).join()"
+        await tab.wait_for("#problems", "Enter an admin's key")
+        await tab.submit("#key", key_of("user"))
+        await tab.wait_until(f"{offered} == 'chat,code,assistant'")
+        await tab.evaluate("document.getElementById('try-model').value = 'code'")
+        await tab.submit("#prompt", "good day")
+        await tab.wait_for("#path", "Decode on code-decode")
+
+        await tab.submit("#key", key_of("admin"))
+        await tab.wait_for("#problems", "The model broken cannot serve: pool broken-decode: a rep")
+        pools = await tab.wait_for("#pools", "0% 0 / 0 idle asleep 0")
+        assert "assistant is split between chat 90%, code 10%" in pools
+        assert await tab.text("#health") == "degraded"
+        await tab.wait_until(f"{offered} == 'chat,code,idle,broken,assistant'")
+        assert tab.faults == []
