@@ -20,7 +20,7 @@ from worker.engines.builtin.kv_pool import KvPool
 from worker.engines.builtin.linear import FP8
 from worker.engines.builtin.lora import AdapterBank
 from worker.engines.builtin.options.logprobs import wants_prompt_scores
-from worker.engines.builtin.options.step import OptionSampler, PendingDraws
+from worker.engines.builtin.options.step import OptionSampler, OptionStep, PendingDraws
 from worker.engines.builtin.rope import rotation_table
 from worker.engines.builtin.sampling import Draws
 from worker.engines.builtin.sizing import GIB, Footprint, Precision
@@ -80,28 +80,24 @@ class BuiltinRunner:
     def launch(self, chunks: Sequence[Chunk]) -> Callable[[], Drawn]:
         """Queue a step on the device. What it returns waits for the step, on any thread.
 
-        A grammar's mask needs the previous step's token. That is waited for here, once this step's
-        forward pass is queued behind it, so that the device is kept busy.
+        A grammar's mask needs the previous step's token. The masks are waited for here, but only
+        once this step's forward pass is queued, so that the device is kept busy.
         """
         began_s = time.perf_counter()
+        has_options = any(chunk.history for chunk in chunks)
+        options = self._options.begin(chunks, self._last_tokens) if has_options else None
         with self.nvtx_range("baton.forward"):
             rows = sampled_rows(chunks)
             hidden = self._hidden(chunks, rows)
         with self.nvtx_range("baton.logits"):
             logits = self._logits(hidden, rows)
-        queued_s = None
-
-        def previous_tokens() -> list[int]:
-            nonlocal queued_s
-            queued_s = time.perf_counter()
-            return self._last_tokens()
-
         with self.nvtx_range("baton.sample"):
-            pending = self._draw(chunks, hidden, logits, previous_tokens)
+            pending = self._draw(chunks, options, hidden, logits)
         self._network.drawn[: len(pending.tokens)] = pending.tokens
         self._last_tokens = tokens = _download(pending.tokens)
+        waited_s = options.waited_s if options else 0
         # A CPU has done the whole step by now.
-        launch_s = (queued_s or time.perf_counter()) - began_s if hidden.is_cuda else 0
+        launch_s = time.perf_counter() - began_s - waited_s if hidden.is_cuda else 0
 
         def finish() -> Drawn:
             drawn = pending.read(tokens())
@@ -124,15 +120,11 @@ class BuiltinRunner:
         return self._backend.hidden(chunks, wanted)
 
     def _draw(
-        self,
-        chunks: Sequence[Chunk],
-        hidden: Tensor,
-        logits: Tensor,
-        previous_tokens: Callable[[], list[int]],
+        self, chunks: Sequence[Chunk], options: OptionStep | None, hidden: Tensor, logits: Tensor
     ) -> PendingDraws:
         # A GPU is still in the forward pass, so preparing the draws costs the step nothing.
-        if any(chunk.history for chunk in chunks):
-            return self._options.draw(chunks, hidden, logits, previous_tokens)
+        if options:
+            return self._options.draw(options, hidden, logits)
         if not len(logits):
             return PendingDraws(self._network.drawn[:0])
         return PendingDraws(self._backend.sample(logits, Draws.of(chunks, self.vocab_size)))

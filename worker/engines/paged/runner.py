@@ -61,7 +61,7 @@ class Drawn:
     faults: dict[int, str] = field(default_factory=dict)
     # The tokens after the first, one for each draft that held. Their KV is computed but the last's.
     further_tokens: dict[int, list[int]] = field(default_factory=dict)
-    # The host's time for queueing the step on a GPU, up to any wait for the previous step.
+    # The host's time for queueing the step on a GPU, less any wait for grammars' masks.
     launch_s: float = field(default=0, compare=False)
 
 

@@ -1,10 +1,14 @@
 """A step that is launched before the previous one's tokens are known gives the same replies."""
 
+import threading
+
 import pytest
 
 from protocol import worker_pb2 as pb
 from tests.support.workers import make_order, random_prompt
 from tests.worker.engines.builtin.replies import EOS, guided
+from worker.engines.builtin.grammar.masks import MaskMaker
+from worker.engines.builtin.runner import BuiltinRunner
 from worker.settings import Batching
 
 pytestmark = pytest.mark.heavy
@@ -94,3 +98,19 @@ async def test_an_order_that_leaves_midway_disturbs_no_other(bench, overlapped):
     for number, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
         assert ours.tokens == theirs.tokens[: 4 if number in (1, 5) else None]
     assert bench.scheduler.load().used_blocks == 0
+
+
+async def test_masks_are_computed_during_the_forward_pass(bench, overlapped, monkeypatch):
+    both = threading.Barrier(2, timeout=10)
+
+    def after_meeting(method):
+        def call(*arguments):
+            both.wait()
+            return method(*arguments)
+
+        return call
+
+    monkeypatch.setattr(MaskMaker, "fill", after_meeting(MaskMaker.fill))
+    monkeypatch.setattr(BuiltinRunner, "_hidden", after_meeting(BuiltinRunner._hidden))
+    [reply] = await bench.run(guided({"regex": "[a-z]{9}"}, max_tokens=4), steps=overlapped)
+    assert (len(reply.tokens), overlapped.steps_ahead) == (4, 3)

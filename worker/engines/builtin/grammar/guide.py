@@ -65,8 +65,8 @@ class Guide:
             # The tokeniser has tokens that the model lacks.
             mask[vocab_size // 8 : vocab_size // 8 + 1] &= (1 << vocab_size % 8) - 1
             mask[vocab_size // 8 + 1 :] = 0
-        if not np.count_nonzero(mask):  # It is many times quicker than `any`.
-            self.fault = "the grammar allows no token that the model has"
+            if not np.count_nonzero(mask):  # It is many times quicker than `any`.
+                self.fault = "the grammar allows no token that the model has"
         if banned_tokens:
             narrowed = mask.copy()
             for token in banned_tokens:

@@ -2,27 +2,32 @@
 
 import math
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import Tensor
 
+from worker.engines.builtin.grammar.guide import Mask
 from worker.engines.builtin.grammar.masks import MaskMaker
 from worker.engines.builtin.options.rows import Row
 from worker.engines.builtin.upload import upload, upload_indices
 
 
 class GrammarMasks:
-    """On a GPU, a step's masks are computed while its forward pass runs."""
+    """Computes a step's masks on a thread of its own, while the forward pass is queued and run."""
 
     def __init__(self, vocab_size: int, device: torch.device) -> None:
         self._maker = MaskMaker()
         self._vocab_size = vocab_size
         self._device = device
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="masks")
 
-    def compute(self, rows: Sequence[Row], previous_tokens: Callable[[], list[int]]) -> Tensor:
-        """A mask for each row, as `Shaping.masks` has them.
+    def start(
+        self, rows: Sequence[Row], previous_tokens: Callable[[], list[int]]
+    ) -> Callable[[], Tensor]:
+        """What it returns waits for a mask for each row, as `Shaping.masks` has them.
 
-        A mask depends on the row's last token, so this may wait for the previous step.
+        A mask depends on the row's last token, so the thread may wait for `previous_tokens`.
         """
         guides = [guide for row in rows if (guide := row.options.guide)]
         # Pinned memory is not copied again on its way to a GPU.
@@ -31,14 +36,24 @@ class GrammarMasks:
             dtype=torch.int32,
             pin_memory=self._device.type == "cuda",
         )
-        drawn = previous_tokens() if any(row.last_token < 0 for row in rows) else []
-        for guide, row in zip(guides, rows, strict=True):
-            token = drawn[~row.last_token] if row.last_token < 0 else row.last_token
-            guide.follow_to(row.position, row.history.tokens, token)
-        masks = self._maker.fill(guides, words.numpy())
-        for guide, row, mask in zip(guides, rows, masks, strict=True):
-            guide.settle(mask, row.banned_tokens, self._vocab_size)
-        return words.to(self._device, non_blocking=True)
+        buffer = words.numpy()
+
+        def fill() -> Mask:
+            drawn = previous_tokens() if any(row.last_token < 0 for row in rows) else []
+            for guide, row in zip(guides, rows, strict=True):
+                token = drawn[~row.last_token] if row.last_token < 0 else row.last_token
+                guide.follow_to(row.position, row.history.tokens, token)
+            return self._maker.fill(guides, buffer)
+
+        filling = self._thread.submit(fill)
+
+        def finish() -> Tensor:
+            # Not on the other thread, where each numpy call would hand the GIL back and forth.
+            for guide, row, mask in zip(guides, rows, filling.result(), strict=True):
+                guide.settle(mask, row.banned_tokens, self._vocab_size)
+            return words.to(self._device, non_blocking=True)
+
+        return finish
 
 
 def cut_by_min_p(logits: Tensor, rows: Sequence[Row]) -> None:

@@ -1,9 +1,11 @@
 """Sampling for a step in which some order uses an optional sampling feature."""
 
 import dataclasses
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
 from torch import Tensor
 
 from worker.engines.builtin.forward import Backend, Network
@@ -18,8 +20,21 @@ from worker.engines.paged.runner import Chunk, Drawn
 
 
 @dataclass(slots=True)
+class OptionStep:
+    chunks: Sequence[Chunk]
+    # The chunks that have `sampling`: their places in the step, and what the sampler is given.
+    places: list[int]
+    drawing: list[Chunk]
+    # Those of them that have options.
+    rows: list[Row]
+    # Waits for the masks of the rows that have a grammar, if any has.
+    masks: Callable[[], Tensor] | None
+    waited_s: float = 0
+
+
+@dataclass(slots=True)
 class PendingDraws:
-    """A step's results while the device still computes them. A place is a chunk's in the step."""
+    """A step's results while the device still computes them."""
 
     tokens: Tensor
     scores: PendingScores | None = None
@@ -57,37 +72,10 @@ class OptionSampler:
 
             self._shape, self._score = shape, score
 
-    def draw(
-        self,
-        chunks: Sequence[Chunk],
-        hidden: Tensor,
-        logits: Tensor,
-        previous_tokens: Callable[[], list[int]],
-    ) -> PendingDraws:
-        """Queue the draws on the device. Only a grammar waits, for `previous_tokens`.
-
-        `logits` has a row for each chunk with `sampling`. `hidden` is read only for a chunk that
-        `wants_prompt_scores`, and must then have a row for each token.
-        """
-        pending = PendingDraws(self._drawn[:0])
-        if len(logits):
-            pending = self._draw_tokens(chunks, logits, previous_tokens)
-        end = 0
-        for place, chunk in enumerate(chunks):
-            first, end = end, end + len(chunk.tokens)
-            if chunk.history is None:
-                continue
-            if fault := RowOptions.of(chunk.history).fault:
-                pending.faults[place] = fault
-            elif wants_prompt_scores(chunk) and (
-                parts := score_prompt(self._score, chunk, hidden[first:end], self._head)
-            ):
-                pending.prompt_scores[place] = parts
-        return pending
-
-    def _draw_tokens(
-        self, chunks: Sequence[Chunk], logits: Tensor, previous_tokens: Callable[[], list[int]]
-    ) -> PendingDraws:
+    def begin(
+        self, chunks: Sequence[Chunk], previous_tokens: Callable[[], list[int]]
+    ) -> OptionStep:
+        """Call it before the forward pass is queued, as it starts on the grammars' masks."""
         places = [place for place, chunk in enumerate(chunks) if chunk.sampling is not None]
         drawing = [chunks[place] for place in places]
         rows = []
@@ -99,24 +87,46 @@ class OptionSampler:
             if options.guide and banned:
                 # Its guide decides whether the ban can hold.
                 drawing[number] = dataclasses.replace(chunk, banned_tokens=())
-        # Before the masks, so that there is less to do once the previous step has ended.
-        draws = Draws.of(drawing, logits.shape[1])
-        tokens = self._backend.sample(self._shaped(logits, rows, previous_tokens), draws)
-        wanted = [
-            (row.number, top) for row in rows if (top := row.options.top_logprobs) is not None
-        ]
-        scores = PendingScores(self._score, logits, tokens, wanted) if wanted else None
-        return PendingDraws(tokens, scores, [places[number] for number, _ in wanted])
-
-    def _shaped(
-        self, logits: Tensor, rows: Sequence[Row], previous_tokens: Callable[[], list[int]]
-    ) -> Tensor:
-        """Always a copy, as the sampler overwrites its logits and the scores need them raw."""
-        biased = [row for row in rows if len(row.options.bias_tokens)]
-        penalized = [row for row in rows if row.options.penalty != NO_PENALTY]
         guided = [row for row in rows if row.options.guide]
-        with_min_p = [row for row in rows if row.options.min_p_gap is not None]
-        if not (biased or penalized or guided or with_min_p):
+        masks = self._masks.start(guided, previous_tokens) if guided else None
+        return OptionStep(chunks, places, drawing, rows, masks)
+
+    def draw(self, step: OptionStep, hidden: Tensor, logits: Tensor) -> PendingDraws:
+        """Queue the draws on the device. It waits only for the grammars' masks.
+
+        `logits` has a row for each chunk with `sampling`. `hidden` is read only for a chunk that
+        `wants_prompt_scores`, and must then have a row for each token.
+        """
+        pending = self._draw_tokens(step, logits) if len(logits) else PendingDraws(self._drawn[:0])
+        end = 0
+        for place, chunk in enumerate(step.chunks):
+            first, end = end, end + len(chunk.tokens)
+            if chunk.history is None:
+                continue
+            if fault := RowOptions.of(chunk.history).fault:
+                pending.faults[place] = fault
+            elif wants_prompt_scores(chunk) and (
+                parts := score_prompt(self._score, chunk, hidden[first:end], self._head)
+            ):
+                pending.prompt_scores[place] = parts
+        return pending
+
+    def _draw_tokens(self, step: OptionStep, logits: Tensor) -> PendingDraws:
+        # These come before the wait for the masks, so that there is less to do after it.
+        draws = Draws.of(step.drawing, logits.shape[1])
+        wanted = [
+            (row.number, top) for row in step.rows if (top := row.options.top_logprobs) is not None
+        ]
+        tokens = self._backend.sample(self._shaped(step, logits), draws)
+        scores = PendingScores(self._score, logits, tokens, wanted) if wanted else None
+        return PendingDraws(tokens, scores, [step.places[number] for number, _ in wanted])
+
+    def _shaped(self, step: OptionStep, logits: Tensor) -> Tensor:
+        """Always a copy, as the sampler overwrites its logits and the scores need them raw."""
+        biased = [row for row in step.rows if len(row.options.bias_tokens)]
+        penalized = [row for row in step.rows if row.options.penalty != NO_PENALTY]
+        with_min_p = [row for row in step.rows if row.options.min_p_gap is not None]
+        if not (biased or penalized or step.masks or with_min_p):
             return logits.clone()
         if biased:
             logits = shaping.finite_copy(logits)
@@ -124,9 +134,12 @@ class OptionSampler:
         shapes, masks = shaping.unshaped(len(logits)), self._no_masks
         if penalized:
             self._counts.describe(penalized, shapes)
-        if guided:
-            shapes["mask"][[row.number for row in guided]] = range(len(guided))
-            masks = self._masks.compute(guided, previous_tokens)
+        if step.masks:
+            guided = [row.number for row in step.rows if row.options.guide]
+            shapes["mask"][guided] = np.arange(len(guided))
+            began_s = time.perf_counter()
+            masks = step.masks()
+            step.waited_s = time.perf_counter() - began_s
         shaped = self._shape(
             logits, shaping.Shaping(shapes, self._counts.table, masks, self._drawn)
         )
