@@ -24,7 +24,7 @@ class UsageByModel:
         reports: Sequence[Demand],
         stalled: Collection[str],
     ) -> dict[str, PoolUsage]:
-        usages = {}
+        usages: dict[str, PoolUsage] = {}
         for key, own in rules.by_model().items():
             usages |= self._models[key].measure(own, sizes, reports, stalled)
             pools = [name for name in own.pools if name in sizes]

@@ -49,6 +49,13 @@ class RequestContext(Request):
         return self.header(b"x-session-id")
 
     @property
+    def routing_headers(self) -> list[tuple[bytes, bytes]]:
+        """Names the side of a split, since errors and TGI's replies have no field for it."""
+        if self.model is None or not self.traffic_name:
+            return []
+        return [(b"x-baton-model", self.model.name.encode())]
+
+    @property
     def request_id(self) -> str:
         """The caller's to choose, so only logs and traces use it. One is made up if need be."""
         return (self.header(b"x-request-id") or "")[:_MAX_ID_CHARS]

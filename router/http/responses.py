@@ -71,7 +71,7 @@ async def send_whole(context: RequestContext, response: Response, timeout_s: flo
 
 
 async def _send_head(context: RequestContext, response: Response) -> None:
-    status, headers = response.status_code, response.raw_headers
+    status, headers = response.status_code, response.raw_headers + context.routing_headers
     await context.send({"type": "http.response.start", "status": status, "headers": headers})
 
 

@@ -116,7 +116,7 @@ class ReplyWriter:
     async def _stream(self, deltas: list[Delta]) -> None:
         generation, events = self._generation, self._events
         self._context.responding = True
-        headers = [*_STREAM_HEADERS, *self._format.headers]
+        headers = [*_STREAM_HEADERS, *self._format.headers, *self._context.routing_headers]
         await self._send({"type": "http.response.start", "status": 200, "headers": headers})
         try:
             while True:
