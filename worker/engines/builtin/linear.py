@@ -2,7 +2,8 @@
 
 An FP8 matmul runs with constant scales, which is cuBLAS's fastest kind. Each token's and each
 channel's own scale is applied by the kernel that reads the result, which costs it nothing. A row's
-result then needs no calibration, and does not depend on the other rows.
+result then needs no calibration, and does not depend on the other rows. A few rows go to a Triton
+kernel instead, which applies the scales itself.
 """
 
 import platform
@@ -73,8 +74,9 @@ class UnquantizedLinear:
         return cls(weight, bias)
 
     def __call__(self, rows: Tensor) -> Tensor:
-        if rows.is_cuda and len(rows) == 1 and self.bias is None:
-            return _gemv(rows, self.weight, rows.dtype)
+        # The output head is in no CUDA graph, so warming up compiles its kernel for one row only.
+        if len(rows) == 1 and (out := self._times_few(rows)) is not None:
+            return out
         if not self.weight.is_mkldnn:
             return torch.nn.functional.linear(rows, self.weight, self.bias)
         if len(rows) > _SLAB_ROWS[-1]:
@@ -93,7 +95,11 @@ class UnquantizedLinear:
         return out[:count] if padding else out
 
     def multiply(self, rows: Scaled) -> Scaled:
-        return Scaled(self(rows.values))
+        out = self._times_few(rows.values)
+        return Scaled(self(rows.values) if out is None else out)
+
+    def _times_few(self, rows: Tensor) -> Tensor | None:
+        return _small_matmul(rows, self.weight, rows.dtype) if self.bias is None else None
 
 
 class Fp8Linear:
@@ -115,10 +121,10 @@ class Fp8Linear:
         return out if self._bias is None else Scaled(out.plain().add_(self._bias))
 
     def _product(self, rows: Scaled) -> Scaled:
-        if self.weight.is_cuda and len(rows.values) == 1:
-            assert rows.row_scales is not None
-            scales = (rows.row_scales, self._weight_scales)
-            return Scaled(_gemv(rows.values, self.weight, self._dtype, scales))
+        assert rows.row_scales is not None
+        scales = (rows.row_scales, self._weight_scales)
+        if (out := _small_matmul(rows.values, self.weight, self._dtype, scales)) is not None:
+            return Scaled(out)
         if self.weight.is_cuda:
             first, second = self._constants
             sums = torch._scaled_mm(
@@ -134,13 +140,17 @@ class Fp8Linear:
         return Scaled(sums, rows.row_scales, self._scales)
 
 
-def _gemv(
-    row: Tensor, weight: Tensor, dtype: torch.dtype, scales: tuple[Tensor, Tensor] | None = None
-) -> Tensor:
+def _small_matmul(
+    rows: Tensor, weight: Tensor, dtype: torch.dtype, scales: tuple[Tensor, Tensor] | None = None
+) -> Tensor | None:
+    """The product, if the Triton kernel for a few rows suits it."""
+    if not weight.is_cuda:
+        return None
     # CPU builds of torch come without Triton.
-    from worker.engines.builtin.cuda.gemv import gemv
+    from worker.engines.builtin.cuda.small_matmul import choose_tiling, is_tuned_for, small_matmul
 
-    return gemv(row, weight, dtype, scales)
+    tiling = choose_tiling(len(rows), weight) if is_tuned_for(weight.device) else None
+    return small_matmul(rows, weight, tiling, dtype, scales) if tiling else None
 
 
 def quantize(rows: Tensor) -> Scaled:

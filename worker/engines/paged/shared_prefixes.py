@@ -5,7 +5,7 @@ Nothing is kept between steps, and a sequence may therefore join or leave a grou
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,13 +17,14 @@ _MOST_MEMBER_TOKENS = 384
 _PROMPT_STREAMS = 28
 
 
-class Reader(NamedTuple):
+@dataclass(slots=True)
+class Reader:
     """Consecutive new tokens of one sequence, which attend to all the tokens before them."""
 
     blocks: list[int]
     start: int
     tokens: int
-    is_prompt: bool = False
+    is_prompt: bool
 
 
 class PrefixGroup(NamedTuple):
@@ -53,29 +54,30 @@ class PrefixSharing:
 
     def groups(self, readers: Sequence[Reader]) -> list[PrefixGroup]:
         """Each group comes before the groups inside it."""
-        streams = [_PROMPT_STREAMS if each.is_prompt else 1 for each in readers]
-        members = [n for n, each in enumerate(readers) if each.tokens <= _MOST_MEMBER_TOKENS]
-        groups = list(self._groups_within(PrefixGroup(0, 0, members), readers, streams))
-        saved_tokens = 0
+        groups = list(self._groups_within(0, range(len(readers)), readers))
         for group in groups:  # The list grows as it is read.
-            groups += self._groups_within(group, readers, streams)
-            rereads = sum(streams[member] for member in group.members) - self.cost_streams
-            saved_tokens += rereads * (group.end - group.start)
+            groups += self._groups_within(group.end, group.members, readers)
+        saved_tokens = sum(
+            (_streams(members, readers) - self.cost_streams) * (end - start)
+            for start, end, members in groups
+        )
         return groups if saved_tokens >= self.least_saved_tokens else []
 
     def _groups_within(
-        self, outer: PrefixGroup, readers: Sequence[Reader], streams: Sequence[int]
+        self, start: int, outer_members: Iterable[int], readers: Sequence[Reader]
     ) -> Iterator[PrefixGroup]:
         block_tokens = self.block_tokens
         unit = max(ALIGNMENT_TOKENS, block_tokens)
-        least_end = outer.end + -(-self.least_tokens // unit) * unit
-        first_blocks = slice(outer.end // block_tokens, least_end // block_tokens)
+        least_end = start + -(-self.least_tokens // unit) * unit
+        first_blocks = slice(start // block_tokens, least_end // block_tokens)
         candidates: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)
-        for member in outer.members:
-            if (reader := readers[member]).start >= least_end:
+        for member in outer_members:
+            reader = readers[member]
+            if reader.start >= least_end and reader.tokens <= _MOST_MEMBER_TOKENS:
                 candidates[tuple(reader.blocks[first_blocks])].append(member)
         for members in candidates.values():
-            if sum([streams[member] for member in members]) <= self.cost_streams:
+            is_lone_stream = len(members) == 1 and not readers[members[0]].is_prompt
+            if is_lone_stream or _streams(members, readers) <= self.cost_streams:
                 continue
             # What the first and the last of some sorted lists have in common, all of them have.
             tables = [readers[member].blocks for member in members]
@@ -86,4 +88,8 @@ class PrefixSharing:
                 if first[blocks] != last[blocks]:
                     break
                 end += unit
-            yield PrefixGroup(outer.end, end, members)
+            yield PrefixGroup(start, end, members)
+
+
+def _streams(members: Iterable[int], readers: Sequence[Reader]) -> int:
+    return sum([_PROMPT_STREAMS if readers[member].is_prompt else 1 for member in members])

@@ -22,8 +22,8 @@ from worker.engines.builtin.architecture import Architecture
 from worker.engines.builtin.cpu import TorchOps
 from worker.engines.builtin.cuda import fused
 from worker.engines.builtin.cuda.experts import GroupedMlp
-from worker.engines.builtin.cuda.gemv import gemv
 from worker.engines.builtin.cuda.ops import TritonOps
+from worker.engines.builtin.cuda.small_matmul import choose_tiling, small_matmul
 from worker.engines.builtin.cuda.step import Step
 from worker.engines.builtin.cuda.tiling import Tiling
 from worker.engines.builtin.forward import Network, sampled_rows
@@ -212,16 +212,34 @@ def test_a_prompt_in_fp8_reads_the_cache_and_then_its_own_rows(model, head_dim, 
     check_attention(model, 32, KERNEL_DTYPES[-1], spans, padding=4, fp8=True)
 
 
-@pytest.mark.parametrize("dtype", [FP8, *KERNEL_DTYPES])
-@pytest.mark.parametrize(("outputs", "inputs"), [(37, 72), (3, 14_336)])
-def test_a_linear_layer_for_one_row(dtype, outputs, inputs):
-    row, weight = (torch.randn(count, inputs).to(dtype) for count in (1, outputs))
-    expected, scales = row.double() @ weight.double().T, None
+@pytest.mark.parametrize("dtype", [FP8, KERNEL_DTYPES[-1]])
+@pytest.mark.parametrize(
+    ("rows", "outputs", "inputs"), [(1, 8, 6144), (1, 16, 512), (3, 32, 1536), (17, 64, 512)]
+)
+def test_a_matmul_of_a_few_rows(dtype, rows, outputs, inputs):
+    values, weight = (torch.randn(count, inputs).to(dtype) for count in (rows, outputs))
+    expected, scales = values.double() @ weight.double().T, None
     if dtype == FP8:
-        scales = (torch.rand(1), torch.rand(outputs))
-        expected, scales = expected * scales[0] * scales[1], tuple(map(on_device, scales))
-    out = gemv(on_device(row), on_device(weight), torch.float32, scales)
-    assert relative_error(out, expected) < TOLERANCE[torch.float32]
+        scales = (torch.rand(rows), torch.rand(outputs))
+        expected, scales = expected * scales[0][:, None] * scales[1], tuple(map(on_device, scales))
+    tiling = choose_tiling(rows, weight)
+    out = small_matmul(on_device(values), on_device(weight), tiling, torch.float32, scales)
+    # A GPU's FP8 sums keep 14 bits.
+    assert relative_error(out, expected) < (2e-3 if ON_GPU and dtype == FP8 else 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("rows", "outputs", "inputs", "dtype"),
+    [
+        (0, 64, 2048, FP8),
+        (33, 64, 2048, FP8),
+        (1, 63, 2048, FP8),
+        (2, 64, 2064, FP8),
+        (1, 64, 2048, torch.float32),
+    ],
+)
+def test_other_matmuls_are_left_to_cublas(rows, outputs, inputs, dtype):
+    assert choose_tiling(rows, torch.empty(outputs, inputs, dtype=dtype)) is None
 
 
 def kernel_logits(folder, to_fp8=False):

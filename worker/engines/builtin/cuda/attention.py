@@ -98,7 +98,7 @@ def attend(
             num_stages=tiling.decode_stages,
         )
     if len(step.merges):
-        merge(step.merges, partials, scales[1], out)
+        merge(step, partials, scales[1], out)
 
 
 @triton.jit

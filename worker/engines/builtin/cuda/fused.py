@@ -16,7 +16,6 @@ from worker.engines.builtin.linear import FP8, FP8_MAX, LEAST_PEAK, Scaled
 _SILU_TILE = 1024
 # Of a row that is quantised. Loaded whole, a row takes all of an SM's registers.
 _SILU_PIECE = 2048
-_SILU_WARPS = 8
 _FP8_MAX = tl.constexpr(FP8_MAX)
 _LEAST_PEAK = tl.constexpr(LEAST_PEAK)
 
@@ -43,7 +42,7 @@ def silu_mul(gate_up: Scaled, fp8: bool) -> Scaled:
     rows, width = gate_up.values.shape[0], gate_up.values.shape[1] // 2
     out = _empty(gate_up.values, width, fp8)
     if fp8:
-        _silu_mul_quantize[(rows,)](*gate_up, *out[:2], width, _SILU_PIECE, **_options(_SILU_WARPS))
+        _silu_mul_quantize[(rows,)](*gate_up, *out[:2], width, _SILU_PIECE, **_options(8))
     else:
         grid = (rows, triton.cdiv(width, _SILU_TILE))
         _silu_mul[grid](*gate_up, out.values, width, _SILU_TILE, **_options(_warps(_SILU_TILE)))

@@ -77,10 +77,8 @@ class StepGraphs:
             # Largest first, so that the others fit in the memory that it frees.
             for layout in layouts:
                 step = self._padding_step(layout)
-                # cuBLAS may load code for a new shape, which a capture forbids. The first layout of
-                # each size has every kernel that the others have.
-                if all(each.rows != layout.rows for each in self._graphs):
-                    forward(step, None)
+                # cuBLAS may load code for a new shape, which a capture forbids.
+                forward(step, None)
                 self._graphs[layout] = graph = torch.cuda.CUDAGraph()
                 graph.capture_begin(pool=pool, capture_error_mode="thread_local")
                 self._output[: layout.rows] = forward(step, None)

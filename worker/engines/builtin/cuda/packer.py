@@ -8,8 +8,7 @@ import math
 from array import array
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 
 import torch
 from torch import Tensor
@@ -25,6 +24,8 @@ from worker.engines.paged.shared_prefixes import (
 
 # A shorter part would cost more to start and to merge than it saves.
 _LEAST_PART_TOKENS = 128
+# With very few streams the GPU is nearly empty, and only the time of one part counts.
+_LEAST_PART_TOKENS_PER_STREAM = 32
 # To start a part of a shared prefix and to merge its results costs about as much as this reading.
 _PREFIX_PART_OVERHEAD_TOKENS = 384
 # Splitting shared prefixes adds at most this many parts for each program.
@@ -32,26 +33,20 @@ _MOST_PREFIX_WAVES = 4
 # A graph has room for this many slots for each row, besides those that splitting adds.
 _SLOTS_PER_ROW = 4
 
-_Record = tuple[int, ...]
-
 
 @dataclass(slots=True)
-class _Span:
-    """How one reader's context is divided."""
+class _Span(Reader):
+    """A reader, and how its context is divided."""
 
-    reader: Reader
     first_row: int
+    # Those of its context that no group reads for it, the new ones included.
+    own_tokens: int
     # The indices of its groups, outermost first.
     groups: tuple[int, ...] = ()
-    shared_tokens: int = 0
     prefix_parts: int = 0
     own_parts: int = 1
     first_merge: int = 0
     first_own_slot: int = NO_SLOT
-
-    @property
-    def own_tokens(self) -> int:
-        return self.reader.start + self.reader.tokens - self.shared_tokens
 
 
 @dataclass(slots=True)
@@ -98,44 +93,44 @@ class Packer:
     ) -> tuple[Tensor, Layout]:
         """The step as int32 on the host. Padding reads and writes no KV."""
         rows, spans = self._rows(chunks)
-        groups = self.sharing.groups([span.reader for span in spans]) if self.sharing else []
+        groups = self.sharing.groups(spans) if self.sharing else []
         part_counts = self._split_prefixes(groups, spans)
-        self._split_contexts([span for span in spans if not span.reader.is_prompt])
+        self._split_contexts([span for span in spans if not span.is_prompt])
         merges, slots = _assign_slots(spans)
         tables = _BlockTables(self.block_tokens)
         tiles, parts = self._own_work(spans, tables)
         prefix_parts = self._prefix_work(groups, part_counts, spans, tables)
 
-        lists = (rows, tiles, parts, prefix_parts, merges)
-        layout = pad(
-            Layout(len(rows), len(tiles), len(parts), len(prefix_parts), len(merges), slots)
-        )
-        rows += [(0, 0, -1, NO_ADAPTER)] * (layout.rows - len(rows))
-        packed = array("i")
-        for records, count, fields in zip(lists, layout, RECORD_FIELDS, strict=False):
-            packed.fromlist(list(chain.from_iterable(records)))
-            packed += array("i", [0]) * ((count - len(records)) * fields)
+        # Each is a flat list of its records' fields, which is the quickest kind to build.
+        lists = list(zip((rows, tiles, parts, prefix_parts, merges), RECORD_FIELDS, strict=True))
+        exact = Layout._make([*(len(values) // fields for values, fields in lists), slots])
+        layout, packed = pad(exact), array("i")
+        rows += [0, 0, -1, NO_ADAPTER] * (layout.rows - exact.rows)
+        for (values, fields), count in zip(lists, layout, strict=False):
+            packed.fromlist(values)
+            packed += array("i", [0]) * (count * fields - len(values))
         return torch.frombuffer(packed + tables.blocks, dtype=torch.int32), layout
 
     @property
     def _most_added_prefix_parts(self) -> int:
         return math.ceil(_MOST_PREFIX_WAVES * self.target_prefix_parts)
 
-    def _rows(self, chunks: Sequence[Chunk]) -> tuple[list[_Record], list[_Span]]:
-        rows: list[_Record] = []
+    def _rows(self, chunks: Sequence[Chunk]) -> tuple[list[int], list[_Span]]:
+        rows: list[int] = []
         spans: list[_Span] = []
-        block_tokens, last = self.block_tokens, Reader([], 0, 0)
+        block_tokens, part_rows, row, last = self.block_tokens, self.part_rows, 0, None
         for chunk in chunks:
             blocks, start, count = chunk.blocks, chunk.start, len(chunk.tokens)
             # Drafts come as chunks that go on from the one before.
-            goes_on = blocks is last.blocks and start == last.start + last.tokens
-            if goes_on and last.tokens + count <= self.part_rows:
-                spans[-1].reader = last = Reader(blocks, last.start, last.tokens + count)
+            goes_on = last is not None and blocks is last.blocks and start == last.own_tokens
+            if last and goes_on and last.tokens + count <= part_rows:
+                last.tokens, last.own_tokens = last.tokens + count, start + count
             else:
-                last = Reader(blocks, start, count, count > self.part_rows)
-                spans.append(_Span(last, len(rows)))
+                last = _Span(blocks, start, count, count > part_rows, row, start + count)
+                spans.append(last)
+            row, slot = row + count, chunk.adapter_slot
             for position, token in enumerate(chunk.tokens, start):
-                rows.append((token, position, blocks[position // block_tokens], chunk.adapter_slot))
+                rows += (token, position, blocks[position // block_tokens], slot)
         return rows, spans
 
     def _split_prefixes(self, groups: Sequence[PrefixGroup], spans: Sequence[_Span]) -> list[int]:
@@ -143,14 +138,14 @@ class Packer:
         if not groups:
             return []
         lengths = [group.end - group.start for group in groups]
-        rows = [sum([spans[member].reader.tokens for member in each.members]) for each in groups]
+        rows = [sum([spans[member].tokens for member in each.members]) for each in groups]
         part_tokens = self._prefix_part_tokens(lengths, [-(-n // self.prefix_rows) for n in rows])
         counts = [-(-length // part_tokens) for length in lengths]
         for index, (group, count) in enumerate(zip(groups, counts, strict=True)):
             for member in group.members:
                 span = spans[member]
                 span.groups += (index,)
-                span.shared_tokens = group.end
+                span.own_tokens -= group.end - group.start
                 span.prefix_parts += count
         return counts
 
@@ -174,32 +169,35 @@ class Packer:
 
     def _split_contexts(self, spans: Sequence[_Span]) -> None:
         # Sized by the whole batch, so that one long context among short ones is split.
-        lengths = [span.own_tokens for span in spans]
-        part_tokens = max(_LEAST_PART_TOKENS, -(-sum(lengths) // self.target_parts))
-        for span, length in zip(spans, lengths, strict=True):
-            span.own_parts = (length + part_tokens // 2) // part_tokens or 1
+        all_tokens = sum([span.own_tokens for span in spans])
+        least_tokens = min(_LEAST_PART_TOKENS, _LEAST_PART_TOKENS_PER_STREAM * len(spans))
+        part_tokens = max(least_tokens, -(-all_tokens // self.target_parts))
+        half = part_tokens // 2
+        for span in spans:
+            span.own_parts = (span.own_tokens + half) // part_tokens or 1
 
     def _own_work(
         self, spans: Iterable[_Span], tables: _BlockTables
-    ) -> tuple[list[_Record], list[_Record]]:
+    ) -> tuple[list[int], list[int]]:
         """Those with the most to read start first, so that the last wave is a short one."""
-        tiles: list[tuple[int, _Record]] = []
-        parts: list[tuple[int, _Record]] = []
-        for span in spans:
-            blocks, start, rows, is_prompt = span.reader
-            end, shared = start + rows, span.shared_tokens
-            row, slot, table = span.first_row, span.first_own_slot, tables.add(blocks, shared, end)
-            if is_prompt:
+        tiles: list[tuple[int, tuple[int, ...]]] = []
+        parts: list[int] = []
+        for span in sorted(spans, key=attrgetter("own_tokens"), reverse=True):
+            start, rows, row, slot = span.start, span.tokens, span.first_row, span.first_own_slot
+            end = start + rows
+            shared = end - span.own_tokens
+            table = tables.add(span.blocks, shared, end)
+            if span.is_prompt:
                 for at in range(0, rows, self.tile_rows):
                     size, slot_at = min(self.tile_rows, rows - at), slot + at if shared else NO_SLOT
                     tile = (row + at, size, start + at, table, start, shared, slot_at, 0)
                     tiles.append((start + at - shared, tile))
+            elif (count := span.own_parts) == 1:
+                parts += (row, end, table, 0, 1, rows, shared, slot)
             else:
-                count = span.own_parts
                 for index in range(count):
-                    part = (row, end, table, index, count, rows, shared, slot + index * rows)
-                    parts.append(((end - shared) // count, part))
-        return _longest_first(tiles), _longest_first(parts)
+                    parts += (row, end, table, index, count, rows, shared, slot + index * rows)
+        return [field for tile in _longest_first(tiles) for field in tile], parts
 
     def _prefix_work(
         self,
@@ -207,16 +205,16 @@ class Packer:
         part_counts: Sequence[int],
         spans: Sequence[_Span],
         tables: _BlockTables,
-    ) -> list[_Record]:
-        parts: list[tuple[int, _Record]] = []
+    ) -> list[int]:
+        parts: list[tuple[int, tuple[int, ...]]] = []
         for index, ((start, end, members), count) in enumerate(
             zip(groups, part_counts, strict=True)
         ):
             leader = spans[members[0]]
-            table = tables.add(leader.reader.blocks, start, end)
+            table = tables.add(leader.blocks, start, end)
             parts_before = sum(part_counts[outer] for outer in leader.groups if outer < index)
             first_merge = min([spans[member].first_merge for member in members])
-            rows = sum([spans[member].reader.tokens for member in members])
+            rows = sum([spans[member].tokens for member in members])
             units = (end - start) // ALIGNMENT_TOKENS
             for part in range(count):
                 low, high = (
@@ -226,21 +224,22 @@ class Packer:
                     size = min(self.prefix_rows, rows - at)
                     record = (first_merge + at, size, table, low, high, parts_before + part, 0)
                     parts.append((high - low, record))
-        return [(*record, len(parts)) for record in _longest_first(parts)]
+        return [field for part in _longest_first(parts) for field in (*part, len(parts))]
 
 
-def _assign_slots(spans: Iterable[_Span]) -> tuple[list[_Record], int]:
+def _assign_slots(spans: Iterable[_Span]) -> tuple[list[int], int]:
     """The merges, in an order that keeps each group's rows together, and the number of slots."""
-    merges: list[_Record] = []
-    slots = 0
-    merged = [span for span in spans if span.prefix_parts + span.own_parts > 1]
-    for span in sorted(merged, key=lambda span: span.groups):
-        rows, count = span.reader.tokens, span.prefix_parts + span.own_parts
-        span.first_merge, span.first_own_slot = len(merges), slots + span.prefix_parts * rows
-        merges += [(span.first_row + at, slots + at, count, rows) for at in range(rows)]
-        slots += count * rows
+    merges: list[int] = []
+    merged_rows = slots = 0
+    merged = [span for span in spans if span.prefix_parts or span.own_parts > 1]
+    for span in sorted(merged, key=attrgetter("groups")):
+        rows, count = span.tokens, span.prefix_parts + span.own_parts
+        span.first_merge, span.first_own_slot = merged_rows, slots + span.prefix_parts * rows
+        for at in range(rows):
+            merges += (span.first_row + at, slots + at, count, rows)
+        merged_rows, slots = merged_rows + rows, slots + count * rows
     return merges, slots
 
 
-def _longest_first(work: list[tuple[int, _Record]]) -> list[_Record]:
+def _longest_first(work: list[tuple[int, tuple[int, ...]]]) -> list[tuple[int, ...]]:
     return [record for _, record in sorted(work, key=itemgetter(0), reverse=True)]

@@ -15,10 +15,14 @@ from worker.engines.builtin.cuda.dependent_launch import (
     wait_if_first,
 )
 from worker.engines.builtin.cuda.softmax import NO_SCORE
-from worker.engines.builtin.cuda.step import MERGE_FIELDS
+from worker.engines.builtin.cuda.step import MERGE_FIELDS, Step
 
-_SLOT_TILE = 8
-_HEAD_TILE = 4
+# How many heads, and how many of their slots, a program loads at once. A few rows have many slots
+# each, and the many rows of a step with shared prefixes have few.
+_FEW_ROWS = 8
+_FEW_ROWS_TILE = (1, 32)
+_SHARED_PREFIX_TILE = (4, 4)
+_USUAL_TILE = (1, 8)
 
 
 class Partials(NamedTuple):
@@ -33,13 +37,16 @@ class Partials(NamedTuple):
         return cls(like.new_empty(slots, heads, dim_tile), log_sums)
 
 
-def merge(merges: Tensor, partials: Partials, value_scale: float, out: Tensor) -> None:
-    """Set each row of `out` that `merges` names to the average of its partial results."""
-    _, heads, dim_tile = partials.averages.shape
-    _merge[(len(merges), triton.cdiv(heads, _HEAD_TILE))](
-        *(merges, *partials, out, value_scale),
-        *(MERGE_FIELDS, heads, out.shape[1] // heads, dim_tile, _HEAD_TILE, _SLOT_TILE),
-        num_warps=_HEAD_TILE,
+def merge(step: Step, partials: Partials, value_scale: float, out: Tensor) -> None:
+    """Set each row of `out` that has several partial results to their average."""
+    rows, (_, heads, dim_tile) = len(step.merges), partials.averages.shape
+    head_tile, slot_tile = _SHARED_PREFIX_TILE if len(step.prefix_parts) else _USUAL_TILE
+    if rows <= _FEW_ROWS:
+        head_tile, slot_tile = _FEW_ROWS_TILE
+    _merge[(rows, triton.cdiv(heads, head_tile))](
+        *(step.merges, *partials, out, value_scale),
+        *(MERGE_FIELDS, heads, out.shape[1] // heads, dim_tile, head_tile, slot_tile),
+        num_warps=1,
         launch_pdl=dependent_launch.ENABLED,
     )
 

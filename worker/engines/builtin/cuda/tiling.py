@@ -32,7 +32,7 @@ class Tiling:
     prefix_queries: int = 128
     prefix_keys: int = 128
     prefix_warps: int = 8
-    prefix_stages: int = 3
+    prefix_stages: int = 5
     prefix_programs_per_sm: int = 1
 
     @classmethod
@@ -50,7 +50,15 @@ class Tiling:
                 prefix_stages=2,
             )
         if shared_memory_bytes < 200 * 1024:
-            return cls(64, 64, prefill_warps=4, prefix_queries=64, prefix_keys=64, prefix_warps=4)
+            return cls(
+                64,
+                64,
+                prefill_warps=4,
+                prefix_queries=64,
+                prefix_keys=64,
+                prefix_warps=4,
+                prefix_stages=3,
+            )
         if kv_dtype.itemsize > 1:
             return cls()
         # Widening takes many instructions, so in decode each warp has a program to itself.
@@ -61,7 +69,6 @@ class Tiling:
             decode_stages=5,
             decode_programs_per_sm=8,
             prefill_reads_own_rows=True,
-            prefix_stages=5,
         )
 
     def packer(self, model: Architecture, block_tokens: int, multiprocessors: int) -> Packer:
