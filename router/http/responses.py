@@ -34,6 +34,7 @@ async def send_response(context: RequestContext, response: Response) -> None:
     Many clients read no answer until they have sent everything. The server would discard the body
     too, but with no deadline, and so eagerly that a flood of refused uploads stalls every stream.
     """
+    response.raw_headers += context.routing_headers
     connection = context.scope.get(CONNECTION_KEY)
     if connection is None or context.scope.get(ARRIVED_KEY) or response.status_code == 408:
         await response(context.scope, context.receive, context.send)
@@ -55,6 +56,7 @@ async def send_whole(context: RequestContext, response: Response, timeout_s: flo
     The server would take it all at once, and keep it for as long as the connection stays open.
     """
     context.responding = True
+    response.raw_headers += context.routing_headers
     body = response.body
     if len(body) <= _SLICE_BYTES:
         await response(context.scope, context.receive, context.send)
@@ -71,7 +73,7 @@ async def send_whole(context: RequestContext, response: Response, timeout_s: flo
 
 
 async def _send_head(context: RequestContext, response: Response) -> None:
-    status, headers = response.status_code, response.raw_headers + context.routing_headers
+    status, headers = response.status_code, response.raw_headers
     await context.send({"type": "http.response.start", "status": status, "headers": headers})
 
 

@@ -98,9 +98,10 @@ async def test_every_protocol_reaches_the_model_that_it_names(models):
         for name, tokens in (("quiet", [9, 0]), ("loud", [9, 9])):
             _, reply = await stack.call("/tokenize", {"model": name, "prompt": "air AIR"})
             assert reply["tokens"] == tokens
-        for path in ("/generate", "/generate_stream"):
-            async with stack.http.post(path, json={"model": "either", "inputs": "air"}) as response:
-                assert (response.status, response.headers["X-Baton-Model"]) == (200, "loud")
+        for path, words, status in (("/", 1, 200), ("/generate_stream", 1, 200), ("/", 600, 422)):
+            body = {"model": "either", "inputs": "air " * words}
+            async with stack.http.post(path, json=body) as response:
+                assert (response.status, response.headers["X-Baton-Model"]) == (status, "loud")
         _, info = await stack.call("/info?model=loud")
         assert (info["model_id"], info["max_total_tokens"]) == ("loud", 512)
         _, listed = await stack.call("/v1/models")
