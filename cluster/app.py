@@ -12,6 +12,7 @@ from ray import serve
 from cluster.autoscaling.rules import Rules
 from cluster.config.blueprint import Blueprint, draw_blueprint
 from cluster.config.file import parse_config, read_config
+from cluster.config.live import live_notices
 from cluster.config.parts import part_digests
 from cluster.config.preflight import check_blueprint
 from cluster.config.schema import Config
@@ -22,7 +23,7 @@ from cluster.ray.https import announce_https
 from cluster.ray.registry import RayRegistry
 from cluster.ray.secret import cluster_access
 from cluster.ray.serve_status import current_messages
-from cluster.ray.versions import version_environment
+from cluster.ray.versions import deployment_version, notices_environment, version_environment
 from decode.deployment import DecodeDeployment
 from prefill.deployment import PrefillDeployment
 from protocol.errors import SetupError
@@ -32,6 +33,7 @@ from router.control.client import ControlPlaneSpec
 from router.control.interface import PoolTarget, Scaling
 from router.control.pools import ROUTERS
 from router.deployment import RouterDeployment
+from worker.adapters import has_live_adapters
 from worker.draining import DRAIN_TIMEOUT_S
 from worker.server import WorkerSpec
 
@@ -110,12 +112,17 @@ def _environments(config: Config, blueprint: Blueprint, rules: Rules) -> dict[st
         shapes = {spec.pool_name: rules.pools[spec.pool_name] for spec in each.pools}
         for_routers[name] = model, shapes, each.router.chat_template
         for spec in each.pools:
-            resolved[spec.pool_name] = model, spec.engine.name, shapes[spec.pool_name]
+            fixed_adapters = None if has_live_adapters(spec.engine) else spec.engine.pool.adapters
+            shape = shapes[spec.pool_name]
+            resolved[spec.pool_name] = model, spec.engine.name, shape, fixed_adapters
     resolved[ROUTERS] = for_routers
-    return {
-        name: _REPLICA_ENVIRONMENT | version_environment(digest, resolved[name])
-        for name, digest in part_digests(config).items()
-    }
+    digests = part_digests(config)
+    versions = {name: deployment_version(digests[name], resolved[name]) for name in digests}
+    environments = {n: _REPLICA_ENVIRONMENT | version_environment(v) for n, v in versions.items()}
+    live_pools = [spec.pool_name for spec in blueprint.pools if has_live_adapters(spec.engine)]
+    notices = live_notices(config, {name: versions[name] for name in live_pools})
+    environments[ROUTERS] |= notices_environment(notices)
+    return environments
 
 
 def _control_spec(config: Config, blueprint: Blueprint, rules: Rules) -> ControlPlaneSpec:

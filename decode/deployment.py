@@ -1,8 +1,9 @@
 """A decode pool as a Ray Serve deployment."""
 
 from collections.abc import Callable
+from functools import partial
 
-from ray import serve
+from ray import get_runtime_context, kill, serve
 from ray.util import get_node_ip_address
 
 from decode.role import DecodeRole
@@ -23,4 +24,5 @@ class DecodeDeployment(WorkerReplica):
     ) -> None:
         set_cpu_threads(cpu_threads)
         registry = open_registry(serve.get_replica_context().app_name)
-        await self.start(spec, DecodeRole(), get_node_ip_address(), get_access(), registry)
+        end = partial(kill, get_runtime_context().current_actor)
+        await self.start(spec, DecodeRole(), get_node_ip_address(), get_access(), registry, end)

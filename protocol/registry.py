@@ -10,8 +10,8 @@ from protocol.logs import log
 POST_INTERVAL_S = 1
 
 # Lists with an entry for each live replica.
-Roster = Literal["workers", "model-workers", "routers"]
-Notice = Literal["rules", "scaling", "shutdown"]
+Roster = Literal["workers", "model-workers", "routers", "spending", "applied"]
+Notice = Literal["rules", "scaling", "shutdown", "settings", "adapters", "built", "refusal"]
 
 
 class Registry(Protocol):

@@ -39,18 +39,20 @@ class Commands(_message.Message):
     def __init__(self, commands: _Optional[_Iterable[_Union[Command, _Mapping]]] = ...) -> None: ...
 
 class Command(_message.Message):
-    __slots__ = ("start", "cancel", "release", "snapshot", "kv_ready")
+    __slots__ = ("start", "cancel", "release", "snapshot", "kv_ready", "drain")
     START_FIELD_NUMBER: _ClassVar[int]
     CANCEL_FIELD_NUMBER: _ClassVar[int]
     RELEASE_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
     KV_READY_FIELD_NUMBER: _ClassVar[int]
+    DRAIN_FIELD_NUMBER: _ClassVar[int]
     start: WorkOrder
     cancel: int
     release: int
     snapshot: bool
     kv_ready: KvReady
-    def __init__(self, start: _Optional[_Union[WorkOrder, _Mapping]] = ..., cancel: _Optional[int] = ..., release: _Optional[int] = ..., snapshot: _Optional[bool] = ..., kv_ready: _Optional[_Union[KvReady, _Mapping]] = ...) -> None: ...
+    drain: bool
+    def __init__(self, start: _Optional[_Union[WorkOrder, _Mapping]] = ..., cancel: _Optional[int] = ..., release: _Optional[int] = ..., snapshot: _Optional[bool] = ..., kv_ready: _Optional[_Union[KvReady, _Mapping]] = ..., drain: _Optional[bool] = ...) -> None: ...
 
 class WorkOrder(_message.Message):
     __slots__ = ("order_id", "packed_tokens", "prompt_tokens", "sampling", "prefill_only", "ticket", "cache_salt", "adapter", "grammar", "priority", "tenant", "due_in_ms", "kv_source", "awaits_kv", "expected_blocks")
@@ -188,7 +190,7 @@ class Frame(_message.Message):
     def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., starts: _Optional[_Iterable[_Union[OrderStart, _Mapping]]] = ..., order_ids: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[_Union[TokenLogprobs, _Mapping]]] = ..., endings: _Optional[_Iterable[_Union[Ending, _Mapping]]] = ..., snapshot: _Optional[_Union[Snapshot, _Mapping]] = ..., events: _Optional[_Iterable[_Union[BlockEvent, _Mapping]]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., orders_received: _Optional[int] = ..., accepted_drafts: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("worker_id", "pool", "role", "node", "pid", "layout", "max_context_tokens", "total_blocks", "features", "adapters", "address", "step_tokens", "max_sequences", "tokenizer_digest", "model_key")
+    __slots__ = ("worker_id", "pool", "role", "node", "pid", "layout", "max_context_tokens", "total_blocks", "features", "adapters", "address", "step_tokens", "max_sequences", "tokenizer_digest", "model_key", "adapter_ids")
     WORKER_ID_FIELD_NUMBER: _ClassVar[int]
     POOL_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
@@ -204,6 +206,7 @@ class Hello(_message.Message):
     MAX_SEQUENCES_FIELD_NUMBER: _ClassVar[int]
     TOKENIZER_DIGEST_FIELD_NUMBER: _ClassVar[int]
     MODEL_KEY_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_IDS_FIELD_NUMBER: _ClassVar[int]
     worker_id: str
     pool: str
     role: str
@@ -219,7 +222,8 @@ class Hello(_message.Message):
     max_sequences: int
     tokenizer_digest: str
     model_key: str
-    def __init__(self, worker_id: _Optional[str] = ..., pool: _Optional[str] = ..., role: _Optional[str] = ..., node: _Optional[str] = ..., pid: _Optional[int] = ..., layout: _Optional[_Union[KvLayout, _Mapping]] = ..., max_context_tokens: _Optional[int] = ..., total_blocks: _Optional[int] = ..., features: _Optional[_Iterable[_Union[Feature, str]]] = ..., adapters: _Optional[_Iterable[str]] = ..., address: _Optional[str] = ..., step_tokens: _Optional[int] = ..., max_sequences: _Optional[int] = ..., tokenizer_digest: _Optional[str] = ..., model_key: _Optional[str] = ...) -> None: ...
+    adapter_ids: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, worker_id: _Optional[str] = ..., pool: _Optional[str] = ..., role: _Optional[str] = ..., node: _Optional[str] = ..., pid: _Optional[int] = ..., layout: _Optional[_Union[KvLayout, _Mapping]] = ..., max_context_tokens: _Optional[int] = ..., total_blocks: _Optional[int] = ..., features: _Optional[_Iterable[_Union[Feature, str]]] = ..., adapters: _Optional[_Iterable[str]] = ..., address: _Optional[str] = ..., step_tokens: _Optional[int] = ..., max_sequences: _Optional[int] = ..., tokenizer_digest: _Optional[str] = ..., model_key: _Optional[str] = ..., adapter_ids: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class KvLayout(_message.Message):
     __slots__ = ("engine", "model", "revision", "kv_dtype", "block_tokens", "block_bytes", "details")

@@ -10,13 +10,16 @@ from ray.util import get_node_ip_address
 from starlette.applications import Starlette
 from starlette.routing import Router
 
+from protocol.live import follow
 from protocol.logs import log_to_stderr
 from protocol.registry import Registry
 from protocol.rpc import Access
 from protocol.watchdog import Watchdog
 from router.control.client import ControlPlaneClient, ControlPlaneSpec
+from router.live_settings import LiveSettings
 from router.server import RouterServer
 from router.settings import HttpsSettings, RoutingSpec
+from router.tenants.sharing import SharedLimits
 
 # Serve calls `_built_app` after the constructor, with no argument. Ray 2.55 has no other way.
 _apps: list[Any] = []
@@ -55,9 +58,11 @@ class RouterDeployment:
         await asyncio.to_thread(announce_https, spec.settings.https)
         context = serve.get_replica_context()
         serve_messages = partial(read_serve_messages, context.app_name)
-        control_plane = ControlPlaneClient(
-            open_registry(context.app_name), control_spec, serve_messages
-        )
+        registry = open_registry(context.app_name)
+        control_plane = ControlPlaneClient(registry, control_spec, serve_messages)
+        # Serve still hands out the tenants that the deployment's first replicas had.
+        if text := await asyncio.to_thread(registry.notice, "settings"):
+            routing = LiveSettings.decode(text).over(routing)
         server = RouterServer(routing, get_access(), control_plane)
         identity = await server.start(
             f"router-{context.replica_id.unique_id}", get_node_ip_address()
@@ -65,6 +70,12 @@ class RouterDeployment:
         await control_plane.start(identity, server.models)
         control_plane.on_shutdown(server.shutdown.drain)
         self._control_plane, self._server = control_plane, server
+        limits = SharedLimits(identity["id"], server.directory.tenants, registry)
+        await limits.exchange()
+        self._loops = [
+            asyncio.create_task(follow(registry, "settings", identity["id"], self._take_settings)),
+            asyncio.create_task(limits.keep_exchanging()),
+        ]
         watchdog.start_heartbeats()
         _keep_app(server.app)
         # Serve starts its HTTP server when this returns.
@@ -82,7 +93,13 @@ class RouterDeployment:
 
     async def __del__(self) -> None:
         self._stopping = True
-        if hasattr(self, "_server"):
+        if hasattr(self, "_loops"):
             await self._server.drain()
+            for task in self._loops:
+                task.cancel()
+            await asyncio.wait(self._loops)
             await self._control_plane.close()
             await self._server.close()
+
+    async def _take_settings(self, text: bytes) -> None:
+        self._server.update(LiveSettings.decode(text))

@@ -51,6 +51,13 @@ class ModelDirectory:
     def __getitem__(self, name: str) -> ServedModel:
         return self._models[name]
 
+    def update(self, spec: RoutingSpec) -> None:
+        """`spec` has the same models, with other live settings."""
+        self.spec = spec
+        for each in spec.models:
+            self._models[each.served_name].update(each)
+        self.set_traffic(spec.traffic)
+
     def set_traffic(self, traffic: Mapping[str, Mapping[str, float]]) -> None:
         """Replaces the shares. A router that is about to be replaced may not have every model."""
         known = {

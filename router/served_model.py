@@ -50,6 +50,15 @@ class ServedModel:
         self.dispatcher.fleet.tokenizers = Tokenizers(self.spec.model, self.tokenizer_digest)
         self.is_loaded, self.load_error = True, ""
 
+    def update(self, spec: RouterSpec) -> None:
+        """Takes the settings that can change while the router runs."""
+        self.spec = spec
+        self.dispatcher.update(spec)
+        self.catalog.set_aliases(spec.api.model_aliases)
+        self.catalog.configured_adapters = spec.adapters
+        if self.is_loaded:
+            self.preprocessor.caches.update(spec)
+
     def connect(self, addresses: Iterable[str]) -> None:
         """Without its tokeniser, a router could not tell which workers match it."""
         if self.is_loaded:

@@ -19,6 +19,7 @@ from router.http.handlers import Handlers
 from router.http.open_files import open_files_warning, raise_open_files_limit
 from router.http.routing import post_routing, routing
 from router.http.shutdown import Shutdown
+from router.live_settings import LiveSettings
 from router.model_directory import ModelDirectory
 from router.observability.metrics.counts import Counts
 from router.observability.metrics.exposition import Exposition
@@ -39,6 +40,7 @@ class RouterServer:
     ) -> None:
         spec = routing_spec.shared
         directory = Directory(spec.tenants, os.environ, time.monotonic, access.cache_secret)
+        self.directory = directory
         if warning := exposure_warning(spec.settings.host, spec.tenants):
             log.warning(warning)
         if warning := open_files_warning(raise_open_files_limit()):
@@ -59,7 +61,7 @@ class RouterServer:
         )
         self.shutdown = Shutdown()
         status = StatusRoutes(models, control_plane, self.shutdown)
-        handlers = Handlers(spec.api, is_shared=len(spec.tenants) > 1)
+        self._handlers = handlers = Handlers(spec.api, is_shared=len(spec.tenants) > 1)
         operations = self.shutdown.guard(all_operations(models, handlers, status, monitoring))
         origins = spec.api.cors_origins
         self.app = routing(operations, directory, request_log, origins)
@@ -79,6 +81,15 @@ class RouterServer:
     def model(self) -> ServedModel:
         """The first model, which is the only one of a file without `models`."""
         return next(iter(self.models))
+
+    def update(self, settings: LiveSettings) -> None:
+        """Requests that are under way go on. If it raises SetupError, nothing has changed."""
+        self.directory.update(settings.tenants)
+        before = self.models.spec.shared
+        if before.tenants and (warning := exposure_warning(before.settings.host, settings.tenants)):
+            log.warning(warning)
+        self._handlers.set_shared(len(settings.tenants) > 1)
+        self.models.update(settings.over(self.models.spec))
 
     async def start(self, router_id: str, node: str) -> Json:
         """Returns what other routers are to list of this one."""

@@ -16,9 +16,12 @@ _LINGER_S = 1
 _POLL_S = 0.1
 
 
-async def drain(worker: Worker) -> None:
-    """Returns once no order and no lease is left, or after DRAIN_TIMEOUT_S."""
-    for state, limit_s in ((Load.DRAINING, FINISH_S), (Load.LEAVING, DRAIN_TIMEOUT_S - FINISH_S)):
+async def drain(worker: Worker, finish_s: float = FINISH_S) -> None:
+    """Returns once no order and no lease is left, or after DRAIN_TIMEOUT_S.
+
+    Routers move the streams that have not ended within `finish_s`.
+    """
+    for state, limit_s in ((Load.DRAINING, finish_s), (Load.LEAVING, DRAIN_TIMEOUT_S - finish_s)):
         worker.announce(state)
         with suppress(TimeoutError):
             async with asyncio.timeout(limit_s):

@@ -20,6 +20,7 @@ from protocol.telemetry import TelemetrySettings
 from protocol.transfer_pb2_grpc import add_TransferServicer_to_server
 from protocol.worker_pb2 import Hello
 from protocol.worker_pb2_grpc import add_WorkerServicer_to_server
+from worker.adapters import LiveAdapters
 from worker.engines.registry import engine_definition
 from worker.role import Role
 from worker.settings import EngineSpec
@@ -62,6 +63,7 @@ class WorkerServer:
         )
         self.engine = engine_definition(spec.engine.name).create(spec.engine, self.exchange)
         self.worker = Worker(self.engine, role, self.exchange.leases)
+        self.adapters = LiveAdapters(self.worker, spec.engine)
         add_TransferServicer_to_server(self.exchange.service, self._server)
         add_WorkerServicer_to_server(WorkerEnd(self.worker.open_session), self._server)
 

@@ -48,6 +48,8 @@ class RouterSession:
                 self._worker.cancel(command.cancel)
             case "release":
                 self._worker.release(command.release)
+            case "drain":
+                self._worker.on_drain_request()
             case "snapshot":
                 self._add_snapshot()
                 self._notify(True)

@@ -30,7 +30,9 @@ _OPTIONAL_KEYS = (
     "engine_dir",
     "engine_args",
     "adapters",
+    "enable_lora",
     "host_kv_cache_gib",
+    "gpu_memory_utilization",
 )
 # Engines differ in the values that they support for three more keys, so each value is an option.
 ENGINE_OPTIONS = frozenset(
@@ -70,6 +72,8 @@ class PoolSettings(Settings, frozen=True):
     gpus_per_worker: Annotated[float, msgspec.Meta(ge=0, le=4096)] | None = None
     max_context_tokens: PositiveInt | None = None
     kv_cache_tokens: PositiveInt | None = None
+    # The fraction of its GPUs' memory, or of its share of one GPU, that a worker may fill.
+    gpu_memory_utilization: Annotated[float, msgspec.Meta(gt=0, le=1)] | None = None
     step_tokens: PositiveInt | None = None
     max_sequences: PositiveInt | None = None
     # For the sim engine and the planner, in place of `sim.profile`.
@@ -88,7 +92,9 @@ class PoolSettings(Settings, frozen=True):
     speculation: SpeculationSettings | None = None
     # LoRA adapters: the name that clients ask for, and a hub id or a folder.
     adapters: dict[str, str] = msgspec.field(default_factory=dict)
-    # How many of them are on the device at once. Others are loaded when they are asked for.
+    # Keeps room on the GPU for any adapter, so that adapters can change while workers run.
+    enable_lora: bool = False
+    # How many adapters are on the device at once. Others are loaded when they are asked for.
     max_loaded_adapters: PositiveInt = 8
     max_adapter_rank: PositiveInt = 64
     # A folder that trtllm-build made from the model.
@@ -98,6 +104,10 @@ class PoolSettings(Settings, frozen=True):
     def __post_init__(self) -> None:
         if 0 < (self.gpus_per_worker or 0) < 0.001:
             raise ValueError("gpus_per_worker must be 0, or at least 0.001")
+        if self.gpu_memory_utilization and self.kv_cache_tokens:
+            raise ValueError(
+                "gpu_memory_utilization and kv_cache_tokens both size the KV cache: set only one"
+            )
         if self.tensor_parallel % self.expert_parallel:
             raise ValueError(
                 f"expert_parallel ({self.expert_parallel}) must divide "

@@ -1,9 +1,11 @@
 """Takes routers' orders to the engine, and the engine's reports back to the right routers."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 
 from kvtransfer.leases import LeaseTable
 from protocol import worker_pb2 as pb
+from protocol.adapter_ids import current_id, name_in
 from protocol.block_keys import blocks_for
 from protocol.logs import log, log_internal_error
 from protocol.order_size import order_memory_bytes
@@ -25,6 +27,7 @@ class Worker:
 
     info: EngineInfo
     hello: pb.Hello
+    adapter_ids: Sequence[str]
 
     def __init__(
         self,
@@ -35,6 +38,8 @@ class Worker:
     ) -> None:
         """Only a worker that is given `role_batching` can change its role."""
         self.engine = engine
+        # Called when a router passes on an operator's request to replace this worker.
+        self.on_drain_request: Callable[[], None] = lambda: None
         self._role = role
         self._role_batching = role_batching or {}
         self._batching: Batching | None = None
@@ -62,9 +67,9 @@ class Worker:
             max_context_tokens=info.max_context_tokens,
             total_blocks=info.total_blocks,
             features=sorted(info.features),
-            adapters=info.adapters,
         )
         self.hello.MergeFrom(identity)
+        self.serve_adapters(info.adapters)
         if self._role_batching:
             self._take_role()
 
@@ -74,6 +79,14 @@ class Worker:
             self._role = role
             self._take_role()
             log.info("worker %s is now a %s worker", self.hello.worker_id, role.name)
+
+    def serve_adapters(self, ids: Sequence[str], retired_ids: Iterable[str] = ()) -> None:
+        """Routers give new requests the `ids`. The others are for requests that have begun."""
+        self.adapter_ids = ids
+        self.info = replace(self.info, adapters=(*ids, *retired_ids))
+        self.hello.adapters[:] = map(name_in, ids)
+        self.hello.adapter_ids[:] = self.info.adapters
+        self._send_hello()
 
     def load(self) -> pb.Load:
         load = self.engine.load()
@@ -103,8 +116,11 @@ class Worker:
         hello.role = self._role.name
         hello.step_tokens, hello.max_sequences = batching.step_tokens, batching.max_sequences
         self._fit_batching()
+        self._send_hello()
+
+    def _send_hello(self) -> None:
         for session in self._sessions:
-            session.frame.hello.CopyFrom(hello)
+            session.frame.hello.CopyFrom(self.hello)
             session.flush(urgent=True)
 
     def _fit_batching(self) -> None:
@@ -134,6 +150,9 @@ class Worker:
 
     def submit(self, order: pb.WorkOrder, session: RouterSession) -> None:
         order_id, size_bytes = order.order_id, order_memory_bytes(order)
+        if order.adapter:
+            # Routers of the first release send an adapter's name.
+            order.adapter = current_id(self.hello, order.adapter)
         if not order.packed_tokens and not order.HasField("sampling"):
             # It was cancelled before it left the router, and a cancelled order gets no ending.
             session.flush()

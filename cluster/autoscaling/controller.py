@@ -11,6 +11,7 @@ from protocol.logs import log
 from protocol.registry import Registry
 from router.control.client import RouterEntry
 from router.control.interface import Decision, PoolTarget, Scaling
+from router.live_settings import LiveSettings
 
 _KEPT_DECISIONS = 50
 
@@ -30,6 +31,9 @@ class Controller:
             self._decisions = decode(earlier, type=Scaling).decisions if earlier else []
         text = registry.notice("rules")
         rules = decode(text, type=Rules) if text else Rules(pools={})
+        if settings := registry.notice("settings"):
+            models = LiveSettings.decode(settings).models
+            rules = rules.with_objectives({key: each.slo.tpot_ms for key, each in models.items()})
         reports = [decode(each, type=RouterEntry).demand for each in registry.entries("routers")]
         verdicts = self._scaler.decide(now_s, rules, sizes, reports if text else [])
         targets = {

@@ -1,6 +1,6 @@
 """What the policy must know of a cluster, apart from its load."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,6 +59,16 @@ class Rules(msgspec.Struct, frozen=True):
         rules = cls.of(models[0], pools, settings)
         own = {each.model_key: ModelRules(each.settings.split, each.slo.tpot_ms) for each in models}
         return msgspec.structs.replace(rules, models=own) if len(models) > 1 else rules
+
+    def with_objectives(self, tpot_ms: Mapping[str, float | None]) -> "Rules":
+        """With each model's TPOT objective as it is now, by its `model_key`."""
+        replace = msgspec.structs.replace
+        models = {
+            key: replace(own, tpot_ms=tpot_ms.get(key, own.tpot_ms))
+            for key, own in self.models.items()
+        }
+        first = next((shape.model for shape in self.pools.values()), "")
+        return replace(self, tpot_ms=tpot_ms.get(first, self.tpot_ms), models=models)
 
     def by_model(self) -> dict[str, "Rules"]:
         """The rules of each model's own pools, since work never passes between models."""

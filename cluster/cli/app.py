@@ -10,6 +10,7 @@ import typer
 from cluster.cli.batch import batch
 from cluster.cli.bench import bench
 from cluster.cli.doctor import doctor
+from cluster.cli.drain import drain
 from cluster.cli.inspect import inspect
 from cluster.cli.plan import plan
 from cluster.cli.profile import profile
@@ -26,7 +27,7 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for command in (serve, status, doctor, inspect, render, plan, profile, bench, batch, verify):
+for command in (serve, status, drain, doctor, inspect, render, plan, profile, bench, batch, verify):
     app.command()(command)
 
 

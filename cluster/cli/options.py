@@ -60,6 +60,7 @@ RequestsOption = Annotated[
         ),
     ),
 ]
+ClusterUrlOption = Annotated[str, typer.Option(metavar="URL", help="The URL of the cluster's API.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
 HtmlOption = Annotated[
     Path | None,

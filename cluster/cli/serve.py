@@ -8,6 +8,7 @@ from cluster.cli.options import (
     ChatTemplateOption,
     ConfigOption,
 )
+from protocol.errors import SetupError
 from worker.engines.registry import engine_choices
 
 
@@ -78,6 +79,16 @@ def serve(
             help="The number of GPUs that each worker spreads the model over. Default: 1.",
         ),
     ] = None,
+    gpu_memory_utilization: Annotated[
+        float | None,
+        typer.Option(
+            metavar="F",
+            help=(
+                "The fraction of its GPUs' memory, or of its share of a GPU, that each worker may "
+                "fill. Default: the engine's own."
+            ),
+        ),
+    ] = None,
     api_key: Annotated[
         list[str] | None,
         typer.Option(
@@ -140,6 +151,12 @@ def serve(
             help="With --address, the seconds to wait for the workers to become ready.",
         ),
     ] = 30,
+    reload: Annotated[
+        bool,
+        typer.Option(
+            "--reload", help="Keep watching the configuration file, and apply it when it is saved."
+        ),
+    ] = False,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Print what would start or change, then exit.")
     ] = False,
@@ -148,9 +165,7 @@ def serve(
         typer.Option(
             "--yes",
             "-y",
-            help=(
-                "With --address, do not ask before replacing the model or removing authentication."
-            ),
+            help="Do not ask before removing or replacing a model, or removing authentication.",
         ),
     ] = False,
 ) -> None:
@@ -161,6 +176,7 @@ def serve(
     Flags override the configuration file, which overrides the defaults below.
     """
     from cluster.config.flags import Flags, token_count
+    from cluster.config.reloading import Reloader
 
     flags = Flags(
         keys={
@@ -177,17 +193,21 @@ def serve(
         every_pool={
             "kv_dtype": kv_cache_dtype,
             "tensor_parallel": tensor_parallel_size,
+            "gpu_memory_utilization": gpu_memory_utilization,
         },
         served_names=served_model_name or (),
         api_keys=api_key or (),
         assignments=assignments or (),
     )
+    if reload and config_file is None:
+        raise SetupError("--reload needs a configuration file to watch: give one with -c FILE")
+    reloader = Reloader(config_file, flags.read) if reload and config_file else None
     config = flags.read(config_file)
     if address is None:
         from cluster.embedded import launcher
 
-        launcher.serve(config, dry_run=dry_run)
+        launcher.serve(config, dry_run=dry_run, reloader=reloader, yes=yes)
     else:
         from cluster.ray import remote
 
-        remote.serve(config, address, wait, dry_run=dry_run, yes=yes)
+        remote.serve(config, address, wait, dry_run=dry_run, yes=yes, reloader=reloader)

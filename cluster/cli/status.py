@@ -5,13 +5,11 @@ from typing import Annotated
 
 import typer
 
-from cluster.cli.options import JsonOption
+from cluster.cli.options import ClusterUrlOption, JsonOption
 
 
 def status(
-    url: Annotated[
-        str, typer.Option(metavar="URL", help="The URL of the cluster's API.")
-    ] = "http://127.0.0.1:8000",
+    url: ClusterUrlOption = "http://127.0.0.1:8000",
     as_json: JsonOption = False,
     watch: Annotated[
         bool, typer.Option("--watch", help="Refresh every 2 seconds until interrupted.")

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -24,6 +24,19 @@ class Running:
     # For each deployment, the digest of the part of the configuration that it was built from.
     # None means that the deployment has no version of its own, and so restarts with any change.
     part_digests: Mapping[str, str | None]
+    # The deployment version of each pool whose workers can take new adapters as they run.
+    live_pool_versions: Mapping[str, str] = field(default_factory=dict)
+    # If so, the replicas are not running `application`, but whatever came before it.
+    has_failed_build: bool = False
+    has_gpus: bool = True
+
+
+class Hazard(NamedTuple):
+    """What an operator would not want to do by accident."""
+
+    # A whole sentence.
+    text: str
+    removes_protection: bool = False
 
 
 @dataclass(frozen=True)
@@ -34,13 +47,27 @@ class Changes:
     restarts: list[str] = field(default_factory=list)
     # Other deployments, which restart only if the GPU shares that Baton chooses come out different.
     may_restart: list[str] = field(default_factory=list)
-    # What an operator would not want to do by accident, as whole sentences.
-    warnings: list[str] = field(default_factory=list)
+    hazards: list[Hazard] = field(default_factory=list)
+    # Whether Serve will build the application again.
+    is_rebuilt: bool = False
+    # Whether the running replicas are all that the new configuration needs.
+    is_live: bool = False
+
+    @property
+    def warnings(self) -> list[str]:
+        return [each.text for each in self.hazards]
 
 
 def compare(running: Running, new: Application) -> Changes:
     after = _config_of(new)
-    restarts, may_restart = _restarts(running, new)
+    # Serve builds the application again only if one of these differs.
+    is_rebuilt = running.has_failed_build or any(
+        running.application.get(key) != new[key]
+        for key in ("import_path", "args", "autoscaling_policy")
+    )
+    # As `cluster.app:build` will see it, which is without the replica bounds.
+    built = parse_config(new["args"])
+    restarts = _restarts(running, built, is_rebuilt)
     try:
         before = _config_of(running.application)
     except SetupError as error:
@@ -48,13 +75,19 @@ def compare(running: Running, new: Application) -> Changes:
             f"The running deployment cannot be compared with this one ({error}), "
             "so this may replace its model or remove its authentication."
         )
-        return Changes([], restarts, may_restart, [warning])
+        return Changes([], restarts, [], [Hazard(warning, True)], is_rebuilt)
+    restarts += [
+        name for name in _with_new_adapters(running, before, after) if name not in restarts
+    ]
+    is_live = not restarts and running.part_digests.keys() == part_digests(built).keys()
+    uncertain = _sharing_gpus(built) if is_rebuilt and running.has_gpus else []
+    may_restart = [n for n in uncertain if n in running.part_digests and n not in restarts]
     lines = list(_differences(_document(before), _document(after)))
-    return Changes(lines, restarts, may_restart, list(_warnings(before, after)))
+    return Changes(lines, restarts, may_restart, list(hazards(before, after)), is_rebuilt, is_live)
 
 
 def describe_restarts(changes: Changes) -> str:
-    if changes == Changes():
+    if not (changes.lines or changes.is_rebuilt or changes.restarts):
         return "The running deployment already has this configuration."
     if not changes.restarts and not changes.may_restart:
         return "No router or worker will be restarted."
@@ -74,28 +107,33 @@ def _listed(deployments: list[str]) -> str:
     return f"{', '.join(others)} and {last}" if others else last
 
 
-def _restarts(running: Running, new: Application) -> tuple[list[str], list[str]]:
-    """The deployments that will restart, and the others that may."""
-    # As `cluster.app:build` will see it, which is without the replica bounds.
-    config = parse_config(new["args"])
-    digests = {name: d for name, d in part_digests(config).items() if name in running.part_digests}
+def _restarts(running: Running, built: Config, is_rebuilt: bool) -> list[str]:
+    digests = {name: d for name, d in part_digests(built).items() if name in running.part_digests}
     if running.application.get("runtime_env"):
         # Every replica has that environment, and Baton's own Serve config sets none.
-        return list(digests), []
-    # Serve builds the application again only if one of these differs.
-    is_rebuilt = any(
-        running.application.get(key) != new[key]
-        for key in ("import_path", "args", "autoscaling_policy")
-    )
-    restarts = []
-    for name, digest in digests.items():
-        running_digest = running.part_digests[name]
-        if digest != running_digest and (running_digest or is_rebuilt):
-            restarts.append(name)
+        return list(digests)
+    return [
+        name
+        for name, digest in digests.items()
+        if digest != running.part_digests[name] and (running.part_digests[name] or is_rebuilt)
+    ]
+
+
+def _with_new_adapters(running: Running, before: Config, after: Config) -> list[str]:
+    """The pools whose adapters change, and whose workers take adapters only as they start."""
+    old_pools = before.deployed_pools()
+    return [
+        name
+        for name, pool in after.deployed_pools().items()
+        if old_pools.get(name, pool).adapters != pool.adapters
+        and name not in running.live_pool_versions
+    ]
+
+
+def _sharing_gpus(config: Config) -> list[str]:
     sharing = [name for name, pool in config.all_pools().items() if shares_spare_gpus(config, pool)]
     # Routers know each pool's share, for the scaling policy.
-    uncertain = [ROUTERS, *sharing] if sharing and is_rebuilt else []
-    return restarts, [name for name in uncertain if name in digests and name not in restarts]
+    return [ROUTERS, *sharing] if sharing else []
 
 
 def _config_of(application: Application) -> Config:
@@ -145,9 +183,21 @@ def _shown(value: object) -> str:
     return "unset" if value is None else json.dumps(value, ensure_ascii=False)
 
 
-def _warnings(before: Config, after: Config) -> Iterator[str]:
-    if before.model != after.model:
-        yield f"This replaces the model {_shown(before.model)} with {_shown(after.model)}."
+def hazards(before: Config, after: Config) -> Iterator[Hazard]:
+    new_models = after.by_model()
+    for name, old in before.by_model().items():
+        new = new_models.get(name)
+        if not before.models and not after.models:
+            new = after
+        if new is None:
+            yield Hazard(f"This removes the model {_shown(name)}.")
+        elif new.model != old.model:
+            yield Hazard(f"This replaces the model {_shown(old.model)} with {_shown(new.model)}.")
+    for text in _lost_protection(before, after):
+        yield Hazard(text, removes_protection=True)
+
+
+def _lost_protection(before: Config, after: Config) -> Iterator[str]:
     if before.tenants and not after.tenants:
         yield "This removes authentication: with no tenants, the API needs no key."
     elif before.tenants and before.api.metrics_need_admin and not after.api.metrics_need_admin:

@@ -1,7 +1,8 @@
 """Splits the configuration into the part that each Serve deployment depends on.
 
-A deployment restarts when its part changes. A top-level key that is not listed here belongs to
-every part, so a new setting restarts too much, and is never ignored.
+A deployment restarts when its part changes. The settings of `cluster.config.live` are in no part. A
+top-level key that is not listed here belongs to every part, so a new setting restarts too much, and
+is never ignored.
 """
 
 import hashlib
@@ -16,13 +17,12 @@ from worker.engines.registry import required_engine
 from worker.settings import PoolSettings
 
 BOUNDS = ("min_replicas", "max_replicas")
+_LIVE = ("tenants", "slo")
 _NOT_FOR_WORKERS = (
     "served_name",
     "chat_template",
-    "slo",
     "router",
     "api",
-    "tenants",
     "autoscaling",
     "deploy",
 )
@@ -35,16 +35,17 @@ def deployment_parts(config: Config) -> dict[str, dict[str, Any]]:
     """Each deployment's part, by the deployment's name: the routers first, and then each pool."""
     of_models, parts = {}, {}
     for model_name, model in config.by_model().items():
-        document = stated(model)
+        api = msgspec.structs.replace(model.api, model_aliases=())
+        document = _without(stated(msgspec.structs.replace(model, api=api)), _LIVE)
         pools = model.deployed_pools()
         known_to_routers = {name: _known_to_routers(model, pool) for name, pool in pools.items()}
         of_models[model_name] = _without(document, _NOT_FOR_ROUTERS) | {"pools": known_to_routers}
         for name, pool in pools.items():
-            own = {name: _without(stated(pool), BOUNDS)}
+            own = {name: _without(stated(pool), (*BOUNDS, "adapters"))}
             parts[name] = _without(document, _NOT_FOR_WORKERS) | {"pools": own}
     if not config.models:
         return {ROUTERS: of_models[config.main_name]} | parts
-    routers = {"models": of_models, "traffic": config.traffic, "served_name": config.main_name}
+    routers = {"models": of_models, "served_name": config.main_name}
     return {ROUTERS: routers} | parts
 
 

@@ -8,6 +8,8 @@ from cluster.config.profiles import with_absolute_profiles
 from cluster.config.schema import Config
 from cluster.config.template_file import read_chat_template
 from protocol.model import ModelSource
+from worker.engines.adapter_files import pin_source
+from worker.settings import PoolSettings
 
 
 def pin(config: Config, sources: Mapping[str, ModelSource]) -> Config:
@@ -21,8 +23,9 @@ def pin(config: Config, sources: Mapping[str, ModelSource]) -> Config:
 
 
 def _pin_model(config: Config, model: ModelSource) -> Config:
+    config = with_absolute_profiles(config)
     return replace(
-        with_absolute_profiles(config),
+        config,
         model=model.name,
         revision=model.revision or None,
         tokenizer=model.tokenizer.name if model.tokenizer else None,
@@ -30,4 +33,11 @@ def _pin_model(config: Config, model: ModelSource) -> Config:
         # As text, so that the cluster's nodes do not need the file.
         chat_template=read_chat_template(config.chat_template),
         served_name=config.main_name,
+        pools={name: _pin_adapters(name, pool) for name, pool in config.pools.items()},
     )
+
+
+def _pin_adapters(pool_name: str, pool: PoolSettings) -> PoolSettings:
+    key = f"pools.{pool_name}.adapters"
+    sources = {name: pin_source(source, f"{key}.{name}") for name, source in pool.adapters.items()}
+    return replace(pool, adapters=sources)

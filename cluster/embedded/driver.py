@@ -18,16 +18,18 @@ from typing import NoReturn, TextIO
 
 import ray
 
-from cluster.config.file import read_config
+from cluster.config.file import parse_config, read_config
 from cluster.config.schema import Config
-from cluster.console import say
+from cluster.console import note, say
 from cluster.embedded.environment import REAL_HOME
 from cluster.embedded.launcher import FAILURE_FILE, READY_FILE
 from cluster.embedded.loopback import confine
 from cluster.embedded.processes import adopt_orphans, kill_descendants
 from cluster.embedded.stopping import DEPLOYED_FILE, drain_routers
+from cluster.embedded.updates import CONFIG_FILE, Update, has_update, take_update, write_whole
+from cluster.ray.applying import apply_changes, show_changes, surviving_refusal
 from cluster.ray.compat import check_ray, init_in_folder
-from cluster.ray.deploying import deploy, failed_models, watch
+from cluster.ray.deploying import deploy, failed_models, running_application, serve_document, watch
 from cluster.ray.registry import RayRegistry
 from cluster.ray.serve_config import APP_NAME
 from protocol.errors import SetupError
@@ -39,6 +41,7 @@ _POLL_S = 0.25
 # Once every replica runs, the routers need only a discovery round or two.
 _CONNECT_TIMEOUT_S = 60
 _WATCH_INTERVAL_S = 5
+_UPDATE_POLL_S = 0.1
 
 
 def main() -> NoReturn:
@@ -46,7 +49,7 @@ def main() -> NoReturn:
     sys.stderr = _WithoutServeChatter(sys.stderr)
     threading.Thread(target=_end_with_launcher, daemon=True).start()
     try:
-        config = read_config(Path("config.json"))
+        config = read_config(Path(CONFIG_FILE))
         _start_ray(config, gpu_count=int(sys.argv[1]))
         # Ray's handler would take seconds to shut down what the launcher ends at once.
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -60,7 +63,10 @@ def main() -> NoReturn:
         _announce(config, next(iter(serving)))
         # Raises if Ray's head processes die.
         while any(node["Alive"] for node in ray.nodes()):
-            time.sleep(_WATCH_INTERVAL_S)
+            for _ in range(round(_WATCH_INTERVAL_S / _UPDATE_POLL_S)):
+                time.sleep(_UPDATE_POLL_S)
+                if has_update(Path.cwd()):
+                    _reload(take_update(Path.cwd()))
         raise SetupError("the local Ray node died")
     except Exception as error:
         Path(FAILURE_FILE).write_text(last_line(str(error)) or type(error).__name__)
@@ -98,7 +104,7 @@ def _end_with_launcher() -> NoReturn:
 
 
 def _drain() -> NoReturn:
-    config = read_config(Path("config.json"))
+    config = read_config(Path(CONFIG_FILE))
     drain_routers(RayRegistry(APP_NAME), config.router.shutdown_timeout_s)
     os._exit(0)
 
@@ -121,6 +127,30 @@ def _start_ray(config: Config, gpu_count: int) -> None:
             "worker_process_setup_hook": "cluster.embedded.loopback.confine",
         },
     )
+    _check_node(config)
+
+
+def _reload(update: Update) -> None:
+    applied = None
+    with surviving_refusal():
+        if update.refusal:
+            raise SetupError(update.refusal)
+        config = parse_config(update.config)
+        _check_node(config)
+        document = serve_document(config)
+        if (running := running_application(document)) is None:
+            raise SetupError("Baton's application has been deleted from Serve")
+        apply_changes(config, document, running, show_changes(running, document))
+        write_whole(Path(CONFIG_FILE), applied := config)
+    try:
+        # A model may take minutes to load, and the next change need not wait for that.
+        if applied and not watch(applied, lambda *_: has_update(Path.cwd())):
+            say("The file has been applied.")
+    except SetupError as error:
+        note(f"Warning: {error}")
+
+
+def _check_node(config: Config) -> None:
     resources = ray.cluster_resources()
     for name, pool in config.deployed_pools().items():
         if pool.labels and not pool.labels.items() <= ray.nodes()[0]["Labels"].items():

@@ -11,13 +11,18 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import msgspec
 
 from cluster.autoscaling.budget import check_gpu_budget
 from cluster.config.blueprint import Blueprint, draw_blueprint
+from cluster.config.changes import hazards
+from cluster.config.consent import confirm
+from cluster.config.file import read_config
 from cluster.config.model_files import describe_models, fetch_weights
+from cluster.config.parts import shares_spare_gpus
 from cluster.config.pinning import pin
 from cluster.config.preflight import (
     check_blueprint,
@@ -27,6 +32,7 @@ from cluster.config.preflight import (
     check_port,
     check_socat,
 )
+from cluster.config.reloading import Reloader
 from cluster.config.schema import Config
 from cluster.console import note, say
 from cluster.embedded.environment import WORKER_THREADS, prepare_environment
@@ -37,6 +43,7 @@ from cluster.embedded.stopping import (
     interrupt_on_signals,
     say_if_heard,
 )
+from cluster.embedded.updates import CONFIG_FILE, Update, send_update, write_whole
 from cluster.hardware import Gpu, available_host_bytes, local_gpus, usable_cores
 from protocol.errors import SetupError
 from router.http.open_files import open_files_warning, raise_open_files_limit
@@ -53,7 +60,14 @@ _MAX_TEMP_PATH_CHARS = 8
 OnReady = Callable[[str, str], None]
 
 
-def serve(config: Config, *, dry_run: bool = False, on_ready: OnReady | None = None) -> None:
+def serve(
+    config: Config,
+    *,
+    dry_run: bool = False,
+    on_ready: OnReady | None = None,
+    reloader: Reloader | None = None,
+    yes: bool = False,
+) -> None:
     """Run a cluster until a signal stops it. Raises SetupError if it cannot start or go on."""
     interrupt_on_signals()
     try:
@@ -65,25 +79,18 @@ def serve(config: Config, *, dry_run: bool = False, on_ready: OnReady | None = N
         if blueprint.needs_weights:
             say("Fetching the weights")
             _fetch_weights(blueprint)
-        _run(config, blueprint, gpus, on_ready)
+        reload = reloader and partial(_reload_if_saved, reloader, gpus, yes)
+        _run(config, blueprint, gpus, on_ready, reload)
     except KeyboardInterrupt:
         say_if_heard("Stopped.")
 
 
 def _prepare(config: Config, gpus: list[Gpu]) -> Blueprint:
     check_port(config.router.host, config.router.port)
-    if config.router.https:
-        config.router.https.check()
     if config.router.grpc_port is not None:
         check_port(config.router.host, config.router.grpc_port, "router.grpc_port")
-    if config.tls:
-        config.tls.check()
-    check_engines_installed(config)
     say(f"Finding {describe_models(config)}")
-    blueprint = draw_blueprint(config, len(gpus))
-    check_blueprint(blueprint)
-    check_gpu_budget(_with_gpu_shares(config, blueprint))
-    check_gpus(blueprint, gpus)
+    blueprint = _checked_blueprint(config, gpus)
     check_memory(blueprint, gpus, available_host_bytes())
     check_socat()
     if warning := open_files_warning(raise_open_files_limit()):
@@ -97,17 +104,67 @@ def _prepare(config: Config, gpus: list[Gpu]) -> Blueprint:
     return blueprint
 
 
+def _checked_blueprint(config: Config, gpus: list[Gpu]) -> Blueprint:
+    """Runs the checks that a running cluster can pass too."""
+    if config.router.https:
+        config.router.https.check()
+    if config.tls:
+        config.tls.check()
+    check_engines_installed(config)
+    blueprint = draw_blueprint(config, len(gpus))
+    check_blueprint(blueprint)
+    check_gpu_budget(_with_gpu_shares(config, blueprint))
+    check_gpus(blueprint, gpus)
+    return blueprint
+
+
+def _reload_if_saved(reloader: Reloader, gpus: list[Gpu], yes: bool, folder: Path) -> None:
+    if not reloader.is_saved():
+        return
+    try:
+        running = read_config(folder / CONFIG_FILE)
+        config = _keeping_gpu_shares(reloader.read(), running)
+        blueprint = _checked_blueprint(config, gpus)
+        config = pin(_with_gpu_shares(config, blueprint), blueprint.sources)
+        found = list(hazards(running, config))
+        for each in found:
+            note(f"Warning: {each.text}")
+        if not yes:
+            confirm(found, is_reload=True)
+        send_update(folder, Update(config))
+    except SetupError as error:
+        send_update(folder, Update(refusal=str(error)))
+
+
+def _keeping_gpu_shares(config: Config, running: Config) -> Config:
+    """Otherwise a new model would be given a part of the others' shares, and restart them all."""
+    before = running.deployed_pools()
+    return _with_shares(
+        config,
+        {
+            name: share
+            for name, pool in config.deployed_pools().items()
+            if name in before and shares_spare_gpus(config, pool)
+            if (share := before[name].gpus_per_worker) and share <= 1
+        },
+    )
+
+
 def _with_gpu_shares(config: Config, blueprint: Blueprint) -> Config:
     """Shares follow from the pools' sizes, which the application is not told."""
+    shares = {spec.pool_name: spec.engine.gpus for spec in blueprint.pools if spec.engine.gpus}
+    return _with_shares(config, shares)
+
+
+def _with_shares(config: Config, shares: dict[str, float]) -> Config:
     replace = msgspec.structs.replace
-    pools = {
-        spec.pool_name: replace(spec.engine.pool, gpus_per_worker=spec.engine.gpus)
-        for spec in blueprint.pools
-        if spec.engine.gpus
-    }
-    return config.map_models(
-        lambda model: replace(model, pools={n: pools.get(n, p) for n, p in model.pools.items()})
-    )
+
+    def change(model: Config) -> Config:
+        own = shares.keys() & model.pools.keys()
+        changed = {name: replace(model.pools[name], gpus_per_worker=shares[name]) for name in own}
+        return replace(model, pools=model.pools | changed)
+
+    return config.map_models(change)
 
 
 def _fetch_weights(blueprint: Blueprint) -> None:
@@ -126,7 +183,13 @@ def _fetch_weights(blueprint: Blueprint) -> None:
         note(f"Warning: {each}")
 
 
-def _run(config: Config, blueprint: Blueprint, gpus: list[Gpu], on_ready: OnReady | None) -> None:
+def _run(
+    config: Config,
+    blueprint: Blueprint,
+    gpus: list[Gpu],
+    on_ready: OnReady | None,
+    reload: Callable[[Path], None] | None,
+) -> None:
     pinned = pin(_with_gpu_shares(config, blueprint), blueprint.sources)
     threads = max(1, usable_cores() // max(1, blueprint.worker_count))
     short = len(tempfile.gettempdir()) <= _MAX_TEMP_PATH_CHARS
@@ -134,7 +197,7 @@ def _run(config: Config, blueprint: Blueprint, gpus: list[Gpu], on_ready: OnRead
     keep_logs = False
     adopt_orphans()
     try:
-        (folder / "config.json").write_bytes(msgspec.json.encode(pinned))
+        write_whole(folder / CONFIG_FILE, pinned)
         # In its own folder, where no `router.py` of the user's can shadow our packages; in its own
         # session, so that Ctrl-C comes to us alone. A byte on its standard input asks it to drain,
         # and the end of that input tells it that we were killed.
@@ -150,9 +213,14 @@ def _run(config: Config, blueprint: Blueprint, gpus: list[Gpu], on_ready: OnRead
         try:
             if on_ready and (url := _wait_for_url(driver, folder)):
                 on_ready(url, blueprint.routing.usual_name)
+            while reload and driver.poll() is None:
+                reload(folder)
+                time.sleep(_POLL_S)
             status = driver.wait()
         except KeyboardInterrupt:
-            drain_cluster(driver, folder, config.router.shutdown_timeout_s)
+            drain_cluster(
+                driver, folder, read_config(folder / CONFIG_FILE).router.shutdown_timeout_s
+            )
             raise
         keep_logs = True
         failure = folder / FAILURE_FILE

@@ -151,6 +151,12 @@ def deployment_messages(app_name: str) -> dict[str, str]:
     return {each.name: each.message for each in status.deployment_statuses}
 
 
+def application_status(app_name: str) -> tuple[str, str]:
+    """The status of the application as a whole, such as DEPLOY_FAILED, and its message."""
+    status = _SERVE_STATUS.get()(_CLIENT.get()(), app_name).app_status
+    return status.status.value, status.message
+
+
 # Ray's table of actors.
 
 _FIND_UNPLACED = "tell which replicas have no node"
@@ -173,7 +179,9 @@ def is_replica_without_process(actor: Mapping[str, Any], app_name: str, deployme
 _VERSION_DEPLOYMENTS = "restart only the deployments that change"
 # Serve's controller calls this for each deployment of an application that it has just built.
 MAKE_DEPLOYMENT_INFO = PrivateName(
-    f"{_SERVE}.application_state:deploy_args_to_deployment_info", _VERSION_DEPLOYMENTS
+    f"{_SERVE}.application_state:deploy_args_to_deployment_info",
+    _VERSION_DEPLOYMENTS,
+    ("app_name",),
 )
 _DEPLOYMENT_INFO = PrivateName(
     f"{_SERVE}.deployment_info:DeploymentInfo.__init__",

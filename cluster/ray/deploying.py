@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import msgspec
+import ray
 from ray import serve
 from ray.serve.schema import ServeDeploySchema
 
@@ -13,9 +15,10 @@ from cluster.config.changes import Running
 from cluster.config.schema import Config
 from cluster.console import note, say
 from cluster.ray import compat
+from cluster.ray.registry import RayRegistry
 from cluster.ray.serve_config import APP_NAME, serve_config
-from cluster.ray.serve_status import current_message
-from cluster.ray.versions import running_part_digests
+from cluster.ray.serve_status import build_failure, current_message
+from cluster.ray.versions import running_part_digests, running_versions
 from protocol.errors import SetupError
 from router.control.pools import ROUTERS
 from router.control.serve_messages import is_start_failure, last_line, problem_in
@@ -54,19 +57,30 @@ def running_application(document: dict[str, Any]) -> Running | None:
     if APP_NAME not in applications:
         return None
     details = applications[APP_NAME]
-    return Running(details.get("deployed_app_config") or {}, running_part_digests(details))
+    live = msgspec.json.decode(RayRegistry(APP_NAME).notice("adapters") or b"{}")
+    return Running(
+        details.get("deployed_app_config") or {},
+        running_part_digests(details),
+        {name: each for name, each in running_versions(details).items() if each and each in live},
+        has_failed_build=bool(build_failure(APP_NAME)),
+        has_gpus=bool(ray.cluster_resources().get("GPU")),
+    )
 
 
 def deploy(config: Config) -> None:
-    document = serve_document(config)
+    submit(serve_document(config))
+
+
+def submit(document: dict[str, Any]) -> None:
     logging.getLogger("ray.serve").addFilter(lambda record: record.levelno > logging.WARNING)
     serve.start(http_options=document["http_options"])
     # Serve would delete the applications of earlier configs that this one does not list.
-    document["applications"] += [
+    others = [
         application["deployed_app_config"]
         for name, application in _applications(document).items()
         if name != APP_NAME and application.get("deployed_app_config")
     ]
+    document = document | {"applications": [*document["applications"], *others]}
     compat.deploy_applications(ServeDeploySchema.model_validate(document))
 
 

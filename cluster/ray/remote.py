@@ -1,93 +1,127 @@
-"""`baton serve --address`: deploys to a Ray cluster that is already running, and exits."""
+"""`baton serve --address`: deploys to a Ray cluster that is already running."""
 
 import logging
 import socket
-import sys
+import time
+from contextlib import suppress
+from typing import Any, NoReturn
 
 import ray
-import typer
 
 from cluster.autoscaling.budget import check_gpu_budget
-from cluster.config.changes import compare, describe_restarts
+from cluster.config.changes import Changes, Running
+from cluster.config.consent import confirm
 from cluster.config.model_files import describe_models, resolve_models
 from cluster.config.pinning import pin
+from cluster.config.reloading import POLL_S, Reloader
 from cluster.config.schema import Config
 from cluster.console import note, say
+from cluster.ray.applying import apply_changes, reporting_refusal, show_changes, surviving_refusal
 from cluster.ray.compat import check_ray
 from cluster.ray.deploying import (
     UNBUILT,
     Pending,
-    deploy,
     describe,
     running_application,
     serve_document,
+    submit,
     watch,
 )
 from protocol.errors import SetupError
 from router.control.pools import ROUTERS
 from router.control.serve_messages import last_line
+from router.tenants.keys import key_digests
 
 _CONNECT_TIMEOUT_S = 5
 _ROUTERS_TIMEOUT_S = 600
 
 
 def serve(
-    config: Config, address: str, wait_s: float, *, dry_run: bool = False, yes: bool = False
+    config: Config,
+    address: str,
+    wait_s: float,
+    *,
+    dry_run: bool = False,
+    yes: bool = False,
+    reloader: Reloader | None = None,
 ) -> None:
     """Waits for the routers, but only `wait_s` for workers, whose nodes may be slow to launch."""
     check_ray()
-    check_gpu_budget(config)
     _check_address(address)
     say(f"Finding {describe_models(config)}")
-    config = pin(config, resolve_models(config))
+    config = _prepare(config)
     _connect(address)
-
-    def is_enough(pending: Pending, waited_s: float) -> bool:
-        if ROUTERS not in pending and UNBUILT not in pending:
-            return waited_s >= wait_s
-        if waited_s > max(wait_s, _ROUTERS_TIMEOUT_S):
-            raise SetupError(f"after {waited_s:.0f} s, still waiting for {describe(pending)}")
-        return False
-
-    _check_host(config.router.host)
-    has_warnings = _show_changes(config)
     if dry_run:
+        _preview(config)
         say("This was a dry run: nothing was deployed.")
         return
-    if has_warnings and not yes:
-        _ask()
-    say("Deploying")
-    deploy(config)
-    pending = watch(config, is_enough)
-    say(f"Baton is deployed, on port {config.router.port} of {config.router.host}.")
-    if pending:
-        say(f"Still pending: {describe(pending)}. Follow their progress with `baton status`.")
+    _deploy(config, yes=yes)
+    _wait(config, wait_s, reloader)
+    if reloader:
+        say(f"Watching {reloader.path}. Ctrl-C stops that, and leaves Baton running.")
+        with suppress(KeyboardInterrupt):
+            _keep_reloading(reloader, wait_s, yes)
 
 
-def _show_changes(config: Config) -> bool:
-    """Prints what will change, and returns whether any change needs confirmation."""
+def _keep_reloading(reloader: Reloader, wait_s: float, yes: bool) -> NoReturn:
+    while True:
+        time.sleep(POLL_S)
+        if reloader.is_saved():
+            config = None
+            with surviving_refusal():
+                _deploy(prepared := _prepare(reloader.read()), yes=yes, is_reload=True)
+                config = prepared
+            try:
+                if config:
+                    _wait(config, wait_s, reloader)
+            except SetupError as error:
+                note(f"Warning: {error}")
+
+
+def _prepare(config: Config) -> Config:
+    check_gpu_budget(config)
+    key_digests(config.tenants, None)
+    return pin(config, resolve_models(config))
+
+
+def _preview(config: Config) -> tuple[dict[str, Any], tuple[Running, Changes] | None]:
+    """Prints what will change. Returns the Serve config, and what it replaces if anything."""
+    _check_host(config.router.host)
     document = serve_document(config)
     if (running := running_application(document)) is None:
         names = ", ".join(config.by_model())
         say(f"Baton is not running on this cluster yet. It will serve {names}.")
-        return False
-    changes = compare(running, document["applications"][0])
-    if changes.lines:
-        say("\n  ".join(["Changes to the running deployment:", *changes.lines]))
-    say(describe_restarts(changes))
+        return document, None
+    changes = show_changes(running, document)
     for warning in changes.warnings:
         note(f"Warning: {warning}")
-    return bool(changes.warnings)
+    return document, (running, changes)
 
 
-def _ask() -> None:
-    if sys.stdin is None or not sys.stdin.isatty():
-        note(
-            "Deploying without confirmation, because standard input is not a terminal. "
-            "To see the changes without deploying, use --dry-run."
-        )
-    elif not typer.confirm("Deploy anyway?", err=True):
-        raise SetupError("nothing was deployed; to deploy without confirmation, pass --yes")
+def _deploy(config: Config, *, yes: bool, is_reload: bool = False) -> None:
+    document, replaced = _preview(config)
+    if replaced and not yes:
+        confirm(replaced[1].hazards, is_reload=is_reload)
+    say("Deploying")
+    if replaced is None:
+        submit(document)
+        return
+    with reporting_refusal():
+        apply_changes(config, document, *replaced)
+
+
+def _wait(config: Config, wait_s: float, reloader: Reloader | None) -> None:
+    def is_enough(pending: Pending, waited_s: float) -> bool:
+        if ROUTERS not in pending and UNBUILT not in pending and waited_s >= wait_s:
+            return True
+        if waited_s > max(wait_s, _ROUTERS_TIMEOUT_S):
+            raise SetupError(f"after {waited_s:.0f} s, still waiting for {describe(pending)}")
+        return reloader is not None and reloader.is_saved()
+
+    pending = watch(config, is_enough)
+    say(f"Baton is deployed, on port {config.router.port} of {config.router.host}.")
+    if pending:
+        say(f"Still pending: {describe(pending)}. Follow their progress with `baton status`.")
 
 
 def _check_address(address: str) -> None:

@@ -4,16 +4,24 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from cluster.ray import compat
-from router.control.serve_messages import is_about_scheduling
+from router.control.serve_messages import BUILD, is_about_scheduling, last_line
 
 
 def current_messages(app_name: str) -> dict[str, str]:
     """Each deployment's current message. Raises ConnectionError if Serve does not answer."""
     try:
         messages = compat.deployment_messages(app_name)
-        return {name: current_message(app_name, name, text) for name, text in messages.items()}
+        current = {name: current_message(app_name, name, text) for name, text in messages.items()}
+        return current | {BUILD: build_failure(app_name)}
     except Exception as error:  # the controller is restarting
         raise ConnectionError(f"could not read Serve's status: {error!r}") from None
+
+
+def build_failure(app_name: str) -> str:
+    """Why `cluster.app:build` refused the latest configuration, or an empty string."""
+    status, message = compat.application_status(app_name)
+    # An application also fails when its replicas do, but that message has no traceback.
+    return last_line(message) if status == "DEPLOY_FAILED" and "Traceback" in message else ""
 
 
 def current_message(app_name: str, deployment: str, message: str) -> str:

@@ -2,6 +2,7 @@
 
 from router.api.admin.monitoring import MonitoringRoutes
 from router.api.admin.status import StatusRoutes
+from router.api.admin.workers import WorkerRoutes
 from router.api.anthropic.routes import AnthropicRoutes
 from router.api.openai.routes import OpenAiRoutes
 from router.api.openai.tokenize import TokenizeRoutes
@@ -27,6 +28,7 @@ def all_operations(
             *TgiRoutes(models, handlers).operations(),
             *TokenizeRoutes(models, handlers).operations(),
             *status.operations(),
+            *WorkerRoutes(models).operations(),
             *monitoring.operations(),
         ]
     )

@@ -10,11 +10,12 @@ from typing import Any
 import msgspec
 
 from protocol.demand import Demand
+from protocol.live import read_applied
 from protocol.logs import log
 from protocol.registry import POST_INTERVAL_S, Registry, keep_registered, worker_addresses
 from router.control.demand_meter import DemandMeter, PoolKind
 from router.control.interface import Scaling
-from router.control.serve_messages import problem_in
+from router.control.serve_messages import BUILD, problem_in
 from router.served_model import ServedModel
 
 # How soon a new worker is used. A lost one is noticed at once, by its stream.
@@ -56,6 +57,8 @@ class ControlPlaneClient:
         self._serve_messages = serve_messages
         self._scaling = control_spec.fixed
         self._problems: dict[str, str] = {}
+        self._build_failure = ""
+        self._refusals: list[str] = []
         self._routers: list[dict[str, Any]] = []
         self._addresses: dict[str, list[str]] = {}
         self._tasks: list[asyncio.Task[None]] = []
@@ -79,6 +82,7 @@ class ControlPlaneClient:
             keep_registered(self._registry, "routers", identity["id"], entry),
             _repeat(self._discover, _DISCOVERY_INTERVAL_S),
             _repeat(self._read_scaling, POST_INTERVAL_S),
+            _repeat(self._read_refusals, POST_INTERVAL_S),
             _repeat(self._look_for_problems, _STATUS_INTERVAL_S),
         )
         self._tasks = [asyncio.create_task(each) for each in loops]
@@ -115,6 +119,9 @@ class ControlPlaneClient:
         }
         return Scaling(targets, self._scaling.decisions)
 
+    def refusals(self) -> list[str]:
+        return list(dict.fromkeys(filter(None, [*self._refusals, self._build_failure])))
+
     def _meter(self, model: ServedModel) -> DemandMeter:
         pools = {n: kind for n, kind in self._control_spec.pools.items() if n in model.spec.pools}
         split = model.spec.settings.split
@@ -136,9 +143,18 @@ class ControlPlaneClient:
         if text := await asyncio.to_thread(self._registry.notice, "scaling"):
             self._scaling = msgspec.json.decode(text, type=Scaling)
 
+    async def _read_refusals(self) -> None:
+        text = await asyncio.to_thread(self._registry.notice, "refusal")
+        entries = await asyncio.to_thread(read_applied, self._registry)
+        # Many replicas may refuse for one reason.
+        replicas = {each.refusal: each.replica for each in entries if each.refusal}
+        self._refusals = [(text or b"").decode()]
+        self._refusals += [f"{name} refused the change: {why}" for why, name in replicas.items()]
+
     async def _look_for_problems(self) -> None:
         """Runs even if no replica is missing, as old workers can hide an upgrade that is stuck."""
         messages = await asyncio.to_thread(self._serve_messages)
+        self._build_failure = messages.pop(BUILD, "")
         self._problems = {
             name: problem_in(message, self._control_spec.labels.get(name))
             for name, message in messages.items()

@@ -50,3 +50,6 @@ class ControlPlane(Protocol):
 
     def scaling(self) -> Scaling:
         """The last known targets, which are kept while the control plane is unreachable."""
+
+    def refusals(self) -> list[str]:
+        """Why the latest configuration is not in force. Empty if it is."""

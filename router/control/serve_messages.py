@@ -3,6 +3,8 @@
 import json
 import re
 
+# Among the deployments' messages, the key of the reason why the application could not be built.
+BUILD = ""
 _UNSCHEDULED = re.compile(
     r"has (\d+) replicas that have taken more than \S+ to be scheduled.*"
     r"required for each replica: (.*?), total resources available: .*?\}\."

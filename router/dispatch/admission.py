@@ -56,6 +56,9 @@ class AdmissionController:
         # First-token deadlines. Without one, a low-priority request could starve on its worker.
         self._token_due_s: dict[RequestState, float] = {}
 
+    def update(self, spec: RouterSpec) -> None:
+        self._spec, self._overload.slo = spec, spec.slo
+
     def admit(self, request: RequestState) -> None:
         """Take on a new request. Raises RequestError if it is refused."""
         order = request.template

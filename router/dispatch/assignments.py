@@ -19,7 +19,7 @@ class Assignments:
     def __init__(self, links: Links, slo: SloSettings, rng: random.Random) -> None:
         self.request_of: dict[int, RequestState] = {}
         self._links = links
-        self._slo = slo
+        self.slo = slo
         self._rng = rng
 
     def on(self, worker: WorkerView) -> list[tuple[RequestState, Assignment]]:
@@ -41,7 +41,7 @@ class Assignments:
 
     def start(self, request: RequestState, route: Route) -> None:
         """The decode worker gets its order at once, so that every router sees its room as taken."""
-        due_in_ms = self._slo.due_in_s(route.own_s) * 1e3
+        due_in_ms = self.slo.due_in_s(route.own_s) * 1e3
         if route.prefill is None:
             request.assignment = self._send(request, route.decode, due_in_ms)
             return

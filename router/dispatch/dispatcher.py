@@ -53,6 +53,11 @@ class Dispatcher:
             spec, fleet, self.placement, self._assignments, clock, self._isolating
         )
 
+    def update(self, spec: RouterSpec) -> None:
+        """Takes a new SLO and new tenants. Requests that have been placed keep their deadlines."""
+        self.placement.slo = self._assignments.slo = spec.slo
+        self._admission.update(spec)
+
     @property
     def waiting_requests(self) -> int:
         return len(self._admission.waiting)

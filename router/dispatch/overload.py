@@ -25,7 +25,7 @@ class OverloadDetector:
         self, settings: RouterSettings, slo: SloSettings, clock: Callable[[], float]
     ) -> None:
         self._settings = settings
-        self._slo = slo
+        self.slo = slo
         self._clock = clock
         # One pool can be overloaded while another is not.
         self._lateness: dict[Hashable, _Lateness] = {}
@@ -33,14 +33,14 @@ class OverloadDetector:
     def max_wait_s(self, worker: WorkerView | None) -> float:
         """The longest queueing delay allowed. The default grows with step time, to suit CPUs."""
         step_s = worker.step_costs.step_s if worker else 0
-        default_s = max(_LEAST_MAX_WAIT_S, _MAX_WAIT_STEPS * step_s, (self._slo.ttft_ms or 0) / 1e3)
+        default_s = max(_LEAST_MAX_WAIT_S, _MAX_WAIT_STEPS * step_s, (self.slo.ttft_ms or 0) / 1e3)
         return self._settings.max_wait_s or default_s
 
     def refuses(self, route: Route, hold_s: float, pools: Hashable) -> bool:
         """`pools` identifies the set of pools that could serve the request."""
         if route.least_wait_s + hold_s > self.max_wait_s(route.decode.worker):
             return True
-        objective_s = self._slo.first_token_s(route.own_s)
+        objective_s = self.slo.first_token_s(route.own_s)
         held_too_long = (
             hold_s > 0
             and objective_s is not None

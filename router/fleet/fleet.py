@@ -87,8 +87,8 @@ class Fleet:
     def update(self, worker: WorkerView, frame: pb.Frame) -> None:
         worker.update(frame)
         worker.heard_at_s = self._clock()
-        if frame.HasField("hello") and frame.hello.role != worker.hello.role:
-            self._change_role(worker, frame.hello)
+        if frame.HasField("hello") and frame.hello != worker.hello:
+            self._regroup(worker, frame.hello)
         # A state from a later release is no reason to send it work.
         state = REPORTED_STATES.get(worker.report.state, "draining")
         if state != worker.state and not worker.mismatch:
@@ -120,8 +120,8 @@ class Fleet:
             del self.groups[group_key(worker.hello)]
         return group
 
-    def _change_role(self, worker: WorkerView, hello: pb.Hello) -> None:
-        """The view keeps its orders, bookings and prefix index, and only moves to another group."""
+    def _regroup(self, worker: WorkerView, hello: pb.Hello) -> None:
+        """For a new role or new adapters. The view keeps its orders, bookings and prefix index."""
         if worker.mismatch:
             worker.hello.CopyFrom(hello)
             return

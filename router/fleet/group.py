@@ -28,6 +28,7 @@ def _shared_part(hello: pb.Hello) -> pb.Hello:
         max_context_tokens=hello.max_context_tokens,
         features=hello.features,
         adapters=hello.adapters,
+        adapter_ids=hello.adapter_ids,
         step_tokens=hello.step_tokens,
         max_sequences=hello.max_sequences,
     )
@@ -38,6 +39,11 @@ class Group:
         # Only the fields that all its members have in common.
         self.hello = _shared_part(hello)
         self.features = frozenset(hello.features)
+        # What an order may call an adapter.
+        self.adapters = frozenset((*hello.adapters, *hello.adapter_ids))
+        self.current_adapter_ids = dict(
+            zip(hello.adapters, hello.adapter_ids or hello.adapters, strict=False)
+        )
         self.step_costs = assumed_step_costs()
         self.members: list[WorkerView] = []
         self.ready: list[WorkerView] = []

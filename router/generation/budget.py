@@ -20,7 +20,7 @@ class Budget:
         self._capacity_bytes = capacity_bytes
         # While no more than this is in use, every check would pass.
         self._unchecked_bytes = capacity_bytes // 4
-        self._is_shared = is_shared
+        self.is_shared = is_shared
         self._tenant_bytes: Counter[str] = Counter()
         self._lock = threading.Lock()
 
@@ -39,7 +39,7 @@ class Budget:
         others_bytes = self.used_bytes - claim.size_bytes
         # A tenant stops once it has more than is free, so that there is always room for another.
         tenants_bytes = self._tenant_bytes[claim.tenant] - claim.size_bytes
-        has_its_share = self._is_shared and tenants_bytes > limit_bytes - others_bytes
+        has_its_share = self.is_shared and tenants_bytes > limit_bytes - others_bytes
         if has_its_share or others_bytes + size_bytes > limit_bytes:
             raise RequestError(
                 f"the router is overloaded: its memory for {self._contents} has no room for "
@@ -57,8 +57,7 @@ class Budget:
                 if self.used_bytes + more_bytes > self._unchecked_bytes:
                     self.check(claim, size_bytes)
             self.used_bytes += more_bytes
-            if self._is_shared:
-                self._tenant_bytes[claim.tenant] += more_bytes
+            self._tenant_bytes[claim.tenant] += more_bytes
             claim.size_bytes = size_bytes
 
 

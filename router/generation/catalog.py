@@ -38,9 +38,17 @@ class Catalog:
         return [*self.own_names, *self.configured_adapters]
 
     def adapter(self, model: str | None) -> str:
-        """The adapter that a request's `model` names; empty for the model itself."""
+        """The id of the adapter that a request's `model` names; empty for the model itself."""
         if not model or model in self.own_names:
             return ""
+        # Copied in one step, as the event loop may be changing it.
+        groups = self._dispatcher.fleet.groups.copy().values()
+        if ids := {own for each in groups if (own := each.current_adapter_ids.get(model))}:
+            # While an adapter is being replaced, requests use the one that most workers have.
+            return max(
+                sorted(ids),
+                key=lambda id_: sum(len(g.members) for g in groups if id_ in g.adapters),
+            )
         if model in self.names():
             return model
         raise not_served(model, [self.served_name])

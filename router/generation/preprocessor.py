@@ -60,7 +60,7 @@ class Preprocessor:
         self.chat_prompts = ChatPrompts(codec, catalog, spec.api)
         self.orders = OrderBuilder(codec, catalog, spec, random.Random())
         self.max_tokenized_tokens = max(MAX_TOKENIZED_TOKENS, spec.max_context_tokens)
-        self._caches = PromptCaches(spec)
+        self.caches = PromptCaches(spec)
         self._spec = spec
         self._codec = codec
 
@@ -79,7 +79,7 @@ class Preprocessor:
         max_tokens = request.max_tokens or 0
         try:
             prompt, rules = self.chat_prompts.build(
-                request, self._limit_tokens(request), self._caches.scope(shared)
+                request, self._limit_tokens(request), self.caches.scope(shared)
             )
         except TooManyTokens as error:
             raise self._too_long(error, max_tokens) from None
@@ -144,7 +144,7 @@ class Preprocessor:
         if not isinstance(prompt, str):
             self.orders.check_vocabulary(prompt, "prompt")
             return Prompt(array("I", prompt), [])
-        special, scope = request.add_special_tokens is not False, self._caches.scope(shared)
+        special, scope = request.add_special_tokens is not False, self.caches.scope(shared)
         try:
             return self._codec.encode(
                 prompt, self._limit_tokens(request), scope, add_special_tokens=special

@@ -39,6 +39,10 @@ class Handlers:
         self._threads = PreprocessingThreads(is_shared=is_shared)
         self._outbox = Outbox()
 
+    def set_shared(self, is_shared: bool) -> None:
+        for budget in (self._arriving, self._under_way, self._threads.budget):
+            budget.is_shared = is_shared
+
     def answering(self, kind: type[B], answer: Callable[[B, RequestContext], Any]) -> Handler:
         def respond(body: B, context: RequestContext, claim: Claim) -> Response:
             response = json_response(answer(body, context))

@@ -6,6 +6,7 @@ A cost is in seconds of latency, summed over this request and all that it would 
 import math
 from dataclasses import dataclass
 
+from protocol.adapter_ids import name_in
 from protocol.block_keys import blocks_for
 from protocol.step_costs import DUE_SOON_S, attention_of, decode_step_s, prefill_s
 from protocol.worker_pb2 import FEATURE_FETCH
@@ -191,7 +192,11 @@ class CostModel:
 
     def _adapter_s(self, worker: WorkerView) -> float:
         adapter = self._request.adapter
-        return _ADAPTER_LOAD_S if adapter and adapter not in worker.report.loaded_adapters else 0
+        return (
+            _ADAPTER_LOAD_S
+            if adapter and name_in(adapter) not in worker.report.loaded_adapters
+            else 0
+        )
 
     def _choose_fetch(self, target: Target, prefix: Prefix) -> float:
         """Have the target fetch the prefix if that beats computing it. Returns the time taken."""

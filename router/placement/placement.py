@@ -34,7 +34,7 @@ class Placement:
         self.replies = ReplyLengths()
         self._fleet = fleet
         self._split = split
-        self._slo = slo
+        self.slo = slo
         self._block_tokens = block_tokens
         self._rng = rng
 
@@ -176,7 +176,7 @@ class Placement:
 
     def _cost_model(self, request: PlacementRequest) -> CostModel:
         links, mean_tokens = self._fleet.links, self.replies.mean_tokens
-        return CostModel(request, self._block_tokens, links, self._slo, mean_tokens)
+        return CostModel(request, self._block_tokens, links, self.slo, mean_tokens)
 
 
 def allowed(workers: list[WorkerView], request: PlacementRequest) -> list[WorkerView]:

@@ -33,6 +33,6 @@ class PlacementRequest(Struct, frozen=True):
         return (
             self.tokens < hello.max_context_tokens
             and group.features.issuperset(self.features)
-            and (not self.adapter or self.adapter in hello.adapters)
+            and (not self.adapter or self.adapter in group.adapters)
             and self.model in (None, (hello.layout.model, hello.layout.revision))
         )

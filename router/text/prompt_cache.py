@@ -74,8 +74,16 @@ class PromptCache:
                 except KeyError:
                     entries[place] = path[at]
                     self.used_bytes += path[at].size_bytes
-            while self.used_bytes > self.capacity_bytes:
-                self.used_bytes -= entries.popitem(last=False)[1].size_bytes
+            self._evict()
+
+    def resize(self, capacity_bytes: int) -> None:
+        with self._lock:
+            self.capacity_bytes = capacity_bytes
+            self._evict()
+
+    def _evict(self) -> None:
+        while self.used_bytes > self.capacity_bytes:
+            self.used_bytes -= self._entries.popitem(last=False)[1].size_bytes
 
 
 class CacheScope(Struct, frozen=True):

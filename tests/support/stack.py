@@ -143,10 +143,14 @@ class StillControlPlane:
 
     def __init__(self):
         self.listed = []
+        self.refused = []
         self.state = Scaling()
 
     async def routers(self):
         return self.listed
+
+    def refusals(self):
+        return self.refused
 
     def scaling(self):
         return self.state

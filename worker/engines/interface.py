@@ -17,6 +17,7 @@ from protocol.worker_pb2 import (
     TokenLogprobs,
     WorkOrder,
 )
+from worker.engines.adapter_files import AdapterFiles
 from worker.settings import Batching
 
 
@@ -27,6 +28,7 @@ class EngineInfo:
     total_blocks: int
     vocab_size: int
     features: frozenset[Feature] = frozenset()
+    # The ids of its LoRA adapters, which is what orders call them.
     adapters: tuple[str, ...] = ()
 
 
@@ -91,4 +93,15 @@ class RoleChangingEngine(Engine, Protocol):
         """Plan later steps within these limits, which do not exceed the spec's `batching`.
 
         Running orders go on, even if there are more of them than `max_sequences`.
+        """
+
+
+@runtime_checkable
+class AdapterChangingEngine(Engine, Protocol):
+    """An engine whose definition lists the option `enable_lora`."""
+
+    async def add_adapter(self, files: AdapterFiles) -> None:
+        """Take orders for `files.id` from now on, without disturbing those that are running.
+
+        Raises SetupError, naming the adapter, if it is broken or there is no room for it.
         """

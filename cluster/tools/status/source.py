@@ -1,4 +1,4 @@
-"""Fetches the status of a running cluster."""
+"""Calls the admin routes of a running cluster."""
 
 import asyncio
 from typing import Any
@@ -20,23 +20,25 @@ class Source:
 
     def read(self) -> Json:
         """`/v1/cluster`, with the last minute's figures under `activity`. Raises SetupError."""
-        return asyncio.run(self._read())
-
-    async def _read(self) -> Json:
-        timeout = aiohttp.ClientTimeout(total=_TIMEOUT_S)
-        async with aiohttp.ClientSession(headers=self._headers, timeout=timeout) as session:
-            cluster = await _get(session, f"{self._url}/cluster", "router_pool")
-            activity = await _get(session, f"{self._url}/cluster/activity", "points")
+        cluster = self.call("GET", "cluster", "router_pool")
+        activity = self.call("GET", "cluster/activity", "points")
         del activity["points"]
         return cluster | {"activity": activity}
 
+    def call(self, method: str, path: str, expected_key: str) -> Json:
+        """Calls an admin route under /v1. Raises SetupError."""
+        return asyncio.run(_call(method, f"{self._url}/{path}", self._headers, expected_key))
 
-async def _get(session: aiohttp.ClientSession, url: str, expected_key: str) -> Json:
+
+async def _call(method: str, url: str, headers: dict[str, str], expected_key: str) -> Json:
     cause = "the response is not from a Baton router"
+    timeout = aiohttp.ClientTimeout(total=_TIMEOUT_S)
     try:
-        async with session.get(url) as response:
+        async with aiohttp.request(method, url, headers=headers, timeout=timeout) as response:
             if response.status in (401, 403):
                 cause = f"{await error_message(response)}; set OPENAI_API_KEY to an admin key"
+            elif response.status == 409:
+                cause = f"{await error_message(response)}; to go ahead anyway, pass --force"
             elif response.status != 200:
                 cause = f"HTTP {response.status}: {await error_message(response)}"
             elif isinstance(answer := await response.json(), dict) and expected_key in answer:
@@ -52,4 +54,4 @@ async def _get(session: aiohttp.ClientSession, url: str, expected_key: str) -> J
         cause = "nothing answers there; start the cluster, or give --url"
     except (aiohttp.ClientError, TimeoutError) as error:
         cause = str(error) or f"no answer in {_TIMEOUT_S} s"
-    raise SetupError(f"cannot get {url}: {cause}")
+    raise SetupError(f"cannot {method.lower()} {url}: {cause}")

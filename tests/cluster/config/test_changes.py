@@ -24,7 +24,7 @@ def changes(before, after):
 
 def test_the_same_configuration_changes_nothing():
     keys = {"tenants": [OPS], "tls": TLS, "api": {"model_aliases": ["x"]}}
-    assert changes(keys, keys | {"block_tokens": 32}) == Changes()
+    assert changes(keys, keys | {"block_tokens": 32}) == Changes(is_live=True)
 
 
 def test_new_bounds_are_listed_and_restart_nothing():
@@ -33,7 +33,8 @@ def test_new_bounds_are_listed_and_restart_nothing():
         "autoscaling": {"max_gpus": 8},
     }
     assert changes({}, after) == Changes(
-        ["pools.decode.max_replicas: 1 -> 4", "autoscaling.max_gpus: unset -> 8.0"]
+        ["pools.decode.max_replicas: 1 -> 4", "autoscaling.max_gpus: unset -> 8.0"],
+        is_live=True,
     )
 
 
@@ -51,7 +52,7 @@ def test_an_upgrade_is_listed_and_needs_no_question():
         "pools.prefill: removed",
         "pools.long: added",
     ]
-    assert changes(before, after) == Changes(lines, restarts=["router", "decode"])
+    assert changes(before, after) == Changes(lines, restarts=["router", "decode"], is_rebuilt=True)
 
 
 def pools(**decode):
@@ -65,7 +66,9 @@ def pools(**decode):
     [
         (pools(), "The running deployment already has this configuration."),
         (pools(max_replicas=3), "No router or worker will be restarted."),
-        (pools() | {"tenants": [OPS]}, "This will restart the routers. Nothing else"),
+        (pools() | {"tenants": [OPS]}, "No router or worker will be restarted."),
+        (pools() | {"served_name": "x"}, "This will restart the routers. Nothing else"),
+        (pools(adapters={"sql": "a/b"}), "This will restart pool decode. Nothing else"),
         (pools(accelerator="H200"), "This will restart pool decode. Nothing else"),
         (pools(gpus_per_worker=0.5), "This will restart the routers and pool decode. Nothing else"),
         (pools() | {"tls": TLS}, "This will restart the routers, pool prefill and pool decode."),
@@ -76,7 +79,7 @@ def test_the_deployments_that_will_restart_are_named(after, sentence):
 
 
 def test_pools_whose_gpu_share_is_left_to_baton_are_not_promised_to_stay():
-    found = changes({}, {"tenants": [OPS]})
+    found = changes({}, {"served_name": "x"})
     assert (found.restarts, found.may_restart) == (["router"], ["prefill", "decode"])
     assert "changes, pool prefill and pool decode may restart" in describe_restarts(found)
 
@@ -96,11 +99,33 @@ def test_deployments_without_versions_of_their_own_all_restart_when_the_argument
         ({"tenants": [OPS]}, {}, "removes authentication"),
         ({"tenants": [OPS], "api": {"metrics_need_admin": True}}, {"tenants": [OPS]}, "metrics"),
         ({"tls": TLS}, {}, "removes TLS"),
+        ({"models": {"a": {}, "b": {}}}, {"models": {"a": {}}}, 'removes the model "b"'),
+        ({"models": {"a": {"model": "x/y"}}}, {"models": {"a": {}}}, 'replaces the model "x/y"'),
     ],
 )
 def test_another_model_or_less_authentication_is_warned_of(before, after, warning):
     (found,) = changes(before, after).warnings
     assert warning in found
+
+
+def test_live_settings_and_the_adapters_of_a_pool_with_room_need_no_restart():
+    def keys(share, **chat):
+        models = {"a": pools(enable_lora=True) | chat, "b": pools()}
+        return {"models": models, "traffic": {"both": {"a": share, "b": 1 - share}}}
+
+    old = application(keys(1))
+    running = Running(old, part_digests(parse_config(old["args"])), {"a-decode": "version"})
+    chat = pools(enable_lora=True, adapters={"sql": "a/b"})
+    chat |= {"slo": {"ttft_ms": 100}, "api": {"model_aliases": ["x"]}}
+    found = compare(running, application(keys(0.5, **chat) | {"tenants": [OPS]}))
+    assert (found.is_live, found.restarts, found.warnings) == (True, [], [])
+    assert "traffic.both.b: 0.0 -> 0.5" in found.lines
+
+
+def test_another_model_beside_the_first_restarts_only_the_routers():
+    one = pools() | {"served_name": "chat"}
+    found = changes(one, one | {"models": {"chat": {}, "code": {"model": "x/y"}}})
+    assert (found.is_live, found.restarts, found.warnings) == (False, ["router"], [])
 
 
 def test_more_authentication_is_not_warned_of():

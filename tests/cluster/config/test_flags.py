@@ -27,7 +27,7 @@ def test_vllms_flags_set_their_keys():
     flags = (
         "serve org/model --served-model-name a --served-model-name b --max-model-len 8K "
         "--dtype half -q fp8 --kv-cache-dtype fp8_e4m3 --revision r1 -tp 2 "
-        "--api-key secret --set pools.decode.kv_dtype=auto"
+        "--gpu-memory-utilization 0.8 --api-key secret --set pools.decode.kv_dtype=auto"
     )
     with mock.patch("cluster.embedded.launcher.serve") as serve:
         CliRunner().invoke(app, flags.split(), catch_exceptions=False)
@@ -42,6 +42,7 @@ def test_vllms_flags_set_their_keys():
         ("fp8", 2),
         ("auto", 2),
     ]
+    assert {pool.gpu_memory_utilization for pool in config.pools.values()} == {0.8}
     [tenant] = config.tenants
     assert (tenant.admin, tenant.key_digests) == (True, (sha256(b"secret").hexdigest(),))
     assert "secret'" not in repr(config)

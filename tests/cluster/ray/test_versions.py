@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 from copy import deepcopy
+from types import SimpleNamespace
 
 import pytest
 import yaml
@@ -18,8 +19,10 @@ from cluster.config.file import parse_config
 from cluster.config.parts import deployment_parts
 from cluster.ray.serve_config import serve_config
 from cluster.ray.versions import running_part_digests, use_own_versions
+from router.live_settings import LiveSettings
 
 OPS = {"name": "ops", "api_key_env": "OPS_KEY"}
+PINNED = SimpleNamespace(notices={}, pin=lambda notice, text: PINNED.notices.update({notice: text}))
 EVERYTHING = ["router", "prefill", "decode"]
 
 
@@ -27,6 +30,7 @@ EVERYTHING = ["router", "prefill", "decode"]
 def _hook(monkeypatch):
     monkeypatch.setenv("OPS_KEY", "key-of-ops")
     monkeypatch.setattr("cluster.app.usable_cores", lambda: 12)
+    monkeypatch.setattr("cluster.ray.versions.RayRegistry", lambda _app_name: PINNED)
     name = "deploy_args_to_deployment_info"
     monkeypatch.setattr(application_state, name, getattr(application_state, name))
     use_own_versions()
@@ -66,7 +70,7 @@ def decode(**keys):
     ("change", "restarts"),
     [
         (decode(max_replicas=4) | {"autoscaling": {"downscale_delay_s": 5}}, []),
-        ({"tenants": [OPS]}, ["router"]),
+        ({"tenants": [OPS], "slo": {"tpot_ms": 30}, "api": {"model_aliases": ["x"]}}, []),
         ({"api": {"model_aliases": ["x"]}, "served_name": "y"}, ["router"]),
         ({"slo": {"tpot_ms": 30}, "router": {"split": "never"}}, ["router"]),
         ({"pools": {"prefill": {}, "decode": {}, "more": {"role": "decode"}}}, ["router"]),
@@ -82,7 +86,9 @@ def test_a_change_restarts_what_it_affects_and_baton_says_so(word_model, change,
     keys = {"model": str(word_model), "engine": "sim"}
     before, after = Deployed(keys), Deployed(keys | change)
     assert before.restarts_for(after) == restarts
-    # A replica that stays up must already have what a new one would be given.
+    # A replica that stays up must come to have what a new one would be given.
+    live = LiveSettings.decode(PINNED.notices["settings"])
+    before.specs["router"] = live.over(before.specs["router"])
     assert [name for name in EVERYTHING if before.specs[name] != after.specs[name]] in (
         restarts,
         restarts[1:],  # a pool's labels reach the routers outside their spec
@@ -105,7 +111,7 @@ def test_a_pool_is_told_nothing_of_tenants_or_of_other_pools():
     parts = deployment_parts(parse_config(decode(step_tokens=512) | {"tenants": [OPS]}))
     assert parts["prefill"] == {"pools": {"prefill": {"role": "prefill"}}}
     assert parts["decode"] == {"pools": {"decode": {"role": "decode", "step_tokens": 512}}}
-    assert parts["router"]["tenants"][0]["name"] == "ops"
+    assert "tenants" not in parts["router"]
     assert "step_tokens" not in parts["router"]["pools"]["decode"]
 
 

@@ -2,7 +2,8 @@
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -43,11 +44,12 @@ class LoraDelta(NamedTuple):
 
 @dataclass(frozen=True)
 class Adapter:
-    path: Path
-    rank: int
+    files: AdapterFiles
     deltas: list[LoraDelta]
-    # Cached KV goes by the adapter's name, so its file must stay the one that was checked.
-    modified_ns: int
+
+    @property
+    def path(self) -> Path:
+        return self.files.folder / _FILE
 
     @classmethod
     def read(cls, files: AdapterFiles, model: Architecture) -> Self:
@@ -86,35 +88,51 @@ class Adapter:
             deltas[stem] = LoraDelta(stem, layer, linear, part, first_row, scale)
         if not deltas:
             raise SetupError(f"{key}: {path} has no tensors")
-        return cls(path, files.rank, list(deltas.values()), path.stat().st_mtime_ns)
+        return cls(files, list(deltas.values()))
 
 
 @dataclass(frozen=True)
 class AdapterSet:
     """A pool's adapters, and the room that any `slots` of them need."""
 
-    adapters: dict[str, Adapter]
-    slots: int
+    # By id.
+    adapters: dict[str, Adapter] = field(default_factory=dict)
+    slots: int = 0
+    # Rounded up, as cuBLAS's fast kernels need aligned rows.
+    rank: int = 0
+    # The (layer index, linear layer name) pairs that the slots can change.
+    linears: frozenset[tuple[int, str]] = frozenset()
 
     @classmethod
-    def read(cls, spec: EngineSpec, model: Architecture) -> Self:
-        adapters = {files.name: Adapter.read(files, model) for files in find_adapters(spec)}
-        return cls(adapters, min(len(adapters), spec.pool.max_loaded_adapters))
+    def read(cls, spec: EngineSpec, model: Architecture) -> "AdapterSet":
+        pool, found = spec.pool, AdapterSet()
+        if pool.enable_lora:
+            linears = frozenset(product(range(model.layers), model.linears))
+            found = cls({}, pool.max_loaded_adapters, _aligned(pool.max_adapter_rank), linears)
+        for files in find_adapters(spec):
+            found = found.plus(Adapter.read(files, model), pool.max_loaded_adapters)
+        return found
 
-    @property
-    def rank(self) -> int:
-        """Rounded up, as cuBLAS's fast kernels need aligned rows."""
-        return -(-max((each.rank for each in self.adapters.values()), default=0) // 8) * 8
+    def plus(self, adapter: Adapter, most_slots: int) -> "AdapterSet":
+        adapters = self.adapters | {adapter.files.id: adapter}
+        return AdapterSet(
+            adapters,
+            max(self.slots, min(len(adapters), most_slots)),
+            max(self.rank, _aligned(adapter.files.rank)),
+            self.linears.union((each.layer, each.linear) for each in adapter.deltas),
+        )
 
-    @property
-    def linears(self) -> set[tuple[int, str]]:
-        """The (layer index, linear layer name) pairs that any adapter changes."""
-        return {(d.layer, d.linear) for each in self.adapters.values() for d in each.deltas}
+    def has_the_room_of(self, other: "AdapterSet") -> bool:
+        return (self.slots, self.rank, self.linears) == (other.slots, other.rank, other.linears)
 
     def parameter_count(self, model: Architecture) -> int:
         shapes = [model.linears[linear] for _, linear in self.linears]
         sizes = [len(modules) * (sum(modules.values()) + columns) for modules, columns in shapes]
         return self.slots * self.rank * sum(sizes)
+
+
+def _aligned(rank: int) -> int:
+    return -(-rank // 8) * 8
 
 
 def _adaptable(model: Architecture) -> str:

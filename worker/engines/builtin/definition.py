@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from kvtransfer.exchange import Exchange
+from protocol.errors import SetupError
 from worker.engines.builtin.architecture import Architecture
 from worker.engines.builtin.sizing import Footprint, check_fit
 from worker.engines.builtin.threaded import ThreadedRunner
@@ -19,6 +20,8 @@ class BuiltinDefinition(EngineDefinition):
     options = frozenset(
         {
             "adapters",
+            "enable_lora",
+            "gpu_memory_utilization",
             "host_kv_cache_gib",
             "kv_dtype: fp8",
             "role: auto",
@@ -42,5 +45,10 @@ class BuiltinDefinition(EngineDefinition):
         Architecture.read(folder)
 
     def check_pool(self, spec: EngineSpec) -> None:
+        if spec.pool.gpu_memory_utilization and not spec.gpus:
+            raise SetupError(
+                "gpu_memory_utilization is set, but the workers run on the CPU: "
+                "size their KV cache with kv_cache_tokens"
+            )
         # Sizing a worker checks its precision, its adapters and its draft model.
         Footprint.of(spec, Architecture.read(spec.model.folder()))

@@ -9,10 +9,12 @@ the rank.
 from typing import NamedTuple
 
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load
 from torch import Tensor
 
-from worker.engines.builtin.adapter_shapes import AdapterSet
+from protocol.errors import SetupError
+from worker.engines.adapter_files import content_digest
+from worker.engines.builtin.adapter_shapes import Adapter, AdapterSet
 from worker.engines.builtin.architecture import Architecture
 from worker.engines.builtin.linear import Linear, Scaled
 from worker.engines.builtin.upload import upload
@@ -24,39 +26,52 @@ class _Halves(NamedTuple):
     b: Tensor  # [row, slot, fused module, rank]
 
 
-# One slot's part of each linear layer's A and B matrices, on the host.
+# An adapter's A and B matrices for each linear layer that it changes, on the host.
 SlotContents = dict[tuple[int, str], _Halves]
 
 
 class AdapterBank:
     def __init__(self, adapters: AdapterSet, model: Architecture, weights: Weights) -> None:
-        self.slots = adapters.slots
-        self._adapters = adapters.adapters
+        self.model = model
+        self._weights = weights
         self._dtype, self._device = weights.embedding.dtype, weights.embedding.device
-        self._slot_numbers = torch.arange(self.slots, device=self._device)
         self._halves: dict[tuple[int, str], _Halves] = {}
-        for layer, name in adapters.linears:
-            modules, columns = model.linears[name]
-            ranks = (self.slots, len(modules), adapters.rank)
-            zeros = weights.embedding.new_zeros
-            halves = _Halves(zeros(*ranks, columns), zeros(sum(modules.values()), *ranks))
-            self._halves[layer, name] = halves
-        self._by_linear: dict[Linear, _Halves] = {
-            weights.layers[layer].linears[name]: halves
-            for (layer, name), halves in self._halves.items()
-        }
+        self._allocate(adapters)
 
-    def read(self, name: str) -> SlotContents:
+    def __bool__(self) -> bool:
+        """A bank with no slots takes no part in a step."""
+        return bool(self.slots)
+
+    @property
+    def slots(self) -> int:
+        return self.adapters.slots
+
+    def extend(self, adapters: AdapterSet) -> None:
+        """Takes a larger set, between two steps. The slots keep what they hold."""
+        if adapters.has_the_room_of(self.adapters):
+            self.adapters = adapters
+        elif self._device.type == "cuda":
+            # The KV cache has taken the spare memory, and the CUDA graphs point at these tensors.
+            raise SetupError("there is no room on the GPU for another adapter: set enable_lora")
+        else:
+            self._allocate(adapters)
+
+    def read(self, adapter: Adapter) -> SlotContents:
         """From its file. It touches no device, so any thread may do it while steps run."""
-        adapter = self._adapters[name]
-        if adapter.path.stat().st_mtime_ns != adapter.modified_ns:
-            raise OSError(f"{adapter.path} has changed since the worker started")
-        tensors = load_file(adapter.path)
-        contents = {
-            key: _Halves(*(torch.zeros(half.shape, dtype=self._dtype) for half in (a[0], b[:, 0])))
-            for key, (a, b) in self._halves.items()
-        }
+        files, key = adapter.files, f"adapters.{adapter.files.name}"
+        tensors = load(adapter.path.read_bytes())
+        # Cached KV goes by the adapter's id, so its files must still be those that made the id.
+        if content_digest(files.folder, key) != files.digest:
+            raise SetupError(f"{key}: {files.folder} has changed since it was added")
+        contents: SlotContents = {}
         for delta in adapter.deltas:
+            if (delta.layer, delta.linear) not in contents:
+                modules, columns = self.model.linears[delta.linear]
+                ranks = (len(modules), files.rank)
+                contents[delta.layer, delta.linear] = _Halves(
+                    torch.zeros(*ranks, columns, dtype=self._dtype),
+                    torch.zeros(sum(modules.values()), *ranks, dtype=self._dtype),
+                )
             a, b = (tensors[f"{delta.stem}.lora_{half}.weight"].float() for half in "AB")
             into = contents[delta.layer, delta.linear]
             into.a[delta.part, : len(a)] = a
@@ -64,7 +79,7 @@ class AdapterBank:
             into.b[rows, delta.part, : len(a)] = b * delta.scale
         # Zero times NaN is NaN: one bad adapter would spoil every row.
         if not all(half.isfinite().all() for halves in contents.values() for half in halves):
-            raise ValueError(f"{adapter.path} holds NaN or infinity as {self._dtype}")
+            raise SetupError(f"{key}: {adapter.path} holds NaN or infinity as {self._dtype}")
         if self._device.type == "cuda":
             return {
                 key: _Halves(a.pin_memory(), b.pin_memory()) for key, (a, b) in contents.items()
@@ -74,8 +89,28 @@ class AdapterBank:
     def place(self, contents: SlotContents, slot: int) -> None:
         """Queued behind the steps that have been launched."""
         for key, (a, b) in self._halves.items():
-            a[slot] = upload(contents[key].a, self._device)
-            b[:, slot] = upload(contents[key].b, self._device)
+            a[slot] = b[:, slot] = 0
+            if own := contents.get(key):
+                rank = own.a.shape[1]
+                a[slot, :, :rank] = upload(own.a, self._device)
+                b[:, slot, :, :rank] = upload(own.b, self._device)
+
+    def _allocate(self, adapters: AdapterSet) -> None:
+        zeros, grown = self._weights.embedding.new_zeros, {}
+        for layer, name in adapters.linears:
+            modules, columns = self.model.linears[name]
+            ranks = (adapters.slots, len(modules), adapters.rank)
+            a, b = zeros(*ranks, columns), zeros(sum(modules.values()), *ranks)
+            if old := self._halves.get((layer, name)):
+                slots, _, rank, _ = old.a.shape
+                a[:slots, :, :rank], b[:, :slots, :, :rank] = old
+            grown[layer, name] = _Halves(a, b)
+        self.adapters, self._halves = adapters, grown
+        self._slot_numbers = torch.arange(adapters.slots, device=self._device)
+        self._by_linear: dict[Linear, _Halves] = {
+            self._weights.layers[layer].linears[name]: halves
+            for (layer, name), halves in grown.items()
+        }
 
     def unchosen(self, slots: Tensor) -> Tensor:
         """A mask of the slots that are not each row's own."""

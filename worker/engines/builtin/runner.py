@@ -26,7 +26,7 @@ from worker.engines.builtin.sampling import Draws
 from worker.engines.builtin.sizing import GIB, Footprint, Precision
 from worker.engines.builtin.upload import upload_indices
 from worker.engines.builtin.weight_sources import Checkpoint, RandomWeights, WeightSource
-from worker.engines.builtin.weights import Weights, load_weights
+from worker.engines.builtin.weights import load_weights
 from worker.engines.paged.runner import Chunk, Drawn, TokenHistory
 from worker.settings import EngineSpec
 
@@ -58,7 +58,7 @@ class BuiltinRunner:
         blocks = blocks or _pool_blocks(spec, Footprint.of(spec, model))
         try:
             self.weights = load_weights(model, source, dtype, self._device, to_fp8=to_fp8)
-            self.adapters = _adapter_bank(spec, model, self.weights)
+            self.adapters = AdapterBank(AdapterSet.read(spec, model), model, self.weights)
             self._network = Network(self.weights, self.adapters, spec.batching.max_sequences)
             torch.cuda.empty_cache()  # The pool does not come from torch's allocator.
             self.memory = KvPool(model, blocks, spec.block_tokens, kv_dtype, self._device)
@@ -183,10 +183,6 @@ def _download(tokens: Tensor) -> Callable[[], list[int]]:
         return copy.tolist()
 
     return wait
-
-
-def _adapter_bank(spec: EngineSpec, model: Architecture, weights: Weights) -> AdapterBank | None:
-    return AdapterBank(AdapterSet.read(spec, model), model, weights) if spec.pool.adapters else None
 
 
 def _host_pool(spec: EngineSpec, pool: KvPool) -> HostPool | None:

@@ -56,6 +56,8 @@ class Footprint:
     least_blocks: int
     # Whether the pool also takes whatever memory is left.
     pool_grows: bool
+    # The fraction of the memory on offer that the worker may fill.
+    utilization: float = 1
 
     @classmethod
     def of(cls, spec: EngineSpec, architecture: Architecture) -> Self:
@@ -80,6 +82,7 @@ class Footprint:
             block_bytes=block_bytes,
             least_blocks=blocks,
             pool_grows=bool(spec.gpus) and not spec.pool.kv_cache_tokens,
+            utilization=spec.pool.gpu_memory_utilization or 1,
         )
 
     @property
@@ -88,6 +91,7 @@ class Footprint:
 
     def pool_blocks(self, memory_bytes: int) -> int:
         """The pool's size for a worker that may use `memory_bytes` in all."""
+        memory_bytes = int(memory_bytes * self.utilization)
         if memory_bytes < self.least_bytes:
             raise SetupError(self._shortfall(memory_bytes))
         spare_blocks = (memory_bytes - self.least_bytes) // self.block_bytes
@@ -144,7 +148,7 @@ def _model_bytes(spec: EngineSpec, model: Architecture) -> tuple[int, int, int]:
         weight_bytes += _expert_scale_bytes(model) - quantized * (value_bytes - 1)
     block_bytes = spec.block_tokens * model.kv_values_per_token * _VALUE_BYTES[precision.kv_dtype]
     working_bytes = _working_bytes(spec, model, value_bytes)
-    if precision.fp8_linears and spec.pool.adapters:
+    if precision.fp8_linears and (spec.pool.adapters or spec.pool.enable_lora):
         # Before an adapter's part is added, the widest output is scaled, in two 32-bit copies.
         working_bytes += spec.batching.step_tokens * 2 * model.intermediate_size * 2 * 4
     # While a layer's experts are being packed, they are in memory twice. A GPU has that memory

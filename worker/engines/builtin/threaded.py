@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING
 from protocol import worker_pb2 as pb
 from protocol.errors import SetupError
 from protocol.logs import log
+from worker.engines.adapter_files import AdapterFiles
+from worker.engines.builtin.adapter_shapes import Adapter
 from worker.engines.draft_files import draft_spec
 from worker.engines.paged.runner import (
     AdapterMemory,
@@ -59,6 +61,15 @@ class ThreadedRunner:
     async def run(self, chunks: Sequence[Chunk]) -> Drawn:
         return await self._run(self._model, chunks)
 
+    async def add_adapter(self, files: AdapterFiles) -> AdapterMemory:
+        bank = self._model.adapters
+        adapter = await asyncio.to_thread(Adapter.read, files, bank.model)
+        # Broken weights are refused now, and not when a request first needs them.
+        await asyncio.to_thread(bank.read, adapter)
+        adapters = bank.adapters.plus(adapter, self._spec.pool.max_loaded_adapters)
+        await asyncio.wrap_future(self._thread.submit(bank.extend, adapters))
+        return self._adapter_memory()
+
     def close(self) -> None:
         self._thread.shutdown(wait=False)
         self._waiter.shutdown(wait=False)
@@ -69,10 +80,13 @@ class ThreadedRunner:
         launched = self._thread.submit(model.launch, chunks)
         return await asyncio.wrap_future(self._waiter.submit(lambda: launched.result()()))
 
-    async def _load_adapter(self, name: str, slot: int) -> None:
+    def _adapter_memory(self) -> AdapterMemory:
+        adapters = self._model.adapters.adapters
+        return AdapterMemory(adapters.slots, self._load_adapter, tuple(adapters.adapters))
+
+    async def _load_adapter(self, adapter_id: str, slot: int) -> None:
         bank = self._model.adapters
-        assert bank is not None
-        contents = await asyncio.to_thread(bank.read, name)
+        contents = await asyncio.to_thread(bank.read, bank.adapters.adapters[adapter_id])
         await asyncio.wrap_future(self._thread.submit(bank.place, contents, slot))
 
     def _load(self) -> RunnerInfo:
@@ -90,7 +104,7 @@ class ThreadedRunner:
                 "structured output is disabled, because llguidance cannot use the tokeniser: %s",
                 error,
             )
-        draft, bank = None, model.adapters
+        draft = None
         if (spec := draft_spec(self._spec)) is not None:
             small = BuiltinRunner(spec, model.memory.total_blocks)
             draft = DraftModel(partial(self._run, small), small.vocab_size)
@@ -103,6 +117,6 @@ class ThreadedRunner:
             details={"products": "fp8"} if model.precision.fp8_linears else {},
             overlaps=True,
             host=model.host,
-            adapters=AdapterMemory(bank.slots, self._load_adapter) if bank else None,
+            adapters=self._adapter_memory(),
             draft=draft,
         )

@@ -2,8 +2,18 @@
 
 import asyncio
 from dataclasses import dataclass, field
+from typing import Protocol, runtime_checkable
 
+from worker.engines.adapter_files import AdapterFiles
 from worker.engines.paged.runner import AdapterMemory
+
+
+@runtime_checkable
+class AdapterRunner(Protocol):
+    """A `Runner` that can be given adapters while it runs."""
+
+    async def add_adapter(self, files: AdapterFiles) -> AdapterMemory:
+        """Returns its slots, which keep what they held. Raises SetupError."""
 
 
 @dataclass(slots=True)
@@ -21,7 +31,8 @@ class AdapterSlots:
     """Adapters wait in turn, each with all its orders. Busy ones cannot starve a rare one."""
 
     def __init__(self, memory: AdapterMemory | None) -> None:
-        self._memory = memory
+        # It may be replaced by one that has more slots.
+        self.memory = memory
         # Least recently asked for first.
         self._slots: dict[str, _Slot] = {}
         self._waiting: dict[str, dict[int, asyncio.Future[_Slot]]] = {}
@@ -74,9 +85,9 @@ class AdapterSlots:
             turn.set_result(slot)
 
     def _make_slot(self, name: str) -> bool:
-        assert self._memory is not None
+        assert self.memory is not None
         number, slots = len(self._slots), self._slots
-        if number == self._memory.slots:
+        if number == self.memory.slots:
             idle = [n for n, slot in slots.items() if slot.loading.done() and not slot.order_ids]
             if not idle:
                 return False
@@ -86,7 +97,7 @@ class AdapterSlots:
         return True
 
     def _load(self, name: str, number: int) -> asyncio.Future[None]:
-        assert self._memory is not None
-        loading = asyncio.ensure_future(self._memory.load(name, number))
+        assert self.memory is not None
+        loading = asyncio.ensure_future(self.memory.load(name, number))
         loading.add_done_callback(lambda _: self._settle())
         return loading

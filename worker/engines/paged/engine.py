@@ -7,12 +7,14 @@ from typing import Any
 
 from kvtransfer.errors import TransferError
 from kvtransfer.exchange import Exchange, parse_ticket
+from protocol.adapter_ids import name_in
 from protocol.logs import log
 from protocol.tokens import order_length
 from protocol.transfer_pb2 import Ticket
 from protocol.worker_pb2 import FEATURE_FETCH, FEATURE_SEED, Ending, KvLayout, Load, WorkOrder
+from worker.engines.adapter_files import AdapterFiles
 from worker.engines.interface import EngineInfo, Report
-from worker.engines.paged.adapter_slots import AdapterSlots
+from worker.engines.paged.adapter_slots import AdapterRunner, AdapterSlots
 from worker.engines.paged.host_tier import Save
 from worker.engines.paged.inbound import Borrow, Fetch, Restore
 from worker.engines.paged.lending import Lending
@@ -89,7 +91,7 @@ class PagedEngine:
             total_blocks=memory.total_blocks,
             vocab_size=model.vocab_size,
             features=model.features | {FEATURE_SEED, FEATURE_FETCH},
-            adapters=tuple(spec.pool.adapters) if model.adapters else (),
+            adapters=model.adapters.ids if model.adapters else (),
         )
 
     def submit(self, order: WorkOrder) -> None:
@@ -113,12 +115,16 @@ class PagedEngine:
         self._scheduler.batching = batching
         self._has_work.set()
 
+    async def add_adapter(self, files: AdapterFiles) -> None:
+        assert isinstance(self._runner, AdapterRunner)
+        self._adapters.memory = await self._runner.add_adapter(files)
+
     def load(self) -> Load:
         load = self._scheduler.load()
         load.leases = len(self._exchange.leases)
         self._exchange.meter.add_to(load)
         self._stepper.add_to(load)
-        load.loaded_adapters.extend(self._adapters.loaded)
+        load.loaded_adapters.extend(dict.fromkeys(map(name_in, self._adapters.loaded)))
         load.restored_tokens = self._restored_tokens
         load.step_costs.CopyFrom(self._timer.meter.step_costs)
         load.token_gap_s = self._timer.meter.token_gap_s(load.context_tokens)
@@ -198,7 +204,7 @@ class PagedEngine:
             else:
                 log.exception("an order's grammar or adapter could not be prepared")
                 if order.adapter:
-                    ending.detail = f"the adapter {order.adapter} could not be loaded"
+                    ending.detail = f"the adapter {name_in(order.adapter)} could not be loaded"
             if not sequence.ended:
                 self._scheduler.cancel(sequence.order_id)
                 self._publish(Report(endings=[ending]))

@@ -99,8 +99,9 @@ class HostMemory(Protocol):
 @dataclass(frozen=True)
 class AdapterMemory:
     slots: int
-    # Takes a name and a slot. Steps begun before it still see what the slot held.
+    # Takes an adapter's id and a slot. Steps begun before it still see what the slot held.
     load: Callable[[str, int], Awaitable[None]]
+    ids: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ _MODULES = {
 
 @dataclass(frozen=True)
 class LibraryAdapter:
-    # From the name alone: the id is part of a block's identity, so all pools must agree on it.
+    # From Baton's id alone: it is part of a block's identity, so all pools must agree on it.
     id: int
     folder: Path
     rank: int
@@ -32,7 +32,7 @@ class LibraryAdapter:
 
 
 def load_adapters(spec: EngineSpec) -> dict[str, LibraryAdapter]:
-    adapters = {files.name: _load(files) for files in find_adapters(spec)}
+    adapters = {files.id: _load(files) for files in find_adapters(spec)}
     if len({adapter.id for adapter in adapters.values()}) < len(adapters):
         raise SetupError("adapters: two names have the same hash; rename one")
     return adapters
@@ -61,5 +61,5 @@ def _load(files: AdapterFiles) -> LibraryAdapter:
             f"adapters.{name} changes {min(unknown)}; only {', '.join(_MODULES)} are supported"
         )
     return LibraryAdapter(
-        xxh32_intdigest(name.encode()) // 2 + 1, files.folder, files.rank, modules
+        xxh32_intdigest(files.id.encode()) // 2 + 1, files.folder, files.rank, modules
     )

@@ -28,6 +28,8 @@ class VllmDefinition(ExternalDefinition):
         "adapters",
         "chunked_prefill",
         "cuda_graphs",
+        "enable_lora",
+        "gpu_memory_utilization",
         "kv_dtype: fp8",
         "kv_dtype: nvfp4",
         "speculation.method: draft",

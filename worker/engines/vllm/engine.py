@@ -8,6 +8,7 @@ from typing import Any
 from kvtransfer.exchange import Exchange
 from protocol.tokens import order_length
 from protocol.worker_pb2 import WorkOrder
+from worker.engines.adapter_files import AdapterFiles
 from worker.engines.external.engine import ExternalEngine
 from worker.engines.interface import EngineInfo
 from worker.engines.vllm.block_index import VllmBlockIndex
@@ -31,6 +32,10 @@ class VllmEngine(ExternalEngine):
         self._runtime: VllmRuntime | None = None
         self._index = VllmBlockIndex(spec.block_tokens)
         self._held = HeldBlocks(exchange, self._count_leased)
+
+    async def add_adapter(self, files: AdapterFiles) -> None:
+        assert self._runtime is not None
+        await self._runtime.add_adapter(files)
 
     async def _load(self) -> EngineInfo:
         spec, exchange = self._spec, self._exchange

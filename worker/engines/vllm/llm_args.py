@@ -13,6 +13,8 @@ from worker.settings import EngineSpec, SpeculationSettings
 
 # Baton's leases decide when blocks are freed, so vLLM's own must never end first.
 _LIBRARY_LEASE_S = 24 * 3600
+# Every adapter stays in host memory, as the file of one that was evicted may be gone.
+MAX_ADDED_ADAPTERS = 256
 # The only values that vLLM takes for `max_lora_rank`.
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 
@@ -49,18 +51,22 @@ def llm_args(spec: EngineSpec, folder: Path, adapters: Sequence[AdapterFiles]) -
         args["quantization"] = spec.quantization
     if spec.weights == "random":
         args["load_format"] = "dummy"
+    if pool.gpu_memory_utilization:
+        # vLLM's fraction is of the whole GPU, even if the worker has only a share of it.
+        args["gpu_memory_utilization"] = pool.gpu_memory_utilization * min(spec.gpus or 1, 1)
     if pool.kv_cache_tokens:
         # vLLM keeps one block for itself.
         tokens = pool.kv_cache_tokens + spec.block_tokens
         args["kv_cache_memory_bytes"] = CheckpointInfo.read(folder).kv_bytes_per_gpu(spec, tokens)
         # With the size given, this is only how much of the GPU must be free at the start.
         args["gpu_memory_utilization"] = 0.01
-    if adapters:
-        rank = max(each.rank for each in adapters)
+    if adapters or pool.enable_lora:
+        rank = pool.max_adapter_rank if pool.enable_lora else max(each.rank for each in adapters)
+        count = len(adapters) + pool.enable_lora * MAX_ADDED_ADAPTERS
         args |= {
             "enable_lora": True,
-            "max_loras": min(len(adapters), pool.max_loaded_adapters),
-            "max_cpu_loras": len(adapters),
+            "max_loras": min(count, pool.max_loaded_adapters),
+            "max_cpu_loras": count,
             "max_lora_rank": next((each for each in _LORA_RANKS if each >= rank), rank),
         }
     if pool.speculation:

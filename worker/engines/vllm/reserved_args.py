@@ -18,7 +18,7 @@ RESERVED_ARGS = {
     "enforce_eager": "set cuda_graphs",
     "kv_cache_dtype": "set kv_dtype",
     "block_size": "set block_tokens",
-    "enable_lora": "set adapters",
+    "enable_lora": "set adapters or enable_lora",
     "max_loras": "set max_loaded_adapters",
     "spec_method": "set speculation.method",
     "speculative_config.method": "set speculation.method",

@@ -10,7 +10,7 @@ from protocol import worker_pb2 as pb
 from protocol.errors import SetupError
 from protocol.logs import log
 from protocol.model import ModelLimits
-from worker.engines.adapter_files import find_adapters
+from worker.engines.adapter_files import AdapterFiles, find_adapters
 from worker.engines.external.checkpoint import CheckpointInfo
 from worker.engines.external.errors import one_line
 from worker.engines.external.layout import note_nixl_backend
@@ -19,7 +19,7 @@ from worker.engines.vllm.definition import VllmDefinition
 from worker.engines.vllm.grammars import GrammarChecker
 from worker.engines.vllm.layout import kv_layout
 from worker.engines.vllm.library import VllmLibrary
-from worker.engines.vllm.llm_args import connector_args, llm_args
+from worker.engines.vllm.llm_args import MAX_ADDED_ADAPTERS, connector_args, llm_args
 from worker.settings import EngineSpec
 
 _HYBRID_ARG = "disable_hybrid_kv_cache_manager"
@@ -77,10 +77,9 @@ class VllmRuntime:
         # Newer releases have only this runner.
         self.draws_by_position = getattr(config, "use_v2_model_runner", True)
         self.grammars = GrammarChecker.open(spec.model)
-        self.adapters = {
-            each.name: library.LoRARequest(each.name, number, str(each.folder))
-            for number, each in enumerate(adapters, start=1)
-        }
+        self._first_adapters = adapters
+        # The `LoRARequest` of each adapter, by its id.
+        self.adapters: dict[str, Any] = {}
         self.features = self._features(spec)
         self.layout = kv_layout(spec, CheckpointInfo.read(folder))
         # vLLM's own handshake refuses a peer that differs in either of these.
@@ -95,15 +94,28 @@ class VllmRuntime:
         return bool(self._llm.errored)
 
     async def warm_up(self) -> None:
-        """Loads each adapter now, because one that fails to load in a step ends vLLM's core."""
-        for name, adapter in self.adapters.items():
-            try:
-                await self._llm.add_lora(adapter)
-            except Exception as error:  # vLLM raises nothing narrower for a call to its core
-                raise SetupError(f"adapters.{name} does not load: {one_line(error)}") from None
+        for files in self._first_adapters:
+            await self.add_adapter(files)
         args = {"max_tokens": 2, "detokenize": False}
         async for _ in self.generate("warm_up", pb.WorkOrder(), [0], args):
             pass
+
+    async def add_adapter(self, files: AdapterFiles) -> None:
+        """Loads it now, because an adapter that fails to load in a step ends vLLM's core."""
+        key = f"adapters.{files.name}"
+        if files.id in self.adapters:
+            return
+        if len(self.adapters) == len(self._first_adapters) + MAX_ADDED_ADAPTERS:
+            raise SetupError(
+                f"{key}: this worker has been given {MAX_ADDED_ADAPTERS} adapters since it "
+                "started, and can take no more; replace it with `baton drain`"
+            )
+        request = self.library.LoRARequest(files.id, len(self.adapters) + 1, str(files.folder))
+        try:
+            await self._llm.add_lora(request)
+        except Exception as error:  # vLLM raises nothing narrower for a call to its core
+            raise SetupError(f"{key} does not load: {one_line(error)}") from None
+        self.adapters[files.id] = request
 
     def generate(
         self,

@@ -78,6 +78,12 @@ def peft_tokens(base, adapter):
     return output[0, len(PROMPT) :].tolist()
 
 
+def place_adapter(runner, name, slot):
+    bank = runner.adapters
+    [adapter] = [each for each in bank.adapters.adapters.values() if each.files.name == name]
+    bank.place(bank.read(adapter), slot)
+
+
 def stack_of(model, *roles, split="always", **pool):
     specs = [worker_spec(model, role, "builtin", pool=pool, **DEVICE) for role in roles]
     return Stack(*specs, split=split)
@@ -146,7 +152,7 @@ async def test_an_adapter_that_cannot_be_loaded_fails_its_requests_alone(model, 
 def test_an_adapter_on_products_in_fp8(model, adapters):
     spec = make_spec(model, quantization="fp8", pool={"adapters": adapters}, gpus=0.2 * ON_GPU)
     runner = BuiltinRunner(spec)
-    runner.adapters.place(runner.adapters.read("law"), 1)
+    place_adapter(runner, "law", 1)
     chunks = [Chunk(PROMPT, 0, [*range(n, 40, 2)], GREEDY, adapter_slot=1 - n) for n in (0, 1)]
     adapted, base = runner.logits(chunks)
     expected = peft_model(model, adapters["law"])(torch.tensor([PROMPT])).logits[0, -1].detach()

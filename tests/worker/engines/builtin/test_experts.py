@@ -24,7 +24,7 @@ from tests.worker.engines.builtin.helpers import (
     relative_error,
     write_config,
 )
-from tests.worker.engines.builtin.test_adapters import peft_model, save_adapter
+from tests.worker.engines.builtin.test_adapters import peft_model, place_adapter, save_adapter
 from worker.engines.builtin.architecture import Architecture
 from worker.engines.builtin.experts import ExpertStack, LoopedExperts, Routing
 from worker.engines.builtin.runner import BuiltinRunner
@@ -120,7 +120,7 @@ async def test_a_split_reply_with_a_draft_model_matches_transformers(tmp_path):
 def test_an_adapter_matches_peft(tiny, tmp_path, family, modules):
     adapter = save_adapter(tmp_path, tiny(family), target_modules=modules)
     runner = BuiltinRunner(make_spec(tiny(family), pool={"adapters": {"x": adapter}}))
-    runner.adapters.place(runner.adapters.read("x"), 0)
+    place_adapter(runner, "x", 0)
     chunks = [Chunk(PROMPT, 0, [*range(n, 20, 2)], GREEDY, adapter_slot=-n) for n in (0, 1)]
     adapted, base = runner.logits(chunks)
     expected = peft_model(tiny(family), adapter)(torch.tensor([PROMPT])).logits[0, -1].detach()

@@ -117,7 +117,7 @@ async def test_adapters_change_the_reply_and_have_caches_of_their_own(start, tmp
     adapters = {"sql": save_adapter(tmp_path / "sql"), "law": save_adapter(tmp_path / "law", r=32)}
     decode = await start("decode", pool={"adapters": adapters})
     replies = set()
-    for adapter in ("", "sql", "law"):
+    for adapter in ("", *decode.server.worker.adapter_ids):
         order = make_order(PROMPT, cache_salt="long" * 100)
         order.adapter = adapter
         outcome = await decode.run(order)

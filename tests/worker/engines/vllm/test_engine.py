@@ -11,6 +11,7 @@ from tests.support.workers import hand_off, make_order, random_prompt
 from tests.worker.engines.trtllm.helpers import save_adapter
 from tests.worker.engines.vllm import recording
 from tests.worker.engines.vllm.fake import llm_of
+from worker.engines.adapter_files import AdapterFiles
 from worker.settings import SpeculationSettings
 
 PROMPT = random_prompt(40)
@@ -25,7 +26,11 @@ async def start_reading(prefill, decode):
     return first, rest
 
 
-async def test_a_session_recorded_on_the_real_library(connect, spec_for, install, tmp_path):
+async def test_a_session_recorded_on_the_real_library(
+    connect, spec_for, install, tmp_path, monkeypatch
+):
+    # The recording's block hashes hold the adapter's id, but its weights are not kept.
+    monkeypatch.setattr(AdapterFiles, "id", recording.ADAPTER)
     install(recording.ReplayingLlm)
     pool = {"adapters": {recording.ADAPTER: save_adapter(tmp_path / "adapter")}}
     await recording.play(*[await connect(spec_for(r, pool=pool)) for r in ("prefill", "decode")])

@@ -6,6 +6,7 @@ import os
 import random
 import re
 from pathlib import Path
+from unittest import mock
 
 import msgspec
 import psutil
@@ -29,6 +30,7 @@ from tests.worker.engines.vllm.real import (
     save_adapter,
     save_model,
 )
+from worker.engines.adapter_files import AdapterFiles
 from worker.settings import SpeculationSettings
 
 pytestmark = [*NEEDS_VLLM, pytest.mark.asyncio(loop_scope="module")]
@@ -173,7 +175,9 @@ class TestAdapters(SharedLibrary):
             "adapters": {recording.ADAPTER: save_adapter(tmp_path_factory.mktemp("adapter"))},
             "kv_cache_tokens": recording.KV_CACHE_TOKENS,
         }
-        return {role: real_spec(folder, role, pool, "float16") for role in ROLES}
+        # As where the recording is replayed, which has other weights.
+        with mock.patch.object(AdapterFiles, "id", recording.ADAPTER):
+            yield {role: real_spec(folder, role, pool, "float16") for role in ROLES}
 
     async def test_the_recorded_session(self, connect, spec_for, runtimes, monkeypatch):
         entries = {role: recording.record(monkeypatch, runtimes[role]) for role in ROLES}

@@ -1,0 +1,118 @@
+"""Applies a configuration to a Ray cluster where Baton is already running."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from cluster.config.changes import Changes, Running, compare, describe_restarts
+from cluster.config.live import live_notices
+from cluster.config.schema import Config
+from cluster.console import note, say
+from cluster.ray.deploying import submit
+from cluster.ray.registry import RayRegistry
+from cluster.ray.serve_config import APP_NAME
+from cluster.ray.serve_status import build_failure
+from protocol.errors import SetupError
+from protocol.live import notice_digest, read_applied
+from protocol.registry import Notice
+from router.control.serve_messages import last_line
+
+_LIVE_NOTICES: tuple[Notice, ...] = ("adapters", "settings")
+_POLL_S = 0.1
+# Each node may have to download an adapter, or a new model's tokeniser.
+_TIMEOUT_S = 600
+
+
+def show_changes(running: Running, document: dict[str, Any]) -> Changes:
+    changes = compare(running, document["applications"][0])
+    if changes.lines:
+        say("\n  ".join(["Changes to the running deployment:", *changes.lines]))
+    say(describe_restarts(changes))
+    return changes
+
+
+def apply_changes(
+    config: Config, document: dict[str, Any], running: Running, changes: Changes
+) -> None:
+    """Returns once the live settings are in force. Serve may still be replacing replicas.
+
+    If the cluster refuses the configuration, this restores the running one and raises SetupError.
+    """
+    registry = RayRegistry(APP_NAME)
+    before = {each: registry.notice(each) for each in _LIVE_NOTICES}
+    if registry.notice("built") is None:
+        # Serve's controller lacks Baton's hook, and will restart every replica.
+        submit(document)
+        return
+    is_submitted = False
+    try:
+        if changes.is_live:
+            # Serve takes some seconds to build the application, and a revoked key should not wait.
+            for notice, text in live_notices(config, running.live_pool_versions).items():
+                registry.pin(notice, text)
+                _wait_for_replicas(registry, notice)
+            if changes.lines:
+                say("The changes are in force.")
+        built = registry.notice("built")
+        submit(document)
+        is_submitted = True
+        if changes.is_rebuilt:
+            _wait_until(lambda: _is_built(registry, built), "Serve to build the application")
+            for notice in before:
+                _wait_for_replicas(registry, notice)
+    except SetupError:
+        for notice, earlier in before.items():
+            registry.pin(notice, earlier or b"")
+        if is_submitted and running.application:
+            submit(document | {"applications": [running.application]})
+        raise
+    registry.pin("refusal", b"")
+
+
+@contextmanager
+def reporting_refusal() -> Iterator[None]:
+    """Lets the status page say why a configuration was refused. The error is raised again."""
+    try:
+        yield
+    except SetupError as error:
+        with suppress(ConnectionError):
+            RayRegistry(APP_NAME).pin("refusal", last_line(str(error)).encode(errors="replace"))
+        raise
+
+
+@contextmanager
+def surviving_refusal() -> Iterator[None]:
+    """For `--reload`, which goes on watching the file."""
+    try:
+        with reporting_refusal():
+            yield
+    except (SetupError, ConnectionError) as error:
+        note(f"The file was not applied: {error}\nThe running configuration stays in force.")
+
+
+def _is_built(registry: RayRegistry, earlier_stamp: bytes | None) -> bool:
+    if cause := build_failure(APP_NAME):
+        raise SetupError(cause)
+    return registry.notice("built") != earlier_stamp
+
+
+def _wait_for_replicas(registry: RayRegistry, notice: Notice) -> None:
+    digest = notice_digest(registry.notice(notice))
+
+    def have_all_applied() -> bool:
+        entries = [each for each in read_applied(registry) if each.notice == notice]
+        for each in entries:
+            if each.digest == digest and each.refusal:
+                raise SetupError(f"{each.replica} refused the change: {each.refusal}")
+        return all(each.digest == digest for each in entries)
+
+    _wait_until(have_all_applied, f"the replicas to take their new {notice}")
+
+
+def _wait_until(is_done: Callable[[], bool], awaited: str) -> None:
+    deadline_s = time.monotonic() + _TIMEOUT_S
+    while not is_done():
+        if time.monotonic() > deadline_s:
+            raise SetupError(f"after {_TIMEOUT_S} s, still waiting for {awaited}")
+        time.sleep(_POLL_S)
