@@ -107,6 +107,9 @@ class _NoControlPlane:
     async def routers(self) -> list[dict[str, Any]]:
         return []
 
+    def config_problems(self) -> list[str]:
+        return []
+
     def scaling(self) -> Scaling:
         return Scaling()
 

@@ -119,7 +119,7 @@ class ControlPlaneClient:
         }
         return Scaling(targets, self._scaling.decisions)
 
-    def refusals(self) -> list[str]:
+    def config_problems(self) -> list[str]:
         return list(dict.fromkeys(filter(None, [*self._refusals, self._build_failure])))
 
     def _meter(self, model: ServedModel) -> DemandMeter:

@@ -51,5 +51,5 @@ class ControlPlane(Protocol):
     def scaling(self) -> Scaling:
         """The last known targets, which are kept while the control plane is unreachable."""
 
-    def refusals(self) -> list[str]:
+    def config_problems(self) -> list[str]:
         """Why the latest configuration is not in force. Empty if it is."""

@@ -77,7 +77,7 @@ def dead_router_not_cleared(monkeypatch):
 
 
 def role_change_not_followed(monkeypatch):
-    monkeypatch.setattr(Fleet, "_change_role", lambda *_: None)
+    monkeypatch.setattr(Fleet, "_regroup", lambda *_: None)
 
 
 @pytest.mark.parametrize(

@@ -87,16 +87,17 @@ class Cluster:
 
 
 @contextmanager
-def run_cluster(folder, config, *, env=None, command=BATON, wait=True):
+def run_cluster(folder, config, *, env=None, command=BATON, flags=(), wait=True):
     """Runs `baton serve` in `folder`, on a free port, with `config` as its file."""
     (folder / "baton.yaml").write_text(yaml.safe_dump(config))
     log_path = folder / "baton.log"
     with one_cluster_at_a_time(), log_path.open("w") as log:
         port = free_port()
         process = subprocess.Popen(
-            [*command, "serve", "-c", "baton.yaml", "--port", str(port)],
+            [*command, "serve", "-c", "baton.yaml", "--port", str(port), *flags],
             cwd=folder,
             env=os.environ | (env or {}),
+            stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=subprocess.STDOUT,
         )

@@ -149,7 +149,7 @@ class StillControlPlane:
     async def routers(self):
         return self.listed
 
-    def refusals(self):
+    def config_problems(self):
         return self.refused
 
     def scaling(self):

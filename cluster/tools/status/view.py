@@ -96,6 +96,8 @@ def _p95(minute: Json, key: str) -> str:
 
 
 def _problems(status: Json, pools: Iterable[Json]) -> Iterator[str]:
+    for cause in status.get("config_problems", []):
+        yield f"! The latest configuration was refused, so the previous one stays in force: {cause}"
     for model in status.get("models", []):
         if model["state"] == "failed":
             yield f"! the model {model['name']} cannot serve: {model['problem']}"

@@ -74,6 +74,7 @@ class StatusRoutes:
                 "pools": pools,
                 "router_pool": self._describe_pool(router_pool, "ready_routers"),
                 "decisions": scaling.decisions,
+                "config_problems": self._control_plane.config_problems(),
                 "role_changes": scaling.role_changes,
             }
         )

@@ -10,6 +10,8 @@ function showCluster(cluster, activity, points) {
   refill(byId("model"), new Text(models.map((model) => model.name).join(", ") || cluster.model));
   showHealth(clusterState(pools, cluster.workers, models), [
     ...failed.map((model) => `The model ${model.name} cannot serve: ${model.problem}`),
+    ...(cluster.config_problems ?? []).map((cause) =>
+      `The latest configuration was refused, so the previous one stays in force: ${cause}`),
     ...pools.filter((pool) => pool.state !== "ready" && !pool.starting).map(poolProblem),
     ...cluster.workers.filter((worker) => worker.problem).map((worker) =>
       `${worker.id} gets no requests, because ${worker.problem}`),
