@@ -1,5 +1,9 @@
 """`baton profile`."""
 
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -43,8 +47,22 @@ def profile(
     from cluster.tools.report.output import check_writable, write_file
 
     check_writable(output)
-    text = format_profile(measure_profile(read_config(config_file), pool, note))
+    with _library_output_on_stderr():
+        text = format_profile(measure_profile(read_config(config_file), pool, note))
     if output is None:
         print(text, end="")
     else:
         write_file(output, text)
+
+
+@contextmanager
+def _library_output_on_stderr() -> Iterator[None]:
+    """TensorRT-LLM and its rank processes log to standard output, where the profile goes."""
+    kept = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(kept, 1)
+        os.close(kept)

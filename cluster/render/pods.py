@@ -15,6 +15,8 @@ from cluster.render.environment import (
 from cluster.render.groups import NodeGroup
 from cluster.render.settings import DeploySettings, NodeSettings
 from protocol.errors import SetupError
+from worker.engines.registry import required_engine
+from worker.settings import PoolSettings
 
 DASHBOARD_PORT = 8265
 RAY_METRICS_PORT = 8080
@@ -77,7 +79,7 @@ def head_pod(config: Config) -> Document:
 def worker_pod(config: Config, group: NodeGroup, gpus: int) -> Document:
     node, shares = group.node, max(1, gpus)
     settings = config.deploy.kubernetes
-    offloaded_gib = math.ceil(max(p.host_kv_cache_gib or 0 for p in group.pools.values()) * gpus)
+    offloaded_gib = math.ceil(max(_host_kv_gib(config, p) for p in group.pools.values()) * gpus)
     memory_gib = node.memory_gib or _WORKER_MEMORY_GIB * shares + offloaded_gib
     # On SIGTERM Ray drains the node for this long, which is otherwise 30 s.
     drain_s = max(0, settings.termination_grace_s - _EXIT_S)
@@ -95,6 +97,11 @@ def worker_pod(config: Config, group: NodeGroup, gpus: int) -> Document:
         if not node.node_selector:
             spec["affinity"] = {"nodeAffinity": _node_affinity(group)}
     return _pod(config, node, container, spec)
+
+
+def _host_kv_gib(config: Config, pool: PoolSettings) -> float:
+    engine = required_engine(pool.engine or config.engine, pool)
+    return pool.host_kv_cache_gib or engine.default_host_kv_cache_gib
 
 
 def _before_ray_starts(deploy: DeploySettings, *commands: str) -> Document:

@@ -12,7 +12,7 @@ tenants:
   - {name: ops, api_key_env: OPS_KEY, admin: true}
 deploy:
   image: registry.example.com/baton:0.1.0
-  ray_version: 2.55.1
+  ray_version: 2.61.0
   env: {HF_HOME: /hub}
   kubernetes:
     namespace: baton

@@ -80,7 +80,7 @@ spec:
         policy_kwargs:
           telemetry: {}
   rayClusterConfig:
-    rayVersion: '2.55.1'
+    rayVersion: '2.61.0'
     authOptions:
       mode: token
     enableInTreeAutoscaling: true
@@ -309,12 +309,12 @@ spec:
             resources:
               requests:
                 cpu: 24
-                memory: '192Gi'
+                memory: '256Gi'
                 nvidia.com/gpu: 4
                 rdma/ib: 1
               limits:
                 cpu: 24
-                memory: '192Gi'
+                memory: '256Gi'
                 nvidia.com/gpu: 4
                 rdma/ib: 1
             startupProbe:

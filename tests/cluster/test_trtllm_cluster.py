@@ -1,5 +1,6 @@
 """A split cluster on Ray, over the stand-in for each release line."""
 
+import json
 import os
 import signal
 import subprocess
@@ -7,6 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+import yaml
 
 from tests.support.cluster import BATON, run_cluster
 from tests.support.waiting import wait_until
@@ -60,6 +62,21 @@ def test_a_split_cluster_serves_and_outlives_a_decode_worker(tmp_path, word_mode
         chunks += stream
         assert ids_of("".join(each.choices[0].text for each in chunks)) == expected_tokens(1500)
         assert chunks[-1].baton["migrations"] == 1
+
+
+@pytest.mark.slow
+def test_the_librarys_log_stays_out_of_a_profile(tmp_path, word_model):
+    pools = {"decode": {"gpus_per_worker": 0, "max_sequences": 4}}
+    config = {"model": str(word_model), "engine": "trtllm", "weights": "random", "pools": pools}
+    (tmp_path / "baton.yaml").write_text(json.dumps(config | {"max_context_tokens": 512}))
+    path = os.pathsep.join([str(VARIANTS["1.3"]), str(Path(__file__).parents[2])])
+    command = [*BATON, "profile", "-c", tmp_path / "baton.yaml"]
+    done = subprocess.run(
+        command, env=os.environ | {"PYTHONPATH": path}, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    assert "[TensorRT-LLM]" in done.stderr
+    assert yaml.safe_load(done.stdout)["engine"].startswith("trtllm")
 
 
 @pytest.mark.skipif(find_spec("tensorrt_llm") is not None, reason="TensorRT-LLM is installed")

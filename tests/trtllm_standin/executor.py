@@ -14,7 +14,7 @@ from typing import Any
 from tests.trtllm_standin import model, params
 from tests.trtllm_standin.guides import Guides
 from tests.trtllm_standin.kv_cache import BlockCache
-from tests.trtllm_standin.result import CompletionOutput, RequestOutput, Response
+from tests.trtllm_standin.result import CompletionOutput, RequestOutput, Response, deliver
 from tests.trtllm_standin.transceiver import Transceiver, fetch
 
 _STEP_S = 0.002
@@ -63,6 +63,7 @@ class Executor:
         # The blocks of other attention windows' pools, which the statistics count too.
         self.other_pools_blocks = 0
         self._guides = guides
+        self._responses: list = []
         self._loaded_adapters: set[tuple[int, int]] = set()
         transceiver = args.cache_transceiver_config
         self.transceiver = Transceiver(transceiver and transceiver.kv_transfer_timeout_ms)
@@ -107,8 +108,8 @@ class Executor:
         """Only the newer line tells the requests that are waiting."""
         with self.lock:
             self._error_queue.put(error)
-            for request in self.requests if self._newer else ():
-                request.result._put(params.EngineDeadError(error))
+            if self._newer:
+                deliver([(each.result, params.EngineDeadError(error)) for each in self.requests])
             self.requests.clear()
 
     def used_blocks(self, rank: int = 0) -> int:
@@ -133,6 +134,8 @@ class Executor:
                 self._respond(request, "cancelled")
             elif request.blocks or self._admit(request):
                 self._advance(request)
+        deliver(self._responses)
+        self._responses = []
         for rank, cache in enumerate(self.caches):
             cache.evict(self.used_blocks(rank))
         if getattr(self._args, "enable_iter_perf_stats", False):
@@ -251,7 +254,7 @@ class Executor:
             self.requests.remove(request)
             if request.kv is not None:
                 self.caches[request.rank].store(request.tokens[:-1], request.scope)
-        request.result._put(Response(output, request.cached_tokens))
+        self._responses.append((request.result, Response(output, request.cached_tokens)))
 
     def _offer(self, request: Request, output: CompletionOutput) -> Any:
         request_id = getattr(request.hand_off, "disagg_request_id", None) or request.id
@@ -273,7 +276,7 @@ class Executor:
 
     def _fail(self, request: Request, message: str) -> None:
         self.requests.remove(request)
-        request.result._put(params.RequestError(message))
+        self._responses.append((request.result, params.RequestError(message)))
 
 
 def _perf_metrics(request: Request) -> SimpleNamespace:

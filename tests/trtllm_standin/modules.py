@@ -7,6 +7,7 @@ from tests.trtllm_standin import configs, llm, params, ranks
 
 
 def publish(package: str, *, newer: bool) -> None:
+    print("[TensorRT-LLM] TensorRT LLM version")
     ranks.initialise_mpi()
     api = {
         "LLM": llm.Llm13 if newer else llm.Llm12,

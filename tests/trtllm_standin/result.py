@@ -30,6 +30,21 @@ def running_loop() -> asyncio.AbstractEventLoop | None:
         return None
 
 
+def deliver(responses: list[tuple["RequestOutput", Response | Exception]]) -> None:
+    """The requests of one step wake in the same turn of their event loop."""
+    for loop in {result._loop for result, _ in responses}:
+        batch = [(result, response) for result, response in responses if result._loop is loop]
+        if loop is None:
+            _enqueue(batch)
+        elif not loop.is_closed():
+            loop.call_soon_threadsafe(_enqueue, batch)
+
+
+def _enqueue(batch: list) -> None:
+    for result, response in batch:
+        result._queue.put_nowait(response)
+
+
 class RequestOutput:
     def __init__(self, abort: Callable[[], None], wants_logprobs: bool) -> None:
         self.outputs = [CompletionOutput()]
@@ -55,12 +70,6 @@ class RequestOutput:
             raise StopAsyncIteration
         self._apply(await self._queue.get())
         return self
-
-    def _put(self, response: Response | Exception) -> None:
-        if self._loop is None:
-            self._queue.put(response)
-        elif not self._loop.is_closed():
-            self._loop.call_soon_threadsafe(self._queue.put_nowait, response)
 
     def _apply(self, response: Response | Exception) -> None:
         if isinstance(response, Exception):

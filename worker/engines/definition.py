@@ -61,6 +61,8 @@ class EngineDefinition(ABC):
     is_simulated: ClassVar[bool] = False
     # Whether its library transfers KV itself, so that NIXL's Python package is not needed.
     transfers_kv_itself: ClassVar[bool] = False
+    # The most host memory that it pins for each GPU if a pool sets no `host_kv_cache_gib`.
+    default_host_kv_cache_gib: ClassVar[float] = 0
 
     def __init__(self, name: str) -> None:
         self.name = name

@@ -162,6 +162,13 @@ def test_a_node_that_cannot_do_rdma_says_why_before_its_ray_is_stopped(tmp_path)
     run_on_node(f"ulimit() {{ true; }}; {check}", tmp_path)
 
 
+@pytest.mark.parametrize(("engine", "memory"), [("builtin", "48Gi"), ("trtllm", "64Gi")])
+def test_a_pod_has_room_for_the_host_tier_that_its_engine_pins_by_default(engine, memory):
+    service, _ = kubernetes_objects({"engine": engine, "deploy": {"image": "baton:1"}})
+    group = service["spec"]["rayClusterConfig"]["workerGroupSpecs"][0]
+    assert group["template"]["spec"]["containers"][0]["resources"]["limits"]["memory"] == memory
+
+
 def test_pools_that_share_nodes_select_one_group_of_pods():
     pools = {"prefill": {"tensor_parallel": 2, "host_kv_cache_gib": 10}, "decode": {}}
     service, _ = kubernetes_objects({"pools": pools, "deploy": ONE_POD})

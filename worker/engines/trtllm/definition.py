@@ -54,6 +54,7 @@ class TrtllmDefinition(ExternalDefinition):
         version_hint="the newest Ray that works with TensorRT-LLM 1.2.1 is 2.55.1",
     )
     is_auto_candidate = True
+    default_host_kv_cache_gib = releases.DEFAULT_HOST_TIER_GIB
 
     def create(self, spec: EngineSpec, exchange: Exchange) -> Engine:
         from worker.engines.trtllm.engine import TrtllmEngine
