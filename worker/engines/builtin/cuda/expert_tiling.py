@@ -18,10 +18,11 @@ class Tile(NamedTuple):
 # By the most rows that an expert has on average: the tiles for `gate_up` and for `down`.
 # Measured on an H100 with the shape of Qwen3-30B-A3B in FP8.
 _TILES = {
-    0.25: (Tile(16, 64, 256, 4, 5), Tile(16, 64, 256, 4, 3)),
-    8: (Tile(16, 64, 256, 4, 4), Tile(16, 128, 128, 4, 4)),
-    20: (Tile(32, 128, 128, 4, 4), Tile(32, 128, 128, 4, 3)),
-    48: (Tile(64, 128, 128, 4, 4), Tile(64, 128, 128, 4, 3)),
+    0.125: (Tile(16, 64, 256, 4, 3), Tile(16, 64, 256, 4, 4)),
+    10: (Tile(16, 64, 256, 4, 3), Tile(16, 64, 128, 4, 4)),
+    24: (Tile(32, 64, 256, 4, 3), Tile(32, 64, 128, 4, 4)),
+    48: (Tile(64, 64, 256, 4, 3), Tile(64, 128, 128, 4, 3)),
+    112: (Tile(128, 128, 128, 8, 3), Tile(128, 128, 128, 8, 3)),
     float("inf"): (Tile(128, 128, 128, 8, 3, swap=False), Tile(128, 128, 128, 8, 3, swap=False)),
 }
 # Tensor cores do not multiply float32 exactly, and without them a large tile spills registers.

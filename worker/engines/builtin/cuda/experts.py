@@ -12,7 +12,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from worker.engines.builtin.cuda import fused
+from worker.engines.builtin.cuda import dependent_launch, fused
+from worker.engines.builtin.cuda.dependent_launch import start_next_kernel, wait_for_inputs
 from worker.engines.builtin.cuda.expert_tiling import Tile, choose_tiles
 from worker.engines.builtin.cuda.routing import Dispatch, route
 from worker.engines.builtin.experts import ExpertStack
@@ -70,9 +71,11 @@ def multiply_grouped(
     """
     (experts, outputs, inputs), pairs = stack.values.shape, len(out)
     _, scale_rows, scale_columns = (1, 1, 1) if stack.scales is None else stack.scales.shape
-    depth = tile.depth_bytes // stack.values.element_size()
+    depth, stages = tile.depth_bytes // stack.values.element_size(), tile.stages
     if scale_columns > 1:
+        # One block is multiplied at a time, with as many bytes on their way as before.
         depth = inputs // scale_columns
+        stages = stages * tile.depth_bytes // depth
     # Each expert that has rows may end in a tile that it does not fill.
     busy = min(experts, pairs)
     row_tiles = busy + (pairs - busy) // tile.rows
@@ -96,7 +99,8 @@ def multiply_grouped(
         TMA=tile.tma,
         SWAP=tile.swap,
         num_warps=tile.warps,
-        num_stages=tile.stages,
+        num_stages=stages,
+        launch_pdl=dependent_launch.ENABLED,
     )
 
 
@@ -126,6 +130,8 @@ def _multiply_grouped(
     SWAP: tl.constexpr,
 ):
     """A program takes one tile of an expert's rows, and one tile of its outputs."""
+    start_next_kernel()
+    wait_for_inputs()
     OUTPUT_TILES: tl.constexpr = (OUTPUTS + OUTPUT_TILE - 1) // OUTPUT_TILE
     row_tile = tl.program_id(0) // OUTPUT_TILES
     first_output = tl.program_id(0) % OUTPUT_TILES * OUTPUT_TILE

@@ -11,6 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from worker.engines.builtin.cuda import dependent_launch
+from worker.engines.builtin.cuda.dependent_launch import start_next_kernel, wait_for_inputs
 from worker.engines.builtin.cuda.fused import saturate
 from worker.engines.builtin.families.family import ExpertLayout
 from worker.engines.builtin.linear import FP8, FP8_MAX, LEAST_PEAK, Scaled
@@ -57,6 +59,7 @@ def route(
         *(rows, router, scores, out.counts, count),
         *(experts, width, tile, depth_bytes // rows.element_size()),
         num_stages=4,
+        launch_pdl=dependent_launch.ENABLED,
     )
     width_tile = triton.next_power_of_2(width)
     _choose[(count, 1 + fp8)](
@@ -69,6 +72,7 @@ def route(
         EXPERT_TILE=triton.next_power_of_2(experts),
         WIDTH_TILE=width_tile,
         num_warps=triton.cdiv(width_tile, _VALUES_PER_WARP) if fp8 else 1,
+        launch_pdl=dependent_launch.ENABLED,
     )
     return out
 
@@ -86,6 +90,8 @@ def _score(
     DEPTH: tl.constexpr,
 ):
     """The scores stay in float32, where two experts seldom tie. It also clears `counts`."""
+    start_next_kernel()
+    wait_for_inputs()
     experts = tl.program_id(0) * TILE + tl.arange(0, TILE)
     own = (tl.program_id(1).to(tl.int64) * TILE + tl.arange(0, TILE))[:, None]
     is_row, is_expert = own < row_count, experts < EXPERTS
@@ -122,6 +128,8 @@ def _choose(
     WIDTH_TILE: tl.constexpr,
 ):
     """One program chooses a row's experts. In FP8, a second one quantises the row meanwhile."""
+    start_next_kernel()
+    wait_for_inputs()
     row, experts = tl.program_id(0), tl.arange(0, EXPERT_TILE)
     if row_scales is not None:  # noqa: SIM102 (known when it is compiled)
         if tl.program_id(1) == 1:
