@@ -9,12 +9,14 @@ from typing import Any
 
 from kvtransfer.cuda_ipc import configure_ucx
 from kvtransfer.settings import DEFAULT_BACKEND, TransferSettings
+from protocol.adapter_ids import name_in
 from protocol.errors import SetupError
 from protocol.logs import log
 from protocol.model import ModelLimits
 from protocol.worker_pb2 import Sampling, WorkOrder
 from worker.engines.external.checkpoint import CheckpointInfo
 from worker.engines.external.errors import one_line, root_cause
+from worker.engines.external.grammars import GrammarChecker
 from worker.engines.external.layout import note_nixl_backend, note_no_transfer
 from worker.engines.trtllm.abilities import Abilities
 from worker.engines.trtllm.adapters import load_adapters
@@ -25,7 +27,6 @@ from worker.engines.trtllm.llm_args import llm_args
 from worker.engines.trtllm.mpi import has_mpi, spawn_fault
 from worker.engines.trtllm.releases import attention_ranks, transfer_obstacle
 from worker.engines.trtllm.sampling import RequestPhase, library_priority, sampling_params
-from worker.engines.vllm.grammars import GrammarChecker
 from worker.settings import EngineSpec
 
 # As often as routers are sent events and load.
@@ -103,7 +104,9 @@ class Runtime:
                 self.generate(order, phase, None).result()
             except Exception as error:  # the adapter's loader passes on those of any file format
                 reason = one_line(root_cause(error))
-                raise SetupError(f"adapters.{order.adapter} does not load: {reason}") from error
+                raise SetupError(
+                    f"adapters.{name_in(order.adapter)} does not load: {reason}"
+                ) from error
         self._read_capacity()
 
     def generate(

@@ -8,15 +8,14 @@ from kvtransfer.cuda_ipc import configure_ucx
 from kvtransfer.settings import TransferSettings
 from protocol import worker_pb2 as pb
 from protocol.errors import SetupError
-from protocol.logs import log
 from protocol.model import ModelLimits
 from worker.engines.adapter_files import AdapterFiles, find_adapters
 from worker.engines.external.checkpoint import CheckpointInfo
 from worker.engines.external.errors import one_line
-from worker.engines.external.layout import note_nixl_backend
+from worker.engines.external.grammars import GrammarChecker
+from worker.engines.external.layout import note_nixl_backend, note_no_transfer
 from worker.engines.vllm.block_index import library_salt
 from worker.engines.vllm.definition import VllmDefinition
-from worker.engines.vllm.grammars import GrammarChecker
 from worker.engines.vllm.layout import kv_layout
 from worker.engines.vllm.library import VllmLibrary
 from worker.engines.vllm.llm_args import MAX_ADDED_ADAPTERS, connector_args, llm_args
@@ -59,7 +58,7 @@ class VllmRuntime:
         start_errors: tuple[type[Exception], ...]
         start_errors = (TypeError, RuntimeError, *library.request_errors)
         try:
-            args = self._complete(spec, llm_args(spec, folder, adapters), transfer, host)
+            args, obstacle = self._complete(spec, llm_args(spec, folder, adapters), transfer, host)
             self._llm = library.AsyncLLM.from_engine_args(
                 library.AsyncEngineArgs(**args), stat_loggers=[lambda *_: self.stats]
             )
@@ -85,9 +84,8 @@ class VllmRuntime:
         # vLLM's own handshake refuses a peer that differs in either of these.
         self.layout.details.update({"vllm": library.version, "model folder": str(folder)})
         note_nixl_backend(self.layout, transfer.backend)
-        if not self.transfers_kv:
-            # Routers pair only equal layouts, so this keeps them from splitting requests.
-            self.layout.details["transfers no KV"] = spec.pool.role
+        if obstacle:
+            note_no_transfer(self.layout, spec.pool.role, obstacle)
 
     @property
     def is_dead(self) -> bool:
@@ -165,28 +163,30 @@ class VllmRuntime:
 
     def _complete(
         self, spec: EngineSpec, args: dict[str, Any], transfer: TransferSettings, host: str
-    ) -> dict[str, Any]:
-        """Adds the arguments that are objects of vLLM's, and those that depend on the model."""
+    ) -> tuple[dict[str, Any], str | None]:
+        """Adds the arguments that are objects of vLLM's, and those that depend on the model.
+
+        Also returns why the worker cannot transfer KV, if it cannot.
+        """
         library = self.library
         args.pop("kv_transfer_config", None)
         # Before anything is loaded, this also refuses an architecture that vLLM lacks.
         model = library.AsyncEngineArgs(**args).create_model_config()
         if model.runner_type != "generate":
             raise SetupError("model: it generates no text, so no engine can serve it")
-        if obstacle := _transfer_obstacle(spec, model, library):
-            log.warning("this worker serves requests whole, with no KV transfer: %s", obstacle)
-        else:
+        if not (obstacle := _transfer_obstacle(spec, model, library)):
             args["kv_transfer_config"] = library.KVTransferConfig(
                 **connector_args(spec, transfer, host)
             )
             if not library.fails_hybrid_reads:
                 args[_HYBRID_ARG] = True
-        return args | {
+        args |= {
             "structured_outputs_config": library.StructuredOutputsConfig(backend="guidance"),
             "kv_events_config": library.KVEventsConfig(
                 enable_kv_cache_events=True, publisher="zmq", endpoint=self._event_address
             ),
         }
+        return args, obstacle
 
     def _features(self, spec: EngineSpec) -> frozenset[pb.Feature]:
         features = {

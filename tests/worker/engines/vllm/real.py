@@ -15,8 +15,8 @@ from safetensors.torch import save_file
 
 from tests.support.tiny_models import save_byte_tokenizer, save_tiny_model
 from tests.support.workers import WorkerClient, start_worker, worker_spec
+from worker.engines.external.grammars import GrammarChecker
 from worker.engines.vllm import engine
-from worker.engines.vllm.grammars import GrammarChecker
 from worker.engines.vllm.hand_off_state import prefill_request_id
 from worker.engines.vllm.library import VllmLibrary
 from worker.engines.vllm.runtime import VllmRuntime

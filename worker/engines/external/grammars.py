@@ -1,7 +1,8 @@
-"""Checks and translates orders' grammars for vLLM's guidance backend, which is llguidance.
+"""Checks and translates orders' grammars for a library whose guided decoding is llguidance.
 
-vLLM would compile a grammar on the worker's event loop, where a bad one can stall or crash the
-worker. With the `builtin` engine's sandbox and spacing, the two engines accept the same replies.
+A library compiles a grammar on the worker's event loop or between two steps, where a bad one can
+stall or crash the worker. With the `builtin` engine's sandbox and spacing, the engines accept the
+same replies.
 """
 
 import json
@@ -59,7 +60,7 @@ class GrammarChecker:
 
 
 def _as_lark(kind: str, translation: str) -> str:
-    """vLLM takes no other form as it is, and knows Lark by its header or its `start` rule."""
+    """The libraries take no other form as it is. vLLM knows Lark by its header or `start` rule."""
     if kind == "lark":
         return translation
     (grammar,) = json.loads(translation)["grammars"]
