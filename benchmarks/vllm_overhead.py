@@ -19,7 +19,7 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.figures import argument_parser, save
-from benchmarks.h100.throughput import run_load
+from benchmarks.h100.closed_loop import Load, run_load
 from benchmarks.llama_8b import BLOCK_TOKENS, write_model
 from cluster.hardware import local_gpus
 from tests.support.cluster import free_port, run_cluster
@@ -30,8 +30,8 @@ KV_TOKENS = 320_000
 KV_BYTES_PER_TOKEN = 65_536
 STEP_TOKENS = 8192
 MAX_SEQUENCES = 512
-# Tokens in, tokens out, streams, and how many turns each server has.
-LOADS = [(128, 128, 512, 3), (1000, 1000, 192, 1)]
+# With how many turns each server has.
+LOADS = [(Load(128, 128, 512), 3), (Load(1000, 1000, 192), 1)]
 _START_S = 600
 _SETTLE_S = 1
 
@@ -67,16 +67,17 @@ def is_healthy(url: str) -> bool:
 
 def compare(urls: dict[str, str]) -> dict:
     figures = {}
-    for prompt_tokens, max_tokens, streams, turns in LOADS:
+    for load, turns in LOADS:
         rates: dict[str, list[int]] = {name: [] for name in urls}
         for _ in range(turns):
             for name, url in urls.items():
-                run = asyncio.run(run_load(url, prompt_tokens, max_tokens, streams))
-                print(name, prompt_tokens, max_tokens, run, flush=True)
+                run = asyncio.run(run_load(url, load))
+                print(name, load, run, flush=True)
                 rates[name].append(run["tokens_per_s"])
                 time.sleep(_SETTLE_S)
         ratio = round(median(rates["baton"]) / median(rates["vllm_serve"]), 3)
-        figures[f"{prompt_tokens}_{max_tokens}"] = {"streams": streams, **rates, "ratio": ratio}
+        key = f"{load.prompt_tokens}_{load.max_tokens}"
+        figures[key] = {"streams": load.streams, **rates, "ratio": ratio}
     return figures
 
 

@@ -11,7 +11,7 @@ from itertools import pairwise
 import numpy as np
 
 from benchmarks.h100.streams import open_session, stream
-from benchmarks.llama_8b import live_cluster
+from benchmarks.llama_8b import live_cluster, random_prompt
 
 LAYOUTS = {"split": {"router": {"split": "always"}}, "unsplit": {"pools": {"decode": {}}}}
 STREAMS, STREAM_TOKENS = 32, 1000
@@ -20,7 +20,8 @@ LONG_PROMPT_TOKENS, LONG_PROMPT_GAP_S = 8000, 0.7
 
 async def token_gaps_ms(url: str) -> dict[str, float]:
     async def times_s(prompt_tokens: int, max_tokens: int) -> list[float]:
-        return [time.perf_counter() async for _ in stream(session, prompt_tokens, max_tokens)]
+        events = stream(session, random_prompt(prompt_tokens), max_tokens, {})
+        return [time.perf_counter() async for _ in events]
 
     async with open_session(url) as session:
         streams = asyncio.gather(*(times_s(256, STREAM_TOKENS) for _ in range(STREAMS)))

@@ -1,11 +1,21 @@
 """A client that is light enough to read a whole GPU's tokens on one core."""
 
 from collections.abc import AsyncIterator
+from typing import Any
 
 import aiohttp
 import msgspec
 
-from benchmarks.llama_8b import random_prompt
+
+class _Choice(msgspec.Struct):
+    text: str
+
+
+class _Event(msgspec.Struct):
+    choices: list[_Choice]
+
+
+_EVENTS = msgspec.json.Decoder(_Event)
 
 
 def open_session(url: str) -> aiohttp.ClientSession:
@@ -15,10 +25,10 @@ def open_session(url: str) -> aiohttp.ClientSession:
 
 
 async def stream(
-    session: aiohttp.ClientSession, prompt_tokens: int, max_tokens: int
+    session: aiohttp.ClientSession, prompt: list[int], max_tokens: int, options: dict[str, Any]
 ) -> AsyncIterator[int]:
     """How many tokens each event has. Every token of the made-up tokeniser is one word."""
-    body = {"prompt": random_prompt(prompt_tokens), "max_tokens": max_tokens, "temperature": 1}
+    body = {"prompt": prompt, "max_tokens": max_tokens, "temperature": 1} | options
     tokens = 0
     async with session.post(
         "/v1/completions", json=body | {"stream": True, "ignore_eos": True}
@@ -26,7 +36,7 @@ async def stream(
         response.raise_for_status()
         async for line in response.content:
             if line.startswith(b"data: {"):
-                count = len(msgspec.json.decode(line[6:])["choices"][0]["text"].split())
+                count = len(_EVENTS.decode(line[6:]).choices[0].text.split())
                 tokens += count
                 yield count
     # An end-of-sequence token, which a draw may happen on, has no text.
