@@ -15,15 +15,13 @@ GROUPS = (
     "steps",
     "fp8_steps",
     "moe_steps",
-    "throughput",
+    "vllm",
     "hand_off",
     "split_cluster",
     "replacement",
     "interference",
     "speculation",
     "host_tier",
-    "peer",
-    "offline",
 )
 
 

@@ -3,12 +3,16 @@
 A fixed number of streams each start again as they end. The first ones begin part-way through their
 replies, so that the mix of prompts and streams is soon near the steady one. The window then lasts
 until its tokens agree with its prompts, so that it has both kinds of work in their true mix.
+
+An event does not say how many tokens it has. The window's characters are therefore counted, and
+divided by the characters per token of all finished replies, whose tokens the server has counted.
 """
 
 import asyncio
 import itertools
+import statistics
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from benchmarks.h100.streams import open_session, stream
@@ -34,7 +38,11 @@ class Load:
 
 @dataclass
 class _Progress:
-    tokens: int = 0
+    characters: int = 0
+    finished_characters: int = 0
+    finished_tokens: int = 0
+    # Of each finished reply, the mean time between its tokens.
+    tpots_s: list[float] = field(default_factory=list)
     # Requests that have had their first token.
     prompts: int = 0
     first_token: asyncio.Event = field(default_factory=asyncio.Event)
@@ -51,13 +59,17 @@ async def run_load(url: str, load: Load) -> dict:
     async def keep_streaming(prefix: list[int], skipped: int) -> None:
         while True:
             prompt = prefix + random_prompt(load.prompt_tokens + skipped)
-            is_first = True
-            async for count in stream(session, prompt, load.max_tokens - skipped, load.options):
-                progress.tokens += count
-                if is_first:
+            tokens, characters, first_s = load.max_tokens - skipped, 0, None
+            async for count in stream(session, prompt, tokens, load.options):
+                if first_s is None:
+                    first_s = time.perf_counter()
                     progress.prompts += 1
                     progress.first_token.set()
-                is_first = False
+                characters += count
+                progress.characters += count
+            progress.finished_characters += characters
+            progress.finished_tokens += tokens
+            progress.tpots_s.append((time.perf_counter() - first_s) / max(1, tokens - 1))
             skipped = 0
 
     async with open_session(url) as session, asyncio.TaskGroup() as group:
@@ -76,16 +88,20 @@ async def run_load(url: str, load: Load) -> dict:
 async def _measure_window(progress: _Progress, load: Load) -> dict:
     while progress.prompts < _WARM_UP_ROUNDS * load.streams:
         await progress.next_prompt()
-    began_s, tokens_before, prompts_before = time.perf_counter(), progress.tokens, progress.prompts
+    began_s, before = time.perf_counter(), replace(progress)
+    progress.tpots_s.clear()
     while True:
         await progress.next_prompt()
         seconds = time.perf_counter() - began_s
-        tokens, prompts = progress.tokens - tokens_before, progress.prompts - prompts_before
+        prompts = progress.prompts - before.prompts
+        characters = progress.characters - before.characters
+        tokens = characters * progress.finished_tokens / progress.finished_characters
         agree = abs(tokens / (prompts * load.max_tokens) - 1) <= _AGREEMENT
         rounds = _MIN_ROUNDS if agree else _MAX_ROUNDS
         if seconds >= _MIN_WINDOW_S and prompts >= rounds * load.streams:
             return {
                 "tokens_per_s": round(tokens / seconds),
+                "median_tpot_ms": round(1e3 * statistics.median(progress.tpots_s), 2),
                 "window_s": round(seconds, 1),
                 "output_tokens_per_prompt": round(tokens / prompts),
             }

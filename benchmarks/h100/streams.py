@@ -11,11 +11,22 @@ class _Choice(msgspec.Struct):
     text: str
 
 
+class _Usage(msgspec.Struct):
+    completion_tokens: int
+
+
 class _Event(msgspec.Struct):
     choices: list[_Choice]
+    usage: _Usage | None = None
 
 
 _EVENTS = msgspec.json.Decoder(_Event)
+_COMMON_FIELDS = {
+    "temperature": 1,
+    "ignore_eos": True,
+    "stream": True,
+    "stream_options": {"include_usage": True},
+}
 
 
 def open_session(url: str) -> aiohttp.ClientSession:
@@ -27,18 +38,16 @@ def open_session(url: str) -> aiohttp.ClientSession:
 async def stream(
     session: aiohttp.ClientSession, prompt: list[int], max_tokens: int, options: dict[str, Any]
 ) -> AsyncIterator[int]:
-    """How many tokens each event has. Every token of the made-up tokeniser is one word."""
-    body = {"prompt": prompt, "max_tokens": max_tokens, "temperature": 1} | options
-    tokens = 0
-    async with session.post(
-        "/v1/completions", json=body | {"stream": True, "ignore_eos": True}
-    ) as response:
+    """How many characters each event has. Raises unless the reply has `max_tokens` tokens."""
+    body = {"prompt": prompt, "max_tokens": max_tokens} | _COMMON_FIELDS | options
+    usage = None
+    async with session.post("/v1/completions", json=body) as response:
         response.raise_for_status()
         async for line in response.content:
             if line.startswith(b"data: {"):
-                count = len(_EVENTS.decode(line[6:]).choices[0].text.split())
-                tokens += count
-                yield count
-    # An end-of-sequence token, which a draw may happen on, has no text.
-    if not max_tokens - 3 <= tokens <= max_tokens:
-        raise RuntimeError(f"a reply had {tokens} tokens, not {max_tokens}")
+                event = _EVENTS.decode(line[6:])
+                usage = event.usage
+                for choice in event.choices:
+                    yield len(choice.text)
+    if usage != _Usage(max_tokens):
+        raise RuntimeError(f"a reply of {max_tokens} tokens ended with {usage}")
