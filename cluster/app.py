@@ -18,6 +18,7 @@ from cluster.config.preflight import check_blueprint
 from cluster.config.schema import Config
 from cluster.embedded.environment import WORKER_THREADS
 from cluster.hardware import local_gpus, usable_cores
+from cluster.ray.auto_deployment import AutoRoleDeployment
 from cluster.ray.compat import check_ray
 from cluster.ray.https import announce_https
 from cluster.ray.registry import RayRegistry
@@ -37,7 +38,11 @@ from worker.adapters import has_live_adapters
 from worker.draining import DRAIN_TIMEOUT_S
 from worker.server import WorkerSpec
 
-_DEPLOYMENTS: dict[str, Any] = {"prefill": PrefillDeployment, "decode": DecodeDeployment}
+_DEPLOYMENTS: dict[str, Any] = {
+    "prefill": PrefillDeployment,
+    "decode": DecodeDeployment,
+    "auto": AutoRoleDeployment,
+}
 # Serve's default of 5 would queue the sixth stream. Baton does its own admission control.
 _ROUTER_MAX_REQUESTS = 100_000
 # Serve's default of 20 s would cut the streams of a router that is being removed.

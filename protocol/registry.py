@@ -11,7 +11,9 @@ POST_INTERVAL_S = 1
 
 # Lists with an entry for each live replica.
 Roster = Literal["workers", "model-workers", "routers", "spending", "applied"]
-Notice = Literal["rules", "scaling", "shutdown", "settings", "adapters", "built", "refusal"]
+Notice = Literal[
+    "rules", "scaling", "roles", "shutdown", "settings", "adapters", "built", "refusal"
+]
 
 
 class Registry(Protocol):

@@ -62,7 +62,7 @@ class WorkerServer:
             self.worker_id, self.address, spec.transfer, open_peer, random.Random()
         )
         self.engine = engine_definition(spec.engine.name).create(spec.engine, self.exchange)
-        self.worker = Worker(self.engine, role, self.exchange.leases)
+        self.worker = Worker(self.engine, role, self.exchange.leases, spec.engine.role_batching)
         self.adapters = LiveAdapters(self.worker, spec.engine)
         add_TransferServicer_to_server(self.exchange.service, self._server)
         add_WorkerServicer_to_server(WorkerEnd(self.worker.open_session), self._server)
