@@ -16,6 +16,8 @@ _MAX_WAIT_STEPS = 1000
 # A burst makes a few requests late. Overload is this many late in a row, over at least this long.
 _OVERLOAD_REQUESTS = 16
 _OVERLOAD_S = 0.5
+# Each router sees only its share of those requests, but needs to see at least this many.
+_LEAST_OVERLOAD_REQUESTS = 4
 # Refusing lets the queue shrink, so a request on time does not show that the overload is over.
 _RECOVERY_S = 1.0
 
@@ -47,7 +49,9 @@ class OverloadDetector:
             and hold_s + route.wait_s + route.own_s > objective_s
         )
         lateness = self._lateness.setdefault(pools, _Lateness())
-        return lateness.is_overload(route.is_late or held_too_long, self._clock())
+        routers = max(1, route.decode.worker.report.routers)
+        enough_requests = max(_LEAST_OVERLOAD_REQUESTS, _OVERLOAD_REQUESTS / routers)
+        return lateness.is_overload(route.is_late or held_too_long, enough_requests, self._clock())
 
 
 @dataclass(slots=True)
@@ -57,14 +61,14 @@ class _Lateness:
     since_s: float = 0
     overloaded_until_s: float = -1
 
-    def is_overload(self, is_late: bool, now_s: float) -> bool:
+    def is_overload(self, is_late: bool, enough_requests: float, now_s: float) -> bool:
         if not is_late:
             self.requests = 0
             return False
         if not self.requests:
             self.since_s = now_s
         self.requests += 1
-        has_lasted = self.requests >= _OVERLOAD_REQUESTS and now_s - self.since_s >= _OVERLOAD_S
+        has_lasted = self.requests >= enough_requests and now_s - self.since_s >= _OVERLOAD_S
         if has_lasted or now_s < self.overloaded_until_s:
             self.overloaded_until_s = now_s + _RECOVERY_S
         return now_s < self.overloaded_until_s

@@ -51,6 +51,21 @@ async def test_a_burst_is_served_late_rather_than_refused():
 
 
 @in_virtual_time
+@pytest.mark.heavy
+async def test_three_routers_notice_an_overload_about_as_soon_as_one():
+    async def served_before_a_refusal(routers):
+        cluster = await Cluster(slo={"ttft_ms": 300}).start("decode", routers=routers)
+        for seed in itertools.count():
+            if cluster.call(
+                random_prompt(1000, seed), router=cluster.routers[seed % routers]
+            ).error:
+                return seed
+            await asyncio.sleep(0.06)
+
+    assert await served_before_a_refusal(3) <= await served_before_a_refusal(1) + 3
+
+
+@in_virtual_time
 async def test_with_no_objective_the_queue_is_bounded_in_time():
     cluster = await Cluster().start("decode", kv_cache_tokens=1 << 20, max_sequences=512)
     calls = await offer(cluster, per_s=100, seconds=3)
