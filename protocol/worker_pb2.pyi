@@ -55,7 +55,7 @@ class Command(_message.Message):
     def __init__(self, start: _Optional[_Union[WorkOrder, _Mapping]] = ..., cancel: _Optional[int] = ..., release: _Optional[int] = ..., snapshot: _Optional[bool] = ..., kv_ready: _Optional[_Union[KvReady, _Mapping]] = ..., drain: _Optional[bool] = ...) -> None: ...
 
 class WorkOrder(_message.Message):
-    __slots__ = ("order_id", "packed_tokens", "prompt_tokens", "sampling", "prefill_only", "ticket", "cache_salt", "adapter", "grammar", "priority", "tenant", "due_in_ms", "kv_source", "awaits_kv", "expected_blocks")
+    __slots__ = ("order_id", "packed_tokens", "prompt_tokens", "sampling", "prefill_only", "ticket", "cache_salt", "adapter", "grammar", "priority", "tenant", "due_in_ms", "kv_source", "awaits_kv", "expected_blocks", "load_limit")
     ORDER_ID_FIELD_NUMBER: _ClassVar[int]
     PACKED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -71,6 +71,7 @@ class WorkOrder(_message.Message):
     KV_SOURCE_FIELD_NUMBER: _ClassVar[int]
     AWAITS_KV_FIELD_NUMBER: _ClassVar[int]
     EXPECTED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    LOAD_LIMIT_FIELD_NUMBER: _ClassVar[int]
     order_id: int
     packed_tokens: bytes
     prompt_tokens: int
@@ -86,7 +87,16 @@ class WorkOrder(_message.Message):
     kv_source: KvSource
     awaits_kv: bool
     expected_blocks: int
-    def __init__(self, order_id: _Optional[int] = ..., packed_tokens: _Optional[bytes] = ..., prompt_tokens: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., prefill_only: _Optional[bool] = ..., ticket: _Optional[bytes] = ..., cache_salt: _Optional[str] = ..., adapter: _Optional[str] = ..., grammar: _Optional[_Union[Grammar, _Mapping]] = ..., priority: _Optional[int] = ..., tenant: _Optional[str] = ..., due_in_ms: _Optional[float] = ..., kv_source: _Optional[_Union[KvSource, _Mapping]] = ..., awaits_kv: _Optional[bool] = ..., expected_blocks: _Optional[int] = ...) -> None: ...
+    load_limit: LoadLimit
+    def __init__(self, order_id: _Optional[int] = ..., packed_tokens: _Optional[bytes] = ..., prompt_tokens: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., prefill_only: _Optional[bool] = ..., ticket: _Optional[bytes] = ..., cache_salt: _Optional[str] = ..., adapter: _Optional[str] = ..., grammar: _Optional[_Union[Grammar, _Mapping]] = ..., priority: _Optional[int] = ..., tenant: _Optional[str] = ..., due_in_ms: _Optional[float] = ..., kv_source: _Optional[_Union[KvSource, _Mapping]] = ..., awaits_kv: _Optional[bool] = ..., expected_blocks: _Optional[int] = ..., load_limit: _Optional[_Union[LoadLimit, _Mapping]] = ...) -> None: ...
+
+class LoadLimit(_message.Message):
+    __slots__ = ("queued_tokens", "pause_share")
+    QUEUED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    PAUSE_SHARE_FIELD_NUMBER: _ClassVar[int]
+    queued_tokens: int
+    pause_share: float
+    def __init__(self, queued_tokens: _Optional[int] = ..., pause_share: _Optional[float] = ...) -> None: ...
 
 class KvSource(_message.Message):
     __slots__ = ("worker_id", "address", "blocks", "is_computing")
@@ -297,6 +307,7 @@ class Ending(_message.Message):
         BUSY: _ClassVar[Ending.Reason]
         REJECTED: _ClassVar[Ending.Reason]
         FAILED: _ClassVar[Ending.Reason]
+        CONFLICT: _ClassVar[Ending.Reason]
     REASON_UNSPECIFIED: Ending.Reason
     STOP: Ending.Reason
     LENGTH: Ending.Reason
@@ -304,6 +315,7 @@ class Ending(_message.Message):
     BUSY: Ending.Reason
     REJECTED: Ending.Reason
     FAILED: Ending.Reason
+    CONFLICT: Ending.Reason
     ORDER_ID_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
     DETAIL_FIELD_NUMBER: _ClassVar[int]

@@ -162,8 +162,10 @@ class Worker:
             session.end(order_id, pb.Ending.REJECTED, fault)
         elif self._state != pb.Load.READY:
             session.end(order_id, pb.Ending.BUSY, "the worker is draining")
-        elif not self._role.has_room(self.load(), self.info):
+        elif not self._role.has_room(load := self.load(), self.info):
             session.end(order_id, pb.Ending.BUSY, "the queue is full")
+        elif order.HasField("load_limit") and _exceeds(load, order.load_limit):
+            session.end(order_id, pb.Ending.CONFLICT, "")
         elif self._held_bytes + size_bytes > MAX_ORDER_BYTES:
             session.end(order_id, pb.Ending.BUSY, "the worker's memory for orders is full")
         else:
@@ -274,3 +276,7 @@ class Worker:
                 stored.extend(new)
                 removed.extend(old)
         return event
+
+
+def _exceeds(load: pb.Load, limit: pb.LoadLimit) -> bool:
+    return load.queued_tokens > limit.queued_tokens or load.pause_share > limit.pause_share

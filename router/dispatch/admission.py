@@ -97,6 +97,14 @@ class AdmissionController:
             kind = self._kind(request, self._placement_request(request))
             self.waiting.add(request, kind, self._clock(), self._spec.settings.resume_wait_s)
 
+    def place_again(self, request: RequestState) -> None:
+        """Restart a request whose order met with a conflict. It was admitted, so it is not held."""
+        request.conflicts += 1
+        if (route := self.route_now(request)) is None:
+            self.resume(request)
+        else:
+            self._start(request, route)
+
     def shorten(self, request: RequestState) -> None:
         """Lower an open-ended reply's `max_tokens` if the pool that allowed it has gone."""
         if request.is_open_ended:

@@ -1,10 +1,12 @@
 """Starts and stops a request's orders on workers, and maps each order to its request."""
 
 import random
+from itertools import takewhile
 
 from protocol import worker_pb2 as pb
 from protocol.step_costs import pause_share
 from protocol.tokens import pack_tokens
+from router.dispatch.conflicts import limit_load
 from router.dispatch.request_state import Assignment, RequestState
 from router.fleet.links import Links
 from router.fleet.worker_view import Booking, WorkerView
@@ -27,6 +29,18 @@ class Assignments:
             (request, assignment)
             for order_id, request in self.request_of.items()
             if (assignment := self.find(request, order_id)).worker is worker
+        ]
+
+    def followers(self, leader: RequestState, assignment: Assignment) -> list[RequestState]:
+        """The requests, oldest first, that count on a prefix that this order was to compute."""
+        later_ids = takewhile(assignment.order_id.__ne__, reversed(self.request_of))
+        later = dict.fromkeys(self.request_of[order_id] for order_id in later_ids)
+        return [
+            request
+            for request in reversed(later)
+            if request is not leader
+            and not request.generated
+            and not assignment.expected_keys.isdisjoint(request.keys)
         ]
 
     @staticmethod
@@ -111,6 +125,8 @@ class Assignments:
         order.order_id = self._rng.randrange(*_ORDER_IDS)
         order.prefill_only, order.awaits_kv = prefill_only, awaits is not None
         order.due_in_ms, order.expected_blocks = due_in_ms, target.cached_blocks
+        if awaits is None:
+            limit_load(order, request, target)
         if request.generated:
             order.packed_tokens += pack_tokens(request.generated)
         if request.is_open_ended and not prefill_only:

@@ -182,6 +182,8 @@ class Dispatcher:
     def _on_ending(self, request: RequestState, ending: pb.Ending) -> None:
         assignment = self._assignments.find(request, ending.order_id)
         was_awaiting = assignment is request.next_assignment
+        is_conflict = ending.reason == pb.Ending.CONFLICT
+        followers = self._assignments.followers(request, assignment) if is_conflict else []
         self._assignments.close(request, assignment)
         match ending.reason:
             case pb.Ending.REJECTED:
@@ -199,6 +201,8 @@ class Dispatcher:
                     self._move(request)
             case pb.Ending.HANDED_OFF:
                 self._hand_off(request, HeldKv(assignment, ending.ticket))
+            case pb.Ending.CONFLICT:
+                self._place_again([request, *followers])
             case pb.Ending.BUSY:
                 self._try_elsewhere(request, assignment.worker)
             case _:
@@ -212,6 +216,13 @@ class Dispatcher:
             self._admission.resume(request)
         else:
             self._assignments.send_kv_ready(request)
+
+    def _place_again(self, requests: list[RequestState]) -> None:
+        for request in requests:
+            self._cancel_assignments(request)
+        for request in requests:
+            with self._isolating(request):
+                self._admission.place_again(request)
 
     def _try_elsewhere(self, request: RequestState, busy: WorkerView) -> None:
         self._cancel_assignments(request)

@@ -99,6 +99,8 @@ class RequestState:
     held: HeldKv | None = None
     # Workers that have just refused or failed this request.
     avoid: set[str] = field(default_factory=set)
+    # How often a worker has sent it back because another router's order got there first.
+    conflicts: int = 0
     # Failures since the request last made progress.
     failures: Failures | None = None
 

@@ -55,12 +55,11 @@ async def test_a_burst_is_served_late_rather_than_refused():
 async def test_three_routers_notice_an_overload_about_as_soon_as_one():
     async def served_before_a_refusal(routers):
         cluster = await Cluster(slo={"ttft_ms": 300}).start("decode", routers=routers)
-        for seed in itertools.count():
-            if cluster.call(
-                random_prompt(1000, seed), router=cluster.routers[seed % routers]
-            ).error:
-                return seed
+        served, turns = 0, itertools.cycle(cluster.routers)
+        while not cluster.call(random_prompt(1000, served), router=next(turns)).error:
+            served += 1
             await asyncio.sleep(0.06)
+        return served
 
     assert await served_before_a_refusal(3) <= await served_before_a_refusal(1) + 3
 
