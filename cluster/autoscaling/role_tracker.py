@@ -15,7 +15,7 @@ from router.control.demand_meter import WINDOW_S
 
 # For each worker that changes role: the worker time that must have been lost first, and the share
 # of that worker's busy time below which a gain is taken for an error of the model.
-_CHANGE_COST_S = 4
+_CHANGE_COST_S = 2
 _MARGIN = 0.02
 # The customary allowance and threshold of a CUSUM test, in units of the noise of one sample.
 _NOISE_ALLOWANCE, _NOISE_THRESHOLD = 0.5, 5
@@ -88,7 +88,8 @@ class RoleTracker:
 
     def _cost_s(self, now_s: float, is_to_prefill: bool) -> float:
         if not self._reverses(is_to_prefill):
-            return _CHANGE_COST_S
+            # The routers' window still held earlier traffic, so the last change may have been short.
+            return 0 if now_s - self._changed_s <= WINDOW_S else _CHANGE_COST_S
         if now_s - self._changed_s < LEAST_REVERSAL_S:
             return math.inf
         return float(_CHANGE_COST_S * 2 ** self._faded_penalty(now_s))
