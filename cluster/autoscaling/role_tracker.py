@@ -88,7 +88,7 @@ class RoleTracker:
 
     def _cost_s(self, now_s: float, is_to_prefill: bool) -> float:
         if not self._reverses(is_to_prefill):
-            # The routers' window still held earlier traffic, so the last change may have been short.
+            # The routers' window still held earlier traffic, so the last move may be too small.
             return 0 if now_s - self._changed_s <= WINDOW_S else _CHANGE_COST_S
         if now_s - self._changed_s < LEAST_REVERSAL_S:
             return math.inf
