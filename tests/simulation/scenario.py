@@ -25,6 +25,7 @@ class Scenario:
         self.seed = seed
         self.calls = []
         self.seen = Counter()
+        self.make_cluster = Cluster
 
     async def run(self):
         await self._build()
@@ -43,7 +44,7 @@ class Scenario:
         for call in self.calls:
             await call.done()
             # With no more than two faults, a client may be refused but must not lose its stream.
-            if call.error and POISON not in call.prompt and len(faults) <= 2 and not self.poisoned:
+            if call.error and POISON not in call.prompt and len(faults) <= 2 and not self.may_fail:
                 assert call.error.code in ("overloaded", "not_ready"), call.error
                 assert not call.times_s
             self.seen["errors" if call.error else "replies"] += 1
@@ -53,8 +54,8 @@ class Scenario:
     async def _build(self):
         rng = Cluster(seed=self.seed).rng
         self.lease_s = rng.choice([0.02, 0.1, 1, 5])
-        self.poisoned = rng.random() < 0.05
-        self.cluster = cluster = Cluster(
+        self.may_fail = self.poisoned = rng.random() < 0.05
+        self.cluster = cluster = self.make_cluster(
             seed=rng.getrandbits(32),
             link_gb_per_s=rng.choice([50, 1e-5, 1e-6]),
             transfer={"lease_s": self.lease_s, "timeout_s": rng.choice([0.05, 2, 30])},
@@ -195,9 +196,9 @@ class _Errors(logging.Handler):
             self.found.append(self.format(record))
 
 
-def run_seed(seed):
+def run_seed(seed, kind=Scenario):
     """What happened in it, counted. Raises AssertionError, naming the seed, if it went wrong."""
-    scenario, errors = Scenario(seed), _Errors()
+    scenario, errors = kind(seed), _Errors()
     loggers = (log, logging.getLogger("asyncio"))
     for logger in loggers:
         logger.addHandler(errors)
@@ -216,8 +217,11 @@ def run_seed(seed):
 
 
 def _try_seed(seed):
+    # That module builds on this one.
+    from tests.simulation.two_models import TwoModels
+
     try:
-        return run_seed(seed)
+        return run_seed(seed) + (run_seed(seed, TwoModels) if seed % 4 == 0 else Counter())
     except AssertionError:
         traceback.print_exc(limit=-2)
         return Counter(failed_seeds=1)

@@ -1,14 +1,17 @@
 """The seeded fault simulation, and proof that it notices what it is there to notice."""
 
 from collections import Counter
+from unittest import mock
 
 import pytest
 
 from cluster.tools.simulation.network import SimulatedPeer
 from router.dispatch.assignments import Assignments
+from router.fleet.connections import Connections
 from router.fleet.fleet import Fleet
 from router.fleet.worker_view import WorkerView
 from tests.simulation.scenario import run_seed
+from tests.simulation.two_models import TwoModels
 from worker.engines.paged.inbound import Inbound
 from worker.worker import Worker
 
@@ -20,6 +23,23 @@ def test_the_invariants_hold_under_every_kind_of_fault():
     seen = sum(map(run_seed, SEEDS), Counter())
     assert min(seen.values()) >= 10
     assert len(seen) == 14
+
+
+@pytest.mark.heavy
+def test_they_hold_for_two_models_while_the_configuration_changes():
+    seen = sum((run_seed(seed, TwoModels) for seed in range(0, 80, 4)), Counter())
+    kinds = ("live changes", "models removed or added", "unknown keys and models", "migrations")
+    assert min(seen[each] for each in kinds) >= 5
+
+
+def test_a_router_that_trusts_service_discovery_sends_tokens_to_the_wrong_model(monkeypatch):
+    monkeypatch.setattr(Connections, "__setattr__", _setting_all_but_the_model_key)
+    with pytest.raises(AssertionError, match="got another model's token ids"):
+        run_seed(0, TwoModels)
+
+
+def _setting_all_but_the_model_key(connections, name, value):
+    vars(connections)[name] = mock.ANY if name == "_model_key" else value
 
 
 def test_a_seed_repeats_exactly():

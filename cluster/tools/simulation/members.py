@@ -74,7 +74,7 @@ class SimulatedRouter:
         self.streams: dict[str, SimulatedStream] = {}
         self._network = network
         self.dispatcher = Dispatcher(spec, asyncio.get_running_loop().time, rng, policy)
-        self.connections = Connections(self.dispatcher, self._open_stream)
+        self.connections = Connections(self.dispatcher, self._open_stream, spec.model_key)
 
     def discover(self) -> None:
         self.connections.connect(list(self._network.ports))

@@ -100,8 +100,14 @@ class SimulatedStream:
 
     def _deliver_frame(self) -> None:
         frame = self._frames_in_flight.popleft()
-        if self._on_frame is not None:
+        if self._on_frame is None:
+            return
+        try:
             self._on_frame(frame)
+        except ConnectionError:
+            # This is how a router hangs up on a worker that it does not want.
+            self._on_frame = None
+            self.broken.set()
 
 
 class SimulatedPeer:
