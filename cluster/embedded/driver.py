@@ -140,7 +140,8 @@ def _reload(update: Update) -> None:
         document = serve_document(config)
         if (running := running_application(document)) is None:
             raise SetupError("Baton's application has been deleted from Serve")
-        apply_changes(config, document, running, show_changes(running, document))
+        changes = show_changes(running, document)
+        apply_changes(config, document, running, changes, lambda: has_update(Path.cwd()))
         write_whole(Path(CONFIG_FILE), applied := config)
     try:
         # A model may take minutes to load, and the next change need not wait for that.

@@ -33,39 +33,50 @@ def show_changes(running: Running, document: dict[str, Any]) -> Changes:
 
 
 def apply_changes(
-    config: Config, document: dict[str, Any], running: Running, changes: Changes
+    config: Config,
+    document: dict[str, Any],
+    running: Running,
+    changes: Changes,
+    is_superseded: Callable[[], bool],
 ) -> None:
     """Returns once the live settings are in force. Serve may still be replacing replicas.
 
     If the cluster refuses the configuration, this restores the running one and raises SetupError.
+    `is_superseded` says whether a newer configuration is waiting.
     """
     registry = RayRegistry(APP_NAME)
     before = {each: registry.notice(each) for each in _LIVE_NOTICES}
-    if registry.notice("built") is None:
+    stamp = registry.notice("built")
+    # This comes first because it cancels any earlier build, which would pin its own settings.
+    submit(document)
+    if stamp is None:
         # Serve's controller lacks Baton's hook, and will restart every replica.
-        submit(document)
         return
-    is_submitted = False
+
+    def has_waited_enough() -> bool:
+        if cause := build_failure(APP_NAME):
+            raise SetupError(cause)
+        return registry.notice("built") != stamp or (changes.is_live and is_superseded())
+
     try:
         if changes.is_live:
             # Serve takes some seconds to build the application, and a revoked key should not wait.
             for notice, text in live_notices(config, running.live_pool_versions).items():
-                registry.pin(notice, text)
-                _wait_for_replicas(registry, notice)
+                if text != before[notice]:
+                    registry.pin(notice, text)
+                    _wait_for_replicas(registry, notice)
+            registry.pin("refusal", b"")
             if changes.lines:
                 say("The changes are in force.")
-        built = registry.notice("built")
-        submit(document)
-        is_submitted = True
         if changes.is_rebuilt:
-            _wait_until(lambda: _is_built(registry, built), "Serve to build the application")
+            _wait_until(has_waited_enough, "Serve to build the application")
             for notice in before:
                 _wait_for_replicas(registry, notice)
     except SetupError:
+        if running.application:
+            submit(document | {"applications": [running.application]})
         for notice, earlier in before.items():
             registry.pin(notice, earlier or b"")
-        if is_submitted and running.application:
-            submit(document | {"applications": [running.application]})
         raise
     registry.pin("refusal", b"")
 
@@ -89,12 +100,6 @@ def surviving_refusal() -> Iterator[None]:
             yield
     except (SetupError, ConnectionError) as error:
         note(f"The file was not applied: {error}\nThe running configuration stays in force.")
-
-
-def _is_built(registry: RayRegistry, earlier_stamp: bytes | None) -> bool:
-    if cause := build_failure(APP_NAME):
-        raise SetupError(cause)
-    return registry.notice("built") != earlier_stamp
 
 
 def _wait_for_replicas(registry: RayRegistry, notice: Notice) -> None:

@@ -69,7 +69,7 @@ def _keep_reloading(reloader: Reloader, wait_s: float, yes: bool) -> NoReturn:
         if reloader.is_saved():
             config = None
             with surviving_refusal():
-                _deploy(prepared := _prepare(reloader.read()), yes=yes, is_reload=True)
+                _deploy(prepared := _prepare(reloader.read()), yes=yes, reloader=reloader)
                 config = prepared
             try:
                 if config:
@@ -98,16 +98,17 @@ def _preview(config: Config) -> tuple[dict[str, Any], tuple[Running, Changes] | 
     return document, (running, changes)
 
 
-def _deploy(config: Config, *, yes: bool, is_reload: bool = False) -> None:
+def _deploy(config: Config, *, yes: bool, reloader: Reloader | None = None) -> None:
+    """It is given the `reloader` if that is what asked for the deployment."""
     document, replaced = _preview(config)
     if replaced and not yes:
-        confirm(replaced[1].hazards, is_reload=is_reload)
+        confirm(replaced[1].hazards, is_reload=reloader is not None)
     say("Deploying")
     if replaced is None:
         submit(document)
         return
     with reporting_refusal():
-        apply_changes(config, document, *replaced)
+        apply_changes(config, document, *replaced, lambda: bool(reloader and reloader.is_saved()))
 
 
 def _wait(config: Config, wait_s: float, reloader: Reloader | None) -> None:

@@ -71,6 +71,8 @@ async def test_the_table_of_routes_says_which_key_each_needs(word_model):
                 passed = {"[TGI's API](#tgi)": 422, "Triton's list of models": 200}.get(
                     row["Purpose"], passed
                 )
+                # No worker has the model's name as its id.
+                passed = 404 if "/workers/" in route else passed
                 expected = {
                     "None": [passed, passed, passed],
                     "Any key": [401, passed, passed],

@@ -51,7 +51,7 @@ def pin_source(source: str, key: str) -> str:
     """A source that means the same in any process, and that changes when the adapter does."""
     if folder := _local_folder(source):
         return f"{folder.resolve()}@{content_digest(folder, key)}"
-    if source.startswith("/"):
+    if source.startswith(("/", "~", ".")):
         # The workers' nodes may have a folder that this machine lacks.
         return source
     # The hub's cache names a snapshot after its commit.

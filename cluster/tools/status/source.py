@@ -4,13 +4,21 @@ import asyncio
 from typing import Any
 
 import aiohttp
+import msgspec
 
-from cluster.tools.bench.client import error_message
 from cluster.tools.endpoint_url import base_url, key_headers
 from protocol.errors import SetupError
 
 Json = dict[str, Any]
 _TIMEOUT_S = 15
+_MAX_ERROR_BYTES = 1 << 16
+# By the error's code.
+_ADVICE = {
+    **dict.fromkeys(
+        ("missing_api_key", "invalid_api_key", "not_admin"), "set OPENAI_API_KEY to an admin key"
+    ),
+    "last_worker": "to drain it anyway, pass --force",
+}
 
 
 class Source:
@@ -35,12 +43,8 @@ async def _call(method: str, url: str, headers: dict[str, str], expected_key: st
     timeout = aiohttp.ClientTimeout(total=_TIMEOUT_S)
     try:
         async with aiohttp.request(method, url, headers=headers, timeout=timeout) as response:
-            if response.status in (401, 403):
-                cause = f"{await error_message(response)}; set OPENAI_API_KEY to an admin key"
-            elif response.status == 409:
-                cause = f"{await error_message(response)}; to go ahead anyway, pass --force"
-            elif response.status != 200:
-                cause = f"HTTP {response.status}: {await error_message(response)}"
+            if response.status != 200:
+                cause = await _refusal(response)
             elif isinstance(answer := await response.json(), dict) and expected_key in answer:
                 return answer
     # This is a ValueError too, so it comes first.
@@ -55,3 +59,13 @@ async def _call(method: str, url: str, headers: dict[str, str], expected_key: st
     except (aiohttp.ClientError, TimeoutError) as error:
         cause = str(error) or f"no answer in {_TIMEOUT_S} s"
     raise SetupError(f"cannot {method.lower()} {url}: {cause}")
+
+
+async def _refusal(response: aiohttp.ClientResponse) -> str:
+    try:
+        error = msgspec.json.decode(await response.content.read(_MAX_ERROR_BYTES))["error"]
+        message, code = "".join(filter(str.isprintable, error["message"])), error["code"]
+        advice = _ADVICE.get(code)
+    except (ValueError, TypeError, KeyError):
+        return f"HTTP {response.status}"
+    return f"{message}; {advice}" if advice else f"HTTP {response.status}: {message}"

@@ -69,4 +69,4 @@ def _host_name(header: str) -> str:
 
 
 def _forbidden(message: str) -> RequestError:
-    return RequestError(message, status=403, code="not_admin")
+    return RequestError(message, status=403, code="forbidden")

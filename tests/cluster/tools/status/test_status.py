@@ -64,8 +64,8 @@ async def test_it_tells_a_pool_that_is_starting_from_one_that_lost_a_worker(word
 async def test_each_way_to_fail_is_one_line_that_says_what_to_do(word_model):
     async with ObservedStack(word_model, tenants=TENANTS) as stack:
         for url, key, cause in [
-            (stack.url, "", "missing_api_key; set OPENAI_API_KEY to an admin key"),
-            (stack.url, key_of("user"), "not_admin; set OPENAI_API_KEY to an admin key"),
+            (stack.url, "", "Bearer KEY`; set OPENAI_API_KEY to an admin key"),
+            (stack.url, key_of("user"), "needs an admin's key; set OPENAI_API_KEY to an admin key"),
             (stack.url, "two words", "OPENAI_API_KEY has a space"),
             (f"{stack.url}/elsewhere", "", "HTTP 404"),
             (stack.url.replace("//", "//me:word@"), "", "cannot hold a password"),

@@ -1,0 +1,60 @@
+import pytest
+
+from cluster.config import reloading
+from cluster.config.changes import hazards
+from cluster.config.consent import confirm
+from cluster.config.file import parse_config, read_config
+from cluster.config.reloading import Reloader
+from cluster.embedded.launcher import _keeping_gpu_shares
+from protocol.errors import SetupError
+
+
+@pytest.fixture
+def path(tmp_path, monkeypatch):
+    monkeypatch.setattr(reloading, "POLL_S", 0)
+    (path := tmp_path / "baton.yaml").write_text("block_tokens: 4")
+    return path
+
+
+def test_a_save_is_noticed_once_however_it_is_made(path):
+    reloader = Reloader(path, read_config)
+    assert not reloader.is_saved()
+    path.write_text("block_tokens: 16")
+    assert (reloader.is_saved(), reloader.read().block_tokens) == (True, 16)
+    assert not reloader.is_saved()
+    (other := path.with_name("other")).write_text("block_tokens: 64")
+    other.replace(path)
+    assert (reloader.is_saved(), reloader.read().block_tokens) == (True, 64)
+
+
+def test_an_empty_or_missing_file_is_not_taken_for_the_defaults(path):
+    reloader = Reloader(path, read_config)
+    path.write_text("# nothing\n")
+    with pytest.raises(SetupError, match="is empty"):
+        reloader.read()
+    path.unlink()
+    with pytest.raises(SetupError, match="cannot read"):
+        reloader.read()
+    assert not reloader.is_saved()
+
+
+def test_with_no_terminal_a_reload_may_remove_a_model_but_not_authentication():
+    keyed = {"tenants": [{"name": "a", "api_key_env": "A"}], "models": {"a": {}}}
+    running = parse_config(keyed | {"models": {"a": {}, "b": {}}})
+    confirm(list(hazards(running, parse_config(keyed))), is_reload=True)
+    opened = list(hazards(running, parse_config(keyed | {"tenants": []})))
+    confirm(opened)
+    with pytest.raises(SetupError, match=r"removes authentication.*only with --yes"):
+        confirm(opened, is_reload=True)
+
+
+def test_a_new_model_is_given_none_of_a_running_pools_gpu():
+    running = parse_config({"served_name": "a", "pools": {"decode": {"gpus_per_worker": 0.5}}})
+    saved = parse_config(
+        {"served_name": "a", "pools": {"decode": {}}, "models": {"a": {}, "b": {}}}
+    )
+    pools = _keeping_gpu_shares(saved, running).deployed_pools()
+    assert {n: pool.gpus_per_worker for n, pool in pools.items()} == {
+        "decode": 0.5,
+        "b-decode": None,
+    }
