@@ -1,6 +1,7 @@
 """SmolLM2-135M's perplexity with FP8 emulated on the CPU, over the start of a text file."""
 
 import math
+import tempfile
 from pathlib import Path
 
 import torch
@@ -8,6 +9,7 @@ import torch
 from benchmarks.figures import argument_parser, save
 from protocol.model import load_tokenizer
 from protocol.worker_pb2 import Sampling, WorkOrder
+from tests.support.fp8_blocks import quantize_checkpoint
 from tests.support.smollm import smollm_folder
 from tests.support.workers import BLOCK_TOKENS, worker_spec
 from worker.engines.builtin.runner import BuiltinRunner
@@ -23,7 +25,9 @@ CASES = {
 }
 
 
-def perplexity(runner: BuiltinRunner, tokens: list[int]) -> float:
+def perplexity(folder: Path, tokens: list[int], **fields: object) -> float:
+    spec = worker_spec(folder, "decode", "builtin", batching=Batching(512, 1), **fields)
+    runner = BuiltinRunner(spec.engine)
     sampling, logprobs = Sampling(top_logprobs=0, prompt_logprobs=True), []
     for window in torch.tensor(tokens).view(-1, WINDOW_TOKENS).tolist():
         history = TokenHistory(WorkOrder(prompt_tokens=len(window), sampling=sampling), window)
@@ -42,8 +46,10 @@ def main() -> None:
     tokens = tokens[: min(WINDOWS, len(tokens) // WINDOW_TOKENS) * WINDOW_TOKENS]
     figures = {"text": arguments.text.name, "tokens": len(tokens)}
     for name, fields in CASES.items():
-        spec = worker_spec(folder, "decode", "builtin", batching=Batching(512, 1), **fields)
-        figures[name] = perplexity(BuiltinRunner(spec.engine), tokens)
+        figures[name] = perplexity(folder, tokens, **fields)
+    with tempfile.TemporaryDirectory() as scratch:
+        quantize_checkpoint(folder, in_blocks := Path(scratch) / "model")
+        figures["fp8 checkpoint in blocks, requantised"] = perplexity(in_blocks, tokens)
     save(figures, arguments.output)
 
 
