@@ -7,8 +7,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.nn.functional import silu
 
+from benchmarks.checkpoint import write_checkpoint
 from benchmarks.qwen3_moe import CONFIG as QWEN3_30B_A3B
-from benchmarks.qwen3_moe import write_checkpoint
 from cluster.config.blueprint import draw_blueprint
 from cluster.config.preflight import check_blueprint
 from cluster.config.schema import Config
@@ -169,7 +169,7 @@ def test_qwen3_30b_in_fp8_fits_half_an_h100(tmp_path):
 def test_the_benchmarks_checkpoint_loads(tmp_path, scales):
     small = {"vocab_size": 512, "hidden_size": 128, "moe_intermediate_size": 128, "head_dim": 8}
     write_checkpoint(
-        tmp_path, scales, QWEN3_30B_A3B | small | {"num_hidden_layers": 2, "num_experts": 9}
+        tmp_path, QWEN3_30B_A3B | small | {"num_hidden_layers": 2, "num_experts": 9}, scales
     )
     logits = BuiltinRunner(make_spec(tmp_path)).logits([Chunk([1, 2], 0, [0], GREEDY)])
     assert 0.5 < logits.std() < 2
