@@ -25,6 +25,8 @@ WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
 # Shows how a tokeniser normalises and splits text. Routers and workers of every release must
 # agree on digests, so neither this text nor the digest's method may change.
 _DIGEST_SAMPLE = "The  CAT's 1234567 caf\u00e9 cafe\u0301 \ufb01n, \u4f60\u597d!\n\n\tx_y = the(z) "
+# The names that families give to the number of experts in a layer.
+EXPERT_COUNT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts")
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,8 @@ class ModelLimits:
     max_context_tokens: int | None
     # The primary end-of-sequence token comes first.
     eos_token_ids: tuple[int, ...]
+    # The share of a layer's experts that one token uses, or 0 for a dense model.
+    expert_fraction: float = 0
 
     @classmethod
     def read(cls, folder: Path) -> "ModelLimits":
@@ -79,8 +83,20 @@ class ModelLimits:
         if not isinstance(config.get("max_position_embeddings"), int | None):
             raise SetupError(f"{folder / 'config.json'}: max_position_embeddings is not an integer")
         return cls(
-            config["vocab_size"], _context_tokens(config), tuple(dict.fromkeys(eos_token_ids))
+            config["vocab_size"],
+            _context_tokens(config),
+            tuple(dict.fromkeys(eos_token_ids)),
+            _expert_fraction(config),
         )
+
+
+def _expert_fraction(config: dict[str, Any]) -> float:
+    """It only refines estimates, so a model that names these otherwise is taken as dense."""
+    count = next(filter(None, map(config.get, EXPERT_COUNT_KEYS)), None)
+    per_token = config.get("num_experts_per_tok")
+    if isinstance(count, int) and isinstance(per_token, int) and 0 < per_token < count:
+        return per_token / count
+    return 0
 
 
 def _context_tokens(config: dict[str, Any]) -> int | None:

@@ -1,5 +1,7 @@
 """Predicts step times from the `StepCosts` that workers measure and routers use for placement."""
 
+import math
+
 from protocol.worker_pb2 import StepCosts, WorkOrder
 
 # A prompt that is due within this is a short one.
@@ -26,8 +28,17 @@ def attention_of(start: int, tokens: int) -> int:
     return tokens * (2 * start + tokens) // 2
 
 
+def touched_share(expert_fraction: float, tokens: float) -> float:
+    """The share of a layer's experts that so many tokens touch, if each picks `expert_fraction` of
+    them at random."""
+    return 1 - math.pow(1 - expert_fraction, tokens)
+
+
 def prefill_s(step_costs: StepCosts, tokens: int, attention: int) -> float:
-    return tokens * step_costs.prefill_token_s + attention * step_costs.attention_s
+    compute_s = tokens * step_costs.prefill_token_s + attention * step_costs.attention_s
+    if experts_s := step_costs.untouched_experts_s:
+        return compute_s + experts_s * touched_share(step_costs.expert_fraction, tokens)
+    return compute_s
 
 
 def decode_step_s(step_costs: StepCosts, context_tokens: int) -> float:

@@ -35,6 +35,8 @@ def read_profile(name: str) -> Profile:
 def format_profile(profile: Profile) -> str:
     """The profile as JSON, with one key on each line."""
     fields = msgspec.structs.asdict(profile)
+    if profile.format < 2:
+        del fields["expert_fraction"]
     lines = [f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in fields.items()]
     return "{\n" + ",\n".join(lines) + "\n}\n"
 

@@ -97,6 +97,8 @@ async def _measure(
             "max_context_tokens or kv_cache_tokens"
         )
     return Profile(
+        # Older releases can then still read the profile of a dense model.
+        format=2 if probe.expert_fraction else 1,
         model=model,
         gpu=device,
         engine=f"{engine.name}, KV in {info.layout.kv_dtype}",
@@ -109,11 +111,13 @@ async def _measure(
         prefill_ms=prefill_ms,
         context_token_ns=round(context_token_ns, 3),
         attention_ns=round(attention_ns, 4),
+        expert_fraction=probe.expert_fraction,
     )
 
 
 class _Probe:
     info: EngineInfo
+    expert_fraction: float
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
@@ -129,6 +133,7 @@ class _Probe:
 
     async def start(self) -> EngineInfo:
         self.info = await self._engine.start(self._on_report)
+        self.expert_fraction = self._engine.load().step_costs.expert_fraction
         return self.info
 
     async def first_token_s(self, tokens: int, repeats: int = _REPEATS) -> float:
@@ -178,7 +183,7 @@ class _Probe:
 async def _time_prefill(probe: _Probe, step_tokens: int) -> tuple[list[tuple[int, float]], float]:
     most_tokens = min(probe.info.max_context_tokens - 1, _LONG_PROMPT_TOKENS)
     times_s: dict[int, float] = {}
-    for tokens in _sizes(8, min(step_tokens, most_tokens)):
+    for tokens in _sizes(2 if probe.expert_fraction else 8, min(step_tokens, most_tokens), probe):
         times_s[tokens] = await probe.first_token_s(tokens)
         if times_s[tokens] > _LONG_PREFILL_S and len(times_s) > 1:
             break
@@ -202,7 +207,7 @@ async def _time_decode(
     room_tokens = max_tokens + 3 * probe.info.layout.block_tokens
     most_streams = min(batching.max_sequences, probe.pool_tokens // (2 * room_tokens))
     times_s: dict[int, float] = {}
-    for streams in _sizes(1, most_streams):
+    for streams in _sizes(1, most_streams, probe):
         times_s[streams] = await probe.step_s(streams, _SHORT_PROMPT_TOKENS, _DECODE_STEPS)
         if times_s[streams] > _LONG_STEP_S and len(times_s) > 1:
             break
@@ -223,10 +228,14 @@ async def _time_decode(
     return [(n, _ms(each_s - n * short_s)) for n, each_s in times_s.items()], context_token_s * 1e9
 
 
-def _sizes(least: int, most: int) -> list[int]:
-    """Powers of two and, from 64 up, where steps grow, the sizes half-way between them."""
+def _sizes(least: int, most: int, probe: _Probe) -> list[int]:
+    """Powers of two and, from 64 up, where steps grow, the sizes half-way between them.
+
+    The steps of a mixture of experts grow from the start, as each token touches more experts.
+    """
+    growing_from = 2 if probe.expert_fraction else 64
     powers = [1 << bits for bits in range(most.bit_length())]
-    sizes = {*powers, *(each * 3 // 2 for each in powers if each >= 64), most}
+    sizes = {*powers, *(each * 3 // 2 for each in powers if each >= growing_from), most}
     return sorted(each for each in sizes if least <= each <= most)
 
 

@@ -1,8 +1,10 @@
 """Fits a worker's `StepCosts` to the steps that it has run lately."""
 
 import math
+from collections.abc import Sequence
+from operator import mul
 
-from protocol.step_costs import assumed_step_costs
+from protocol.step_costs import assumed_step_costs, touched_share
 from protocol.worker_pb2 import StepCosts
 
 # In seconds of the work measured, so that what was learnt outlasts a spell with none.
@@ -11,46 +13,75 @@ _FIT_MEMORY_S = 20
 _GAP_MEMORY_STEPS = 100
 # One step that a garbage collection or a frozen process held up says little about the next.
 _MOST_SURPRISE = 4
+# Long enough to span a prefill and the steps around it.
+_EXPERT_MEMORY_STEPS = 20
+# A cost is left as it is once the samples that showed it have all but faded.
+_LEAST_EVIDENCE = 1e-9
 
 
 class StepCostMeter:
-    def __init__(self) -> None:
+    """A mixture of experts has one more cost: reading the experts that a step touches.
+
+    That cost rises quickly with the first few streams and then levels off, which no cost for each
+    token can describe. `expert_fraction` is the share of the experts that one token uses, and is 0
+    for a dense model.
+    """
+
+    def __init__(self, expert_fraction: float = 0) -> None:
         assumed = assumed_step_costs()
-        self._decode = _Fit(assumed.step_s, assumed.context_token_s)
+        self._expert_fraction = expert_fraction
+        # All the experts, a step of one token, and a token of context. The experts come first, so
+        # that they take the blame when the first step of many streams is slower than that of one.
+        self._decode = _Fit(0, assumed.step_s, assumed.context_token_s)
         self._prefill = _Fit(assumed.prefill_token_s, assumed.attention_s)
-        self._restore = _Fit(assumed.restore_token_s, 0)
+        self._restore = _Fit(assumed.restore_token_s)
         # What recent steps took beyond a step that only decodes, on average.
         self._pause_s = 0.0
+        # The average of `_more_experts` over recent steps.
+        self._recent_experts = 0.0
 
     @property
     def step_costs(self) -> StepCosts:
+        experts_s, _, context_token_s = self._decode.costs
+        prefill_token_s, attention_s = self._prefill.costs
+        untouched = max(0, 1 - self._expert_fraction - self._recent_experts)
         return StepCosts(
-            step_s=self._decode.a,
-            context_token_s=self._decode.b,
-            prefill_token_s=self._prefill.a,
-            attention_s=self._prefill.b,
-            restore_token_s=self._restore.a,
+            step_s=self.decode_s(0),
+            context_token_s=context_token_s,
+            prefill_token_s=prefill_token_s,
+            attention_s=attention_s,
+            restore_token_s=self._restore.costs[0],
+            untouched_experts_s=experts_s * untouched,
+            expert_fraction=self._expert_fraction,
         )
 
     def token_gap_s(self, context_tokens: int) -> float:
         return self.decode_s(context_tokens) + max(0, self._pause_s)
 
-    def decode_s(self, context_tokens: int) -> float:
-        return self._decode.predict(1, context_tokens)
+    def decode_s(self, context_tokens: int, streams: int | None = None) -> float:
+        """Without `streams`, it touches as many experts as recent steps did."""
+        experts = self._recent_experts if streams is None else self._more_experts(streams)
+        return self._decode.predict((experts, 1, context_tokens))
 
-    def prefill_s(self, tokens: int, attention: int) -> float:
-        return self._prefill.predict(tokens, attention)
+    def prefill_s(self, tokens: int, attention: int, streams: int = 0) -> float:
+        """What prompt tokens add to a step of so many streams."""
+        return self._prefill.predict((tokens, attention)) + self._prompt_experts_s(tokens, streams)
 
-    def record_decode(self, context_tokens: int, seconds: float, steps: float = 1) -> None:
+    def record_decode(
+        self, context_tokens: int, seconds: float, steps: float = 1, streams: int = 1
+    ) -> None:
         """Steps that computed no prompt, and the time of one."""
-        self._decode.add(1, context_tokens, seconds, steps)
+        self._decode.add((self._more_experts(streams), 1, context_tokens), seconds, steps)
+        self._note_experts(streams, steps)
 
-    def record_prefill(self, tokens: int, attention: int, seconds: float) -> None:
+    def record_prefill(self, tokens: int, attention: int, seconds: float, streams: int = 0) -> None:
         """The time that prompt tokens added to the steps that computed them."""
-        self._prefill.add(tokens, attention, max(seconds, 0), 1)
+        seconds -= self._prompt_experts_s(tokens, streams)
+        self._prefill.add((tokens, attention), max(seconds, 0), 1)
+        self._note_experts(streams + tokens, 1)
 
     def record_restore(self, tokens: int, seconds: float) -> None:
-        self._restore.add(tokens, 0, seconds, 1)
+        self._restore.add((tokens,), seconds, 1)
 
     def record_gap(self, context_tokens: int, seconds: float, steps: float = 1) -> None:
         """The time that streams waited for a token."""
@@ -60,34 +91,56 @@ class StepCostMeter:
     def forget_gaps(self) -> None:
         self._pause_s = 0
 
+    def _more_experts(self, tokens: int) -> float:
+        """The share of the experts that a step touches, beyond those of its first token."""
+        if not (fraction := self._expert_fraction) or tokens <= 1:
+            return 0
+        return touched_share(fraction, tokens) - fraction
+
+    def _prompt_experts_s(self, tokens: int, streams: int) -> float:
+        share = self._more_experts(streams + tokens) - self._more_experts(streams)
+        return share * self._decode.costs[0]
+
+    def _note_experts(self, tokens: int, steps: float) -> None:
+        weight = -math.expm1(-steps / _EXPERT_MEMORY_STEPS)
+        self._recent_experts += (self._more_experts(tokens) - self._recent_experts) * weight
+
 
 class _Fit:
-    """seconds = a * x + b * y, by least squares with exponential decay, where a, b >= 0.
+    """seconds = the sum of costs times counts, by least squares with exponential decay. No cost is
+    negative.
 
     Each sample moves the answer one round of coordinate descent. Where samples are too alike to
-    tell a from b, it then stays where it was, and an exact solution would swing wildly.
+    tell two costs apart, it then stays where it was, and an exact solution would swing wildly.
     """
 
-    def __init__(self, a: float, b: float) -> None:
-        self.a, self.b = a, b
-        self._xx = self._xy = self._yy = self._xt = self._yt = 0.0
+    def __init__(self, *costs: float) -> None:
+        self.costs = list(costs)
+        self._has_samples = False
+        # For each count, the sums of its products with each count and, last, with the seconds.
+        self._sums = [[0.0] * (len(costs) + 1) for _ in costs]
 
-    def predict(self, x: float, y: float) -> float:
-        return self.a * x + self.b * y
+    def predict(self, counts: Sequence[float]) -> float:
+        seconds: float = sum(map(mul, self.costs, counts))
+        return seconds
 
-    def add(self, x: float, y: float, seconds: float, count: float) -> None:
-        predicted_s = self.predict(x, y)
-        if self._xx:
+    def add(self, counts: Sequence[float], seconds: float, weight: float) -> None:
+        predicted_s = self.predict(counts)
+        if self._has_samples:
             seconds = min(seconds, _MOST_SURPRISE * predicted_s + 1e-3)
         elif predicted_s:
-            # Only the ratio of the assumed costs is trusted, so scale both to the first step.
-            self.a, self.b = self.a * seconds / predicted_s, self.b * seconds / predicted_s
-        kept = math.exp(-(seconds + 1e-4) * count / _FIT_MEMORY_S)
-        self._xx = self._xx * kept + count * x * x
-        self._xy = self._xy * kept + count * x * y
-        self._yy = self._yy * kept + count * y * y
-        self._xt = self._xt * kept + count * x * seconds
-        self._yt = self._yt * kept + count * y * seconds
-        self.a = max(0.0, (self._xt - self.b * self._xy) / self._xx)
-        if self._yy:
-            self.b = max(0.0, (self._yt - self.a * self._xy) / self._yy)
+            # Only the ratios of the assumed costs are trusted, so scale them to the first step.
+            self.costs = [each * seconds / predicted_s for each in self.costs]
+        self._has_samples = True
+        kept = math.exp(-(seconds + 1e-4) * weight / _FIT_MEMORY_S)
+        costs, factors = self.costs, (*counts, seconds)
+        for index, count in enumerate(counts):
+            if not count and not self._sums[index][index]:
+                continue
+            sums = self._sums[index] = [
+                each * kept + weight * count * factor
+                for each, factor in zip(self._sums[index], factors, strict=True)
+            ]
+            if sums[index] > _LEAST_EVIDENCE:
+                unexplained = sums[-1] - sum(map(mul, costs, sums))
+                costs[index] = max(0.0, costs[index] + unexplained / sums[index])

@@ -50,7 +50,13 @@ class _TimedRunner:
     async def open(self) -> RunnerInfo:
         spec = self._spec
         memory = _NoMemory(pool_blocks(spec), token_bytes(spec) * spec.block_tokens)
-        return RunnerInfo(memory, "none", vocab_size=1 << 32, host=SimHostMemory.of(spec, None))
+        return RunnerInfo(
+            memory,
+            "none",
+            vocab_size=1 << 32,
+            host=SimHostMemory.of(spec, None),
+            expert_fraction=spec.timing.expert_fraction,
+        )
 
     async def prepare(self, history: TokenHistory) -> None:
         pass

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Self, TypeVar
 import msgspec
 
 from protocol.errors import SetupError
-from protocol.model import read_model_json
+from protocol.model import EXPERT_COUNT_KEYS, read_model_json
 from worker.engines.builtin.families import FAMILIES
 from worker.engines.builtin.families.family import (
     Biases,
@@ -21,7 +21,6 @@ from worker.engines.builtin.families.family import (
 from worker.engines.builtin.quantization import Quantization, read_quantization
 from worker.engines.builtin.refusals import unsupported
 
-_EXPERT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts")
 # The parameters that each kind of RoPE cannot do without.
 _ROPE_NEEDS = {
     "default": (),
@@ -83,7 +82,7 @@ class Architecture:
         raw = read_model_json(folder / "config.json")
         config = _convert(raw, _family(raw), "config.json")
         experts = config.experts()
-        if experts is None and any(raw.get(key) for key in _EXPERT_KEYS):
+        if experts is None and any(raw.get(key) for key in EXPERT_COUNT_KEYS):
             raise unsupported(f"a {raw['model_type']} model with experts", "dense ones")
         if config.hidden_act not in ("silu", "swish"):
             raise unsupported(f"the activation {config.hidden_act!r}", "silu")
@@ -151,6 +150,11 @@ class Architecture:
             "down": ({"mlp.down_proj": hidden}, intermediate),
         }
         return attention if self.experts else attention | mlp
+
+    @property
+    def expert_fraction(self) -> float:
+        """The share of a layer's experts that one token uses, or 0 for a dense model."""
+        return self.experts.per_token / self.experts.count if self.experts else 0
 
     @property
     def expert_parameters_per_layer(self) -> int:

@@ -11,6 +11,7 @@ from protocol.errors import SetupError
 from protocol.logs import log
 from worker.engines.adapter_files import AdapterFiles
 from worker.engines.builtin.adapter_shapes import Adapter
+from worker.engines.builtin.architecture import Architecture
 from worker.engines.draft_files import draft_spec
 from worker.engines.paged.runner import (
     AdapterMemory,
@@ -119,4 +120,5 @@ class ThreadedRunner:
             host=model.host,
             adapters=self._adapter_memory(),
             draft=draft,
+            expert_fraction=Architecture.read(self._spec.model.folder()).expert_fraction,
         )

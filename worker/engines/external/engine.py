@@ -11,6 +11,7 @@ from typing import ClassVar
 from kvtransfer.exchange import Exchange
 from protocol.block_keys import blocks_for
 from protocol.logs import log
+from protocol.model import ModelLimits
 from protocol.step_costs import attention_of
 from protocol.worker_pb2 import Ending, Load, WorkOrder
 from worker.engines.external.cached_keys import CachedKeys
@@ -78,6 +79,8 @@ class ExternalEngine(ABC):
     async def start(self, report: Callable[[Report], None]) -> EngineInfo:
         self._report_buffer = ReportBuffer(partial(self._publish, report))
         info = await self._load()
+        limits = await asyncio.to_thread(lambda: ModelLimits.read(self._spec.model.folder()))
+        self._step_estimator = StepEstimator(time.monotonic, limits.expert_fraction)
         self._total_blocks = info.total_blocks
         return info
 

@@ -28,8 +28,8 @@ class RunningOrder(Protocol):
 
 
 class StepEstimator:
-    def __init__(self, clock: Callable[[], float]) -> None:
-        self.meter = StepCostMeter()
+    def __init__(self, clock: Callable[[], float], expert_fraction: float = 0) -> None:
+        self.meter = StepCostMeter(expert_fraction)
         self._clock = clock
         # Runs whose prompt is being computed, or was until the output that is on its way.
         self._prefilling: set[RunningOrder] = set()
@@ -53,14 +53,15 @@ class StepEstimator:
     def note_output(self, runs: Sequence[RunningOrder]) -> None:
         """Call it once for each step that gave tokens, with the runs that go on."""
         now_s, meter = self._clock(), self.meter
-        context_tokens = sum(run.length for run in runs if run.started)
+        lengths = [run.length for run in runs if run.started]
+        streams, context_tokens = len(lengths), sum(lengths)
         if self._last_output_s is not None:
             gap_s = now_s - self._last_output_s
             meter.record_gap(context_tokens, gap_s)
             if self._prefilling:
-                self._prefill_began_s += min(gap_s, meter.decode_s(context_tokens))
+                self._prefill_began_s += min(gap_s, meter.decode_s(context_tokens, streams))
             else:
-                meter.record_decode(context_tokens, gap_s)
+                meter.record_decode(context_tokens, gap_s, streams=streams)
         self._last_output_s = now_s if context_tokens else None
         finished = {run for run in self._prefilling if run.started}
         self._prefilling -= finished
@@ -70,5 +71,6 @@ class StepEstimator:
             tokens += computed
             attention += attention_of(run.given_tokens - computed, computed)
         if tokens:
-            meter.record_prefill(tokens, attention, now_s - self._prefill_began_s)
+            seconds = now_s - self._prefill_began_s
+            meter.record_prefill(tokens, attention, seconds, max(0, streams - len(finished)))
             self._prefill_began_s = now_s

@@ -61,7 +61,9 @@ class PagedEngine:
         memory = model.memory
         context_tokens = min(spec.max_context_tokens, memory.total_blocks * spec.block_tokens)
         step_tokens = min(spec.batching.step_tokens, context_tokens)
-        await self._timer.calibrate(self._runner, spec.block_tokens, step_tokens)
+        await self._timer.calibrate(
+            self._runner, model, spec.block_tokens, step_tokens, spec.batching.max_sequences
+        )
         self._scheduler = self.scheduler_type(
             memory.total_blocks,
             spec.block_tokens,

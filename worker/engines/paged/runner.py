@@ -125,6 +125,8 @@ class RunnerInfo:
     host: HostMemory | None = None
     adapters: AdapterMemory | None = None
     draft: DraftModel | None = None
+    # The share of a layer's experts that one token uses, or 0 for a dense model.
+    expert_fraction: float = 0
 
 
 class GrammarError(Exception):

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 from protocol.block_keys import blocks_for
-from worker.engines.paged.runner import Chunk, Runner, StepWork
+from worker.engines.paged.runner import Chunk, Runner, RunnerInfo, StepWork
 from worker.engines.stall import stall_limit_s
 from worker.engines.step_cost_meter import StepCostMeter
 
@@ -25,16 +25,32 @@ class StepTimer:
         """For how long the running step has been overdue."""
         return max(0, self._clock() - self._stalled_from_s)
 
-    async def calibrate(self, runner: Runner, block_tokens: int, most_tokens: int) -> None:
+    async def calibrate(
+        self,
+        runner: Runner,
+        model: RunnerInfo,
+        block_tokens: int,
+        most_tokens: int,
+        most_streams: int,
+    ) -> None:
         """Measures costs, so that no request is placed by a guess. Nothing may be cached yet."""
+        self.meter = StepCostMeter(model.expert_fraction)
+        # Tokens that were all alike would touch the same few experts.
+        distinct_ids = model.vocab_size if model.expert_fraction else 1
 
-        async def probe(tokens: int) -> tuple[StepWork, float]:
-            chunks = [Chunk([0] * tokens, 0, [0] * blocks_for(tokens, block_tokens), None)]
+        async def probe(tokens: int, sequences: int = 1) -> tuple[StepWork, float]:
+            ids = [each % distinct_ids for each in range(sequences + tokens)]
+            blocks = [0] * blocks_for(tokens, block_tokens)
+            chunks = [Chunk(ids[n : n + tokens], 0, blocks, None) for n in range(sequences)]
             began_s = self._clock()
             await runner.run(chunks)
             return StepWork.of(chunks), self._clock() - began_s
 
         self._record(*min([await probe(1), await probe(1)]))
+        if model.expert_fraction:
+            # These touch about two thirds of the experts.
+            streams = min(math.ceil(1 / model.expert_fraction), most_streams, most_tokens)
+            self._record(*min([await probe(1, streams), await probe(1, streams)]))
         tokens = min(_FIRST_PROBE_TOKENS, most_tokens)
         work, seconds = await probe(tokens)
         while seconds < self.meter.decode_s(1) + _LONG_PROBE_S and tokens < most_tokens:
@@ -45,8 +61,8 @@ class StepTimer:
 
     def begin(self, work: StepWork) -> float:
         """Returns how long it is expected to take."""
-        expected_s = self.meter.decode_s(work.context_tokens) + self.meter.prefill_s(
-            work.prefill_tokens, work.attention
+        expected_s = self.meter.decode_s(work.context_tokens, work.streams) + self.meter.prefill_s(
+            work.prefill_tokens, work.attention, work.streams
         )
         self._began_s = self._clock()
         self._stalled_from_s = self._began_s + stall_limit_s(expected_s)
@@ -62,10 +78,10 @@ class StepTimer:
     def _record(self, work: StepWork, seconds: float, steps: float = 1) -> None:
         meter = self.meter
         if work.prefill_tokens:
-            added_s = seconds - meter.decode_s(work.context_tokens)
-            meter.record_prefill(work.prefill_tokens, work.attention, added_s)
+            added_s = seconds - meter.decode_s(work.context_tokens, work.streams)
+            meter.record_prefill(work.prefill_tokens, work.attention, added_s, work.streams)
         else:
-            meter.record_decode(work.context_tokens, seconds, steps)
+            meter.record_decode(work.context_tokens, seconds, steps, work.streams)
         if work.streams:
             meter.record_gap(work.context_tokens, seconds, steps)
         else:

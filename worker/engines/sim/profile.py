@@ -35,10 +35,15 @@ class Profile(Settings, frozen=True, kw_only=True):
     context_token_ns: _Cost
     # For each token that a prompt token attends to.
     attention_ns: _Cost
+    # Since format 2: the share of a layer's experts that one token uses, or 0 for a dense model.
+    # The curves have the experts' time in them. Simulated workers need this to fit their costs.
+    expert_fraction: Annotated[float, msgspec.Meta(ge=0, le=1)] = 0
 
     def __post_init__(self) -> None:
-        if self.format != 1:
+        if self.format not in (1, 2):
             raise ValueError(f"format {self.format} is not one that this release can read")
+        if self.expert_fraction and self.format < 2:
+            raise ValueError("expert_fraction needs format 2")
         if _CONTROL.search(self.model + self.gpu + self.engine):
             raise ValueError("model, gpu and engine cannot have control characters")
         for name, curve in (("decode_ms", self.decode_ms), ("prefill_ms", self.prefill_ms)):

@@ -40,7 +40,13 @@ class SimRunner:
         )
 
     async def open(self) -> RunnerInfo:
-        return RunnerInfo(self._model.memory, "uint64", self._vocab_size, host=self._host)
+        return RunnerInfo(
+            self._model.memory,
+            "uint64",
+            self._vocab_size,
+            host=self._host,
+            expert_fraction=self._timing.expert_fraction,
+        )
 
     async def prepare(self, history: TokenHistory) -> None:
         raise GrammarError("the sim engine does not support grammars")

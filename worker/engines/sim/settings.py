@@ -16,5 +16,10 @@ class SimSettings(Settings, frozen=True):
     # A shipped profile's name, or a file that `baton profile` wrote. It replaces the first two.
     profile: str | None = None
 
+    @property
+    def expert_fraction(self) -> float:
+        """Without a profile, the simulated model is a dense one."""
+        return 0
+
     def step_s(self, work: StepWork) -> float:
         return self.step_ms / 1e3 + work.prefill_tokens / self.prefill_tokens_per_s
