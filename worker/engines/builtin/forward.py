@@ -88,7 +88,8 @@ class Network:
                 # All KV is written, so the rest of this layer matters only to rows that are read.
                 hidden, residual = hidden.take(wanted), residual.index_select(0, wanted)
                 unchosen = None if unchosen is None else unchosen.index_select(0, wanted)
-                padding = None
+                # Padding comes last. None in its place would need kernels of its own.
+                padding = None if padding is None else padding[: len(wanted)]
                 if not len(wanted):
                     return residual
             update = multiply(layer.output, hidden)
