@@ -66,7 +66,9 @@ class ServedModel:
 
     @property
     def takes_requests(self) -> bool:
-        return self.dispatcher.fleet.ready_workers > 0
+        """Whether it has a ready worker, or a request would wake it."""
+        dispatcher = self.dispatcher
+        return self.is_loaded and (dispatcher.fleet.ready_workers > 0 or dispatcher.waking.may_wake)
 
     def generate(
         self, request: ChatRequest | CompletionRequest, tenant: Tenant, claim: Claim

@@ -15,7 +15,9 @@ from protocol.logs import log
 from protocol.registry import POST_INTERVAL_S, Registry, keep_registered, worker_addresses
 from router.control.demand_meter import DemandMeter, PoolKind
 from router.control.interface import Scaling
-from router.control.serve_messages import BUILD, problem_in
+from router.control.model_state import may_wake
+from router.control.pools import ROUTERS
+from router.control.serve_messages import BUILD, is_start_failure, problem_in
 from router.served_model import ServedModel
 
 # How soon a new worker is used. A lost one is noticed at once, by its stream.
@@ -69,6 +71,7 @@ class ControlPlaneClient:
         meters = [self._meter(each) for each in self._models.values()]
         with suppress(ConnectionError, TimeoutError):
             await self._discover()
+            await self._read_scaling()
             async with asyncio.timeout(_CONNECT_S):
                 while self._has_unconnected_workers():  # noqa: ASYNC110
                     await asyncio.sleep(0.02)
@@ -142,6 +145,9 @@ class ControlPlaneClient:
     async def _read_scaling(self) -> None:
         if text := await asyncio.to_thread(self._registry.notice, "scaling"):
             self._scaling = msgspec.json.decode(text, type=Scaling)
+        targets = self.scaling().targets
+        for model in self._models.values():
+            model.dispatcher.waking.may_wake = may_wake([targets.get(n) for n in model.spec.pools])
 
     async def _read_refusals(self) -> None:
         text = await asyncio.to_thread(self._registry.notice, "refusal")
@@ -157,8 +163,17 @@ class ControlPlaneClient:
         self._build_failure = messages.pop(BUILD, "")
         self._problems = {
             name: problem_in(message, self._control_spec.labels.get(name))
+            or self._unresolved_failure(name)
             for name, message in messages.items()
         }
+
+    def _unresolved_failure(self, pool: str) -> str:
+        """While Serve tries again, a message about a slow start can replace that of the failure."""
+        problem, target = self._problems.get(pool, ""), self._scaling.targets.get(pool)
+        if not (is_start_failure(problem) and target and target.wanted_replicas):
+            return ""
+        workers = (w for model in self._models.values() for w in model.dispatcher.workers.values())
+        return "" if pool == ROUTERS or any(w.hello.pool == pool for w in workers) else problem
 
 
 def _combined(demands: list[Demand]) -> Demand:

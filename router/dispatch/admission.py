@@ -59,8 +59,11 @@ class AdmissionController:
     def update(self, spec: RouterSpec) -> None:
         self._spec, self._overload.slo = spec, spec.slo
 
-    def admit(self, request: RequestState) -> None:
-        """Take on a new request. Raises RequestError if it is refused."""
+    def admit(self, request: RequestState, *, is_arrival: bool = True) -> None:
+        """Take on a new request. Raises RequestError if it is refused.
+
+        A second try is no arrival, or a cold start's worth of requests would pass for a flood.
+        """
         order = request.template
         if self.poison_guard.is_barred(order):
             raise barred()
@@ -71,7 +74,8 @@ class AdmissionController:
             )
         placement_request = self._placement_request(request)
         route = self._placement.route(placement_request)
-        self.on_arrival(placement_request, route)
+        if is_arrival:
+            self.on_arrival(placement_request, route)
         if route is None:
             self._admit_unplaceable(request, placement_request)
             return

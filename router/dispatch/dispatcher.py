@@ -17,6 +17,7 @@ from router.dispatch.admission import AdmissionController
 from router.dispatch.assignments import Assignments
 from router.dispatch.refusals import internal_error, overloaded, worker_failed
 from router.dispatch.request_state import Assignment, FinishReason, HeldKv, RequestState
+from router.dispatch.wake_queue import WakeQueue
 from router.fleet.absent_pools import AbsentPools
 from router.fleet.fleet import Fleet
 from router.fleet.tokenizers import Tokenizers
@@ -52,6 +53,7 @@ class Dispatcher:
         self._admission = AdmissionController(
             spec, fleet, self.placement, self._assignments, clock, self._isolating
         )
+        self.waking = WakeQueue(fleet, spec.settings.wake_timeout_s, clock)
 
     def update(self, spec: RouterSpec) -> None:
         """Takes a new SLO and new tenants. Requests that have been placed keep their deadlines."""
@@ -60,11 +62,11 @@ class Dispatcher:
 
     @property
     def waiting_requests(self) -> int:
-        return len(self._admission.waiting)
+        return len(self._admission.waiting) + len(self.waking)
 
     @property
     def waiting_tokens(self) -> int:
-        return self._admission.waiting.tokens
+        return self._admission.waiting.tokens + self.waking.tokens
 
     def watch_arrivals(self, on_arrival: Callable[[PlacementRequest, Route | None], None]) -> None:
         self._admission.on_arrival = on_arrival
@@ -75,11 +77,13 @@ class Dispatcher:
 
     # ---- From clients ----
 
-    def submit(self, request: RequestState) -> None:
+    def submit(self, request: RequestState, wake_deadline_s: float | None = None) -> None:
+        """`wake_deadline_s` is given only for a request that has waited for the model to wake."""
         try:
-            self._admission.admit(request)
+            self._admission.admit(request, is_arrival=wake_deadline_s is None)
         except RequestError as error:
-            self._fail(request, error)
+            if not self.waking.hold(request, error, wake_deadline_s):
+                self._fail(request, error)
         except Exception as error:
             self._abort(request, error)
 
@@ -88,6 +92,7 @@ class Dispatcher:
         self._cancel_assignments(request)
         self._assignments.release_kv(request)
         self._admission.forget(request)
+        self.waking.discard(request)
 
     # ---- From the clock ----
 
@@ -97,6 +102,9 @@ class Dispatcher:
             is_given_up = worker.is_unresponsive and self._clock() - since_s > _RECOVERY_S
             self._vacate(worker, at_any_cost=is_given_up)
         self._admission.let_in()
+        self.waking.retry(self.submit)
+        for request in self.waking.overdue():
+            self._fail(request, self.waking.timeout_error())
         for request in self._admission.take_overdue():
             was_broken = request.generated or request.failures
             self._fail(

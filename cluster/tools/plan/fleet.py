@@ -118,6 +118,9 @@ class SimulatedFleet:
         config, policy = self._layout.config, self._elasticity.new_policy()
         rules = Rules.of(self._layout.router(), self._layout.pools(), config.autoscaling)
         meters = [DemandMeter(r.dispatcher, rules.kinds(), rules.split, clock) for r in routers]
+        scales_to_zero = self._scales and not any(self._size(n).min_replicas for n in self._specs)
+        for router in routers:
+            router.dispatcher.waking.may_wake = scales_to_zero
         began_s = clock()
         while True:
             await self._pay_for_interval()

@@ -10,10 +10,13 @@ from ray.exceptions import RpcError
 from cluster.autoscaling.controller import Controller
 from cluster.autoscaling.rules import PoolShape, Rules, Size
 from cluster.ray.registry import RayRegistry
+from protocol.registry import worker_entry
+from router.control import client
 from router.control.client import ControlPlaneClient, ControlPlaneSpec, RouterEntry
 from router.control.interface import PoolTarget, Scaling
 from router.control.serve_messages import problem_in
 from tests.cluster.autoscaling.test_scaler import report
+from tests.support.models_stack import ModelsStack
 from tests.support.stack import Stack
 from tests.support.waiting import eventually
 from tests.support.workers import start_worker, worker_spec
@@ -120,3 +123,35 @@ def test_labels_are_named_once_whether_or_not_serve_names_them():
 def test_replicas_that_are_only_loading_are_no_problem():
     assert not problem_in("Upscaling from 1 to 2 replicas.")
     assert not problem_in("It has 1 replicas that have taken more than 30s to initialize.")
+
+
+@pytest.mark.heavy
+async def test_a_model_may_wake_unless_it_has_failed_to_start_and_has_no_worker_yet(
+    registry, word_model, monkeypatch
+):
+    for name in ("_STATUS_INTERVAL_S", "_DISCOVERY_INTERVAL_S", "POST_INTERVAL_S"):
+        monkeypatch.setattr(client, name, 0.01)
+    targets = {"a-decode": PoolTarget(0, 1, 1), "b-decode": PoolTarget(1, 1, 1)}
+    registry.pin("scaling", msgspec.json.encode(Scaling(targets)))
+    kinds = dict.fromkeys(targets, RULES.kinds()["decode"])
+    messages = {}
+    control_plane = ControlPlaneClient(
+        registry, ControlPlaneSpec(kinds, Scaling(), RULES.notice), messages.copy
+    )
+    document = {"model": str(word_model), "models": {"a": {}, "b": {}}}
+    async with ModelsStack(document, without_workers="ab") as stack:
+        a, b = stack.router.models
+        await control_plane.start({"id": "r"}, stack.router.models)
+        assert (a.takes_requests, b.takes_requests) == (True, False)
+        messages["a-decode"] = "A replica failed to start with exception.\nno weights"
+        await eventually(lambda: not a.takes_requests)
+        messages["a-decode"] = "It has 1 replicas that have taken more than 30s to initialize."
+        await asyncio.sleep(0.1)
+        assert control_plane.scaling().targets["a-decode"].problem.endswith("no weights")
+        stack.workers.append(worker := await start_worker(stack.blueprint.pools[0]))
+        roster, entry = worker_entry("a", worker.address)
+        registry.post(roster, worker.worker_id, entry)
+        await eventually(lambda: a.dispatcher.waking.may_wake)
+        # A router of the first release would use any worker that is listed there.
+        assert (registry.entries("workers"), b.dispatcher.workers) == ([], {})
+        await control_plane.close()
