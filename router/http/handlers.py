@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from starlette.responses import Response
 
+from protocol.errors import RequestError
 from router.generation.budget import Budget, Claim
 from router.generation.threads import PreprocessingThreads
 from router.http.body import MAX_ARRIVING_BYTES, read_body
@@ -15,7 +16,7 @@ from router.http.reply_format import ReplyFormat
 from router.http.responses import json_response, send_whole
 from router.http.streaming import Outbox, ReplyWriter
 from router.settings import ApiSettings
-from router.text.bounded_json import parse_body
+from router.text.bounded_json import Body, parse_body
 
 B = TypeVar("B")
 T = TypeVar("T")
@@ -50,9 +51,10 @@ class Handlers:
             return response
 
         async def handle(context: RequestContext, claim: Claim) -> None:
-            await send_whole(
-                context, await self._prepare(context, claim, kind, respond), self._timeout_s
+            response = await self._prepare(
+                await self._read(context, kind), context, claim, kind, respond
             )
+            await send_whole(context, response, self._timeout_s)
 
         return partial(self._admit, handle)
 
@@ -60,13 +62,29 @@ class Handlers:
         self, kind: type[B], prepare: Callable[[B, RequestContext, Claim], ReplyFormat]
     ) -> Handler:
         async def handle(context: RequestContext, claim: Claim) -> None:
-            reply_format = await self._prepare(context, claim, kind, prepare)
-            reply_format.traced = context.header(b"x-baton-trace") in ("1", "true")
-            with reply_format.generation as generation:
-                generation.arrived_s, context.generation = context.arrived_s, generation
-                await ReplyWriter(context, reply_format, self._outbox, self._timeout_s).run()
+            body = await self._read(context, kind)
+            reply_format = await self._prepare(body, context, claim, kind, prepare)
+            if not reply_format.generation.dispatcher.workers:
+                # The model may be asleep, and preparing had to assume that its engine has every
+                # feature. If that proves wrong, prepare again for the worker that has woken.
+                try:
+                    return await self._reply(context, reply_format)
+                except RequestError as error:
+                    if error.code != "unsupported_parameter":
+                        raise
+                reply_format.generation.close()
+                context.generation = None
+                reply_format = await self._prepare(body, context, claim, kind, prepare)
+            del body
+            return await self._reply(context, reply_format)
 
         return partial(self._admit, handle)
+
+    async def _reply(self, context: RequestContext, reply_format: ReplyFormat) -> None:
+        reply_format.traced = context.header(b"x-baton-trace") in ("1", "true")
+        with reply_format.generation as generation:
+            generation.arrived_s, context.generation = context.arrived_s, generation
+            await ReplyWriter(context, reply_format, self._outbox, self._timeout_s).run()
 
     async def _admit(
         self, handle: Callable[[RequestContext, Claim], Awaitable[None]], context: RequestContext
@@ -78,15 +96,17 @@ class Handlers:
         finally:
             context.tenant.leave()
 
+    async def _read(self, context: RequestContext, kind: type) -> Body:
+        return await read_body(context, self._arriving, self._timeout_s, is_json=kind is not bytes)
+
     async def _prepare(
         self,
+        body: Body,
         context: RequestContext,
         claim: Claim,
         kind: type[B],
         prepare: Callable[[B, RequestContext, Claim], T],
     ) -> T:
-        body = await read_body(context, self._arriving, self._timeout_s, is_json=kind is not bytes)
-
         def work() -> T:
             # A reply may keep parts of its body, such as the tools, for as long as it lasts.
             claim.resize(body.parsed_bytes)

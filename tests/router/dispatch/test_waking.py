@@ -6,6 +6,7 @@ import pytest
 
 from tests.support.models_stack import ModelsStack
 from tests.support.waiting import eventually
+from tests.support.word_model import save_weightless_model
 
 pytestmark = pytest.mark.heavy
 
@@ -49,3 +50,18 @@ async def test_the_wait_ends_at_its_deadline_or_when_the_model_fails_to_start(wo
         await eventually(lambda: dispatcher.waiting_requests)
         dispatcher.waking.may_wake = False
         assert (await waiting)[0] == 503
+
+
+async def test_a_first_request_is_not_refused_for_a_default_that_the_engine_lacks(tmp_path):
+    model = save_weightless_model(tmp_path / "model")
+    (model / "generation_config.json").write_text('{"repetition_penalty": 1.05}')
+    async with asleep(model) as stack:
+        dispatcher = stack.router.model.dispatcher
+        dispatcher.waking.may_wake = True
+        asked = [{}, {"repetition_penalty": 1.05}]
+        waiting = asyncio.gather(*(stack.chat("chat", **each) for each in asked))
+        await eventually(lambda: dispatcher.waiting_requests == 2)
+        await stack.add_worker(stack.blueprint.pools[0])
+        (status, _), (_, explicit) = await waiting
+        assert status == 200
+        assert explicit["error"]["param"] == "repetition_penalty"
