@@ -15,6 +15,7 @@ GROUPS = (
     "steps",
     "fp8_steps",
     "moe_steps",
+    "estimates",
     "vllm",
     "hand_off",
     "split_cluster",
