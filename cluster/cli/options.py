@@ -44,7 +44,8 @@ WorkloadOption = Annotated[
         help=(
             "A synthetic workload, as prompt/output lengths in tokens (4k/256), with an optional "
             "shared prefix (16k/512/14k). Presets: chat (4k/256), rag (16k/512/14k), long "
-            "(32k/256) and short (512/128). Default: chat."
+            "(32k/256), short (512/128) and agent (conversations that grow, with pauses for "
+            "tools). Default: chat."
         ),
     ),
 ]

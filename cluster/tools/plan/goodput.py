@@ -71,7 +71,7 @@ def steady_run(
     estimate_rps, life_s = estimate_capacity(layout, workload, unloaded)
     # Near capacity the counts do not follow the rate, so that runs compare request for request.
     basis_rps = estimate_rps if 0.5 < rps / estimate_rps < 1.5 else rps
-    warming = min(math.ceil(basis_rps * life_s), _MOST_COUNTED)
+    warming = min(math.ceil(basis_rps * (life_s + workload.ramp_up_s)), _MOST_COUNTED)
     objective_s = layout.config.slo.first_token_s(unloaded.first_token_s(workload.prompt_tokens))
     least = max(warming, _LEAST_COUNTED, math.ceil(basis_rps * _OBJECTIVES * (objective_s or 0)))
     counted = range(warming, warming + min(least, _MOST_COUNTED))

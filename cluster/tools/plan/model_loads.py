@@ -42,12 +42,13 @@ def phased_requests(
         counts = [round(rate * phase_s) for rate in phases]
         if not (total := sum(counts)):
             continue
-        # Drawn at one a second and then stretched, so that no two phases share a prompt.
-        drawn = workload.requests(total, per_s=1)
+        # Drawn at the mean rate and then stretched, so that no two phases share a prompt.
+        per_s = total / (phase_s * sum(map(bool, counts)))
+        drawn = workload.requests(total, per_s)
         for phase, count in enumerate(counts):
             own, drawn = drawn[:count], drawn[count:]
             for request in own:
-                share = (request.at_s - own[0].at_s) / (own[-1].at_s - own[0].at_s + 1)
+                share = (request.at_s - own[0].at_s) / (own[-1].at_s - own[0].at_s + 1 / per_s)
                 requests.append(replace(request, at_s=(phase + share) * phase_s, model=name))
     return sorted(requests, key=lambda request: request.at_s)
 

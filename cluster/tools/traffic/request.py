@@ -16,6 +16,8 @@ class Request:
     is_counted: bool = True
     # The name that a trace gives as `model`, for planning a cluster of several models.
     model: str = ""
+    # Turns with the same id are sent one after another. 0 stands for a request on its own.
+    conversation: int = 0
 
     def at(self, at_s: float) -> "Request":
         return replace(self, at_s=at_s)

@@ -52,14 +52,13 @@ class Traffic:
     def sample(self) -> list[Request]:
         """Requests that cover every prompt and output length in this traffic."""
         if isinstance(self.source, Workload):
-            return self.source.requests(1, per_s=1)
+            return self.source.sample()
         return read_trace(self.source)[: self.most_requests]
 
     def requests(self, load: Load) -> list[Request]:
         if isinstance(self.source, Workload):
-            usual = (
-                load.concurrency * _ROUNDS if load.concurrency else (load.rate_rps or 0) * _RUN_S
-            )
+            run_s = _RUN_S + self.source.ramp_up_s
+            usual = load.concurrency * _ROUNDS if load.concurrency else (load.rate_rps or 0) * run_s
             count = self.most_requests or round(min(max(usual, _LEAST_REQUESTS), _MOST_REQUESTS))
             requests = self.source.requests(count, load.rate_rps or 1)
         else:

@@ -1,5 +1,11 @@
+import asyncio
+from itertools import pairwise
+from statistics import fmean
+
 import pytest
 
+from cluster.tools.simulation.virtual_time import simulate
+from cluster.tools.traffic.drive import drive
 from cluster.tools.traffic.request import Outcome
 from cluster.tools.traffic.summary import summarise
 from cluster.tools.traffic.workloads import WORKLOADS, Workload, parse_workload
@@ -22,6 +28,36 @@ def test_requests_share_their_documents_alone_and_come_at_the_rate_asked_for():
     assert len({each.parts[0] for each in requests}) == 16
     assert len({each.parts[1] for each in requests}) == 400
     assert requests[-1].at_s == pytest.approx(50, rel=0.02)
+
+
+def test_an_agents_turn_extends_the_one_before_it_after_a_pause():
+    agent = parse_workload("agent")
+    requests = agent.requests(3000, per_s=5)
+    turns = [each for each in requests if each.conversation == 1]
+    assert len(turns) > 1
+    for before, after in pairwise(turns):
+        assert after.parts[:-1] == before.parts
+        assert after.at_s - before.at_s > 128 * 0.05
+    assert all(sum(n for _, n in each.parts) == each.prompt_tokens for each in requests)
+    steady = requests[round(5 * agent.ramp_up_s) :]
+    assert len(steady) / (steady[-1].at_s - steady[0].at_s) == pytest.approx(5, rel=0.02)
+    assert fmean(each.prompt_tokens for each in steady) == pytest.approx(
+        agent.prompt_tokens, rel=0.02
+    )
+    assert max(each.prompt_tokens for each in agent.sample()) == 4096 + 14 * 1024
+    assert agent.requests(100, per_s=5) == requests[:100]
+
+
+def test_a_turn_waits_for_a_late_reply_to_the_turn_before_it():
+    async def slow_reply(request):
+        outcome = Outcome(asyncio.get_running_loop().time(), error=str(request.conversation))
+        await asyncio.sleep(100)
+        return outcome
+
+    outcomes = simulate(drive(parse_workload("agent").requests(20, per_s=1), slow_reply))
+    sent_s = [each.sent_s for each in outcomes if each.error == "1"]
+    assert len(sent_s) > 1
+    assert all(later - earlier == pytest.approx(100) for earlier, later in pairwise(sent_s))
 
 
 def test_the_offered_rate_leaves_out_the_wait_for_the_last_replies():
