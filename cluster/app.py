@@ -126,7 +126,7 @@ def _environments(config: Config, blueprint: Blueprint, rules: Rules) -> dict[st
     environments = {n: _REPLICA_ENVIRONMENT | version_environment(v) for n, v in versions.items()}
     live_pools = [spec.pool_name for spec in blueprint.pools if has_live_adapters(spec.engine)]
     notices = live_notices(config, {name: versions[name] for name in live_pools})
-    environments[ROUTERS] |= notices_environment(notices)
+    environments[ROUTERS] |= notices_environment(notices, versions)
     return environments
 
 

@@ -12,7 +12,7 @@ POST_INTERVAL_S = 1
 # Lists with an entry for each live replica.
 Roster = Literal["workers", "model-workers", "routers", "spending", "applied"]
 Notice = Literal[
-    "rules", "scaling", "roles", "shutdown", "settings", "adapters", "built", "refusal"
+    "rules", "scaling", "roles", "shutdown", "settings", "adapters", "versions", "built", "refusal"
 ]
 
 

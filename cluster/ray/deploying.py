@@ -18,7 +18,7 @@ from cluster.ray import compat
 from cluster.ray.registry import RayRegistry
 from cluster.ray.serve_config import APP_NAME, serve_config
 from cluster.ray.serve_status import build_failure, current_message
-from cluster.ray.versions import running_part_digests, running_versions
+from cluster.ray.versions import part_digests_in, running_versions
 from protocol.errors import SetupError
 from router.control.pools import ROUTERS
 from router.control.serve_messages import is_start_failure, last_line, problem_in
@@ -56,12 +56,13 @@ def running_application(document: dict[str, Any]) -> Running | None:
         )
     if APP_NAME not in applications:
         return None
-    details = applications[APP_NAME]
-    live = msgspec.json.decode(RayRegistry(APP_NAME).notice("adapters") or b"{}")
+    details, registry = applications[APP_NAME], RayRegistry(APP_NAME)
+    versions = running_versions(details, registry)
+    live = msgspec.json.decode(registry.notice("adapters") or b"{}")
     return Running(
         details.get("deployed_app_config") or {},
-        running_part_digests(details),
-        {name: each for name, each in running_versions(details).items() if each and each in live},
+        part_digests_in(versions),
+        {name: each for name, each in versions.items() if each and each in live},
         has_failed_build=bool(build_failure(APP_NAME)),
         has_gpus=bool(ray.cluster_resources().get("GPU")),
     )

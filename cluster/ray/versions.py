@@ -21,7 +21,7 @@ from cluster.config.parts import digest
 from cluster.ray import compat
 from cluster.ray.registry import RayRegistry
 from protocol.live import VERSION_VARIABLE
-from protocol.registry import Notice
+from protocol.registry import Notice, Registry
 
 # The hook takes these two out of the environment. Only the hook sets `VERSION_VARIABLE`, so a
 # client can tell from that one that the hook is in use.
@@ -40,9 +40,12 @@ def version_environment(version: str) -> dict[str, str]:
     return {_REQUESTED: version}
 
 
-def notices_environment(notices: Mapping[Notice, bytes]) -> dict[str, str]:
+def notices_environment(
+    notices: Mapping[Notice, bytes], versions: Mapping[str, str]
+) -> dict[str, str]:
     """The environment variable that asks the hook to pin these. Give it to one deployment."""
-    return {_NOTICES: msgspec.json.encode(notices).decode()}
+    pinned = {**notices, "versions": msgspec.json.encode(versions)}
+    return {_NOTICES: msgspec.json.encode(pinned).decode()}
 
 
 def use_own_versions() -> None:
@@ -67,17 +70,21 @@ def use_own_versions() -> None:
     compat.MAKE_DEPLOYMENT_INFO.replace(make_info_with_own_version)
 
 
-def running_versions(application_details: Mapping[str, Any]) -> dict[str, str | None]:
+def running_versions(
+    application_details: Mapping[str, Any], registry: Registry
+) -> dict[str, str | None]:
     """Each running deployment's own version, or None if it has Serve's shared one."""
+    if not (deployments := application_details.get("deployments")):
+        # Serve lists no deployment during a build or after a failed one, though they all run on.
+        return msgspec.json.decode(registry.notice("versions") or b"{}", type=dict[str, str | None])
     versions = {}
-    for name, deployment in application_details.get("deployments", {}).items():
+    for name, deployment in deployments.items():
         options = deployment["deployment_config"].get("ray_actor_options") or {}
         versions[name] = _environment(options).get(VERSION_VARIABLE)
     return versions
 
 
-def running_part_digests(application_details: Mapping[str, Any]) -> dict[str, str | None]:
-    versions = running_versions(application_details)
+def part_digests_in(versions: Mapping[str, str | None]) -> dict[str, str | None]:
     return {name: version and version.partition("-")[0] for name, version in versions.items()}
 
 

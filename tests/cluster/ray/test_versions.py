@@ -18,11 +18,12 @@ from cluster.config.changes import Running, compare
 from cluster.config.file import parse_config
 from cluster.config.parts import deployment_parts
 from cluster.ray.serve_config import serve_config
-from cluster.ray.versions import running_part_digests, use_own_versions
+from cluster.ray.versions import part_digests_in, running_versions, use_own_versions
 from router.live_settings import LiveSettings
 
 OPS = {"name": "ops", "api_key_env": "OPS_KEY"}
-PINNED = SimpleNamespace(notices={}, pin=lambda notice, text: PINNED.notices.update({notice: text}))
+NOTICES = {}
+PINNED = SimpleNamespace(pin=NOTICES.__setitem__, notice=NOTICES.get)
 EVERYTHING = ["router", "prefill", "decode"]
 
 
@@ -87,14 +88,22 @@ def test_a_change_restarts_what_it_affects_and_baton_says_so(word_model, change,
     before, after = Deployed(keys), Deployed(keys | change)
     assert before.restarts_for(after) == restarts
     # A replica that stays up must come to have what a new one would be given.
-    live = LiveSettings.decode(PINNED.notices["settings"])
+    live = LiveSettings.decode(NOTICES["settings"])
     before.specs["router"] = live.over(before.specs["router"])
     assert [name for name in EVERYTHING if before.specs[name] != after.specs[name]] in (
         restarts,
         restarts[1:],  # a pool's labels reach the routers outside their spec
     )
-    running = Running(before.application, running_part_digests({"deployments": before.details}))
+    versions = running_versions({"deployments": before.details}, PINNED)
+    running = Running(before.application, part_digests_in(versions))
     assert compare(running, after.application).restarts == restarts
+
+
+def test_the_running_versions_are_known_while_serve_builds_and_lists_no_deployment(word_model):
+    running = Deployed({"model": str(word_model), "engine": "sim"})
+    listed = running_versions({"deployments": running.details}, PINNED)
+    assert set(listed) == set(EVERYTHING)
+    assert running_versions({"deployments": {}}, PINNED) == listed
 
 
 def test_routers_do_not_restart_alone_with_another_tokeniser(word_model, tmp_path):
