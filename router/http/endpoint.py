@@ -83,8 +83,8 @@ class Endpoint:
                         raise
                     context.tenant = self._directory.tenant_of(key)
                 context.tenant_name = context.tenant.name
-                if operation.access == "admin" and not context.tenant.admin:
-                    raise RequestError("this needs an admin's key", status=403, code="not_admin")
+                if operation.access == "admin":
+                    _check_admin(context)
             return await operation.handler(context)
         except RequestError as error:
             context.error = forget_frames(error)
@@ -96,6 +96,16 @@ class Endpoint:
         if context.error.status == 405:
             response.headers["allow"] = ", ".join(self._methods)
         return response
+
+
+def _check_admin(context: RequestContext) -> None:
+    if not context.tenant.admin:
+        raise RequestError("this needs an admin's key", status=403, code="not_admin")
+    # Any web page can make a browser send a POST, and `api.cors_origins` is not about these routes.
+    host, origin = context.header(b"host") or "", context.header(b"origin")
+    if origin is not None and origin.partition("://")[2].lower() != host.lower():
+        message = "an admin route cannot be called from another web origin"
+        raise RequestError(message, status=403, code="forbidden")
 
 
 def forget_frames(error: RequestError) -> RequestError:

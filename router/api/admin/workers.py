@@ -44,11 +44,7 @@ class WorkerRoutes:
 
 
 def check_may_change(context: RequestContext, listening_host: str) -> None:
-    """The endpoint has checked the admin's key, if there are tenants. Raises RequestError."""
-    host, origin = context.header(b"host") or "", context.header(b"origin")
-    # Any web page can make a browser send a POST, and `api.cors_origins` is not about these routes.
-    if origin is not None and origin.partition("://")[2].lower() != host.lower():
-        raise _forbidden("this route cannot be called from another web origin")
+    """The endpoint has checked the web origin, and the admin's key if there are tenants."""
     if context.tenant_name:
         return
     if not is_loopback(listening_host):
@@ -57,7 +53,7 @@ def check_may_change(context: RequestContext, listening_host: str) -> None:
             "add a tenant with `admin: true`, and send its key"
         )
     # A page can point its own domain at this machine, and is then of the same origin.
-    if not is_loopback(_host_name(host)):
+    if not is_loopback(_host_name(context.header(b"host") or "")):
         raise _forbidden("with no tenants, this route must be called as localhost or 127.0.0.1")
 
 

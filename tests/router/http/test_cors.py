@@ -62,6 +62,14 @@ async def test_other_origins_are_not_allowed(stack, words):
             assert (response.ok, ALLOWED in response.headers) == (True, False)
 
 
+async def test_not_even_a_listed_origin_may_read_an_admin_route(word_model):
+    async with ApiStack(word_model, api={"cors_origins": ("*",)}) as stack:
+        for path in ("/v1/cluster", "/v1/cluster/activity", "/metrics/targets"):
+            for origin, status in ((PAGE, 403), (stack.url, 200)):
+                async with stack.http.get(path, headers={"Origin": origin}) as response:
+                    assert response.status == status
+
+
 @pytest.mark.parametrize("origin", ["localhost:3000", "https://a.com/app", "https://*.a.com", ""])
 def test_an_entry_that_could_never_match_is_refused(origin):
     with pytest.raises(SetupError, match="not an origin"):
