@@ -27,7 +27,9 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for command in (serve, status, drain, doctor, inspect, render, plan, profile, bench, batch, verify):
+# vLLM takes --max_model_len for --max-model-len.
+app.command(context_settings={"token_normalize_func": lambda name: name.replace("_", "-")})(serve)
+for command in (status, drain, doctor, inspect, render, plan, profile, bench, batch, verify):
     app.command()(command)
 
 

@@ -67,18 +67,22 @@ def override(
         document["revision"] = None
     document |= {key: value for key, value in keys.items() if value is not None}
     document["router"] |= {key: value for key, value in router.items() if value is not None}
-    for role, count in workers.items():
-        if count is None:
-            continue
-        pools = [pool for pool in document["pools"].values() if pool["role"] == role]
-        if len(pools) > 1 or (not pools and role in document["pools"]):
-            raise SetupError(
-                f"--{role} cannot tell which pool is meant; "
-                "set min_replicas for that pool in the configuration file instead"
-            )
-        pool = pools[0] if pools else document["pools"].setdefault(role, {"role": role})
-        pool |= {"min_replicas": count, "max_replicas": count}
+    for section in (document, *document["models"].values()):
+        for role, count in workers.items():
+            if count is not None and section.get("pools"):
+                _fix_workers(section["pools"], role, count)
     return parse_config(document)
+
+
+def _fix_workers(pools: dict[str, Any], role: str, count: int) -> None:
+    of_role = [pool for pool in pools.values() if pool["role"] == role]
+    if len(of_role) > 1 or (not of_role and role in pools):
+        raise SetupError(
+            f"--{role} cannot tell which pool is meant; "
+            "set min_replicas for that pool in the configuration file instead"
+        )
+    pool = of_role[0] if of_role else pools.setdefault(role, {"role": role})
+    pool |= {"min_replicas": count, "max_replicas": count}
 
 
 def read_text(path: Path, limit_bytes: int, contents: str) -> str:

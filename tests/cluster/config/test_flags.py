@@ -27,7 +27,7 @@ def test_vllms_flags_set_their_keys():
     flags = (
         "serve org/model --served-model-name a --served-model-name b --max-model-len 8K "
         "--dtype half -q fp8 --kv-cache-dtype fp8_e4m3 --revision r1 -tp 2 "
-        "--gpu-memory-utilization 0.8 --api-key secret --set pools.decode.kv_dtype=auto"
+        "--gpu_memory_utilization=0.8 --api-key secret --set pools.decode.kv_dtype=auto"
     )
     with mock.patch("cluster.embedded.launcher.serve") as serve:
         CliRunner().invoke(app, flags.split(), catch_exceptions=False)
@@ -46,6 +46,16 @@ def test_vllms_flags_set_their_keys():
     [tenant] = config.tenants
     assert (tenant.admin, tenant.key_digests) == (True, (sha256(b"secret").hexdigest(),))
     assert "secret'" not in repr(config)
+
+
+def test_flags_about_pools_reach_the_pools_of_every_model(tmp_path):
+    (path := tmp_path / "baton.yaml").write_text("models: {a: {}, b: {pools: {decode: {}}}}")
+    pools = Flags(workers={"decode": 3}, every_pool={"kv_dtype": "fp8"}).read(path).all_pools()
+    assert {name: (pool.min_replicas, pool.kv_dtype) for name, pool in pools.items()} == {
+        "a-prefill": (1, "fp8"),
+        "a-decode": (3, "fp8"),
+        "b-decode": (3, "fp8"),
+    }
 
 
 def test_set_reaches_any_key_and_takes_yaml(assign):
