@@ -31,6 +31,8 @@ SlotContents = dict[tuple[int, str], _Halves]
 
 
 class AdapterBank:
+    adapters: AdapterSet
+
     def __init__(self, adapters: AdapterSet, model: Architecture, weights: Weights) -> None:
         self.model = model
         self._weights = weights

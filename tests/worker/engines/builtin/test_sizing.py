@@ -47,3 +47,18 @@ def test_a_gpu_pool_takes_what_is_left_unless_its_size_is_set(llama_8b):
 def test_a_cpu_pool_holds_four_contexts_within_a_gibibyte(llama_8b, context_tokens, pool_tokens):
     spec = make_spec(llama_8b, kv_cache_tokens=None, max_context_tokens=context_tokens)
     assert footprint(spec).pool_blocks(500 * GIB) * spec.block_tokens == pool_tokens
+
+
+def test_gpu_memory_utilization_leaves_the_rest_of_the_memory_free(llama_8b):
+    def blocks(memory_gib, **pool):
+        spec = make_spec(llama_8b, kv_cache_tokens=None, gpus=1, pool=pool)
+        return footprint(spec).pool_blocks(memory_gib * GIB)
+
+    assert blocks(80, gpu_memory_utilization=0.5) == blocks(40) < blocks(80)
+
+
+def test_enable_lora_keeps_room_for_every_slot_before_there_is_an_adapter(llama_8b):
+    room = {"enable_lora": True, "max_loaded_adapters": 4, "max_adapter_rank": 16}
+    plain, roomy = (footprint(make_spec(llama_8b, gpus=1, pool=each)) for each in ({}, room))
+    # A rank-16 adapter of all seven projections has 41,943,040 parameters, of two bytes each.
+    assert roomy.weight_bytes - plain.weight_bytes >= 4 * 2 * 41_943_040

@@ -1,10 +1,13 @@
 """The adapter's own logic: leases, failures, statistics, and what it asks of vLLM."""
 
+import dataclasses
 from types import SimpleNamespace as Fields
+from unittest.mock import AsyncMock
 
 import pytest
 
 from protocol import worker_pb2 as pb
+from protocol.errors import SetupError
 from protocol.layout import layout_mismatch
 from tests.support.waiting import eventually
 from tests.support.workers import hand_off, make_order, random_prompt
@@ -12,6 +15,7 @@ from tests.worker.engines.trtllm.helpers import save_adapter
 from tests.worker.engines.vllm import recording
 from tests.worker.engines.vllm.fake import llm_of
 from worker.engines.adapter_files import AdapterFiles
+from worker.engines.vllm.llm_args import llm_args
 from worker.settings import SpeculationSettings
 
 PROMPT = random_prompt(40)
@@ -131,3 +135,25 @@ async def test_workers_that_cannot_transfer_kv_are_never_paired(connect, spec_fo
     workers = [await connect(spec_for(role, pool=pool)) for role in ("prefill", "decode")]
     assert "transfers no KV" in layout_mismatch(*(w.server.worker.info.layout for w in workers))
     assert not hasattr(llm_of(workers[0]).args, "kv_transfer_config")
+
+
+async def test_with_enable_lora_a_running_worker_takes_an_adapter(connect, spec_for, tmp_path):
+    pool = {"enable_lora": True, "max_adapter_rank": 12, "max_loaded_adapters": 2}
+    worker = await connect(spec_for("decode", pool=pool))
+    args, added = llm_of(worker).args, AsyncMock(side_effect=[RuntimeError("bad shape"), True])
+    assert (args.enable_lora, args.max_lora_rank, args.max_loras) == (True, 16, 2)
+    llm_of(worker).add_lora = added
+    sources = {"sql": save_adapter(tmp_path / "sql", r=8)}
+    with pytest.raises(SetupError, match=r"adapters\.sql does not load: .*bad shape"):
+        await worker.server.adapters.update(sources)
+    assert not worker.server.worker.hello.adapters
+    await worker.server.adapters.update(sources)
+    await eventually(lambda: any(each.hello.adapters == ["sql"] for each in worker.frames))
+    assert [added.call_args.args[0].name] == worker.server.worker.hello.adapter_ids
+
+
+def test_gpu_memory_utilization_is_a_fraction_of_the_workers_share(spec_for, word_model):
+    pool = {"gpu_memory_utilization": 0.8, "kv_cache_tokens": None}
+    for gpus, fraction in ((0.5, 0.4), (2, 0.8)):
+        engine = dataclasses.replace(spec_for("decode", pool=pool).engine, gpus=gpus)
+        assert llm_args(engine, word_model, [])["gpu_memory_utilization"] == fraction
