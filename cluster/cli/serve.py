@@ -1,5 +1,6 @@
 """`baton serve`."""
 
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -202,12 +203,13 @@ def serve(
     if reload and config_file is None:
         raise SetupError("--reload needs a configuration file to watch: give one with -c FILE")
     reloader = Reloader(config_file, flags.read) if reload and config_file else None
-    config = flags.read(config_file)
     if address is None:
+        config = flags.read(config_file)
         from cluster.embedded import launcher
 
         launcher.serve(config, dry_run=dry_run, reloader=reloader, yes=yes)
     else:
         from cluster.ray import remote
 
-        remote.serve(config, address, wait, dry_run=dry_run, yes=yes, reloader=reloader)
+        read = partial(flags.read, config_file)
+        remote.serve(read, address, wait, dry_run=dry_run, yes=yes, reloader=reloader)

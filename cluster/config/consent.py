@@ -3,8 +3,6 @@
 import os
 import sys
 
-import typer
-
 from cluster.config.changes import Hazard
 from cluster.console import note
 from protocol.errors import SetupError
@@ -15,7 +13,9 @@ def confirm(hazards: list[Hazard], *, is_reload: bool = False) -> None:
     if not hazards:
         return
     if _has_terminal():
-        if not typer.confirm("Deploy anyway?", err=True):
+        # Not typer's prompt, which would keep Ctrl-C from draining an embedded cluster.
+        print("Deploy anyway? [y/N]: ", end="", file=sys.stderr, flush=True)
+        if sys.stdin.readline().strip().lower() not in ("y", "yes"):
             raise SetupError("nothing was deployed; to deploy without confirmation, pass --yes")
     elif is_reload and (opening := [each.text for each in hazards if each.removes_protection]):
         # Nobody gave a command for this, and a file that was cut short may have lost its tenants.

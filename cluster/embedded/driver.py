@@ -20,7 +20,7 @@ import ray
 
 from cluster.config.file import parse_config, read_config
 from cluster.config.schema import Config
-from cluster.console import note, say
+from cluster.console import cause_of, note, say
 from cluster.embedded.environment import REAL_HOME
 from cluster.embedded.launcher import FAILURE_FILE, READY_FILE
 from cluster.embedded.loopback import confine
@@ -147,8 +147,8 @@ def _reload(update: Update) -> None:
         # A model may take minutes to load, and the next change need not wait for that.
         if applied and not watch(applied, lambda *_: has_update(Path.cwd())):
             say("The file has been applied.")
-    except SetupError as error:
-        note(f"Warning: {error}")
+    except Exception as error:  # Serve's controller may be restarting
+        note(f"Warning: {cause_of(error)}")
 
 
 def _check_node(config: Config) -> None:

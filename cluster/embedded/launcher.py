@@ -34,7 +34,7 @@ from cluster.config.preflight import (
 )
 from cluster.config.reloading import Reloader
 from cluster.config.schema import Config
-from cluster.console import note, say
+from cluster.console import cause_of, note, say
 from cluster.embedded.environment import WORKER_THREADS, prepare_environment
 from cluster.embedded.processes import adopt_orphans, kill_descendants
 from cluster.embedded.stopping import (
@@ -79,7 +79,7 @@ def serve(
         if blueprint.needs_weights:
             say("Fetching the weights")
             _fetch_weights(blueprint)
-        reload = reloader and partial(_reload_if_saved, reloader, gpus, yes)
+        reload = partial(_reload_if_saved, reloader, gpus, yes) if reloader else None
         _run(config, blueprint, gpus, on_ready, reload)
     except KeyboardInterrupt:
         say_if_heard("Stopped.")
@@ -132,8 +132,8 @@ def _reload_if_saved(reloader: Reloader, gpus: list[Gpu], yes: bool, folder: Pat
         if not yes:
             confirm(found, is_reload=True)
         send_update(folder, Update(config))
-    except SetupError as error:
-        send_update(folder, Update(refusal=str(error)))
+    except Exception as error:  # nothing in a saved file may stop the cluster
+        send_update(folder, Update(refusal=cause_of(error)))
 
 
 def _keeping_gpu_shares(config: Config, running: Config) -> Config:

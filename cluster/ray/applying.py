@@ -8,7 +8,7 @@ from typing import Any
 from cluster.config.changes import Changes, Running, compare, describe_restarts
 from cluster.config.live import live_notices
 from cluster.config.schema import Config
-from cluster.console import note, say
+from cluster.console import cause_of, note, say
 from cluster.ray.deploying import submit
 from cluster.ray.registry import RayRegistry
 from cluster.ray.serve_config import APP_NAME
@@ -16,7 +16,6 @@ from cluster.ray.serve_status import build_failure
 from protocol.errors import SetupError
 from protocol.live import notice_digest, read_applied
 from protocol.registry import Notice
-from router.control.serve_messages import last_line
 
 _LIVE_NOTICES: tuple[Notice, ...] = ("adapters", "settings")
 _POLL_S = 0.1
@@ -30,6 +29,12 @@ def show_changes(running: Running, document: dict[str, Any]) -> Changes:
         say("\n  ".join(["Changes to the running deployment:", *changes.lines]))
     say(describe_restarts(changes))
     return changes
+
+
+def apply_first(document: dict[str, Any]) -> None:
+    """For a cluster where Baton is not running. It may have refused an earlier file."""
+    submit(document)
+    RayRegistry(APP_NAME).pin("refusal", b"")
 
 
 def apply_changes(
@@ -72,7 +77,8 @@ def apply_changes(
             _wait_until(has_waited_enough, "Serve to build the application")
             for notice in before:
                 _wait_for_replicas(registry, notice)
-    except SetupError:
+    except SetupError as error:
+        report_refusal(error)
         if running.application:
             submit(document | {"applications": [running.application]})
         for notice, earlier in before.items():
@@ -81,25 +87,21 @@ def apply_changes(
     registry.pin("refusal", b"")
 
 
-@contextmanager
-def reporting_refusal() -> Iterator[None]:
-    """Lets the status page say why a configuration was refused. The error is raised again."""
-    try:
-        yield
-    except SetupError as error:
-        with suppress(ConnectionError):
-            RayRegistry(APP_NAME).pin("refusal", last_line(str(error)).encode(errors="replace"))
-        raise
+def report_refusal(error: Exception) -> None:
+    """Lets the status page say why a configuration was refused."""
+    with suppress(ConnectionError):
+        RayRegistry(APP_NAME).pin("refusal", cause_of(error).encode(errors="replace"))
 
 
 @contextmanager
 def surviving_refusal() -> Iterator[None]:
     """For `--reload`, which goes on watching the file."""
     try:
-        with reporting_refusal():
-            yield
-    except (SetupError, ConnectionError) as error:
-        note(f"The file was not applied: {error}\nThe running configuration stays in force.")
+        yield
+    except Exception as error:  # Ray raises many kinds, some of them not public
+        report_refusal(error)
+        note(f"The file was not applied: {cause_of(error)}")
+        note("The running configuration stays in force.")
 
 
 def _wait_for_replicas(registry: RayRegistry, notice: Notice) -> None:

@@ -3,6 +3,7 @@
 import logging
 import socket
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NoReturn
 
@@ -15,8 +16,14 @@ from cluster.config.model_files import describe_models, resolve_models
 from cluster.config.pinning import pin
 from cluster.config.reloading import POLL_S, Reloader
 from cluster.config.schema import Config
-from cluster.console import note, say
-from cluster.ray.applying import apply_changes, reporting_refusal, show_changes, surviving_refusal
+from cluster.console import cause_of, note, say
+from cluster.ray.applying import (
+    apply_changes,
+    apply_first,
+    report_refusal,
+    show_changes,
+    surviving_refusal,
+)
 from cluster.ray.compat import check_ray
 from cluster.ray.deploying import (
     UNBUILT,
@@ -24,7 +31,6 @@ from cluster.ray.deploying import (
     describe,
     running_application,
     serve_document,
-    submit,
     watch,
 )
 from protocol.errors import SetupError
@@ -37,7 +43,7 @@ _ROUTERS_TIMEOUT_S = 600
 
 
 def serve(
-    config: Config,
+    read_config: Callable[[], Config],
     address: str,
     wait_s: float,
     *,
@@ -47,9 +53,19 @@ def serve(
 ) -> None:
     """Waits for the routers, but only `wait_s` for workers, whose nodes may be slow to launch."""
     check_ray()
-    _check_address(address)
-    say(f"Finding {describe_models(config)}")
-    config = _prepare(config)
+    try:
+        config = read_config()
+        _check_address(address)
+        say(f"Finding {describe_models(config)}")
+        config = _prepare(config)
+    except SetupError as error:
+        if not dry_run:
+            # The file's fault is the error to report, even if the cluster cannot be told of it.
+            with suppress(SetupError):
+                _check_address(address)
+                _connect(address)
+                report_refusal(error)
+        raise
     _connect(address)
     if dry_run:
         _preview(config)
@@ -74,8 +90,8 @@ def _keep_reloading(reloader: Reloader, wait_s: float, yes: bool) -> NoReturn:
             try:
                 if config:
                     _wait(config, wait_s, reloader)
-            except SetupError as error:
-                note(f"Warning: {error}")
+            except Exception as error:  # Serve's controller may be restarting
+                note(f"Warning: {cause_of(error)}")
 
 
 def _prepare(config: Config) -> Config:
@@ -105,9 +121,8 @@ def _deploy(config: Config, *, yes: bool, reloader: Reloader | None = None) -> N
         confirm(replaced[1].hazards, is_reload=reloader is not None)
     say("Deploying")
     if replaced is None:
-        submit(document)
-        return
-    with reporting_refusal():
+        apply_first(document)
+    else:
         apply_changes(config, document, *replaced, lambda: bool(reloader and reloader.is_saved()))
 
 

@@ -93,7 +93,7 @@ def test_the_installed_ray_has_every_name():
     "start",
     [
         lambda: build({}),
-        lambda: remote.serve(Config(), "not an address", 0),
+        lambda: remote.serve(Config, "not an address", 0),
         serve_controller.prepare,
     ],
     ids=["serve run, serve deploy and KubeRay", "baton serve --address", "Serve's controller"],

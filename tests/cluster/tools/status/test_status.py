@@ -30,6 +30,7 @@ async def test_it_names_what_is_missing_beside_what_serves(word_model, capsys):
             [Decision(1e9, "decode", 1, 3, "KV is 93% full")],
             [RoleChange(1e9, "gpus", "gpus-1", "decode", "prefill", "Prompts have grown")],
         )
+        first.control_plane.refused = ["baton.yaml is empty"]
         await second.ask()
         await first.wait_until_idle()
         second.close_slot()
@@ -40,6 +41,7 @@ async def test_it_names_what_is_missing_beside_what_serves(word_model, capsys):
         status = json.loads(capsys.readouterr().out)
     lines = [" ".join(each.split()) for each in text.splitlines()]
     assert "! decode: 2 replicas wait for a node with an H200 [/bold] [2J" in lines
+    assert "was refused, so the previous one stays in force: baton.yaml is empty" in " ".join(lines)
     assert "decode decode degraded 1 3 1-4 KV is 93% full" in lines
     assert f"{first.worker('prefill').worker_id} prefill 127.0.0.1 ready 0 0 0% 0" in lines
     assert lines[-4].endswith("decode 1 -> 3 KV is 93% full")

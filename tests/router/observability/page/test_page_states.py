@@ -113,3 +113,9 @@ async def test_a_new_cluster_is_starting_and_its_figures_are_explained(word_mode
             assert "1 token (0 cached)" in await tab.wait_for("#path", "KV over nixl 1 token in")
             await tab.wait_for("#pools", "1 token over nixl")
             assert tab.faults == []
+
+
+async def test_a_refused_configuration_is_shown_as_text(word_model):
+    async with ObservedStack(word_model) as stack, open_tab(stack.url) as tab:
+        stack.control_plane.refused = ["unknown key '<b>slo</b>'"]
+        await tab.wait_for("#problems", "stays in force: unknown key '<b>slo</b>'")
