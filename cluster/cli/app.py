@@ -15,7 +15,7 @@ from cluster.cli.inspect import inspect
 from cluster.cli.plan import plan
 from cluster.cli.profile import profile
 from cluster.cli.render import render
-from cluster.cli.serve import serve
+from cluster.cli.serve import ServeCommand, serve
 from cluster.cli.status import status
 from cluster.cli.verify import verify
 from cluster.console import complain, say
@@ -27,8 +27,7 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-# vLLM takes --max_model_len for --max-model-len.
-app.command(context_settings={"token_normalize_func": lambda name: name.replace("_", "-")})(serve)
+app.command(cls=ServeCommand)(serve)
 for command in (status, drain, doctor, inspect, render, plan, profile, bench, batch, verify):
     app.command()(command)
 

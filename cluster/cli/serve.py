@@ -1,9 +1,10 @@
 """`baton serve`."""
 
 from functools import partial
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from cluster.cli.options import (
     ChatTemplateOption,
@@ -11,6 +12,25 @@ from cluster.cli.options import (
 )
 from protocol.errors import SetupError
 from worker.engines.registry import engine_choices
+
+
+class ServeCommand(TyperCommand):
+    """Takes underscores in a flag, as vLLM does, and names the key for a flag that Baton lacks."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        ctx.token_normalize_func = _with_hyphens
+        own = {name for each in self.get_params(ctx) for name in each.opts}
+        for flag in (each.partition("=")[0] for each in args if each.startswith("--")):
+            if _with_hyphens(flag) not in own:
+                from cluster.config.flags import assignments_for
+
+                if assignments := assignments_for(flag):
+                    ctx.fail(f"No such option: {flag}. Use {' or '.join(assignments)}.")
+        return super().parse_args(ctx, args)
+
+
+def _with_hyphens(flag: str) -> str:
+    return flag.replace("_", "-")
 
 
 def serve(

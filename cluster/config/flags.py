@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from cluster.config.file import override, parse_config, parse_yaml, read_config
+from cluster.config.misplaced_keys import places_of
 from cluster.config.schema import Config
 from protocol.errors import SetupError
 from router.tenants.keys import digest_of_new_key
@@ -58,6 +59,12 @@ class Flags:
         return parse_config(document)
 
 
+def assignments_for(flag: str) -> list[str]:
+    """The uses of `--set` that may stand for a flag that `baton serve` does not have."""
+    places = places_of(flag.removeprefix("--"), msgspec.inspect.type_info(Config))
+    return [f"--set '{re.sub(r'[A-Z]+', '*', each)}=VALUE'" for each in places]
+
+
 def token_count(flag: str, text: str | None) -> int | None:
     """Reads a length as vLLM does, where 32k is 32,000 and 32K is 32,768."""
     if text is None or text in ("auto", "-1"):
@@ -91,6 +98,9 @@ def _assign(document: dict[str, Any], assignment: str) -> None:
     if not has_value or "" in key.split("."):
         raise SetupError("--set takes KEY=VALUE, as in --set slo.ttft_ms=500")
     value = parse_yaml(text, Path(f"--set {key}"))
+    if isinstance(value, dict) and not text.lstrip().startswith("{"):
+        # YAML takes text such as the address :: for a mapping.
+        value = text
     if key == "model" and value != document["model"]:
         # The revision is a commit of the model that is being replaced.
         document["revision"] = None
@@ -117,6 +127,8 @@ def _put(section: Any, path: str, value: object) -> None:
     head = max(matches, key=len, default=path.partition(".")[0])
     if head not in entries and head != "*" and isinstance(section, list):
         raise LookupError(f"the list has no entry with the name or the index {head!r}")
+    if head == "*" and not entries:
+        raise LookupError("there is no entry for * to stand for")
     rest = path[len(head) + 1 :]
     for key in set(entries.values()) if head == "*" else [entries.get(head, head)]:
         if not rest:

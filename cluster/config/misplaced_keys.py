@@ -25,17 +25,24 @@ _MAX_PLACES = 3
 
 def hint_for(key: str, known: Collection[str], root: inspect.Type) -> str:
     """What to tell someone who put `key` in a section whose keys are `known`."""
-    name = key.replace("-", "_")
-    name = _VLLM_NAMES.get(name, name)
-    if name in known:
+    if (name := _own_name(key)) in known:
         return f"did you mean {name!r}?"
-    if places := [path for path in _paths(root, "") if f".{path}".endswith(f".{name}")]:
-        # Each model has the top level's keys again, which would say everything twice.
-        places = [path for path in places if not path.startswith("models.")] or places
-        where = " or ".join(_describe(path) for path in places[:_MAX_PLACES])
-        return f"it belongs {where}"
+    if places := places_of(key, root):
+        return f"it belongs {' or '.join(map(_describe, places))}"
     nearest = difflib.get_close_matches(key, known, n=1)
     return f"did you mean {nearest[0]!r}?" if nearest else f"known: {', '.join(known)}"
+
+
+def places_of(key: str, root: inspect.Type) -> list[str]:
+    """The paths of the keys that Baton or vLLM calls by this name."""
+    places = [path for path in _paths(root, "") if f".{path}".endswith(f".{_own_name(key)}")]
+    # Each model has the top level's keys again, which would say everything twice.
+    return ([path for path in places if not path.startswith("models.")] or places)[:_MAX_PLACES]
+
+
+def _own_name(key: str) -> str:
+    name = key.replace("-", "_")
+    return _VLLM_NAMES.get(name, name)
 
 
 def _describe(path: str) -> str:

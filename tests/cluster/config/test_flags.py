@@ -48,6 +48,11 @@ def test_vllms_flags_set_their_keys():
     assert "secret'" not in repr(config)
 
 
+def test_another_flag_of_vllms_is_answered_with_its_key():
+    result = CliRunner().invoke(app, ["serve", "--max-num-seqs=4"], env={"COLUMNS": "200"})
+    assert (result.exit_code, "'pools.*.max_sequences=VALUE'" in result.output) == (2, True)
+
+
 def test_flags_about_pools_reach_the_pools_of_every_model(tmp_path):
     (path := tmp_path / "baton.yaml").write_text("models: {a: {}, b: {pools: {decode: {}}}}")
     pools = Flags(workers={"decode": 3}, every_pool={"kv_dtype": "fp8"}).read(path).all_pools()
@@ -68,7 +73,9 @@ def test_set_reaches_any_key_and_takes_yaml(assign):
         "pools.decode.adapters.v1.5=./new=1",
         "tenants.team.a.priority=3",
         "tenants.0.admin=true",
+        "router.host=::",
     )
+    assert config.router.host == "::"
     assert (config.slo.ttft_ms, config.api.cors_origins) == (500, ("http://localhost:3000",))
     assert [pool.max_sequences for pool in config.pools.values()] == [8, 8, None]
     assert config.pools["prefill"].speculation.method == "ngram"
@@ -88,6 +95,7 @@ def test_an_empty_value_is_the_default_and_another_model_drops_the_revision(assi
         ("slo..ttft_ms=1", "--set takes KEY=VALUE"),
         ("ttft_ms=1", "it belongs at slo.ttft_ms"),
         ("router.port=high", "router.port: Expected `int`"),
+        ("models.*.dtype=float16", "no entry for * to stand for"),
         ("router.port.x=1", "is a single value"),
         ("tenants.b.admin=true", "no entry with the name or the index 'b'"),
         ("api.model_aliases=[a", "--set api.model_aliases, line 1"),
