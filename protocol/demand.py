@@ -13,7 +13,8 @@ class Flow(NamedTuple):
     prompt_tokens: float = 0
     attention: float = 0
     output_tokens: float = 0
-    # For each output token, its context; and the part of that which it shares with no other.
+    # For each output token, the context that its step reads for it, and the part of its context
+    # that it shares with no other.
     context_tokens: float = 0
     own_context_tokens: float = 0
 

@@ -351,7 +351,7 @@ class Snapshot(_message.Message):
     def __init__(self, next_event: _Optional[int] = ..., keys: _Optional[_Iterable[int]] = ..., host_keys: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Load(_message.Message):
-    __slots__ = ("active_requests", "queued_tokens", "used_blocks", "cached_blocks", "wanted_blocks", "leases", "computed_prompt_tokens", "preemptions", "received_bytes", "copy_s", "queued_attention", "context_tokens", "step_costs", "token_gap_s", "state", "pause_share", "deferrable_tokens", "transfers", "drafted_tokens", "accepted_draft_tokens", "loaded_adapters", "host_blocks", "restored_tokens", "routers")
+    __slots__ = ("active_requests", "queued_tokens", "used_blocks", "cached_blocks", "wanted_blocks", "leases", "computed_prompt_tokens", "preemptions", "received_bytes", "copy_s", "queued_attention", "context_tokens", "step_costs", "token_gap_s", "state", "pause_share", "deferrable_tokens", "transfers", "drafted_tokens", "accepted_draft_tokens", "loaded_adapters", "host_blocks", "restored_tokens", "routers", "unread_tokens")
     class State(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         READY: _ClassVar[Load.State]
@@ -386,6 +386,7 @@ class Load(_message.Message):
     HOST_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     RESTORED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     ROUTERS_FIELD_NUMBER: _ClassVar[int]
+    UNREAD_TOKENS_FIELD_NUMBER: _ClassVar[int]
     active_requests: int
     queued_tokens: int
     used_blocks: int
@@ -410,7 +411,8 @@ class Load(_message.Message):
     host_blocks: int
     restored_tokens: int
     routers: int
-    def __init__(self, active_requests: _Optional[int] = ..., queued_tokens: _Optional[int] = ..., used_blocks: _Optional[int] = ..., cached_blocks: _Optional[int] = ..., wanted_blocks: _Optional[int] = ..., leases: _Optional[int] = ..., computed_prompt_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ..., received_bytes: _Optional[int] = ..., copy_s: _Optional[float] = ..., queued_attention: _Optional[int] = ..., context_tokens: _Optional[int] = ..., step_costs: _Optional[_Union[StepCosts, _Mapping]] = ..., token_gap_s: _Optional[float] = ..., state: _Optional[_Union[Load.State, str]] = ..., pause_share: _Optional[float] = ..., deferrable_tokens: _Optional[int] = ..., transfers: _Optional[_Iterable[_Union[TransferTotals, _Mapping]]] = ..., drafted_tokens: _Optional[int] = ..., accepted_draft_tokens: _Optional[int] = ..., loaded_adapters: _Optional[_Iterable[str]] = ..., host_blocks: _Optional[int] = ..., restored_tokens: _Optional[int] = ..., routers: _Optional[int] = ...) -> None: ...
+    unread_tokens: int
+    def __init__(self, active_requests: _Optional[int] = ..., queued_tokens: _Optional[int] = ..., used_blocks: _Optional[int] = ..., cached_blocks: _Optional[int] = ..., wanted_blocks: _Optional[int] = ..., leases: _Optional[int] = ..., computed_prompt_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ..., received_bytes: _Optional[int] = ..., copy_s: _Optional[float] = ..., queued_attention: _Optional[int] = ..., context_tokens: _Optional[int] = ..., step_costs: _Optional[_Union[StepCosts, _Mapping]] = ..., token_gap_s: _Optional[float] = ..., state: _Optional[_Union[Load.State, str]] = ..., pause_share: _Optional[float] = ..., deferrable_tokens: _Optional[int] = ..., transfers: _Optional[_Iterable[_Union[TransferTotals, _Mapping]]] = ..., drafted_tokens: _Optional[int] = ..., accepted_draft_tokens: _Optional[int] = ..., loaded_adapters: _Optional[_Iterable[str]] = ..., host_blocks: _Optional[int] = ..., restored_tokens: _Optional[int] = ..., routers: _Optional[int] = ..., unread_tokens: _Optional[int] = ...) -> None: ...
 
 class TransferTotals(_message.Message):
     __slots__ = ("transport", "received_bytes", "copy_s", "is_slow")

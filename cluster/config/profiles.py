@@ -9,7 +9,7 @@ import msgspec
 from cluster.config.file import convert, read_yaml
 from cluster.config.schema import Config
 from protocol.errors import SetupError
-from worker.engines.sim.profile import Profile
+from worker.engines.sim.profile import FORMAT_2_KEYS, Profile
 from worker.settings import PoolSettings
 
 _SHIPPED = Path(str(files("worker.engines.sim"))) / "profiles"
@@ -36,7 +36,7 @@ def format_profile(profile: Profile) -> str:
     """The profile as JSON, with one key on each line."""
     fields = msgspec.structs.asdict(profile)
     if profile.format < 2:
-        del fields["expert_fraction"]
+        fields = {key: value for key, value in fields.items() if key not in FORMAT_2_KEYS}
     lines = [f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in fields.items()]
     return "{\n" + ",\n".join(lines) + "\n}\n"
 

@@ -97,8 +97,8 @@ async def _measure(
             "max_context_tokens or kv_cache_tokens"
         )
     return Profile(
-        # Older releases can then still read the profile of a dense model.
-        format=2 if probe.expert_fraction else 1,
+        # Older releases can then still read a profile that needs neither of the newer keys.
+        format=2 if probe.expert_fraction or info.shares_prefixes else 1,
         model=model,
         gpu=device,
         engine=f"{engine.name}, KV in {info.layout.kv_dtype}",
@@ -112,6 +112,7 @@ async def _measure(
         context_token_ns=round(context_token_ns, 3),
         attention_ns=round(attention_ns, 4),
         expert_fraction=probe.expert_fraction,
+        shares_prefixes=info.shares_prefixes,
     )
 
 

@@ -92,14 +92,16 @@ class DemandMeter:
         if decoder is None:
             return
         prompt = Flow(request.tokens, attention_of(0, request.tokens))
-        steps, shared_tokens = request.reply_tokens - 1, 0
+        steps, shared_tokens, unread_tokens = request.reply_tokens - 1, 0, 0
         if route is not None:
             computing, reader = route.prefill or route.decode, route.decode.worker
             prompt = Flow(computing.tokens, computing.attention)
             steps = min(steps, _HORIZON_S / max(reader.step_costs.step_s, 1e-6))
             shared_tokens = route.decode.cached_blocks * reader.hello.layout.block_tokens
+            unread_tokens = reader.unread_tokens(route.decode.cached_blocks)
         context_tokens = request.tokens + steps / 2
-        reply = Flow(0, 0, steps, steps * context_tokens, steps * (context_tokens - shared_tokens))
+        read_tokens, own_tokens = context_tokens - unread_tokens, context_tokens - shared_tokens
+        reply = Flow(0, 0, steps, steps * read_tokens, steps * own_tokens)
         work = self._spans[-1].work
         for pool, flow in ((self._prefiller(request, route) or decoder, prompt), (decoder, reply)):
             work[pool] = work.get(pool, Flow()).plus(flow)

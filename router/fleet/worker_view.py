@@ -70,6 +70,22 @@ class WorkerView:
         return self.report.context_tokens + self._booked.context_tokens
 
     @property
+    def read_tokens(self) -> int:
+        """The part of `context_tokens` that a step reads, where shared prefixes are read once."""
+        return self.context_tokens - self.report.unread_tokens
+
+    def unread_tokens(self, cached_blocks: int) -> int:
+        """How much of a new stream's context the worker's steps would not have to read.
+
+        A router cannot tell which cached blocks the running streams use. The stream is taken to
+        save what those save on average, as far as its own prefix is cached there.
+        """
+        if not (unread_tokens := self.report.unread_tokens):
+            return 0
+        cached_tokens = cached_blocks * self.hello.layout.block_tokens
+        return min(cached_tokens, unread_tokens // max(1, self.report.active_requests))
+
+    @property
     def pause_share(self) -> float:
         return self.report.pause_share + self._booked.pause_share
 

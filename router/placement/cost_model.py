@@ -91,7 +91,7 @@ class CostModel:
         compute_s = prefill_s(step_costs, target.tokens, target.attention)
         step_tokens, step_s = (
             worker.hello.step_tokens,
-            decode_step_s(step_costs, worker.context_tokens),
+            decode_step_s(step_costs, worker.read_tokens),
         )
         own_s = fetch_s + compute_s + math.ceil(target.tokens / step_tokens) * step_costs.step_s
         wait_s = (
@@ -120,7 +120,7 @@ class CostModel:
         delayed_s = prefill.compute_s * (streams + _COMING_STREAMS)
         queue_s = _queue_s(worker)
         gap_s = self._coming_gap_s(worker, queue_s)
-        stream_s = delayed_s + self._streaming_s(worker, queue_s)
+        stream_s = delayed_s + self._streaming_s(prefill.target, queue_s)
         pause_ms = 1e3 * prefill.compute_s / self._mean_reply_tokens if worker.requests else 0
         spoils_streams = pause_ms > _MOST_PAUSE_SHARE * (self._slo.tpot_ms or math.inf)
         return Route(
@@ -131,7 +131,7 @@ class CostModel:
             room_wait_s=self._room_wait_s(prefill.target),
             cost_s=prefill.cost_s + self._stream_price(gap_s) * stream_s,
             misses_ttft=prefill.misses_ttft,
-            misses_tpot=self._misses_tpot(worker, gap_s, prefill.compute_s),
+            misses_tpot=self._misses_tpot(prefill.target, gap_s, prefill.compute_s),
             spoils_streams=spoils_streams,
         )
 
@@ -164,8 +164,8 @@ class CostModel:
             route.room_wait_s += first_token_s
         queue_s = _queue_s(worker)
         gap_s = self._coming_gap_s(worker, queue_s)
-        route.misses_tpot = self._misses_tpot(worker, gap_s, hand_off_s)
-        slowed_s = self._streaming_s(worker, max(0, queue_s - first_token_s))
+        route.misses_tpot = self._misses_tpot(target, gap_s, hand_off_s)
+        slowed_s = self._streaming_s(target, max(0, queue_s - first_token_s))
         route.cost_s += (
             hand_off_s
             + self._stream_price(gap_s) * slowed_s
@@ -177,7 +177,7 @@ class CostModel:
     def reader(self, worker: WorkerView) -> Route:
         """The route to a decode worker, for a request whose KV a prefill worker already holds."""
         target = self._target(worker)
-        cost_s = self._streaming_s(worker, _queue_s(worker)) + self._adapter_s(worker)
+        cost_s = self._streaming_s(target, _queue_s(worker)) + self._adapter_s(worker)
         return Route(None, target, 0, 0, self._room_wait_s(target), cost_s)
 
     def _target(self, worker: WorkerView) -> Target:
@@ -226,20 +226,25 @@ class CostModel:
         tokens = max(0, prefix_blocks - target.held_blocks) * self._block_tokens
         return _DUPLICATE_PRICE * tokens * target.worker.step_costs.prefill_token_s
 
-    def _streaming_s(self, worker: WorkerView, queue_s: float) -> float:
+    def _streaming_s(self, target: Target, queue_s: float) -> float:
         """What the reply's own steps take, and what its context adds to the other streams'.
 
         The objective is per token (TPOT), so its steps are counted as for a reply of mean length:
         a short reply has few tokens over which to spread the prompts that are queued there.
         """
-        request, step_costs = self._request, worker.step_costs
-        if (gaps := request.reply_tokens - 1) <= 0:
+        if (gaps := self._request.reply_tokens - 1) <= 0:
             return 0
+        worker, step_costs = target.worker, target.worker.step_costs
+        tokens = self._read_tokens(target)
         token_s = max(step_costs.context_token_s, step_costs.step_s / _TOKENS_WORTH_A_STEP)
         queued_steps = max(1, worker.queued_tokens / worker.hello.step_tokens)
-        gap_s = step_costs.step_s + token_s * (worker.context_tokens + request.tokens)
+        gap_s = step_costs.step_s + token_s * (worker.read_tokens + tokens)
         gap_s += queue_s / max(gaps, queued_steps)
-        return self._mean_reply_tokens * gap_s + gaps * token_s * request.tokens * worker.requests
+        return self._mean_reply_tokens * gap_s + gaps * token_s * tokens * worker.requests
+
+    def _read_tokens(self, target: Target) -> int:
+        """What the request's context adds to the reading of each of the worker's steps."""
+        return self._request.tokens - target.worker.unread_tokens(target.cached_blocks)
 
     def _coming_gap_s(self, worker: WorkerView, queue_s: float) -> float:
         """The TPOT of the worker's streams once it has computed its queued prompts.
@@ -254,15 +259,16 @@ class CostModel:
         used = gap_s * 1e3 / (self._slo.tpot_ms or math.inf)
         return _STREAM_WEIGHT * _urgency(used, _TPOT_MARGIN)
 
-    def _misses_tpot(self, worker: WorkerView, gap_s: float, pause_s: float) -> bool:
+    def _misses_tpot(self, target: Target, gap_s: float, pause_s: float) -> bool:
         """Whether its streams would miss the objective, with this one and a pause that long."""
-        if self._slo.tpot_ms is None or not worker.requests:
+        if self._slo.tpot_ms is None or not target.worker.requests:
             return False
-        step_costs, tokens = worker.step_costs, self._request.tokens
+        step_costs = target.worker.step_costs
         objective_s = self._slo.tpot_ms / 1e3
-        if decode_step_s(step_costs, tokens) > objective_s:
+        if decode_step_s(step_costs, self._request.tokens) > objective_s:
             return False
-        gap_s += tokens * step_costs.context_token_s + pause_s / self._mean_reply_tokens
+        reading_s = self._read_tokens(target) * step_costs.context_token_s
+        gap_s += reading_s + pause_s / self._mean_reply_tokens
         return gap_s > objective_s * (1 - _TPOT_MARGIN)
 
     def _room_wait_s(self, target: Target) -> float:
@@ -298,7 +304,7 @@ def _urgency(used: float, margin: float) -> float:
 
 
 def _token_gap_s(worker: WorkerView) -> float:
-    return max(worker.report.token_gap_s, decode_step_s(worker.step_costs, worker.context_tokens))
+    return max(worker.report.token_gap_s, decode_step_s(worker.step_costs, worker.read_tokens))
 
 
 def _queue_s(worker: WorkerView) -> float:

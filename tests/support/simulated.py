@@ -245,6 +245,7 @@ class Cluster:
         max_sequences=64,
         revision="",
         host_tokens=0,
+        profile=None,
         **timing,
     ):
         role_batching = {
@@ -263,6 +264,7 @@ class Cluster:
             max_context_tokens=max_context_tokens,
             block_tokens=BLOCK_TOKENS,
             sim=SimSettings(**{"step_ms": 10, "prefill_tokens_per_s": 10_000} | timing),
+            profile=profile,
             role_batching=role_batching if role == "auto" else {},
         )
         return await self.restart(WorkerSpec(name or role, engine, self._transfer))

@@ -30,6 +30,8 @@ class EngineInfo:
     features: frozenset[Feature] = frozenset()
     # The ids of its LoRA adapters, which is what orders call them.
     adapters: tuple[str, ...] = ()
+    # Whether a step reads a prefix once for the streams that share it, as `PrefixSharing` says.
+    shares_prefixes: bool = False
 
 
 @dataclass(slots=True)

@@ -17,7 +17,7 @@ from worker.engines.paged.runner import Chunk, Drawn, RunnerInfo, StepWork, Toke
 from worker.engines.paged.scheduler import Scheduler, StepPlan
 from worker.engines.paged.stepper import lead_s
 from worker.engines.sim.host import SimHostMemory
-from worker.engines.sim.sizes import pool_blocks, token_bytes
+from worker.engines.sim.sizes import pool_blocks, prefix_sharing, token_bytes
 from worker.settings import EngineSpec
 
 # Routers hear nothing new from a worker during a stride.
@@ -56,6 +56,7 @@ class _TimedRunner:
             vocab_size=1 << 32,
             host=SimHostMemory.of(spec, None),
             expert_fraction=spec.timing.expert_fraction,
+            prefix_sharing=prefix_sharing(spec),
         )
 
     async def prepare(self, history: TokenHistory) -> None:
@@ -121,7 +122,7 @@ class FastForwardEngine(PagedEngine):
         return self._ahead or self._scheduler.plan()
 
     async def _step(self, plan: StepPlan) -> Report:
-        timing, work = self._spec.timing, StepWork.of(plan.chunks)
+        timing, work = self._spec.timing, self._timer.work_of(plan.chunks)
         step_s, steps = max(timing.step_s(work), 1e-9), 1
         if not work.prefill_tokens and not (self._ahead and self._is_outdated):
             steps = self._scheduler.longest_stride(plan, int(_LONGEST_STRIDE_S / step_s))

@@ -17,6 +17,7 @@ from worker.engines.builtin.kv_pool import KvPool
 from worker.engines.builtin.linear import FP8, Scaled, quantize, to_fp8
 from worker.engines.builtin.sampling import Draws, sample
 from worker.engines.paged.runner import Chunk
+from worker.engines.paged.shared_prefixes import PrefixSharing
 
 
 @dataclass(frozen=True)
@@ -174,6 +175,8 @@ def _attention(
 
 
 class CpuBackend:
+    prefix_sharing: PrefixSharing | None = None
+
     def __init__(self, network: Network, ops: TorchOps) -> None:
         self._network = network
         self._ops = ops

@@ -12,6 +12,7 @@ from worker.engines.builtin.mlp import Activation
 from worker.engines.builtin.sampling import Draws
 from worker.engines.builtin.weights import Weights
 from worker.engines.paged.runner import Chunk
+from worker.engines.paged.shared_prefixes import PrefixSharing
 
 
 class StepRows(Protocol):
@@ -50,6 +51,9 @@ class Ops(Activation, Protocol[StepT]):
 
 class Backend(Protocol):
     """A model and its KV pool on one kind of device. Neither call waits for the device."""
+
+    # None if each sequence reads all of its own context.
+    prefix_sharing: PrefixSharing | None
 
     def hidden(self, chunks: Sequence[Chunk], wanted: Tensor | None) -> Tensor:
         """Write the chunks' KV. Returns what `Network.forward` does, valid until the next call."""

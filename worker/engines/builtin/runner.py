@@ -71,6 +71,7 @@ class BuiltinRunner:
                 f"{blocks * spec.block_tokens} tokens of KV: set a lower kv_cache_tokens, "
                 "or stop other processes that use the device"
             ) from None
+        self.prefix_sharing = self._backend.prefix_sharing
         self.host = _host_pool(spec, self.memory)
 
     def run(self, chunks: Sequence[Chunk]) -> Drawn:

@@ -121,4 +121,5 @@ class ThreadedRunner:
             adapters=self._adapter_memory(),
             draft=draft,
             expert_fraction=Architecture.read(self._spec.model.folder()).expert_fraction,
+            prefix_sharing=model.prefix_sharing,
         )

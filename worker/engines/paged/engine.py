@@ -94,6 +94,7 @@ class PagedEngine:
             vocab_size=model.vocab_size,
             features=model.features | {FEATURE_SEED, FEATURE_FETCH},
             adapters=model.adapters.ids if model.adapters else (),
+            shares_prefixes=model.prefix_sharing is not None,
         )
 
     def submit(self, order: WorkOrder) -> None:
@@ -129,7 +130,9 @@ class PagedEngine:
         load.loaded_adapters.extend(dict.fromkeys(map(name_in, self._adapters.loaded)))
         load.restored_tokens = self._restored_tokens
         load.step_costs.CopyFrom(self._timer.meter.step_costs)
-        load.token_gap_s = self._timer.meter.token_gap_s(load.context_tokens)
+        # Streams may have ended since the step began.
+        load.unread_tokens = min(self._timer.unread_tokens, load.context_tokens)
+        load.token_gap_s = self._timer.meter.token_gap_s(load.context_tokens - load.unread_tokens)
         if self._failure is not None or self._timer.stalled_s:
             load.state = Load.STUCK
         return load
@@ -153,7 +156,7 @@ class PagedEngine:
                 plan = self._plan()
                 self._start_kv_loads()
                 if plan is None:
-                    self._timer.meter.forget_gaps()
+                    self._timer.note_idle()
                     await self._has_work.wait()
                 else:
                     self._publish(await self._step(plan))

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 from kvtransfer.memory import BlockMemory
 from protocol.step_costs import attention_of
 from protocol.worker_pb2 import Ending, Feature, Sampling, TokenLogprobs, WorkOrder
+from worker.engines.paged.shared_prefixes import PrefixSharing, Reader
 
 NO_ADAPTER = -1
 
@@ -69,12 +70,15 @@ class StepWork(NamedTuple):
     """What a step's time depends on."""
 
     streams: int
+    # The streams' contexts, without `unread_tokens`.
     context_tokens: int
     prefill_tokens: int
     attention: int
+    # What the streams save by reading their shared prefixes together.
+    unread_tokens: int = 0
 
     @classmethod
-    def of(cls, chunks: Sequence[Chunk]) -> "StepWork":
+    def of(cls, chunks: Sequence[Chunk], sharing: PrefixSharing | None = None) -> "StepWork":
         streams = context_tokens = prefill_tokens = attention = 0
         for chunk in chunks:
             if (tokens := len(chunk.tokens)) == 1:
@@ -83,7 +87,15 @@ class StepWork(NamedTuple):
             else:
                 prefill_tokens += tokens
                 attention += attention_of(chunk.start, tokens)
-        return cls(streams, context_tokens, prefill_tokens, attention)
+        unread = _unread_tokens(chunks, sharing) if sharing else 0
+        return cls(streams, context_tokens - unread, prefill_tokens, attention, unread)
+
+
+def _unread_tokens(chunks: Sequence[Chunk], sharing: PrefixSharing) -> int:
+    streams = [chunk for chunk in chunks if len(chunk.tokens) == 1]
+    if not sharing.is_possible([chunk.blocks for chunk in streams]):
+        return 0
+    return sharing.unread_tokens([Reader(chunk.blocks, chunk.start, 1, False) for chunk in streams])
 
 
 class HostMemory(Protocol):
@@ -127,6 +139,8 @@ class RunnerInfo:
     draft: DraftModel | None = None
     # The share of a layer's experts that one token uses, or 0 for a dense model.
     expert_fraction: float = 0
+    # None if each sequence reads all of its own context.
+    prefix_sharing: PrefixSharing | None = None
 
 
 class GrammarError(Exception):

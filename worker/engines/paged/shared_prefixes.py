@@ -15,6 +15,10 @@ ALIGNMENT_TOKENS = 128
 _MOST_MEMBER_TOKENS = 384
 # A shorter one leaves most of the GPU idle. Even alone, it gains as much as this many streams do.
 _PROMPT_STREAMS = 28
+# A group is priced at two readings of its prefix for each 32 streams or part of that, which is
+# about what the arithmetic for a tile of their queries takes.
+_TILE_STREAMS = 32
+_TILE_READINGS = 2
 
 
 @dataclass(slots=True)
@@ -62,6 +66,17 @@ class PrefixSharing:
             for start, end, members in groups
         )
         return groups if saved_tokens >= self.least_saved_tokens else []
+
+    def unread_tokens(self, streams: Sequence[Reader]) -> int:
+        """How many tokens of the streams' contexts their groups spare a step from reading."""
+        return sum(
+            (len(members) - _TILE_READINGS * -(-len(members) // _TILE_STREAMS)) * (end - start)
+            for start, end, members in self.groups(streams)
+        )
+
+    def is_possible(self, tables: Sequence[list[int]]) -> bool:
+        """A quick test of whether enough streams with these block tables begin alike."""
+        return len(tables) - len({blocks[0] for blocks in tables}) >= self.cost_streams
 
     def _groups_within(
         self, start: int, outer_members: Iterable[int], readers: Sequence[Reader]

@@ -1,10 +1,11 @@
 """Times a runner's steps: to fit their costs, and to tell a slow step from one that never ends."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from protocol.block_keys import blocks_for
 from worker.engines.paged.runner import Chunk, Runner, RunnerInfo, StepWork
+from worker.engines.paged.shared_prefixes import PrefixSharing
 from worker.engines.stall import stall_limit_s
 from worker.engines.step_cost_meter import StepCostMeter
 
@@ -16,6 +17,9 @@ _FIRST_PROBE_TOKENS = 16
 class StepTimer:
     def __init__(self, clock: Callable[[], float]) -> None:
         self.meter = StepCostMeter()
+        # Of the step that began last, or 0 while there is no work.
+        self.unread_tokens = 0
+        self._sharing: PrefixSharing | None = None
         self._clock = clock
         self._began_s = 0.0
         self._stalled_from_s = math.inf
@@ -35,6 +39,7 @@ class StepTimer:
     ) -> None:
         """Measures costs, so that no request is placed by a guess. Nothing may be cached yet."""
         self.meter = StepCostMeter(model.expert_fraction)
+        self._sharing = model.prefix_sharing
         # Tokens that were all alike would touch the same few experts.
         distinct_ids = model.vocab_size if model.expert_fraction else 1
 
@@ -59,11 +64,19 @@ class StepTimer:
         self._record(work, seconds)
         self.meter.forget_gaps()
 
+    def work_of(self, chunks: Sequence[Chunk]) -> StepWork:
+        return StepWork.of(chunks, self._sharing)
+
+    def note_idle(self) -> None:
+        self.meter.forget_gaps()
+        self.unread_tokens = 0
+
     def begin(self, work: StepWork) -> float:
         """Returns how long it is expected to take."""
         expected_s = self.meter.decode_s(work.context_tokens, work.streams) + self.meter.prefill_s(
             work.prefill_tokens, work.attention, work.streams
         )
+        self.unread_tokens = work.unread_tokens
         self._began_s = self._clock()
         self._stalled_from_s = self._began_s + stall_limit_s(expected_s)
         return expected_s

@@ -49,7 +49,7 @@ class Stepper:
         return self._ahead[0] if self._ahead else self._scheduler.plan()
 
     async def step(self, plan: StepPlan) -> Report:
-        work, speculator = StepWork.of(plan.chunks), self._speculator
+        work, speculator = self._timer.work_of(plan.chunks), self._speculator
         if speculator and not self._ahead and speculator.has_drafts(plan, work):
             return self._scheduler.apply(await speculator.run(plan, work))
         expected_s = self._timer.begin(work)

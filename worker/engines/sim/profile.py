@@ -10,6 +10,7 @@ import msgspec
 from protocol.settings import PositiveFloat, PositiveInt, Settings
 from worker.engines.paged.runner import StepWork
 
+FORMAT_2_KEYS = ("expert_fraction", "shares_prefixes")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 _Cost = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
 # Rows of (count, milliseconds). Straight lines join them, and go on past the last.
@@ -38,12 +39,15 @@ class Profile(Settings, frozen=True, kw_only=True):
     # Since format 2: the share of a layer's experts that one token uses, or 0 for a dense model.
     # The curves have the experts' time in them. Simulated workers need this to fit their costs.
     expert_fraction: Annotated[float, msgspec.Meta(ge=0, le=1)] = 0
+    # Since format 2: whether a step reads a prefix once for the streams that share it.
+    shares_prefixes: bool = False
 
     def __post_init__(self) -> None:
         if self.format not in (1, 2):
             raise ValueError(f"format {self.format} is not one that this release can read")
-        if self.expert_fraction and self.format < 2:
-            raise ValueError("expert_fraction needs format 2")
+        for key in FORMAT_2_KEYS:
+            if getattr(self, key) and self.format < 2:
+                raise ValueError(f"{key} needs format 2")
         if _CONTROL.search(self.model + self.gpu + self.engine):
             raise ValueError("model, gpu and engine cannot have control characters")
         for name, curve in (("decode_ms", self.decode_ms), ("prefill_ms", self.prefill_ms)):

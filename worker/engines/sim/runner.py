@@ -14,7 +14,7 @@ from worker.engines.paged.runner import (
 )
 from worker.engines.sim.host import SimHostMemory
 from worker.engines.sim.model import SimModel
-from worker.engines.sim.sizes import pool_blocks
+from worker.engines.sim.sizes import pool_blocks, prefix_sharing
 from worker.engines.sim.words import word_tokens
 from worker.settings import EngineSpec
 
@@ -29,6 +29,7 @@ class SimRunner:
         self._model = SimModel(pool_blocks(spec), spec.block_tokens, words)
         self._host = SimHostMemory.of(spec, self._model.memory)
         self._timing = spec.timing
+        self._sharing = prefix_sharing(spec)
         self._vocab_size = vocab_size
         self._step_ends_s = 0.0
 
@@ -46,6 +47,7 @@ class SimRunner:
             self._vocab_size,
             host=self._host,
             expert_fraction=self._timing.expert_fraction,
+            prefix_sharing=self._sharing,
         )
 
     async def prepare(self, history: TokenHistory) -> None:
@@ -56,7 +58,7 @@ class SimRunner:
         began_s = clock()
         if began_s - self._step_ends_s < _TIMER_SLACK_S:
             began_s = self._step_ends_s
-        self._step_ends_s = began_s + self._timing.step_s(StepWork.of(chunks))
+        self._step_ends_s = began_s + self._timing.step_s(StepWork.of(chunks, self._sharing))
         drawn = Drawn(self._model.run(chunks))
         await asyncio.sleep(self._step_ends_s - clock())
         return drawn

@@ -21,5 +21,10 @@ class SimSettings(Settings, frozen=True):
         """Without a profile, the simulated model is a dense one."""
         return 0
 
+    @property
+    def shares_prefixes(self) -> bool:
+        """Without a profile, a context takes no time to read, so there is nothing to save."""
+        return False
+
     def step_s(self, work: StepWork) -> float:
         return self.step_ms / 1e3 + work.prefill_tokens / self.prefill_tokens_per_s

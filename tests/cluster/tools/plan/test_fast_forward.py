@@ -1,12 +1,18 @@
-"""Orders that are cancelled while the planner's engine is in a stride."""
+"""The planner's engine: orders that are cancelled in a stride, and shared prefixes."""
 
 import asyncio
 import random
 
+import msgspec
+import pytest
+
+from cluster.config.profiles import format_profile, read_profile
 from cluster.tools.plan.fast_forward import FastForwardEngine
+from cluster.tools.plan.replay import replay
 from cluster.tools.simulation.members import SimulatedWorker
 from cluster.tools.simulation.network import Network
 from cluster.tools.simulation.virtual_time import simulate
+from cluster.tools.traffic.request import Request
 from tests.cluster.tools.plan.test_replay import layout
 from tests.support.workers import make_order
 
@@ -56,3 +62,15 @@ def test_the_blocks_of_a_cancelled_order_go_to_a_waiting_one_within_steps():
         return starts[waiting.order_id].queue_ms - 100
 
     assert 0 < simulate(wait_after_cancel_ms()) < 30
+
+
+@pytest.mark.parametrize(("shares_prefixes", "readings"), [(False, 32), (True, 2)])
+def test_a_profile_says_whether_a_shared_prefix_is_read_once(tmp_path, shares_prefixes, readings):
+    shipped, path = read_profile("llama-3.1-8b-h100"), tmp_path / "own.json"
+    own = msgspec.structs.replace(shipped, format=2, shares_prefixes=shares_prefixes)
+    path.write_text(format_profile(own))
+    requests = [Request(0, ((0, 4096), (1 + each, 8)), 4104, 400) for each in range(32)]
+    outcomes = replay(layout(sim={"profile": str(path)}), requests)
+    reading_s = (readings * 4096 + 32 * 208) * own.context_token_ns / 1e9
+    expected_s = dict(own.decode_ms)[32] / 1e3 + reading_s
+    assert outcomes[-1].tpot_s == pytest.approx(expected_s, rel=0.03)

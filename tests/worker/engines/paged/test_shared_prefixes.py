@@ -2,6 +2,7 @@ from itertools import count, islice
 
 import pytest
 
+from worker.engines.paged.runner import Chunk, StepWork
 from worker.engines.paged.shared_prefixes import PrefixSharing, Reader
 
 SHARING = PrefixSharing(block_tokens=32)
@@ -69,3 +70,12 @@ def test_a_member_that_leaves_early_shortens_nothing_for_the_others():
         (512, 1024, [*range(21)]),
         (1024, 8192, [*range(20)]),
     ]
+
+
+@pytest.mark.parametrize(("streams", "readings"), [(4, 4), (16, 2), (33, 4), (128, 8)])
+def test_a_steps_work_counts_a_prefix_twice_for_each_32_streams(streams, readings):
+    readers = readers_after(blocks_for(8192), streams)
+    chunks = [Chunk([0], each.start, each.blocks, None) for each in readers]
+    work = StepWork.of(chunks, SHARING)
+    assert work.context_tokens == readings * 8192 + streams * 201
+    assert work.context_tokens + work.unread_tokens == StepWork.of(chunks).context_tokens

@@ -36,6 +36,7 @@ class CudaBackend:
             gpu.shared_memory_per_multiprocessor,
         )
         packer = tiling.packer(model, spec.block_tokens, gpu.multi_processor_count)
+        self.prefix_sharing = packer.sharing
         ops = TritonOps(model, pool, weights.kv_scales, rotations, tiling, packer)
         self._graphs = StepGraphs(
             partial(network.forward, ops),
