@@ -8,6 +8,7 @@ from worker.engines.adapter_files import AdapterFiles, find_adapter
 from worker.engines.interface import AdapterChangingEngine
 from worker.engines.registry import engine_definition
 from worker.settings import EngineSpec
+from worker.signatures import verify_adapters
 from worker.worker import Worker
 
 # How long a replaced or removed adapter is still served to the requests that began with it.
@@ -35,6 +36,7 @@ class LiveAdapters:
             return
         engine = self._worker.engine
         assert isinstance(engine, AdapterChangingEngine)
+        await asyncio.to_thread(verify_adapters, sources, self._spec.trusted_keys)
         ids = []
         for name, source in sources.items():
             files = await asyncio.to_thread(find_adapter, self._spec, name, source)

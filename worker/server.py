@@ -24,6 +24,7 @@ from worker.adapters import LiveAdapters
 from worker.engines.registry import engine_definition
 from worker.role import Role
 from worker.settings import EngineSpec
+from worker.signatures import verify_pool
 from worker.worker import Worker
 
 
@@ -54,7 +55,7 @@ class WorkerServer:
 
     def __init__(self, spec: WorkerSpec, role: Role, host: str, access: Access) -> None:
         self.worker_id = f"{spec.pool_name}-{secrets.token_hex(4)}"
-        self._model = spec.engine.model
+        self._spec = spec.engine
         self._server, self.address = access.create_server(host)
         self._identity = spec.identity(self.worker_id, host, self.address)
         open_peer = partial(GrpcPeer, access, spec.transfer)
@@ -69,9 +70,10 @@ class WorkerServer:
 
     async def start(self) -> None:
         """Returns once the engine is loaded and warm; no caller is answered before."""
+        await asyncio.to_thread(verify_pool, self._spec)
         # An engine can be profiled with no tokeniser, though no router could start on that model.
         with suppress(SetupError):
-            digest = await asyncio.to_thread(read_tokenizer_digest, self._model)
+            digest = await asyncio.to_thread(read_tokenizer_digest, self._spec.model)
             self._identity.tokenizer_digest = digest
         await self.worker.start(self._identity)
         await self._server.start()

@@ -186,6 +186,8 @@ class EngineSpec:
     profile: Profile | None = None
     # Only for `role: auto`: the limits in each role. `batching` is large enough for both.
     role_batching: dict[RoleName, Batching] = field(default_factory=dict)
+    # Public keys as PEM text. If there are any, one of them must have signed each folder.
+    trusted_keys: tuple[str, ...] = ()
 
     @property
     def timing(self) -> Profile | SimSettings:

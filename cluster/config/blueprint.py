@@ -17,6 +17,7 @@ from cluster.config.pool_checks import (
 from cluster.config.profiles import pool_profile
 from cluster.config.schema import Config
 from cluster.config.template_file import read_chat_template
+from cluster.config.trusted_keys import read_trusted_keys
 from decode.role import DecodeRole
 from prefill.role import PrefillRole
 from protocol.errors import SetupError
@@ -138,6 +139,7 @@ def _worker_specs(
             sim=config.sim,
             profile=pool_profile(config, pool) if definition.is_simulated else None,
             role_batching=role_batching,
+            trusted_keys=read_trusted_keys(config.trusted_keys),
         )
         specs.append(WorkerSpec(name, engine, config.transfer, config.telemetry, model_key))
     return specs

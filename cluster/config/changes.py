@@ -172,8 +172,8 @@ def _differences(before: dict[str, Any], after: dict[str, Any], path: str = "") 
             yield from _differences(old, new, f"{name}.")
         elif isinstance(old, dict) or isinstance(new, dict):
             yield f"{name}: {'added' if old is None else 'removed'}"
-        elif key in ("api_key_env", "api_key_sha256", "chat_template"):
-            # People put the key itself in the first two by mistake, and a template is too long.
+        elif key in ("api_key_env", "api_key_sha256", "chat_template", "trusted_keys"):
+            # People put the key itself in the first two by mistake, and the others are too long.
             yield f"{name}: changed"
         else:
             yield f"{name}: {_shown(old)} -> {_shown(new)}"
@@ -193,6 +193,9 @@ def hazards(before: Config, after: Config) -> Iterator[Hazard]:
             yield Hazard(f"This removes the model {_shown(name)}.")
         elif new.model != old.model:
             yield Hazard(f"This replaces the model {_shown(old.model)} with {_shown(new.model)}.")
+        if new is not None and old.trusted_keys and not new.trusted_keys:
+            text = f"This removes the check of signatures from the model {_shown(name)}."
+            yield Hazard(text, removes_protection=True)
     for text in _lost_protection(before, after):
         yield Hazard(text, removes_protection=True)
 

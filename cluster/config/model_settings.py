@@ -42,6 +42,7 @@ class ModelSettings(Settings, frozen=True):
     tokenizer: str | None = None
     tokenizer_revision: str | None = None
     chat_template: str | None = None
+    trusted_keys: tuple[str, ...] | None = None
     engine: str | None = None
     dtype: Dtype | None = None
     quantization: Quantization | None = None

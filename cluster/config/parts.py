@@ -26,7 +26,16 @@ _NOT_FOR_WORKERS = (
     "autoscaling",
     "deploy",
 )
-_NOT_FOR_ROUTERS = ("engine", "dtype", "quantization", "weights", "transfer", "sim", "deploy")
+_NOT_FOR_ROUTERS = (
+    "engine",
+    "dtype",
+    "quantization",
+    "weights",
+    "transfer",
+    "sim",
+    "deploy",
+    "trusted_keys",
+)
 # Routers learn the rest about a pool from its workers, when they connect.
 _POOL_KEYS_FOR_ROUTERS = ("role", "max_context_tokens", "labels", "min_replicas")
 

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from cluster.config.profiles import with_absolute_profiles
 from cluster.config.schema import Config
 from cluster.config.template_file import read_chat_template
+from cluster.config.trusted_keys import read_trusted_keys
 from protocol.model import ModelSource
 from worker.engines.adapter_files import pin_source
 from worker.settings import PoolSettings
@@ -30,8 +31,9 @@ def _pin_model(config: Config, model: ModelSource) -> Config:
         revision=model.revision or None,
         tokenizer=model.tokenizer.name if model.tokenizer else None,
         tokenizer_revision=(model.tokenizer.revision or None) if model.tokenizer else None,
-        # As text, so that the cluster's nodes do not need the file.
+        # As text, so that the cluster's nodes do not need the files.
         chat_template=read_chat_template(config.chat_template),
+        trusted_keys=read_trusted_keys(config.trusted_keys),
         served_name=config.main_name,
         pools={name: _pin_adapters(name, pool) for name, pool in config.pools.items()},
     )

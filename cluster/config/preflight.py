@@ -21,6 +21,7 @@ from router.text.codec import Codec
 from worker.engines.draft_files import draft_spec
 from worker.engines.registry import AUTO, engine_definition
 from worker.server import WorkerSpec
+from worker.signatures import check_trusted_keys
 
 _GIB = 1 << 30
 # Ray's own processes, Serve's controller and a router.
@@ -51,6 +52,7 @@ def _check_model(blueprint: Blueprint) -> None:
             draft_spec(engine)
     for definition, pools in blueprint.pools_by_engine():
         definition.check_pools(pools)
+    check_trusted_keys(blueprint.pools[0].engine.trusted_keys)
     Codec.of(blueprint.router.model, blueprint.router.chat_template)
     Recommended.read(blueprint.router)
 

@@ -52,6 +52,8 @@ class Config(Settings, frozen=True):
     tokenizer_revision: str | None = None
     # A file, or the template itself.
     chat_template: str | None = None
+    # Public keys, as files or PEM text. Workers then load only folders that one of them signed.
+    trusted_keys: tuple[str, ...] = ()
     engine: str = "auto"
     dtype: Dtype = "auto"
     quantization: Quantization = "auto"

@@ -50,6 +50,8 @@ def pack(config: Config, origin: Origin) -> tuple[FileMounts, Config]:
     mounts = FileMounts()
     if not config.deploy.image:
         _add_package(mounts, config, origin)
+        if any(model.trusted_keys for model in config.by_model().values()):
+            mounts.requirement = _with_extra(mounts.requirement, "signing")
     _add_secrets(mounts, config, origin)
     if Version(origin.ray_version) < _RAY_SHIPS_TOKEN:
         token = Path(_RAY_TOKEN_FILE).expanduser()
@@ -121,6 +123,11 @@ def _add_package(mounts: FileMounts, config: Config, origin: Origin) -> None:
     ray_pin = f"ray=={config.deploy.ray_version or origin.ray_version}"
     if pins.exists() and ray_pin in pins.read_text().split():
         mounts.constraints = mounts.add("source/constraints.txt", pins)
+
+
+def _with_extra(requirement: str, extra: str) -> str:
+    is_url = requirement.startswith("git+")
+    return f"baton-serve[{extra}] @ {requirement}" if is_url else f"{requirement}[{extra}]"
 
 
 def _holds_credentials(url: str) -> bool:

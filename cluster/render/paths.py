@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from cluster.config.profiles import shipped_profiles
 from cluster.config.schema import Config
 from cluster.config.template_file import is_template_text
+from cluster.config.trusted_keys import is_key_text
 from worker.settings import PoolSettings
 
 # Given a key and its path on this machine, the path on the nodes.
@@ -53,6 +54,9 @@ def _move_model_paths(config: Config, move: Move) -> Config:
         model=model,
         tokenizer=config.tokenizer and folder_or_hub_id("tokenizer", config.tokenizer),
         chat_template=template(config.chat_template),
+        trusted_keys=tuple(
+            key if is_key_text(key) else move("trusted_keys", key) for key in config.trusted_keys
+        ),
         # Clients go on asking for it by the name in the file.
         served_name=config.served_name or (None if model == config.model else config.model),
         pools={name: moved(f"pools.{name}", pool) for name, pool in config.pools.items()},
