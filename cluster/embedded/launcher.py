@@ -80,7 +80,7 @@ def serve(
             say("Fetching the weights")
             _fetch_weights(blueprint)
         reload = partial(_reload_if_saved, reloader, gpus, yes) if reloader else None
-        _run(config, blueprint, gpus, on_ready, reload)
+        _run(_pin(config, blueprint, reloader), blueprint, gpus, on_ready, reload)
     except KeyboardInterrupt:
         say_if_heard("Stopped.")
 
@@ -124,8 +124,7 @@ def _reload_if_saved(reloader: Reloader, gpus: list[Gpu], yes: bool, folder: Pat
     try:
         running = read_config(folder / CONFIG_FILE)
         config = _keeping_gpu_shares(reloader.read(), running)
-        blueprint = _checked_blueprint(config, gpus)
-        config = pin(_with_gpu_shares(config, blueprint), blueprint.sources)
+        config = _pin(config, _checked_blueprint(config, gpus), reloader)
         found = list(hazards(running, config))
         for each in found:
             note(f"Warning: {each.text}")
@@ -134,6 +133,13 @@ def _reload_if_saved(reloader: Reloader, gpus: list[Gpu], yes: bool, folder: Pat
         send_update(folder, Update(config))
     except Exception as error:  # nothing in a saved file may stop the cluster
         send_update(folder, Update(refusal=cause_of(error)))
+
+
+def _pin(config: Config, blueprint: Blueprint, reloader: Reloader | None) -> Config:
+    pinned = pin(_with_gpu_shares(config, blueprint), blueprint.sources)
+    if reloader:
+        reloader.keep_commits(config, pinned)
+    return pinned
 
 
 def _keeping_gpu_shares(config: Config, running: Config) -> Config:
@@ -184,13 +190,12 @@ def _fetch_weights(blueprint: Blueprint) -> None:
 
 
 def _run(
-    config: Config,
+    pinned: Config,
     blueprint: Blueprint,
     gpus: list[Gpu],
     on_ready: OnReady | None,
     reload: Callable[[Path], None] | None,
 ) -> None:
-    pinned = pin(_with_gpu_shares(config, blueprint), blueprint.sources)
     threads = max(1, usable_cores() // max(1, blueprint.worker_count))
     short = len(tempfile.gettempdir()) <= _MAX_TEMP_PATH_CHARS
     folder = Path(tempfile.mkdtemp(prefix="baton-", dir=None if short else "/tmp"))

@@ -57,7 +57,7 @@ def serve(
         config = read_config()
         _check_address(address)
         say(f"Finding {describe_models(config)}")
-        config = _prepare(config)
+        config = _prepare(config, reloader)
     except SetupError as error:
         if not dry_run:
             # The file's fault is the error to report, even if the cluster cannot be told of it.
@@ -85,7 +85,7 @@ def _keep_reloading(reloader: Reloader, wait_s: float, yes: bool) -> NoReturn:
         if reloader.is_saved():
             config = None
             with surviving_refusal():
-                _deploy(prepared := _prepare(reloader.read()), yes=yes, reloader=reloader)
+                _deploy(prepared := _prepare(reloader.read(), reloader), yes=yes, reloader=reloader)
                 config = prepared
             try:
                 if config:
@@ -94,10 +94,13 @@ def _keep_reloading(reloader: Reloader, wait_s: float, yes: bool) -> NoReturn:
                 note(f"Warning: {cause_of(error)}")
 
 
-def _prepare(config: Config) -> Config:
+def _prepare(config: Config, reloader: Reloader | None) -> Config:
     check_gpu_budget(config)
     key_digests(config.tenants, None)
-    return pin(config, resolve_models(config))
+    pinned = pin(config, resolve_models(config))
+    if reloader:
+        reloader.keep_commits(config, pinned)
+    return pinned
 
 
 def _preview(config: Config) -> tuple[dict[str, Any], tuple[Running, Changes] | None]:

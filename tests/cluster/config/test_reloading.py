@@ -38,6 +38,15 @@ def test_an_empty_or_missing_file_is_not_taken_for_the_defaults(path):
     assert not reloader.is_saved()
 
 
+def test_a_save_keeps_the_hubs_commit_until_the_file_asks_for_another(path):
+    path.write_text("model: org/a")
+    reloader = Reloader(path, read_config)
+    reloader.keep_commits(reloader.read(), parse_config({"model": "org/a", "revision": "c1"}))
+    assert reloader.read().revision == "c1"
+    path.write_text("model: org/a\nmodels: {same: {}, next: {revision: v2}, other: {model: org/b}}")
+    assert [each.revision for each in reloader.read().by_model().values()] == ["c1", "v2", None]
+
+
 def test_with_no_terminal_a_reload_may_remove_a_model_but_not_authentication():
     keyed = {"tenants": [{"name": "a", "api_key_env": "A"}], "models": {"a": {}}}
     running = parse_config(keyed | {"models": {"a": {}, "b": {}}})
