@@ -174,7 +174,7 @@ def _wait_for_workers(config: Config, models: dict[str, Config]) -> None:
     complete_answers = 0
     # HAProxy takes idle routers in turn.
     while complete_answers < config.router.min_replicas:
-        if _connected_workers(config) >= expected:
+        if (connected := _connected_workers(config)) is not None and connected >= expected:
             complete_answers += 1
             continue
         if time.monotonic() > deadline_s:
@@ -186,14 +186,15 @@ def _wait_for_workers(config: Config, models: dict[str, Config]) -> None:
         time.sleep(_POLL_S)
 
 
-def _connected_workers(config: Config) -> int:
+def _connected_workers(config: Config) -> int | None:
+    """None if the router is not ready. With every model asleep, it can be ready with no worker."""
     connection = _connect(config)
     try:
         # Not /v1/cluster, which with tenants needs an admin's key.
         connection.request("GET", "/ready")
         return int(json.load(connection.getresponse())["workers"])
     except (OSError, HTTPException, ValueError, KeyError):
-        return 0
+        return None
     finally:
         connection.close()
 
