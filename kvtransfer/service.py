@@ -13,6 +13,7 @@ from protocol.layout import layout_mismatch
 from protocol.worker_pb2 import KvLayout
 
 Lend = Callable[[pb.LendRequest], Awaitable[pb.Ticket]]
+Adopt = Callable[[pb.AdoptRequest], Awaitable[pb.AdoptReply]]
 
 
 class TransferService:
@@ -24,6 +25,8 @@ class TransferService:
         self.memory: BlockMemory | None = None
         self.nixl_region: pb.NixlRegion | None = None
         self.lend: Lend | None = None
+        # None while this worker takes no prefixes from those that stop.
+        self.adopt: Adopt | None = None
         # Takes the order's id just before a reader, and not a router or the clock, ends its lease.
         self.on_reader_release: Callable[[int], None] | None = None
 
@@ -41,6 +44,11 @@ class TransferService:
         if self.lend is None or request.lease.worker_id != self._worker_id:
             return pb.Ticket()
         return await self.lend(request)
+
+    async def Adopt(self, request: pb.AdoptRequest, _context: Any) -> pb.AdoptReply:
+        if self.adopt is None or layout_mismatch(request.layout, self.layout):
+            return pb.AdoptReply()
+        return await self.adopt(request)
 
     async def Read(self, request: pb.ReadRequest, context: Any) -> None:
         ours = request.lease.worker_id == self._worker_id

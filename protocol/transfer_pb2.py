@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from protocol import worker_pb2 as protocol_dot_worker__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17protocol/transfer.proto\x12\x08\x62\x61ton.v1\x1a\x15protocol/worker.proto\"s\n\x06Ticket\x12\"\n\x05lease\x18\x01 \x01(\x0b\x32\x13.baton.v1.LeaseName\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x0e\n\x06tokens\x18\x03 \x01(\r\x12\x0e\n\x06\x62locks\x18\x04 \x03(\r\x12\x14\n\x0c\x65ngine_state\x18\x05 \x01(\x0c\"0\n\tLeaseName\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\x10\n\x08order_id\x18\x02 \x01(\x06\"D\n\x0bPairRequest\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\"\n\x06layout\x18\x02 \x01(\x0b\x32\x12.baton.v1.KvLayout\"/\n\tPairReply\x12\"\n\x04nixl\x18\x01 \x01(\x0b\x32\x14.baton.v1.NixlRegion\"\x84\x01\n\nNixlRegion\x12\x16\n\x0e\x61gent_metadata\x18\x01 \x01(\x0c\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\x04\x12\x16\n\tgpu_index\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x0f\n\x07\x62\x61\x63kend\x18\x04 \x01(\t\x12\x16\n\x0e\x63uda_ipc_scope\x18\x05 \x01(\tB\x0c\n\n_gpu_index\"b\n\x0bLendRequest\x12\"\n\x05lease\x18\x01 \x01(\x0b\x32\x13.baton.v1.LeaseName\x12\x0c\n\x04keys\x18\x02 \x03(\x06\x12\x13\n\x0bskip_blocks\x18\x03 \x01(\r\x12\x0c\n\x04wait\x18\x04 \x01(\x08\"F\n\x0bReadRequest\x12\"\n\x05lease\x18\x01 \x01(\x0b\x32\x13.baton.v1.LeaseName\x12\x13\n\x0bskip_blocks\x18\x02 \x01(\r\"\x1a\n\nBlockBytes\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"\x1a\n\nLeaseState\x12\x0c\n\x04held\x18\x01 \x01(\x08\x32\x94\x02\n\x08Transfer\x12\x32\n\x04Pair\x12\x15.baton.v1.PairRequest\x1a\x13.baton.v1.PairReply\x12/\n\x04Lend\x12\x15.baton.v1.LendRequest\x1a\x10.baton.v1.Ticket\x12\x35\n\x04Read\x12\x15.baton.v1.ReadRequest\x1a\x14.baton.v1.BlockBytes0\x01\x12\x38\n\x07Release\x12\x13.baton.v1.LeaseName\x1a\x14.baton.v1.LeaseState(\x01\x30\x01\x12\x32\n\x05Renew\x12\x13.baton.v1.LeaseName\x1a\x14.baton.v1.LeaseStateb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17protocol/transfer.proto\x12\x08\x62\x61ton.v1\x1a\x15protocol/worker.proto\"s\n\x06Ticket\x12\"\n\x05lease\x18\x01 \x01(\x0b\x32\x13.baton.v1.LeaseName\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x0e\n\x06tokens\x18\x03 \x01(\r\x12\x0e\n\x06\x62locks\x18\x04 \x03(\r\x12\x14\n\x0c\x65ngine_state\x18\x05 \x01(\x0c\"0\n\tLeaseName\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\x10\n\x08order_id\x18\x02 \x01(\x06\"D\n\x0bPairRequest\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\"\n\x06layout\x18\x02 \x01(\x0b\x32\x12.baton.v1.KvLayout\"/\n\tPairReply\x12\"\n\x04nixl\x18\x01 \x01(\x0b\x32\x14.baton.v1.NixlRegion\"\x84\x01\n\nNixlRegion\x12\x16\n\x0e\x61gent_metadata\x18\x01 \x01(\x0c\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\x04\x12\x16\n\tgpu_index\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x0f\n\x07\x62\x61\x63kend\x18\x04 \x01(\t\x12\x16\n\x0e\x63uda_ipc_scope\x18\x05 \x01(\tB\x0c\n\n_gpu_index\"b\n\x0bLendRequest\x12\"\n\x05lease\x18\x01 \x01(\x0b\x32\x13.baton.v1.LeaseName\x12\x0c\n\x04keys\x18\x02 \x03(\x06\x12\x13\n\x0bskip_blocks\x18\x03 \x01(\r\x12\x0c\n\x04wait\x18\x04 \x01(\x08\"\xbc\x01\n\x0c\x41\x64optRequest\x12\"\n\x06source\x18\x01 \x01(\x0b\x32\x12.baton.v1.KvSource\x12\"\n\x06layout\x18\x02 \x01(\x0b\x32\x12.baton.v1.KvLayout\x12\x0c\n\x04keys\x18\x03 \x03(\x06\x12\x0c\n\x04kind\x18\x04 \x01(\r\x12\x10\n\x08lifetime\x18\x05 \x01(\x01\x12&\n\tretention\x18\x06 \x01(\x0b\x32\x13.baton.v1.Retention\x12\x0e\n\x06tenant\x18\x07 \x01(\t\"5\n\nAdoptReply\x12\x15\n\rcopied_blocks\x18\x01 \x01(\r\x12\x10\n\x08has_room\x18\x02 \x01(\x08\"F\n\x0bReadRequest\x12\"\n\x05lease\x18\x01 \x01(\x0b\x32\x13.baton.v1.LeaseName\x12\x13\n\x0bskip_blocks\x18\x02 \x01(\r\"\x1a\n\nBlockBytes\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"\x1a\n\nLeaseState\x12\x0c\n\x04held\x18\x01 \x01(\x08\x32\xcb\x02\n\x08Transfer\x12\x32\n\x04Pair\x12\x15.baton.v1.PairRequest\x1a\x13.baton.v1.PairReply\x12/\n\x04Lend\x12\x15.baton.v1.LendRequest\x1a\x10.baton.v1.Ticket\x12\x35\n\x04Read\x12\x15.baton.v1.ReadRequest\x1a\x14.baton.v1.BlockBytes0\x01\x12\x38\n\x07Release\x12\x13.baton.v1.LeaseName\x1a\x14.baton.v1.LeaseState(\x01\x30\x01\x12\x32\n\x05Renew\x12\x13.baton.v1.LeaseName\x1a\x14.baton.v1.LeaseState\x12\x35\n\x05\x41\x64opt\x12\x16.baton.v1.AdoptRequest\x1a\x14.baton.v1.AdoptReplyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -44,12 +44,16 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_NIXLREGION']._serialized_end=479
   _globals['_LENDREQUEST']._serialized_start=481
   _globals['_LENDREQUEST']._serialized_end=579
-  _globals['_READREQUEST']._serialized_start=581
-  _globals['_READREQUEST']._serialized_end=651
-  _globals['_BLOCKBYTES']._serialized_start=653
-  _globals['_BLOCKBYTES']._serialized_end=679
-  _globals['_LEASESTATE']._serialized_start=681
-  _globals['_LEASESTATE']._serialized_end=707
-  _globals['_TRANSFER']._serialized_start=710
-  _globals['_TRANSFER']._serialized_end=986
+  _globals['_ADOPTREQUEST']._serialized_start=582
+  _globals['_ADOPTREQUEST']._serialized_end=770
+  _globals['_ADOPTREPLY']._serialized_start=772
+  _globals['_ADOPTREPLY']._serialized_end=825
+  _globals['_READREQUEST']._serialized_start=827
+  _globals['_READREQUEST']._serialized_end=897
+  _globals['_BLOCKBYTES']._serialized_start=899
+  _globals['_BLOCKBYTES']._serialized_end=925
+  _globals['_LEASESTATE']._serialized_start=927
+  _globals['_LEASESTATE']._serialized_end=953
+  _globals['_TRANSFER']._serialized_start=956
+  _globals['_TRANSFER']._serialized_end=1287
 # @@protoc_insertion_point(module_scope)

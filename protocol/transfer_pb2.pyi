@@ -69,6 +69,32 @@ class LendRequest(_message.Message):
     wait: bool
     def __init__(self, lease: _Optional[_Union[LeaseName, _Mapping]] = ..., keys: _Optional[_Iterable[int]] = ..., skip_blocks: _Optional[int] = ..., wait: _Optional[bool] = ...) -> None: ...
 
+class AdoptRequest(_message.Message):
+    __slots__ = ("source", "layout", "keys", "kind", "lifetime", "retention", "tenant")
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    LAYOUT_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    LIFETIME_FIELD_NUMBER: _ClassVar[int]
+    RETENTION_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    source: _worker_pb2.KvSource
+    layout: _worker_pb2.KvLayout
+    keys: _containers.RepeatedScalarFieldContainer[int]
+    kind: int
+    lifetime: float
+    retention: _worker_pb2.Retention
+    tenant: str
+    def __init__(self, source: _Optional[_Union[_worker_pb2.KvSource, _Mapping]] = ..., layout: _Optional[_Union[_worker_pb2.KvLayout, _Mapping]] = ..., keys: _Optional[_Iterable[int]] = ..., kind: _Optional[int] = ..., lifetime: _Optional[float] = ..., retention: _Optional[_Union[_worker_pb2.Retention, _Mapping]] = ..., tenant: _Optional[str] = ...) -> None: ...
+
+class AdoptReply(_message.Message):
+    __slots__ = ("copied_blocks", "has_room")
+    COPIED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    HAS_ROOM_FIELD_NUMBER: _ClassVar[int]
+    copied_blocks: int
+    has_room: bool
+    def __init__(self, copied_blocks: _Optional[int] = ..., has_room: _Optional[bool] = ...) -> None: ...
+
 class ReadRequest(_message.Message):
     __slots__ = ("lease", "skip_blocks")
     LEASE_FIELD_NUMBER: _ClassVar[int]

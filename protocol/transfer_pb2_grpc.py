@@ -59,6 +59,11 @@ class TransferStub:
                 request_serializer=protocol_dot_transfer__pb2.LeaseName.SerializeToString,
                 response_deserializer=protocol_dot_transfer__pb2.LeaseState.FromString,
                 _registered_method=True)
+        self.Adopt = channel.unary_unary(
+                '/baton.v1.Transfer/Adopt',
+                request_serializer=protocol_dot_transfer__pb2.AdoptRequest.SerializeToString,
+                response_deserializer=protocol_dot_transfer__pb2.AdoptReply.FromString,
+                _registered_method=True)
 
 
 class TransferServicer:
@@ -99,6 +104,13 @@ class TransferServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Adopt(self, request, context):
+        """From a worker that is about to stop. The callee fetches the prefix before it answers.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_TransferServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -126,6 +138,11 @@ def add_TransferServicer_to_server(servicer, server):
                     servicer.Renew,
                     request_deserializer=protocol_dot_transfer__pb2.LeaseName.FromString,
                     response_serializer=protocol_dot_transfer__pb2.LeaseState.SerializeToString,
+            ),
+            'Adopt': grpc.unary_unary_rpc_method_handler(
+                    servicer.Adopt,
+                    request_deserializer=protocol_dot_transfer__pb2.AdoptRequest.FromString,
+                    response_serializer=protocol_dot_transfer__pb2.AdoptReply.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -263,6 +280,33 @@ class Transfer:
             '/baton.v1.Transfer/Renew',
             protocol_dot_transfer__pb2.LeaseName.SerializeToString,
             protocol_dot_transfer__pb2.LeaseState.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Adopt(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.Transfer/Adopt',
+            protocol_dot_transfer__pb2.AdoptRequest.SerializeToString,
+            protocol_dot_transfer__pb2.AdoptReply.FromString,
             options,
             channel_credentials,
             insecure,

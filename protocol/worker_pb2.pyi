@@ -20,6 +20,7 @@ class Feature(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     FEATURE_MIN_P: _ClassVar[Feature]
     FEATURE_PROMPT_LOGPROBS: _ClassVar[Feature]
     FEATURE_LARK: _ClassVar[Feature]
+    FEATURE_RETENTION: _ClassVar[Feature]
 FEATURE_UNSPECIFIED: Feature
 FEATURE_LOGPROBS: Feature
 FEATURE_PENALTIES: Feature
@@ -31,6 +32,7 @@ FEATURE_FETCH: Feature
 FEATURE_MIN_P: Feature
 FEATURE_PROMPT_LOGPROBS: Feature
 FEATURE_LARK: Feature
+FEATURE_RETENTION: Feature
 
 class Commands(_message.Message):
     __slots__ = ("commands",)
@@ -55,7 +57,7 @@ class Command(_message.Message):
     def __init__(self, start: _Optional[_Union[WorkOrder, _Mapping]] = ..., cancel: _Optional[int] = ..., release: _Optional[int] = ..., snapshot: _Optional[bool] = ..., kv_ready: _Optional[_Union[KvReady, _Mapping]] = ..., drain: _Optional[bool] = ...) -> None: ...
 
 class WorkOrder(_message.Message):
-    __slots__ = ("order_id", "packed_tokens", "prompt_tokens", "sampling", "prefill_only", "ticket", "cache_salt", "adapter", "grammar", "priority", "tenant", "due_in_ms", "kv_source", "awaits_kv", "expected_blocks", "load_limit")
+    __slots__ = ("order_id", "packed_tokens", "prompt_tokens", "sampling", "prefill_only", "ticket", "cache_salt", "adapter", "grammar", "priority", "tenant", "due_in_ms", "kv_source", "awaits_kv", "expected_blocks", "load_limit", "reused_blocks", "retentions")
     ORDER_ID_FIELD_NUMBER: _ClassVar[int]
     PACKED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -72,6 +74,8 @@ class WorkOrder(_message.Message):
     AWAITS_KV_FIELD_NUMBER: _ClassVar[int]
     EXPECTED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     LOAD_LIMIT_FIELD_NUMBER: _ClassVar[int]
+    REUSED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    RETENTIONS_FIELD_NUMBER: _ClassVar[int]
     order_id: int
     packed_tokens: bytes
     prompt_tokens: int
@@ -88,7 +92,19 @@ class WorkOrder(_message.Message):
     awaits_kv: bool
     expected_blocks: int
     load_limit: LoadLimit
-    def __init__(self, order_id: _Optional[int] = ..., packed_tokens: _Optional[bytes] = ..., prompt_tokens: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., prefill_only: _Optional[bool] = ..., ticket: _Optional[bytes] = ..., cache_salt: _Optional[str] = ..., adapter: _Optional[str] = ..., grammar: _Optional[_Union[Grammar, _Mapping]] = ..., priority: _Optional[int] = ..., tenant: _Optional[str] = ..., due_in_ms: _Optional[float] = ..., kv_source: _Optional[_Union[KvSource, _Mapping]] = ..., awaits_kv: _Optional[bool] = ..., expected_blocks: _Optional[int] = ..., load_limit: _Optional[_Union[LoadLimit, _Mapping]] = ...) -> None: ...
+    reused_blocks: int
+    retentions: _containers.RepeatedCompositeFieldContainer[Retention]
+    def __init__(self, order_id: _Optional[int] = ..., packed_tokens: _Optional[bytes] = ..., prompt_tokens: _Optional[int] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., prefill_only: _Optional[bool] = ..., ticket: _Optional[bytes] = ..., cache_salt: _Optional[str] = ..., adapter: _Optional[str] = ..., grammar: _Optional[_Union[Grammar, _Mapping]] = ..., priority: _Optional[int] = ..., tenant: _Optional[str] = ..., due_in_ms: _Optional[float] = ..., kv_source: _Optional[_Union[KvSource, _Mapping]] = ..., awaits_kv: _Optional[bool] = ..., expected_blocks: _Optional[int] = ..., load_limit: _Optional[_Union[LoadLimit, _Mapping]] = ..., reused_blocks: _Optional[int] = ..., retentions: _Optional[_Iterable[_Union[Retention, _Mapping]]] = ...) -> None: ...
+
+class Retention(_message.Message):
+    __slots__ = ("tokens", "duration_s", "share")
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    DURATION_S_FIELD_NUMBER: _ClassVar[int]
+    SHARE_FIELD_NUMBER: _ClassVar[int]
+    tokens: int
+    duration_s: int
+    share: float
+    def __init__(self, tokens: _Optional[int] = ..., duration_s: _Optional[int] = ..., share: _Optional[float] = ...) -> None: ...
 
 class LoadLimit(_message.Message):
     __slots__ = ("queued_tokens", "pause_share")

@@ -228,6 +228,11 @@ class AdmissionController:
         return True
 
     def _start(self, request: RequestState, route: Route) -> None:
+        if not request.generated:
+            first = route.prefill or route.decode
+            request.template.reused_blocks = self._fleet.evicted.reused_blocks(
+                request.keys, max(first.held_blocks, first.source_blocks)
+            )
         self._assignments.start(request, route)
         self._shares.add(request)
         request.was_started = True

@@ -9,6 +9,7 @@ from protocol.logs import log
 from protocol.stream import HEARTBEAT_S
 from router.fleet.absent_pools import AbsentPools
 from router.fleet.departures import Departures
+from router.fleet.evicted_prefixes import EvictedPrefixes
 from router.fleet.group import Group, group_key
 from router.fleet.links import Links
 from router.fleet.tokenizers import Tokenizers
@@ -30,6 +31,7 @@ class Fleet:
         # Placement sees workers only through these. An incompatible worker is in none.
         self.groups: dict[bytes, Group] = {}
         self.links = Links(clock)
+        self.evicted = EvictedPrefixes()
         self.departures = Departures(clock, self.workers)
         # Workers whose streams should be migrated, each with the time at which that began.
         self.to_vacate: dict[WorkerView, float] = {}
@@ -86,6 +88,8 @@ class Fleet:
 
     def update(self, worker: WorkerView, frame: pb.Frame) -> None:
         worker.update(frame)
+        for event in frame.events:
+            self.evicted.add(event.removed)
         worker.heard_at_s = self._clock()
         if frame.HasField("hello") and frame.hello != worker.hello:
             self._regroup(worker, frame.hello)
@@ -109,6 +113,7 @@ class Fleet:
         group = self._group_of[worker] = self.groups.setdefault(group_key(hello), Group(hello))
         worker.step_costs = group.step_costs
         group.add(worker)
+        self.evicted.total_blocks += hello.total_blocks
         if len(group.members) == 1:
             group.update_step_costs()
         return group
@@ -116,6 +121,7 @@ class Fleet:
     def _leave_group(self, worker: WorkerView) -> Group:
         group = self._group_of.pop(worker)
         group.remove(worker)
+        self.evicted.total_blocks -= worker.hello.total_blocks
         if not group.members:
             del self.groups[group_key(worker.hello)]
         return group

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from protocol.transfer_pb2 import LendRequest, Ticket
 from worker.engines.paged.block_pool import BlockPool
+from worker.engines.paged.eviction.lifetimes import Kind
 from worker.engines.paged.scheduler import Offer
 
 # Well below the caller's timeout. The caller asks again if it still wants the blocks.
@@ -31,7 +32,11 @@ class Lending:
         if len(blocks) <= skip_blocks:
             return Ticket()
         # Also hold the blocks that the caller skips, or they would be evicted before later ones.
-        self._pool.retain(blocks)
+        is_idle = self._pool.count_unused(blocks[-1:]) > 0
+        self._pool.retain(blocks, is_hit=True)
+        # A decode worker that follows a prefill takes nothing away from here.
+        if is_idle and not request.wait:
+            self._pool.rank(keys, [Kind.LENT] * len(keys))
         ticket = self._offer(request.lease.order_id, len(blocks) * self._block_tokens, blocks)
         self._on_change()
         return Ticket.FromString(ticket)

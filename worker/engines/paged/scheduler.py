@@ -93,6 +93,7 @@ class Scheduler:
             return sequence
         sequence = TokenSequence(order, ticket, self._block_tokens, self._clock())
         self._sequences[sequence.order_id] = sequence
+        self.pool.expire_retentions(self._clock())
         if order.priority > _BACKGROUND_PRIORITY:
             self._foreground_until_s = self._clock() + _FOREGROUND_MEMORY_S
         self._context_tokens += 0 if sequence.prefill_only else sequence.length
@@ -258,6 +259,7 @@ class Scheduler:
         self._end(sequence)
         if reason == Ending.HANDED_OFF:
             sequence.commit(self.pool)
+            sequence.rank(self.pool, self._clock())
             blocks, sequence.blocks = sequence.blocks, []
             ending.ticket = self._offer(sequence.order_id, sequence.computed, blocks)
         report.endings.append(ending)
@@ -305,12 +307,13 @@ class Scheduler:
         if new_blocks + self.pool.count_unused(cached) + admitted > self.pool.free_blocks:
             return False
         self._dequeue(sequence)
-        self.pool.retain(cached)
+        self.pool.retain(cached, is_hit=not sequence.was_admitted)
         sequence.blocks = cached + self.pool.allocate(new_blocks)
         sequence.committed_blocks = len(cached)
         sequence.computed = len(cached) * self._block_tokens
         # One that was admitted before may find its own blocks now, which saved no work.
         if sequence.start is not None and not sequence.was_admitted:
+            sequence.reused_blocks = max(sequence.reused_blocks, len(cached))
             sequence.start.cached_tokens = sequence.computed
             sequence.start.queue_ms = sequence.end_stage_ms(self._clock())
         sequence.was_admitted = True
@@ -367,6 +370,7 @@ class Scheduler:
     # ---- Blocks ----
 
     def _free(self, sequence: TokenSequence) -> None:
+        sequence.rank(self.pool, self._clock())
         self.pool.release(sequence.blocks)
         sequence.blocks = []
         sequence.computed = sequence.committed_blocks = 0

@@ -9,6 +9,7 @@ from protocol.tokens import order_tokens
 from protocol.transfer_pb2 import Ticket
 from protocol.worker_pb2 import FEATURE_SEED, Ending, KvSource, OrderStart, WorkOrder
 from worker.engines.paged.block_pool import BlockPool
+from worker.engines.paged.eviction.lifetimes import kinds_of
 from worker.engines.paged.runner import NO_ADAPTER, Chunk, TokenHistory, pending_token
 
 
@@ -38,6 +39,8 @@ class TokenSequence:
         self.tenant = order.tenant
         self.due_s = now_s + order.due_in_ms / 1e3
         self.expected_blocks = order.expected_blocks
+        self.reused_blocks = order.reused_blocks
+        self._retentions = order.retentions
         # Where KV can be had. Each is cleared once it has been tried.
         self.ticket = ticket
         self.kv_source: KvSource | None = order.kv_source if order.kv_source.blocks else None
@@ -121,6 +124,17 @@ class TokenSequence:
         new = slice(self.committed_blocks, full_blocks)
         pool.commit(self.blocks[new], self.keys()[new])
         self.committed_blocks = full_blocks
+
+    def rank(self, pool: BlockPool, now_s: float) -> None:
+        """Tell the pool how long to keep its blocks, as it is about to let go of them."""
+        if not (self.blocks and self.committed_blocks):
+            return
+        keys = self.keys()[: self.committed_blocks]
+        prompt_blocks = self.prompt_tokens // self._block_tokens
+        pool.rank(keys, kinds_of(len(keys), prompt_blocks, self.reused_blocks))
+        for terms in self._retentions:
+            blocks = terms.tokens // self._block_tokens if terms.tokens else len(keys)
+            pool.keep(self.tenant, keys[:blocks], terms, now_s)
 
     def next_chunk(self, most_tokens: int) -> Chunk:
         start, length = self.computed + self.planned, len(self.tokens)

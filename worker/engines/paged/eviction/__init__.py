@@ -1,0 +1,1 @@
+"""Decides which cached blocks are evicted first."""
