@@ -1,4 +1,4 @@
-# mypy: disable-error-code="no-untyped-def, untyped-decorator"
+# mypy: disable-error-code="no-untyped-def, untyped-decorator, assignment"
 """A linear layer for a few rows, whose time is that of reading its weights.
 
 A matrix instruction takes 64 lines of weights, and a layer has too few outputs to give every
