@@ -2,11 +2,14 @@
 
 import asyncio
 
+import grpc
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from router import model_directory
 from router.control.interface import PoolTarget, Scaling
+from tests.support.api_stack import key_of
+from tests.support.kserve import WITH_GRPC, grpc_address, infer_request, kserve_client, text_of
 from tests.support.models_stack import ModelsStack, save_shouting_model, tenant
 from tests.support.waiting import eventually
 from tests.support.word_model import save_weightless_model
@@ -107,6 +110,28 @@ async def test_every_protocol_reaches_the_model_that_it_names(models):
         _, listed = await stack.call("/v1/models")
         contexts = {each["id"]: each["max_model_len"] for each in listed["data"]}
         assert contexts == {"quiet": 4096, "loud": 512, "shout": 512, "either": 512}
+
+
+async def test_grpc_routes_by_name_and_session_and_keeps_a_tenant_to_its_models(models):
+    document = {
+        "models": models,
+        "router": WITH_GRPC,
+        "traffic": {"either": {"quiet": 0.5, "loud": 0.5}},
+        "tenants": [tenant("all"), tenant("a", models=["loud"])],
+    }
+
+    async def side(name, caller="all", session=""):
+        request = infer_request(name, "7", max_tokens=6, exclude_input_in_output=True)
+        metadata = [("authorization", f"Bearer {key_of(caller)}"), ("x-session-id", session)]
+        reply = await client.infer(request, metadata=metadata)
+        assert text_of(reply).isupper() == (reply.model_name == "loud")
+        return reply.model_name
+
+    async with ModelsStack(document) as stack, kserve_client(grpc_address(stack)) as client:
+        assert [await side(name) for name in models] == list(models)
+        assert {await side("either", session=str(n)) for n in range(8)} == set(models)
+        with pytest.raises(grpc.RpcError, match=r"NOT_FOUND[\s\S]*there is loud, shout"):
+            await side("quiet", "a")
 
 
 async def test_a_request_with_no_model_goes_to_served_name_and_is_otherwise_refused(models):

@@ -19,8 +19,13 @@ async def test_it_compares_a_canary_with_the_model_that_it_replaces(
     document = {
         "model": str(model),
         "engine": "builtin",
-        "models": {"old": {}, "same": {}, "changed": {"model": str(perturbed_model)}},
-        "traffic": {"either": {"old": 0.5, "same": 0.5}},
+        "models": {
+            "old": {"api": {"model_aliases": ["only-old"]}},
+            "same": {},
+            "changed": {"model": str(perturbed_model)},
+        },
+        # As in the manual, the split takes the old model's name, and an alias still reaches it.
+        "traffic": {"either": {"old": 0.5, "same": 0.5}, "old": {"old": 0, "changed": 1}},
         "tenants": [tenant("ops")],
     }
     (prompts := tmp_path / "prompts.txt").write_text("\n".join(f"day {n}" for n in range(8)))
@@ -40,9 +45,9 @@ async def test_it_compares_a_canary_with_the_model_that_it_replaces(
         return await asyncio.to_thread(CliRunner().invoke, app, [*line, "--json"], env=env)
 
     async with ModelsStack(document) as stack:
-        same = await verify("--model", "same", "--reference-model", "old")
-        changed = await verify("--model", "changed", "--reference-model", "old")
-        split = await verify("--model", "either", "--reference-model", "old")
+        same = await verify("--model", "same", "--reference-model", "only-old")
+        changed = await verify("--model", "changed", "--reference-model", "only-old")
+        split = await verify("--model", "either", "--reference-model", "only-old")
         neither = await verify()
     assert (same.exit_code, changed.exit_code) == (0, 1), same.stderr
     assert json.loads(same.stdout)["reply_tokens"]["tokens"] == 16
