@@ -2,7 +2,7 @@
 
 import json
 
-from tokenizers import Tokenizer, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 VOCAB_SIZE = 512
 EOS = 2
@@ -18,6 +18,18 @@ def save_word_tokenizer(folder):
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": _TEMPLATE}))
+    return folder
+
+
+def save_byte_tokenizer(folder, markers=()):
+    """For grammars, which need a tokeniser that can spell any text."""
+    pieces = ["<unk>", "<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    tokenizer = Tokenizer(models.BPE({piece: at for at, piece in enumerate(pieces)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["</s>"])
+    tokenizer.add_tokens(list(markers))
+    tokenizer.save(str(folder / "tokenizer.json"))
     return folder
 
 

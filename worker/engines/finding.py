@@ -6,7 +6,8 @@ from typing import Literal, Self
 
 @dataclass(frozen=True)
 class Finding:
-    level: Literal["ok", "warn", "fail"]
+    # "pass" and "skip" are for the checks of a smoke test.
+    level: Literal["ok", "warn", "fail", "pass", "skip"]
     topic: str
     detail: str
     # Empty only if all is well, or the detail says what to do.

@@ -14,6 +14,22 @@ _SHOWN = ("ray", "torch", "transformers", "numpy", "protobuf", "grpcio", "nixl")
 _REQUIRERS = {"baton-serve": "", "ray": "serve"}
 
 
+def list_engines() -> Finding:
+    installed, missing = [], []
+    for engine in sorted(all_engines(), key=lambda each: each.name):
+        if not engine.is_installed():
+            missing.append(engine.name)
+        elif library := engine.dependency:
+            version = _version(library.distribution) or "of an unknown version"
+            installed.append(f"{engine.name} ({library.title} {version})")
+        else:
+            installed.append(engine.name)
+    detail = f"installed: {', '.join(installed)}"
+    if missing:
+        detail += f"; not installed: {', '.join(missing)}"
+    return Finding("ok", "engines", detail)
+
+
 def check_versions() -> Iterator[Finding]:
     dependencies = [engine.dependency for engine in all_engines() if engine.dependency]
     installed = [each for each in dependencies if _version(each.distribution)]

@@ -1,15 +1,20 @@
 """Runs every check that applies to a configuration, and prints what it finds."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
 
 from cluster.config.blueprint import Blueprint, draw_blueprint
 from cluster.config.model_files import describe_models
 from cluster.config.preflight import check_blueprint, check_gpus, check_memory
 from cluster.config.schema import Config
-from cluster.console import say
+from cluster.console import note, say
 from cluster.hardware import Gpu, available_host_bytes, local_gpus
 from cluster.tools.doctor import host, libraries
+from cluster.tools.doctor.bug_report import bug_report
 from cluster.tools.doctor.nixl_loop import check_nixl_loops
+from cluster.tools.doctor.smoke.run import run_smoke
 from protocol.errors import SetupError
 from worker.engines.finding import Finding
 from worker.engines.registry import all_engines, resolve_engine
@@ -19,12 +24,45 @@ _GIB = 1 << 30
 
 def run_doctor(config: Config) -> bool:
     """Prints each finding with its remedy. True if nothing failed."""
-    levels = []
+    findings: list[Finding] = []
     for finding in examine(config, local_gpus()):
-        say(str(finding))
-        levels.append(finding.level)
-    say(f"{levels.count('fail')} failed, {levels.count('warn')} warned, {levels.count('ok')} ok")
-    return "fail" not in levels
+        _show(findings, finding)
+    return _sum_up(findings)
+
+
+def run_doctor_with_smoke(config: Config, report_path: Path, start_timeout_s: float) -> bool:
+    """The smoke test runs even after a failure, as pools that are too large may fit it."""
+    try:
+        # Now, and not after the minutes that the test takes.
+        report = report_path.open("x", encoding="utf-8", errors="replace")
+    except OSError as error:
+        raise SetupError(f"cannot write the report {report_path}: {error.strerror}") from None
+    findings: list[Finding] = []
+    logs: dict[str, str] = {}
+    try:
+        for finding in examine(config, local_gpus()):
+            _show(findings, finding)
+        run_smoke(config, start_timeout_s, partial(_show, findings), logs)
+    finally:
+        # A test that hangs and is interrupted has the most need of a report.
+        with report:
+            report.write(bug_report(config, findings, logs))
+        note(f"Wrote {report_path}, to attach to a bug report. Keys and tokens are left out.")
+    return _sum_up(findings)
+
+
+def _show(findings: list[Finding], finding: Finding) -> None:
+    say(str(finding))
+    findings.append(finding)
+
+
+def _sum_up(findings: Sequence[Finding]) -> bool:
+    counts: Counter[str] = Counter(finding.level for finding in findings)
+    summary = f"{counts['fail']} failed, {counts['warn']} warned, {counts['ok']} ok"
+    for level, word in (("pass", "passed"), ("skip", "skipped")):
+        summary += f", {counts[level]} {word}" if counts[level] else ""
+    say(summary)
+    return not counts["fail"]
 
 
 def examine(config: Config, gpus: Sequence[Gpu]) -> Iterator[Finding]:
@@ -32,6 +70,7 @@ def examine(config: Config, gpus: Sequence[Gpu]) -> Iterator[Finding]:
     pools = [pool for pool in config.all_pools().values() if pool.min_replicas]
     resolved = (resolve_engine(pool.engine or config.engine, bool(gpus)) for pool in pools)
     engines = {engine.name: engine for engine in resolved}
+    yield libraries.list_engines()
     yield from libraries.check_versions()
     for engine in engines.values():
         yield from engine.diagnose_installation()

@@ -2,6 +2,7 @@ import json
 import os
 import resource
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -130,3 +131,10 @@ def test_dockers_default_shared_memory_is_too_small(monkeypatch, multi_gpu, leve
 def test_a_low_file_limit_gets_a_remedy_that_is_possible(monkeypatch, hard, remedy):
     monkeypatch.setattr(resource, "getrlimit", lambda _: (1024, hard))
     assert remedy in host.check_open_files().remedy
+
+
+def test_the_installed_engines_are_listed_with_their_librarys_version():
+    with installed("1.3"):
+        present, _, missing = libraries.list_engines().detail.partition("; not installed: ")
+    assert present.startswith("installed: builtin, sim, trtllm (TensorRT-LLM 1.3.0rc29)")
+    assert ("vllm" in missing) == (find_spec("vllm") is None)

@@ -3,14 +3,14 @@
 import json
 
 import pytest
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Tokenizer
 
 from protocol import worker_pb2 as pb
 from router.generation.call_grammars import CallGrammar
 from router.generation.grammars import Constraint
 from router.generation.tools import Function, ToolUse
 from tests.support.replies import shape_of
-from tests.support.word_model import EOS, save_weightless_model
+from tests.support.word_model import EOS, save_byte_tokenizer, save_weightless_model
 from tests.support.workers import make_order
 from tests.worker.engines.trtllm.helpers import executor_of, features_of, llm_of, only_1_3
 
@@ -27,15 +27,9 @@ MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
 SHAPE = shape_of("hermes")
 
 
-@pytest.fixture(scope="module")
-def tokenizer():
-    pieces = ["<unk>", "<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
-    tokenizer = Tokenizer(models.BPE({piece: at for at, piece in enumerate(pieces)}, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(["</s>"])
-    tokenizer.add_tokens(MARKERS)
-    return tokenizer
+@pytest.fixture
+def tokenizer(model):
+    return Tokenizer.from_file(str(model / "tokenizer.json"))
 
 
 @pytest.fixture
@@ -44,9 +38,8 @@ def markers(tokenizer):
 
 
 @pytest.fixture
-def model(tmp_path, tokenizer):
-    tokenizer.save(str(save_weightless_model(tmp_path) / "tokenizer.json"))
-    return tmp_path
+def model(tmp_path):
+    return save_byte_tokenizer(save_weightless_model(tmp_path), MARKERS)
 
 
 def guided(grammar, bias, *generated, **options):
