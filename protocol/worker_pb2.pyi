@@ -216,7 +216,7 @@ class Frame(_message.Message):
     def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., starts: _Optional[_Iterable[_Union[OrderStart, _Mapping]]] = ..., order_ids: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[_Union[TokenLogprobs, _Mapping]]] = ..., endings: _Optional[_Iterable[_Union[Ending, _Mapping]]] = ..., snapshot: _Optional[_Union[Snapshot, _Mapping]] = ..., events: _Optional[_Iterable[_Union[BlockEvent, _Mapping]]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., orders_received: _Optional[int] = ..., accepted_drafts: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("worker_id", "pool", "role", "node", "pid", "layout", "max_context_tokens", "total_blocks", "features", "adapters", "address", "step_tokens", "max_sequences", "tokenizer_digest", "model_key", "adapter_ids")
+    __slots__ = ("worker_id", "pool", "role", "node", "pid", "layout", "max_context_tokens", "total_blocks", "features", "adapters", "address", "step_tokens", "max_sequences", "tokenizer_digest", "model_key", "adapter_ids", "replica_id")
     WORKER_ID_FIELD_NUMBER: _ClassVar[int]
     POOL_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
@@ -233,6 +233,7 @@ class Hello(_message.Message):
     TOKENIZER_DIGEST_FIELD_NUMBER: _ClassVar[int]
     MODEL_KEY_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_IDS_FIELD_NUMBER: _ClassVar[int]
+    REPLICA_ID_FIELD_NUMBER: _ClassVar[int]
     worker_id: str
     pool: str
     role: str
@@ -249,7 +250,8 @@ class Hello(_message.Message):
     tokenizer_digest: str
     model_key: str
     adapter_ids: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, worker_id: _Optional[str] = ..., pool: _Optional[str] = ..., role: _Optional[str] = ..., node: _Optional[str] = ..., pid: _Optional[int] = ..., layout: _Optional[_Union[KvLayout, _Mapping]] = ..., max_context_tokens: _Optional[int] = ..., total_blocks: _Optional[int] = ..., features: _Optional[_Iterable[_Union[Feature, str]]] = ..., adapters: _Optional[_Iterable[str]] = ..., address: _Optional[str] = ..., step_tokens: _Optional[int] = ..., max_sequences: _Optional[int] = ..., tokenizer_digest: _Optional[str] = ..., model_key: _Optional[str] = ..., adapter_ids: _Optional[_Iterable[str]] = ...) -> None: ...
+    replica_id: str
+    def __init__(self, worker_id: _Optional[str] = ..., pool: _Optional[str] = ..., role: _Optional[str] = ..., node: _Optional[str] = ..., pid: _Optional[int] = ..., layout: _Optional[_Union[KvLayout, _Mapping]] = ..., max_context_tokens: _Optional[int] = ..., total_blocks: _Optional[int] = ..., features: _Optional[_Iterable[_Union[Feature, str]]] = ..., adapters: _Optional[_Iterable[str]] = ..., address: _Optional[str] = ..., step_tokens: _Optional[int] = ..., max_sequences: _Optional[int] = ..., tokenizer_digest: _Optional[str] = ..., model_key: _Optional[str] = ..., adapter_ids: _Optional[_Iterable[str]] = ..., replica_id: _Optional[str] = ...) -> None: ...
 
 class KvLayout(_message.Message):
     __slots__ = ("engine", "model", "revision", "kv_dtype", "block_tokens", "block_bytes", "details")

@@ -5,6 +5,7 @@ import dataclasses
 import logging
 import os
 from collections.abc import Callable
+from functools import partial
 
 import msgspec
 
@@ -16,7 +17,7 @@ from protocol.watchdog import Watchdog
 from worker.adapters import has_live_adapters
 from worker.draining import FINISH_S, drain
 from worker.role import Role
-from worker.server import WorkerServer, WorkerSpec
+from worker.server import WorkerServer, WorkerSpec, replica_servers
 
 _HEALTH_POLL_S = 1
 
@@ -31,7 +32,8 @@ def set_cpu_threads(count: int) -> None:
 
 
 class WorkerReplica:
-    _server: WorkerServer
+    # One, or one for each rank of data-parallel attention. They start, drain and fail together.
+    _servers: list[WorkerServer]
     _stopping: asyncio.Task[None] | None = None
 
     async def start(
@@ -52,28 +54,31 @@ class WorkerReplica:
         if is_live:
             # Serve still hands out the adapters that the deployment's first replicas had.
             spec = _with_adapters(spec, await asyncio.to_thread(registry.notice, "adapters"))
-        self._server = WorkerServer(spec, role, host, access)
+        self._servers = replica_servers(spec, role, host, access)
         try:
-            await self._server.start()
+            for server in self._servers:
+                await server.start()
         except BaseException:
-            await self._server.close()
+            await self._close()
             raise
         watchdog.start_heartbeats()
-        # Routers discover the worker only now that it can serve.
-        roster, entry = worker_entry(spec.model_key, self._server.address)
-        worker_id = self._server.worker_id
-        loops = [keep_registered(registry, roster, worker_id, lambda: entry)]
-        if is_live:
-            loops.append(follow(registry, "adapters", worker_id, self._take_adapters))
+        # Routers discover the workers only now that they can serve.
+        loops = []
+        for server in self._servers:
+            roster, entry = worker_entry(spec.model_key, server.address)
+            loops.append(keep_registered(registry, roster, server.worker_id, partial(bytes, entry)))
+            if is_live:
+                take = partial(_take_adapters, server)
+                loops.append(follow(registry, "adapters", server.worker_id, take))
+            server.worker.on_drain_request = partial(self._leave, end_process)
         self._loops = [asyncio.create_task(each) for each in loops]
-        self._server.worker.on_drain_request = lambda: self._leave(end_process)
 
     async def check_health(self) -> None:
         # A restarted controller forgets which replicas it was stopping, and would count this one
         # as running for ever.
         if self._stopping:
             raise RuntimeError("this worker is shutting down")
-        self._server.engine.check_health()
+        self._check_engines()
 
     async def __del__(self) -> None:
         """Serve awaits this before it removes a replica."""
@@ -81,9 +86,9 @@ class WorkerReplica:
             self._stopping = self._stopping or asyncio.create_task(self._stop(FINISH_S))
             await self._stopping
 
-    async def _take_adapters(self, text: bytes) -> None:
-        if (sources := _own_adapters(text)) is not None:
-            await self._server.adapters.update(sources)
+    def _check_engines(self) -> None:
+        for server in self._servers:
+            server.engine.check_health()
 
     def _leave(self, end_process: Callable[[], None]) -> None:
         """Serve would take half a minute to act on failed health checks, so the process ends."""
@@ -96,24 +101,33 @@ class WorkerReplica:
         for task in self._loops:
             task.cancel()
         await asyncio.wait(self._loops)
-        await self._server.close()
+        await self._close()
+
+    async def _close(self) -> None:
+        await asyncio.gather(*(server.close() for server in self._servers))
 
     async def _drain_while_healthy(self, finish_s: float = FINISH_S) -> None:
         """A failed or hung engine finishes nothing, and its replacement needs its GPU."""
-        draining = asyncio.create_task(drain(self._server.worker, finish_s))
+        draining = asyncio.gather(*(drain(server.worker, finish_s) for server in self._servers))
         while not draining.done():
             try:
-                self._server.engine.check_health()
+                self._check_engines()
             except Exception as error:
                 log.warning(
                     "worker %s is exiting without draining, because its engine failed: %s",
-                    self._server.worker_id,
+                    self._servers[0].worker_id,
                     error,
                 )
                 draining.cancel()
+                await asyncio.gather(draining, return_exceptions=True)
                 return
             await asyncio.wait([draining], timeout=_HEALTH_POLL_S)
         await draining
+
+
+async def _take_adapters(server: WorkerServer, text: bytes) -> None:
+    if (sources := _own_adapters(text)) is not None:
+        await server.adapters.update(sources)
 
 
 def _own_adapters(text: bytes | None) -> dict[str, str] | None:

@@ -21,6 +21,7 @@ from protocol.transfer_pb2_grpc import add_TransferServicer_to_server
 from protocol.worker_pb2 import Hello
 from protocol.worker_pb2_grpc import add_WorkerServicer_to_server
 from worker.adapters import LiveAdapters
+from worker.engines.definition import EngineFactory
 from worker.engines.registry import engine_definition
 from worker.role import Role
 from worker.settings import EngineSpec
@@ -49,12 +50,27 @@ class WorkerSpec:
             max_sequences=self.engine.batching.max_sequences,
         )
 
+    def new_id(self) -> str:
+        return f"{self.pool_name}-{secrets.token_hex(4)}"
+
+
+@dataclass(frozen=True)
+class Rank:
+    """One of several workers in a replica."""
+
+    replica_id: str
+    number: int
+    create_engine: EngineFactory
+
 
 class WorkerServer:
     """Build it on the event loop that is to run it."""
 
-    def __init__(self, spec: WorkerSpec, role: Role, host: str, access: Access) -> None:
-        self.worker_id = f"{spec.pool_name}-{secrets.token_hex(4)}"
+    def __init__(
+        self, spec: WorkerSpec, role: Role, host: str, access: Access, rank: Rank | None = None
+    ) -> None:
+        self.worker_id = f"{rank.replica_id}-rank{rank.number}" if rank else spec.new_id()
+        self._loads_model = rank is None or rank.number == 0
         self._spec = spec.engine
         self._server, self.address = access.create_server(host)
         self._identity = spec.identity(self.worker_id, host, self.address)
@@ -62,7 +78,11 @@ class WorkerServer:
         self.exchange = Exchange(
             self.worker_id, self.address, spec.transfer, open_peer, random.Random()
         )
-        self.engine = engine_definition(spec.engine.name).create(spec.engine, self.exchange)
+        if rank:
+            self._identity.replica_id = rank.replica_id
+            self.engine = rank.create_engine(self.exchange)
+        else:
+            self.engine = engine_definition(spec.engine.name).create(spec.engine, self.exchange)
         self.worker = Worker(self.engine, role, self.exchange.leases, spec.engine.role_batching)
         self.adapters = LiveAdapters(self.worker, spec.engine)
         add_TransferServicer_to_server(self.exchange.service, self._server)
@@ -70,7 +90,8 @@ class WorkerServer:
 
     async def start(self) -> None:
         """Returns once the engine is loaded and warm; no caller is answered before."""
-        await asyncio.to_thread(verify_pool, self._spec)
+        if self._loads_model:
+            await asyncio.to_thread(verify_pool, self._spec)
         # An engine can be profiled with no tokeniser, though no router could start on that model.
         with suppress(SetupError):
             digest = await asyncio.to_thread(read_tokenizer_digest, self._spec.model)
@@ -90,3 +111,15 @@ class WorkerServer:
         await self._server.stop(grace=None)
         await self.exchange.close()
         await self.engine.close()
+
+
+def replica_servers(spec: WorkerSpec, role: Role, host: str, access: Access) -> list[WorkerServer]:
+    """The workers of one Serve replica. They are to be started in order, and closed together."""
+    definition = engine_definition(spec.engine.name)
+    if definition.workers_per_replica(spec.engine.pool) == 1:
+        return [WorkerServer(spec, role, host, access)]
+    replica_id = spec.new_id()
+    return [
+        WorkerServer(spec, role, host, access, Rank(replica_id, number, factory))
+        for number, factory in enumerate(definition.rank_factories(spec.engine))
+    ]

@@ -9,6 +9,7 @@ import msgspec
 from cluster.autoscaling.settings import AutoscalingSettings
 from router.control.demand_meter import PoolKind
 from router.settings import RouterSpec, Split
+from worker.engines.registry import engine_definition
 from worker.server import WorkerSpec
 from worker.settings import PoolRole
 
@@ -19,6 +20,8 @@ class PoolShape(msgspec.Struct, frozen=True):
     worker_gpus: float
     # The `model_key` of the pool's model.
     model: str = ""
+    # Above 1 under attention data parallelism. `worker_gpus` is then that of a whole replica.
+    workers_per_replica: int = 1
 
 
 class ModelRules(msgspec.Struct, frozen=True):
@@ -44,6 +47,7 @@ class Rules(msgspec.Struct, frozen=True):
                 spec.engine.max_context_tokens,
                 spec.engine.gpus,
                 spec.model_key,
+                engine_definition(spec.engine.name).workers_per_replica(spec.engine.pool),
             )
             for spec in pools
         }

@@ -58,19 +58,23 @@ class Scaler:
         return {
             name: Verdict(
                 count,
-                self._explain(name, usages.get(name), claims[name], count)
+                self._explain(rules, name, usages.get(name), claims[name], count)
                 + _limit(wishes[name], claims[name], count),
             )
             for name, count in counts.items()
         }
 
-    def _explain(self, name: str, usage: PoolUsage | None, claim: Claim, count: int) -> str:
+    def _explain(
+        self, rules: Rules, name: str, usage: PoolUsage | None, claim: Claim, count: int
+    ) -> str:
         size, tracker = claim.size, self._trackers[name]
         if size.min_replicas == size.max_replicas:
             return "Autoscaling is off, because min_replicas equals max_replicas"
         if usage is None:
             return "Load is not known yet, so the replica count is unchanged"
         unit = "routers" if name == ROUTERS else "workers"
+        if name in rules.pools and rules.pools[name].workers_per_replica > 1:
+            unit = "replicas"
         reason = f"Load needs {usage.workers:.1f} {unit} ({usage.cause})"
         if count > size.target and tracker.expected > usage.workers + 0.05:
             return f"{reason}; the recent trend points to {tracker.expected:.1f}"

@@ -78,7 +78,9 @@ class UsageModel:
             return model.usage(backlog, rules.settings.target_utilization)
         decodes = rules.pools[pool].role == "decode" or flow.output_tokens > 0
         role = DecodeRole() if decodes else PrefillRole()
-        return role.usage(flow, backlog, capacity, rules.tpot_ms)
+        usage = role.usage(flow, backlog, capacity, rules.tpot_ms)
+        # The capacity is that of one rank, and a pool grows by whole replicas.
+        return usage._replace(workers=usage.workers / rules.pools[pool].workers_per_replica)
 
 
 def _passed_on(

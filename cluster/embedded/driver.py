@@ -34,6 +34,7 @@ from cluster.ray.registry import RayRegistry
 from cluster.ray.serve_config import APP_NAME
 from protocol.errors import SetupError
 from router.control.serve_messages import last_line
+from worker.engines.registry import required_engine
 
 # Nothing of ours goes through Ray's object store, which would take 30% of memory.
 _OBJECT_STORE_BYTES = 128 << 20
@@ -169,7 +170,12 @@ def _check_node(config: Config) -> None:
 
 def _wait_for_workers(config: Config, models: dict[str, Config]) -> None:
     """Waits until every router, asked through the public port, is connected to every worker."""
-    expected = sum(pool.min_replicas for each in models.values() for pool in each.pools.values())
+    expected = sum(
+        pool.min_replicas
+        * required_engine(pool.engine or model.engine, pool).workers_per_replica(pool)
+        for model in models.values()
+        for pool in model.pools.values()
+    )
     deadline_s = time.monotonic() + _CONNECT_TIMEOUT_S
     complete_answers = 0
     # HAProxy takes idle routers in turn.

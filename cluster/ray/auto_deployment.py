@@ -29,5 +29,6 @@ class AutoRoleDeployment(WorkerReplica):
         role = ROLES[spec.engine.pool.first_role]
         end = partial(kill, get_runtime_context().current_actor)
         await self.start(spec, role, get_node_ip_address(), get_access(), registry, end)
-        following = follow_role_requests(registry, self._server.worker, ROLES)
-        self._loops.append(asyncio.create_task(following))
+        for server in self._servers:
+            following = follow_role_requests(registry, server.worker, ROLES)
+            self._loops.append(asyncio.create_task(following))

@@ -1,5 +1,6 @@
 """Each pool's ready replicas against its target, for `/v1/cluster` and for the metrics."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -46,8 +47,5 @@ class StartUp:
 
 
 def pool_statuses(roles: Mapping[str, str], fleet: Fleet, scaling: Scaling) -> list[PoolStatus]:
-    ready = dict.fromkeys(roles, 0)
-    for group in fleet.groups.values():
-        if group.hello.pool in ready:
-            ready[group.hello.pool] += len(group.ready)
+    ready = Counter(fleet.ready_replicas().values())
     return [PoolStatus(name, roles[name], ready[name], scaling.targets.get(name)) for name in roles]

@@ -48,6 +48,11 @@ class Fleet:
     def compatible_workers(self) -> int:
         return len(self._group_of)
 
+    def ready_replicas(self) -> dict[str, str]:
+        """The pool of each replica that has a ready worker, by the replica's id."""
+        ready = (worker for group in self.groups.values() for worker in group.ready)
+        return {each.hello.replica_id or each.id: each.hello.pool for each in ready}
+
     def known(self) -> list[Group]:
         """The groups that have workers, and those of pools that may only be restarting."""
         return [*self.groups.values(), *self._absent.groups()]

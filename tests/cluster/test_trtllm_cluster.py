@@ -65,6 +65,27 @@ def test_a_split_cluster_serves_and_outlives_a_decode_worker(tmp_path, word_mode
 
 
 @pytest.mark.slow
+def test_each_attention_rank_is_a_worker_and_they_are_replaced_together(tmp_path, word_model):
+    ranks = {"tensor_parallel": 2, "engine_args": {"enable_attention_dp": True}}
+    pools = {"prefill": {"gpus_per_worker": 0}, "decode": {"gpus_per_worker": 0} | ranks}
+    config = {"model": str(word_model), "served_name": "words", "engine": "trtllm"}
+    config |= {"weights": "random", "router": {"split": "always"}, "pools": pools}
+    path = os.pathsep.join([str(VARIANTS["1.3"]), str(Path(__file__).parents[2])])
+    with run_cluster(tmp_path, config, env={"PYTHONPATH": path}) as cluster:
+        first, second = cluster.workers("decode")
+        assert first["pid"] == second["pid"]
+        assert [each["ready_workers"] for each in cluster.get("/v1/cluster")["pools"]] == [1, 1]
+
+        drain = [*BATON, "drain", second["id"], "--url", cluster.url]
+        subprocess.run(drain, check=True)
+        wait_until(lambda: len(cluster.workers("decode")) == 2)
+        assert first["pid"] not in {each["pid"] for each in cluster.workers()}
+        reply = cluster.client.completions.create(model="words", prompt=PROMPT, temperature=0)
+        assert ids_of(reply.choices[0].text) == expected_tokens(16)
+        assert reply.baton["transferred_tokens"] == 100
+
+
+@pytest.mark.slow
 def test_the_librarys_log_stays_out_of_a_profile(tmp_path, word_model):
     pools = {"decode": {"gpus_per_worker": 0, "max_sequences": 4}}
     config = {"model": str(word_model), "engine": "trtllm", "weights": "random", "pools": pools}

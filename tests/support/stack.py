@@ -86,8 +86,11 @@ class Stack:
             await worker.close()
 
     async def add_worker(self, spec):
-        self.workers.append(worker := await start_worker(spec))
-        (model,) = (each for each in self.router.models if each.spec.model_key == spec.model_key)
+        return await self.join(await start_worker(spec), spec.model_key)
+
+    async def join(self, worker, model_key=""):
+        self.workers.append(worker)
+        (model,) = (each for each in self.router.models if each.spec.model_key == model_key)
         model.connect([worker.address])
         await eventually(lambda: worker.worker_id in model.dispatcher.workers)
         return worker

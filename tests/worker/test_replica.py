@@ -35,8 +35,8 @@ async def test_a_drain_ends_when_the_engine_hangs():
 
     # Its one request never ends, so the drain alone would take ten minutes.
     worker = SimpleNamespace(announce=states.append, load=lambda: Load(active_requests=1))
-    engine = SimpleNamespace(check_health=check_health)
-    replica = SimpleNamespace(_server=SimpleNamespace(worker=worker, engine=engine, worker_id="w"))
+    servers = [SimpleNamespace(worker=worker, worker_id="w")]
+    replica = SimpleNamespace(_servers=servers, _check_engines=check_health)
     async with asyncio.timeout(60):
         await WorkerReplica._drain_while_healthy(replica)
     assert states == [Load.DRAINING]

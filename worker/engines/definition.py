@@ -9,8 +9,9 @@ must therefore import neither torch nor the engine's library: import those insid
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from importlib.util import find_spec
 from itertools import combinations
 from pathlib import Path
@@ -24,6 +25,8 @@ from worker.settings import Batching, EngineSpec, PoolSettings
 
 if TYPE_CHECKING:
     from kvtransfer.exchange import Exchange
+
+EngineFactory = Callable[["Exchange"], Engine]
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,17 @@ class EngineDefinition(ABC):
     @abstractmethod
     def create(self, spec: EngineSpec, exchange: "Exchange") -> Engine:
         """Builds a worker's engine. Loading the model is left to `Engine.start`."""
+
+    # Replicas with several KV caches. Override both methods or neither.
+
+    def workers_per_replica(self, pool: PoolSettings) -> int:
+        """Under attention data parallelism each rank has a KV cache and a batch of its own, and
+        so is a worker of its own to the routers."""
+        return 1
+
+    def rank_factories(self, spec: EngineSpec) -> list[EngineFactory]:
+        """Builds the engine of each of a replica's workers. They start one after the other."""
+        return [partial(self.create, spec)]
 
     # Defaults and sizes.
 

@@ -30,10 +30,13 @@ class WorkerRoutes:
             message = f"there is no worker {worker_id[:100]!r}; `baton status` lists the workers"
             raise RequestError(message, status=404, code="worker_not_found")
         worker = model.dispatcher.workers[worker_id]
-        is_last = worker.state == "ready" and model.dispatcher.fleet.ready_workers == 1
+        # The ranks of one replica leave together.
+        is_last = worker.state == "ready" and len(model.dispatcher.fleet.ready_replicas()) == 1
         if is_last and context.query_params.get("force") != "true":
+            is_rank = bool(worker.hello.replica_id)
+            only = "part of the only ready replica" if is_rank else "the only ready worker"
             raise RequestError(
-                f"{worker_id} is the only ready worker of {model.name}, so new requests would be "
+                f"{worker_id} is {only} of {model.name}, so new requests would be "
                 "refused until its replacement has loaded",
                 status=409,
                 code="last_worker",

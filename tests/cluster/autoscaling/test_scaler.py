@@ -64,6 +64,13 @@ class Bench:
         return self.sizes["prefill"].target, self.sizes["decode"].target
 
 
+def test_a_replica_of_several_ranks_counts_for_as_many_workers():
+    bench = Bench()
+    bench.rules.pools["decode"] = PoolShape("decode", 4096, 4, workers_per_replica=4)
+    assert bench.run(60, report(prefill=6, decode=6)) == (8, 2)
+    assert bench.verdicts["decode"].reason.startswith("Load needs 1.5 replicas")
+
+
 def test_it_jumps_to_the_size_needed_and_counts_replicas_that_are_loading():
     bench = Bench(start_s=300)
     bench.run(200, report(prefill=0.5))

@@ -5,6 +5,7 @@ never report.
 """
 
 from collections.abc import Iterator, Mapping
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from kvtransfer.exchange import Exchange
 from protocol.errors import SetupError
 from protocol.layout import layout_mismatch
 from protocol.model import read_model_json
-from worker.engines.definition import Dependency
+from worker.engines.definition import Dependency, EngineFactory
 from worker.engines.external.checkpoint import CheckpointInfo
 from worker.engines.external.definition import ExternalDefinition
 from worker.engines.external.engine_args import check_engine_args, value_at
@@ -23,7 +24,7 @@ from worker.engines.trtllm.built_folder import check_built_folder
 from worker.engines.trtllm.layout import kv_layout
 from worker.engines.trtllm.mpi import has_mpi, spawn_fault
 from worker.engines.trtllm.reserved_args import RESERVED_ARGS, SECTIONS
-from worker.settings import EngineSpec
+from worker.settings import EngineSpec, PoolSettings
 
 INSTALL_HINT = (
     "use the image that deploy/Dockerfile builds, or run `pip install 'baton-serve[trtllm]'` "
@@ -61,6 +62,18 @@ class TrtllmDefinition(ExternalDefinition):
         from worker.engines.trtllm.shared_runtime import SharedRuntime
 
         return TrtllmEngine(spec, SharedRuntime(spec), None, exchange)
+
+    def workers_per_replica(self, pool: PoolSettings) -> int:
+        return releases.attention_ranks(pool)
+
+    def rank_factories(self, spec: EngineSpec) -> list[EngineFactory]:
+        from worker.engines.trtllm.engine import TrtllmEngine
+        from worker.engines.trtllm.shared_runtime import SharedRuntime
+
+        if (ranks := self.workers_per_replica(spec.pool)) == 1:
+            return super().rank_factories(spec)
+        shared = SharedRuntime(spec)
+        return [partial(TrtllmEngine, spec, shared, rank) for rank in range(ranks)]
 
     def splits_heads(self, spec: EngineSpec) -> bool:
         return releases.attention_ranks(spec.pool) == 1
