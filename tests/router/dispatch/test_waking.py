@@ -4,6 +4,8 @@ import asyncio
 
 import pytest
 
+from router.control.interface import PoolTarget
+from router.control.model_state import may_wake
 from tests.support.models_stack import ModelsStack
 from tests.support.waiting import eventually
 from tests.support.word_model import save_weightless_model
@@ -65,3 +67,8 @@ async def test_a_first_request_is_not_refused_for_a_default_that_the_engine_lack
         (status, _), (_, explicit) = await waiting
         assert status == 200
         assert explicit["error"]["param"] == "repetition_penalty"
+
+
+def test_nothing_wakes_a_model_where_no_scaling_policy_runs():
+    assert may_wake([PoolTarget(0, 1, 0), PoolTarget(0, 2, 0)])
+    assert not may_wake([PoolTarget(0, 0, 0)])

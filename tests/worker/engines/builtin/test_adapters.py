@@ -15,8 +15,10 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from protocol.model import ModelSource
+from tests.support.models_stack import ModelsStack
 from tests.support.stack import MODEL, Stack
 from tests.support.tiny_models import reference_tokens, save_tiny_model
+from tests.support.waiting import eventually
 from tests.support.word_model import ids_of, save_word_tokenizer
 from tests.support.workers import random_prompt, worker_spec
 from tests.worker.engines.builtin.helpers import (
@@ -190,3 +192,15 @@ def test_hub_ids_tell_base_models_of_one_shape_apart(tmp_path):
         assert find(base)[0].rank == 8
     with one_line_error(r"adapters\.x was trained for 'meta-llama/Llama-3\.1-8B'"):
         find("meta-llama/Llama-3.1-8B")
+
+
+async def test_a_request_for_an_adapter_wakes_its_model(model, adapters):
+    pool = {"min_replicas": 0, "max_replicas": 1, "kv_cache_tokens": 256, "adapters": adapters}
+    chat = {"model": str(model), "engine": "builtin", "pools": {"decode": pool}}
+    async with ModelsStack({"models": {"chat": chat}}, without_workers=["chat"]) as stack:
+        dispatcher = stack.router.model.dispatcher
+        dispatcher.waking.may_wake = True
+        waiting = asyncio.create_task(ask(stack, "sql"))
+        await eventually(lambda: dispatcher.waiting_requests)
+        await stack.add_worker(stack.blueprint.pools[0])
+        assert (await waiting)[0] == peft_tokens(model, adapters["sql"])
