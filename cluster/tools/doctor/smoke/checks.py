@@ -27,6 +27,8 @@ _PROMPTS = 4
 _PROMPT_TOKENS = 256
 _REPLY_TOKENS = 16
 _GUIDED_TOKENS = 96
+# So many that a reply which was not cancelled is still running after SETTLE_S.
+_ABANDONED_TOKENS = 16_384
 _TOP_LOGPROBS = 5
 _CANCELLATIONS = 8
 _PORTS = ["Cork", "Lima", "Oslo"]
@@ -161,7 +163,7 @@ class Checks:
         self._require_both_roles()
         request = self._plain.requests[0]
         transfer_s = (await self._client.complete(request)).trace["transfer_ms"] / 1e3
-        endless = request | {"max_tokens": self._room_tokens}
+        endless = request | {"max_tokens": min(_ABANDONED_TOKENS, self._room_tokens)}
         for number in range(_CANCELLATIONS):
             await self._client.abandon(endless, after_s=transfer_s * number / _CANCELLATIONS)
         await self._wait_until_idle()
