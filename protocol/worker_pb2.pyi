@@ -21,6 +21,7 @@ class Feature(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     FEATURE_PROMPT_LOGPROBS: _ClassVar[Feature]
     FEATURE_LARK: _ClassVar[Feature]
     FEATURE_RETENTION: _ClassVar[Feature]
+    FEATURE_LOCAL_ADAPTERS: _ClassVar[Feature]
 FEATURE_UNSPECIFIED: Feature
 FEATURE_LOGPROBS: Feature
 FEATURE_PENALTIES: Feature
@@ -33,6 +34,7 @@ FEATURE_MIN_P: Feature
 FEATURE_PROMPT_LOGPROBS: Feature
 FEATURE_LARK: Feature
 FEATURE_RETENTION: Feature
+FEATURE_LOCAL_ADAPTERS: Feature
 
 class Commands(_message.Message):
     __slots__ = ("commands",)

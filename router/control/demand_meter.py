@@ -108,7 +108,7 @@ class DemandMeter:
 
     def _prefiller(self, request: PlacementRequest, route: Route | None) -> str | None:
         """None if one more prefill worker would not be given such a prompt."""
-        if not self._splits:
+        if not self._splits or (route and request.stays_local(route.decode.worker.hello.features)):
             return None
         # The work that a `role: auto` pool is given is its own, in either role.
         own = (route.prefill or route.decode).worker.hello.pool if route else None

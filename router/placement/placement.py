@@ -118,6 +118,7 @@ class Placement:
     ) -> list[Route]:
         """Disaggregated routes from the best prefill worker that reaches a listed decode worker."""
         groups = [group for group in self._eligible(request) if group.hello.role == "prefill"]
+        groups = [group for group in groups if not request.stays_local(group.features)]
         prefills: list[Prefill] = []
         for group, workers in (self._shortlist(request, groups, holders) if groups else {}).items():
             prefix = self._prefix(request, group, holders)

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 
 from msgspec import Struct
 
-from protocol.worker_pb2 import Feature
+from protocol.worker_pb2 import FEATURE_LOCAL_ADAPTERS, Feature
 from router.fleet.group import Group
 
 
@@ -26,6 +26,10 @@ class PlacementRequest(Struct, frozen=True):
     may_split: bool = True
     # Whether it must leave some of a worker's room to other tenants.
     leaves_reserve: bool = False
+
+    def stays_local(self, features: Collection[Feature]) -> bool:
+        """Whether workers with these features would transfer none of its KV."""
+        return bool(self.adapter) and FEATURE_LOCAL_ADAPTERS in features
 
     def is_met_by(self, group: Group) -> bool:
         """Whether its workers could compute the prompt, at least."""

@@ -46,6 +46,7 @@ class Abilities:
         supported = {
             pb.FEATURE_GRAMMAR: args["guided_decoding_backend"] is not None,
             pb.FEATURE_LARK: has_lark,
+            pb.FEATURE_LOCAL_ADAPTERS: bool(pool.adapters),
             pb.FEATURE_LOGIT_BIAS: not own_sampler,
             pb.FEATURE_LOGPROBS: not own_sampler and not cpp_sampler,
             pb.FEATURE_MIN_P: not own_sampler and (cpp_sampler or library.applies_min_p),

@@ -94,6 +94,9 @@ def _kv_cache_config(spec: EngineSpec, checkpoint: CheckpointInfo) -> dict[str, 
     # Late releases choose for each model. Earlier ones default to reuse, and then assert.
     if checkpoint.has_recurrent_state and not is_late_release():
         config["enable_block_reuse"] = False
+    # On 1.2, reusing part of a block that is being sent can free a request that is still in use.
+    if pool.role == "prefill" and not is_late_release():
+        config["enable_partial_reuse"] = False
     return config
 
 

@@ -6,6 +6,7 @@ import pytest
 from kvtransfer.exchange import parse_ticket
 from protocol import worker_pb2 as pb
 from protocol.block_keys import block_keys, root_key
+from tests.support.stack import Stack
 from tests.support.waiting import eventually
 from tests.support.workers import hand_off, make_order, random_prompt
 from tests.trtllm_standin.executor import KV_BYTES_PER_TOKEN
@@ -119,6 +120,16 @@ async def test_a_request_with_an_adapter_is_never_handed_off(start, tmp_path):
     rest = await decode.run(adapted(first.tokens, ticket=first.ending.ticket))
     assert first.tokens + rest.tokens == (await prefill.run(adapted())).tokens
     assert (rest.starts[0].transferred_tokens, executor_of(prefill).used_blocks()) == (0, 0)
+
+
+@only_1_3
+async def test_the_router_has_an_adapters_prompt_computed_only_once(spec_for, tmp_path):
+    pool = {"adapters": {"sql": save_adapter(tmp_path / "sql")}}
+    specs = [spec_for(role, pool=pool) for role in ("prefill", "decode")]
+    async with Stack(*specs, split="always") as stack:
+        reply = await stack.client.completions.create(model="sql", prompt=PROMPT, max_tokens=4)
+        assert reply.baton["prefill_worker"] is None
+        assert (await stack.greedy(PROMPT)).trace["transferred_tokens"] == len(PROMPT)
 
 
 @only_1_3

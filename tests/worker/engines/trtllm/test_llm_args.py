@@ -120,6 +120,11 @@ async def test_the_library_never_sizes_its_host_tier_itself(start, kv_cache_toke
     assert llm_of(decode).args.kv_cache_config.host_cache_size == size_bytes
 
 
+async def test_partial_reuse_is_off_only_where_it_can_crash_a_sender(prefill, decode, line):
+    reuse = [llm_of(each).args.kv_cache_config.enable_partial_reuse for each in (prefill, decode)]
+    assert reuse == [line == "1.3", True]
+
+
 async def test_a_hybrid_model_starts_and_is_split_only_where_its_state_moves(start, tmp_path, line):
     model = save_hybrid_model(tmp_path)
     prefill, decode = await start("prefill", model), await start("decode", model)
