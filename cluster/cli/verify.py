@@ -36,7 +36,7 @@ def _finite(value: float | None) -> float | None:
     return value
 
 
-def _threshold(metavar: str, text: str, most: float | None = None) -> Any:
+def threshold_option(metavar: str, text: str, most: float | None = None) -> Any:
     return typer.Option(
         metavar=metavar, help=text, min=0, max=most, callback=_finite, rich_help_panel="Thresholds"
     )
@@ -137,7 +137,7 @@ def verify(
     ] = Tolerance.exact,
     near_tie: Annotated[
         float | None,
-        _threshold(
+        threshold_option(
             "NATS",
             "A different token is a near-tie if the reference prefers its own by at most this "
             "many nats. Default: set by --tolerance.",
@@ -145,7 +145,7 @@ def verify(
     ] = None,
     min_agreement: Annotated[
         float | None,
-        _threshold(
+        threshold_option(
             "F",
             "The fraction of tokens that must match the reference or be near-ties. Default: set "
             "by --tolerance.",
@@ -154,14 +154,14 @@ def verify(
     ] = None,
     max_mean_distance: Annotated[
         float | None,
-        _threshold(
+        threshold_option(
             "NATS",
             "The limit on the mean logprob difference, in nats. Default: set by --tolerance.",
         ),
     ] = None,
     max_distance: Annotated[
         float | None,
-        _threshold(
+        threshold_option(
             "NATS",
             "The limit on the logprob difference at any one token, in nats. Default: set by "
             "--tolerance.",
@@ -169,7 +169,7 @@ def verify(
     ] = None,
     max_perplexity_change: Annotated[
         float | None,
-        _threshold(
+        threshold_option(
             "F",
             "The limit on the relative change in perplexity, up or down; 0.01 is 1%. Default: set "
             "by --tolerance.",
@@ -177,11 +177,13 @@ def verify(
     ] = None,
     max_mistokenized: Annotated[
         int | None,
-        _threshold("N", "How many prompts the two sides may tokenise differently. Default: 0."),
+        threshold_option(
+            "N", "How many prompts the two sides may tokenise differently. Default: 0."
+        ),
     ] = None,
     min_hand_offs: Annotated[
         int,
-        _threshold(
+        threshold_option(
             "N", "How many replies must have had their KV cache transferred from a prefill worker."
         ),
     ] = 0,

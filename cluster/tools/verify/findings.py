@@ -8,7 +8,7 @@ from cluster.tools.verify.contexts import Mistokenized
 from cluster.tools.verify.positions import Position
 from cluster.tools.verify.scores import Trace, bytes_of
 from cluster.tools.verify.tally import Figures
-from cluster.tools.verify.thresholds import Thresholds
+from cluster.tools.verify.thresholds import Thresholds, small_sample_note
 
 _CONTEXT_TOKENS = 8
 
@@ -79,13 +79,21 @@ class Findings:
     paths: Paths | None
     # What this run could not check.
     gaps: list[str]
+    # The samples that are too small to judge.
+    notes: list[str] = field(init=False)
     failures: list[str] = field(init=False)
     passed: bool = field(init=False)
 
     def __post_init__(self) -> None:
+        parts = ("Replies", self.reply_tokens), ("Prompts", self.prompt_tokens)
+        self.notes = [
+            f"{part}: {note}"
+            for part, figures in parts
+            if figures is not None and (note := small_sample_note(figures))
+        ]
         self.failures = [
             f"{part}: {breach}"
-            for part, figures in (("Replies", self.reply_tokens), ("Prompts", self.prompt_tokens))
+            for part, figures in parts
             if figures is not None
             for breach in self.thresholds.breaches(figures)
         ]

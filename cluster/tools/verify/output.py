@@ -50,7 +50,7 @@ def _lines(findings: Findings) -> Iterator[str]:
     if findings.paths is not None:
         yield f"Path:      {_describe_paths(findings.paths, replies)}"
     yield ""
-    yield from _table({"replies": findings.reply_tokens, "prompts": findings.prompt_tokens})
+    yield from figure_table({"replies": findings.reply_tokens, "prompts": findings.prompt_tokens})
     yield ""
     yield from _divergences(findings.divergences, replies)
     for each in findings.mistokenized[:_EXAMPLES]:
@@ -60,6 +60,7 @@ def _lines(findings: Findings) -> Iterator[str]:
             f"{ids[1]} at the reference"
         )
     yield from (f"Not checked: {gap}" for gap in findings.gaps)
+    yield from (f"Note: {note}" for note in findings.notes)
     if findings.passed:
         yield "PASSED, except for what was not checked" if findings.gaps else "PASSED"
     else:
@@ -78,7 +79,7 @@ def _describe_paths(paths: Paths, replies: int) -> str:
     return "; ".join(parts)
 
 
-def _table(columns: dict[str, Figures | None]) -> Iterator[str]:
+def figure_table(columns: dict[str, Figures | None]) -> Iterator[str]:
     yield " " * 22 + "".join(f" {name:>12}" for name in columns)
     for label, (key, spell) in _ROWS.items():
         values = (getattr(figures, key) if figures else None for figures in columns.values())

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from cluster.tools.verify.positions import Position
 
 # A float holds e to this power.
-_MAX_EXPONENT = 700
+MAX_EXPONENT = 700
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,8 @@ class Figures:
     perplexity: float | None = None
     reference_perplexity: float | None = None
     perplexity_change: float | None = None
+    # Of the mean difference in log probability, in nats. One token is too few to tell it.
+    standard_error: float | None = None
 
 
 class Tally:
@@ -30,7 +32,7 @@ class Tally:
         self._near_tie = near_tie
         self._tokens = self._agreed = self._near_ties = self._scored = 0
         self._distance_sum = self._max_distance = 0.0
-        self._logprob_sum = self._reference_logprob_sum = 0.0
+        self._logprob_sum = self._reference_logprob_sum = self._squared_difference_sum = 0.0
 
     def add(self, positions: Iterable[Position]) -> None:
         for each in positions:
@@ -43,6 +45,7 @@ class Tally:
                 self._max_distance = max(self._max_distance, each.distance)
                 self._logprob_sum += each.logprobs[0]
                 self._reference_logprob_sum += each.logprobs[1]
+                self._squared_difference_sum += (each.logprobs[0] - each.logprobs[1]) ** 2
 
     def figures(self) -> Figures | None:
         """None if nothing was compared."""
@@ -59,7 +62,13 @@ class Tally:
             perplexity=self._perplexity(self._logprob_sum),
             reference_perplexity=self._perplexity(self._reference_logprob_sum),
             perplexity_change=self._perplexity(self._logprob_sum - self._reference_logprob_sum) - 1,
+            standard_error=self._standard_error() if self._scored > 1 else None,
         )
 
+    def _standard_error(self) -> float:
+        mean = (self._logprob_sum - self._reference_logprob_sum) / self._scored
+        variance = max(0, self._squared_difference_sum / self._scored - mean**2)
+        return math.sqrt(variance / (self._scored - 1))
+
     def _perplexity(self, logprob_sum: float) -> float:
-        return math.exp(min(-logprob_sum / self._scored, _MAX_EXPONENT))
+        return math.exp(min(-logprob_sum / self._scored, MAX_EXPONENT))

@@ -7,12 +7,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import torch
 import transformers
 
 from cluster.config.model_files import fetch_weights, resolve_model
+from cluster.tools.verify.connection import Refused
+from cluster.tools.verify.prompt import Prompt
 from protocol.errors import SetupError
 from protocol.model import read_model_json
+from router.generation.messages import Message, for_template
 
 _ERROR_CHARS = 300
 
@@ -23,10 +27,23 @@ class Checkpoint:
     tokenizer: Any
     model: Any
 
+    def tokenize(self, prompt: Prompt) -> list[int]:
+        if not prompt.messages:
+            return list(self.tokenizer(prompt.text)["input_ids"])
+        with failures_as("transformers cannot apply the chat template", Refused):
+            encoded = self.tokenizer.apply_chat_template(
+                for_template(msgspec.convert(prompt.messages, list[Message])),
+                tools=prompt.tools,
+                add_generation_prompt=True,
+                return_dict=True,
+            )
+        return list(encoded["input_ids"])
+
 
 def load_checkpoint(
-    name: str, revision: str | None, adapter: str | None, dtype: str, device: str
+    name: str, revision: str | None, adapter: str | None, dtype: str, device: str | None
 ) -> Checkpoint:
+    """Without a `device`, the model is spread over all the GPUs, or else stays on the CPU."""
     if adapter and not importlib.util.find_spec("peft"):
         raise SetupError("--reference-adapter needs PEFT: pip install peft")
     with failures_as(f"--reference-device {device} cannot be used"):
@@ -49,14 +66,15 @@ def load_checkpoint(
         model, loading = library.AutoModelForCausalLM.from_pretrained(
             folder,
             dtype=getattr(torch, dtype),
+            device_map=None if device else "auto",
             use_safetensors=True,
             trust_remote_code=False,
             output_loading_info=True,
         )
         # It would fill them at random.
         if missing := sorted(loading["missing_keys"]):
-            raise SetupError(f"the reference {name!r} lacks weights, such as {missing[0]}")
-        model = model.to(device)
+            raise SetupError(f"the model {name!r} lacks weights, such as {missing[0]}")
+        model = model.to(device) if device else model
     if adapter:
         with failures_as(f"PEFT cannot load the adapter {adapter!r}"):
             peft = importlib.import_module("peft")

@@ -5,18 +5,15 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import msgspec
 import torch
 from torch import Tensor
 from transformers import Cache
 
-from cluster.tools.verify.connection import Refused
 from cluster.tools.verify.prompt import Prompt
 from cluster.tools.verify.scores import LEAST_LOGPROB, TOP_TOKENS, Context, Reply, Score, bytes_of
 from cluster.tools.verify.transformers_loading import Checkpoint, failures_as
 from protocol.errors import SetupError
 from protocol.model import ModelLimits, load_tokenizer
-from router.generation.messages import Message, for_template
 from router.text.vocabulary import Vocabulary
 
 Result = TypeVar("Result")
@@ -33,8 +30,8 @@ class TransformersReference:
         self.name = name
         self.context_tokens = limits.max_context_tokens
         self._model = checkpoint.model
-        self._tokenizer = checkpoint.tokenizer
-        self._end_ids = {*limits.eos_token_ids, self._tokenizer.eos_token_id}
+        self._checkpoint = checkpoint
+        self._end_ids = {*limits.eos_token_ids, checkpoint.tokenizer.eos_token_id}
         vocabulary = Vocabulary(load_tokenizer(checkpoint.folder), limits.vocab_size)
         self._spellings = [vocabulary.spelling(each)[0] for each in range(limits.vocab_size)]
         self._ids: dict[str, list[int]] = defaultdict(list)
@@ -45,16 +42,7 @@ class TransformersReference:
         self._turn = asyncio.Lock()
 
     async def tokenize(self, prompt: Prompt) -> list[int]:
-        if not prompt.messages:
-            return list(self._tokenizer(prompt.text)["input_ids"])
-        with failures_as("transformers cannot apply the chat template", Refused):
-            encoded = self._tokenizer.apply_chat_template(
-                for_template(msgspec.convert(prompt.messages, list[Message])),
-                tools=prompt.tools,
-                add_generation_prompt=True,
-                return_dict=True,
-            )
-        return list(encoded["input_ids"])
+        return self._checkpoint.tokenize(prompt)
 
     async def generate(self, context: Context, max_tokens: int, *, may_end: bool) -> Reply:
         assert isinstance(context, list)
