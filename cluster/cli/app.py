@@ -14,6 +14,7 @@ from cluster.cli.drain import drain
 from cluster.cli.inspect import inspect
 from cluster.cli.plan import plan
 from cluster.cli.profile import profile
+from cluster.cli.quantize import quantize
 from cluster.cli.render import render
 from cluster.cli.serve import ServeCommand, serve
 from cluster.cli.status import status
@@ -28,7 +29,19 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command(cls=ServeCommand)(serve)
-for command in (status, drain, doctor, inspect, render, plan, profile, bench, batch, verify):
+for command in (
+    status,
+    drain,
+    doctor,
+    inspect,
+    render,
+    plan,
+    profile,
+    bench,
+    batch,
+    verify,
+    quantize,
+):
     app.command()(command)
 
 

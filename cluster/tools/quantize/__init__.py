@@ -1,0 +1,1 @@
+"""`baton quantize`: calibrates a checkpoint, measures its accuracy, and signs it."""
