@@ -1,12 +1,15 @@
 """Simulated: a trace on 8 unsplit H100s, placed by `kv`, by Dynamo's cost rule and in turn."""
 
+import json
 import math
 import multiprocessing
 import resource
 import time
+from contextlib import nullcontext
 from pathlib import Path
 
 from benchmarks.dynamo_rule import dynamo_rule
+from benchmarks.eviction import lru
 from benchmarks.figures import argument_parser, save
 from cluster.config.file import parse_config
 from cluster.tools.plan.layout import Layout
@@ -27,12 +30,13 @@ WEIGHTS = (1, 8, 64, 512)
 LATENCIES = ("ttft_mean_ms", "ttft_p99_ms", "tpot_mean_ms", "tpot_p99_ms")
 CASES = {
     "kv": {},
-    "kv, no prefix fetching": {"policy": KvWithoutFetching},
-    "kv, 3 routers": {"router": {"min_replicas": 3}},
     # With the 1,048,576 on the GPU, 2,400,000 tokens of 128 KiB.
     "kv, host tier": {"host_gib": (2_400_000 - (1 << 20)) / 8192},
-    "round_robin": {"router": {"policy": "round_robin"}},
-    **{f"dynamo, weight {weight}": {"weight": weight} for weight in WEIGHTS},
+    # The engines behind Dynamo evict by LRU, so the routing rules are all compared on that.
+    "kv, LRU": {"is_lru": True},
+    "kv, LRU, no prefix fetching": {"is_lru": True, "policy": KvWithoutFetching},
+    "round_robin, LRU": {"is_lru": True, "router": {"policy": "round_robin"}},
+    **{f"dynamo, weight {weight}, LRU": {"is_lru": True, "weight": weight} for weight in WEIGHTS},
 }
 
 
@@ -44,6 +48,7 @@ def run(
     weight: float = 0,
     host_gib: float | None = None,
     most_requests: int | None = None,
+    is_lru: bool = False,
 ) -> dict:
     began_s = time.process_time()
     config = {
@@ -54,11 +59,12 @@ def run(
             "decode": {"min_replicas": 8, "kv_cache_tokens": 1 << 20, "host_kv_cache_gib": host_gib}
         },
     }
-    outcomes = replay(
-        Layout(parse_config(config), link_gb_per_s=50),
-        Traffic(trace, most_requests).requests(Load(rate_scale=rate_scale)),
-        policy=dynamo_rule(weight) if weight else policy,
-    )
+    with lru() if is_lru else nullcontext():
+        outcomes = replay(
+            Layout(parse_config(config), link_gb_per_s=50),
+            Traffic(trace, most_requests).requests(Load(rate_scale=rate_scale)),
+            policy=dynamo_rule(weight) if weight else policy,
+        )
     summary = summarise(outcomes, None)
     ttft, tpot = summary.ttft_ms, summary.tpot_ms
     return {
@@ -70,30 +76,31 @@ def run(
     }
 
 
-def compare(runs: dict[str, dict]) -> dict:
+def best_of_dynamo(runs: dict[str, dict]) -> str | None:
     dynamo = [name for name in runs if name.startswith("dynamo")]
-    one, three = runs["kv"], runs["kv, 3 routers"]
-    return {
-        "best of dynamo": min(dynamo, key=lambda name: math.prod(map(runs[name].get, LATENCIES))),
-        "3 routers over 1": {key: round(three[key] / one[key], 3) for key in LATENCIES},
-    }
+    return min(dynamo, key=lambda name: math.prod(map(runs[name].get, LATENCIES)), default=None)
 
 
 def main() -> None:
     parser = argument_parser("trace_placement", __doc__)
     parser.add_argument("trace", type=Path, help="Mooncake's conversation_trace.jsonl, or another")
     parser.add_argument("--processes", type=int)
+    parser.add_argument(
+        "--cases", nargs="+", choices=CASES, default=CASES, help="the others keep their figures"
+    )
     arguments = parser.parse_args()
-    figures = {}
+    figures = json.loads(arguments.output.read_text()) if arguments.output.exists() else {}
     with multiprocessing.Pool(arguments.processes, maxtasksperchild=1) as pool:
-        for scale in (1, 3):
-            pending = {
-                name: pool.apply_async(run, (arguments.trace, scale), case)
-                for name, case in CASES.items()
-            }
-            runs = {name: each.get() for name, each in pending.items()}
-            figures[f"rate x{scale}"] = runs | compare(runs)
-    save(figures, arguments.output)
+        pending = {
+            (name, scale): pool.apply_async(run, (arguments.trace, scale), CASES[name])
+            for name in arguments.cases
+            for scale in (3, 1)
+        }
+        for (name, scale), result in pending.items():
+            runs = figures.setdefault(f"rate x{scale}", {})
+            runs[name] = result.get()
+            runs["best of dynamo"] = best_of_dynamo(runs)
+            save(figures, arguments.output)
 
 
 if __name__ == "__main__":
