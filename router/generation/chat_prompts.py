@@ -57,11 +57,17 @@ class ChatPrompts:
 
     def build(
         self, request: ChatRequest, limit_tokens: int, scope: CacheScope | None
-    ) -> tuple[Prompt, ReplyRules]:
+    ) -> tuple[Prompt, str, ReplyRules]:
+        """The prompt's tokens and its text, and how to treat the reply."""
         use, constraint = read_tool_use(request), read_constraint(request)
         encoded, text = self._codec.encode_chat(
             self._conversation(request, use), limit_tokens, scope
         )
+        return encoded, text, self._reply_rules(request, text, use, constraint)
+
+    def _reply_rules(
+        self, request: ChatRequest, text: str, use: ToolUse | None, constraint: Constraint | None
+    ) -> ReplyRules:
         use = use if use and use.callable else None
         shape = self._thought_shape(text, request)
         if use is not None:
@@ -70,12 +76,12 @@ class ChatPrompts:
                 shape, tool_formats=self._formats.tools, tools=tools, one_call=use.one_call
             )
         if constraint is not None or (use and use.required):
-            return encoded, self._constrained(shape, use, constraint)
+            return self._constrained(shape, use, constraint)
         is_strict = use is not None and any(function.strict for function in use.callable)
         if use and is_strict and self._formats.can_hold_strict_tools and self._has_lark():
             grammar = self._call_grammar(shape, use).when_called(shape.tool_formats)
-            return encoded, ReplyRules(shape, grammar, "tools")
-        return encoded, ReplyRules(self._unconstrained(shape, use, text, request), None, None)
+            return ReplyRules(shape, grammar, "tools")
+        return ReplyRules(self._unconstrained(shape, use, text, request), None, None)
 
     def _unconstrained(
         self, shape: ReplyShape, use: ToolUse | None, prompt_text: str, request: ChatRequest

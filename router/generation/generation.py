@@ -7,6 +7,7 @@ from time import monotonic
 from typing import Self
 
 from protocol.errors import RequestError
+from protocol.worker_pb2 import FEATURE_RETENTION
 from router.dispatch.dispatcher import Dispatcher
 from router.generation.delta import Delta
 from router.generation.preprocessor import PreparedRequest
@@ -133,6 +134,17 @@ class Generation:
                 # Its other choices find in the cache what the first one had to compute.
                 usage.cached_tokens += min(cached_tokens, default=0)
         return usage
+
+    def ignored_param(self) -> str | None:
+        """The parameter that asked to keep the prompt cached, if that cannot be promised.
+
+        Such a request is served all the same. Agents always send one, and the reply is the same.
+        """
+        if (param := self.request.retention_param) is None:
+            return None
+        groups = self.dispatcher.fleet.groups.values()
+        can_retain = all(FEATURE_RETENTION in group.features for group in groups)
+        return None if can_retain and self.choices[0].order.retentions else param
 
     def close(self) -> None:
         """Frees its memory at once. Call it after the `with`, once its figures are recorded."""

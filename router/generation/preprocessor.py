@@ -19,6 +19,7 @@ from router.generation.options import Options
 from router.generation.orders import OrderBuilder
 from router.generation.prompt_caches import PromptCaches
 from router.generation.request import ChatRequest, CompletionRequest
+from router.generation.retention import retentions
 from router.settings import RouterSpec
 from router.tenants.tenant import Tenant
 from router.text.allowance import spend_on_copies
@@ -53,6 +54,8 @@ class PreparedRequest(Struct, frozen=True):
     echoes: list[str]
     # The parameter that asked for a grammar, for errors to name.
     grammar_param: str | None
+    # The parameter that asked to keep the prompt cached, likewise.
+    retention_param: str | None = None
 
 
 class Preprocessor:
@@ -77,10 +80,19 @@ class Preprocessor:
         if type(request.prompt_logprobs) is int:
             _score_prompt(shared, request.prompt_logprobs)
         max_tokens = request.max_tokens or 0
+        wish, scope = request.cache_wish(), self.caches.scope(shared)
+        limit_tokens = self._limit_tokens(request)
+
+        def count_tokens(text: str) -> int:
+            encoded = self._codec.encode(text, limit_tokens, scope, add_special_tokens=False)
+            return len(encoded.tokens)
+
         try:
-            prompt, rules = self.chat_prompts.build(
-                request, self._limit_tokens(request), self.caches.scope(shared)
-            )
+            prompt, text, rules = self.chat_prompts.build(request, limit_tokens, scope)
+            if wish is not None:
+                shared.retentions.extend(
+                    retentions(wish, tenant.retention_share, text, count_tokens)
+                )
         except TooManyTokens as error:
             raise self._too_long(error, max_tokens) from None
         except TooMuchText as error:
@@ -101,7 +113,9 @@ class Preprocessor:
             self._choice(order, keys, request, hidden, context, shape=shape)
             for order in self.orders.for_prompt(shared, request, tokens, max_tokens)
         ]
-        return self._prepared(request, choices, [], rules.grammar_param)
+        return self._prepared(
+            request, choices, [], rules.grammar_param, wish.param if wish else None
+        )
 
     def _completion(
         self, request: CompletionRequest, tenant: Tenant, claim: Claim
@@ -217,6 +231,7 @@ class Preprocessor:
         choices: list[Choice],
         echoes: list[str],
         grammar_param: str | None,
+        retention_param: str | None = None,
     ) -> PreparedRequest:
         return PreparedRequest(
             choices=choices,
@@ -226,6 +241,7 @@ class Preprocessor:
             vocabulary=self._codec.vocabulary,
             echoes=echoes,
             grammar_param=grammar_param,
+            retention_param=retention_param,
         )
 
 

@@ -4,7 +4,7 @@ Their fields have the names that vLLM's users know, so that OpenAI's bodies can 
 decoded with no copy.
 """
 
-from typing import Annotated, ClassVar, Literal, cast
+from typing import Annotated, Any, ClassVar, Literal, cast
 
 from msgspec import Meta
 
@@ -18,6 +18,7 @@ from router.generation.options import (
     TokenCount,
     TopCount,
 )
+from router.generation.retention import CacheWish, openai_wish
 
 MAX_TOOLS = 1024
 # Prompts times `n`.
@@ -35,6 +36,7 @@ class ChatOptions(Options, kw_only=True):
     top_logprobs: TopCount | None = None
     chat_template_kwargs: Json | None = None
     chat_template: Refused = None
+    prompt_cache_retention: Annotated[Any, Meta(description="24h keeps the prompt cached.")] = None
 
 
 class ChatRequest(ChatOptions, kw_only=True):
@@ -60,6 +62,9 @@ class ChatRequest(ChatOptions, kw_only=True):
         if self.continue_final_message and self.add_generation_prompt:
             message = "continue_final_message needs add_generation_prompt: false"
             raise RequestError(message, param="continue_final_message")
+
+    def cache_wish(self) -> CacheWish | None:
+        return openai_wish(self.prompt_cache_retention)
 
 
 class CompletionRequest(Options, kw_only=True):

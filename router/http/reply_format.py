@@ -68,6 +68,11 @@ class ReplyFormat(ABC):
     @abstractmethod
     def events(self, delta: Delta) -> bytes: ...
 
+    def all_headers(self) -> list[tuple[bytes, bytes]]:
+        """Call it once there is a token, since a model that was asleep has workers by then."""
+        param = self.generation.ignored_param()
+        return [*self.headers, *([(b"x-baton-ignored-options", param.encode())] if param else [])]
+
     def ending(self) -> bytes:
         return b""
 

@@ -84,7 +84,7 @@ class ReplyWriter:
                 await self._stream(deltas)
             else:
                 whole = await self._write(self._whole, deltas)
-                whole.raw_headers += self._format.headers
+                whole.raw_headers += self._format.all_headers()
                 await send_whole(self._context, whole, self._timeout_s)
         except RequestError as error:
             self._format.rename(error)
@@ -116,7 +116,7 @@ class ReplyWriter:
     async def _stream(self, deltas: list[Delta]) -> None:
         generation, events = self._generation, self._events
         self._context.responding = True
-        headers = [*_STREAM_HEADERS, *self._format.headers, *self._context.routing_headers]
+        headers = [*_STREAM_HEADERS, *self._format.all_headers(), *self._context.routing_headers]
         await self._send({"type": "http.response.start", "status": 200, "headers": headers})
         try:
             while True:

@@ -11,6 +11,8 @@ from router.tenants.tenant import Tenant
 
 # Whoever calls, where there are no tenants.
 _ANYONE = TenantSettings(name="", admin=True)
+# Of each worker's KV cache, for all tenants together. The eviction policy keeps the rest.
+_DEFAULT_RETENTION_SHARE = 0.25
 
 
 class Directory:
@@ -42,6 +44,9 @@ class Directory:
             else:
                 known[each.name] = Tenant(each, self._namespace(each), self._clock)
                 self.tenants.append(known[each.name])
+            share = each.cache_retention_share
+            equal_share = _DEFAULT_RETENTION_SHARE / (len(settings) or 1)
+            known[each.name].retention_share = equal_share if share is None else share
         self._anyone = None if settings else known[_ANYONE.name]
         self._by_digest = [(key, known[name]) for name, keys in digests.items() for key in keys]
 

@@ -23,6 +23,9 @@ class TenantSettings(Settings, frozen=True):
     max_concurrent_requests: PositiveInt | None = None
     # Higher goes first.
     priority: Annotated[int, msgspec.Meta(ge=-1000, le=1000)] = 0
+    # The share of each worker's KV cache that it may have retained. None: an equal part of a
+    # quarter.
+    cache_retention_share: Annotated[float, msgspec.Meta(ge=0, le=1)] | None = None
     # The names that it may send as `model`. None: all of them.
     models: tuple[str, ...] | None = None
 

@@ -21,6 +21,8 @@ class Tenant:
     ) -> None:
         self.name = settings.name
         self.active_requests = 0
+        # Its quota for retained prefixes, as a share of each worker's KV cache.
+        self.retention_share = 0.0
         # Since the router started. Replies add their tokens as they come.
         self.usage = Usage()
         self._clock = clock

@@ -5,7 +5,8 @@ from typing import Annotated, Any, ClassVar, Literal
 from msgspec import Meta, Struct
 
 from protocol.errors import RequestError
-from router.api.anthropic.conversation import Block, Turn, as_messages
+from router.api.anthropic.cache_control import cache_wish
+from router.api.anthropic.conversation import Block, CacheControl, Turn, as_messages
 from router.api.omitted_tools import ToolType, cannot_force
 from router.generation.errors import unsupported
 from router.generation.options import (
@@ -19,6 +20,7 @@ from router.generation.options import (
     TokenCount,
 )
 from router.generation.request import MAX_TOOLS, ChatRequest
+from router.generation.retention import CacheWish
 
 
 class Tool(Struct):
@@ -28,6 +30,7 @@ class Tool(Struct):
     description: str | None = None
     input_schema: Json | None = None
     strict: bool | None = None
+    cache_control: CacheControl | None = None
 
     @property
     def vendor_type(self) -> str | None:
@@ -60,6 +63,11 @@ class _MessagesChat(ChatRequest, kw_only=True):
     # `max_tokens` is required, so agents always send the most that Anthropic's models allow.
     stops_at_context_end: ClassVar[bool] = True
 
+    wish: CacheWish | None
+
+    def cache_wish(self) -> CacheWish | None:
+        return self.wish
+
 
 class CountTokensBody(Options, kw_only=True):
     messages: Annotated[list[Turn], Meta(min_length=1)]
@@ -72,6 +80,7 @@ class CountTokensBody(Options, kw_only=True):
     # Where `output_config.format` was while it was in beta.
     output_format: OutputFormat | None = None
     chat_template_kwargs: Json | None = None
+    cache_control: CacheControl | None = None
     # These need Anthropic's servers to run something, or to keep state between requests.
     thread: Refused = None
     compaction: Refused = None
@@ -92,7 +101,13 @@ class CountTokensBody(Options, kw_only=True):
             fields["response_format"] = ResponseFormat(
                 "json_schema", JsonSchema(given.schema, True)
             )
-        return _MessagesChat(max_tokens=max_tokens, **fields)
+        return _MessagesChat(max_tokens=max_tokens, wish=self._cache_wish(), **fields)
+
+    def _cache_wish(self) -> CacheWish | None:
+        system = self.system if isinstance(self.system, list) else []
+        leading = [each.cache_control for each in self.tools or []]
+        leading += [each.cache_control for each in system]
+        return cache_wish(leading, self.messages, self.cache_control)
 
     def _conversation_fields(self) -> Json:
         """A last turn that is the assistant's is a prefill, which the reply continues."""

@@ -18,6 +18,11 @@ SIGNATURE_PREFIX = "baton:"
 _BILLING_LINE = re.compile(r"x-anthropic-billing-header:.*\n?")
 
 
+class CacheControl(Struct):
+    type: Literal["ephemeral"]
+    ttl: Literal["5m", "1h"] | None = None
+
+
 class Block(Struct):
     """Every type of content block in one, so that a type that is refused can be named."""
 
@@ -35,6 +40,7 @@ class Block(Struct):
     is_error: bool | None = None
     # Of a tool_reference block.
     tool_name: str | None = None
+    cache_control: CacheControl | None = None
 
 
 class Turn(Struct):
