@@ -72,6 +72,15 @@ class Exchange:
         """The IP address at which other workers reach this one."""
         return self._address.rpartition(":")[0].strip("[]")
 
+    @property
+    def kv_source(self) -> KvSource:
+        """This worker, for another to fetch from."""
+        return KvSource(worker_id=self._worker_id, address=self._address)
+
+    def reach(self, address: str) -> Peer:
+        """Whichever worker listens there, unpaired. The caller closes it."""
+        return self._open_peer("", address)
+
     async def open(
         self, layout: KvLayout, memory: BlockMemory | None, lend: Lend | None = None
     ) -> None:

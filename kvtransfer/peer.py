@@ -45,6 +45,9 @@ class Peer(Protocol):
 
     async def renew(self, lease: pb.LeaseName) -> None: ...
 
+    async def adopt(self, request: pb.AdoptRequest, timeout_s: float) -> pb.AdoptReply:
+        """Ask it to fetch a prefix from this worker. This alone needs no pairing."""
+
     async def wait_until_gone(self) -> None: ...
 
     async def close(self) -> None: ...
@@ -113,6 +116,10 @@ class GrpcPeer:
     async def renew(self, lease: pb.LeaseName) -> None:
         await self._ask(self._stub.Renew, lease)
 
+    async def adopt(self, request: pb.AdoptRequest, timeout_s: float) -> pb.AdoptReply:
+        reply: pb.AdoptReply = await self._ask(self._stub.Adopt, request, timeout_s)
+        return reply
+
     async def wait_until_gone(self) -> None:
         await self._channel.wait_for_state_change(grpc.ChannelConnectivity.READY)
 
@@ -126,9 +133,9 @@ class GrpcPeer:
             with suppress(TransferError):
                 await self._nixl.disconnect(remote)
 
-    async def _ask(self, method: Any, request: Any) -> Any:
+    async def _ask(self, method: Any, request: Any, timeout_s: float = ANSWER_S) -> Any:
         with _as_transfer_error():
-            return await method(request, metadata=self._metadata, timeout=ANSWER_S)
+            return await method(request, metadata=self._metadata, timeout=timeout_s)
 
 
 @contextmanager

@@ -12,12 +12,14 @@ from collections import Counter
 
 from cluster.tools.simulation.virtual_time import simulate
 from protocol.logs import log, silenced
+from protocol.worker_pb2 import Retention
 from tests.support.simulated import POISON, Cluster, now_s
 from tests.support.workers import random_prompt
 
 _TRAFFIC_S = 3
 # Above every deadline that a request can meet, one after another.
 _LONGEST_REQUEST_S = 600
+_RETENTION_SHARE = 0.4
 
 
 class Scenario:
@@ -93,6 +95,9 @@ class Scenario:
             sampling = {"temperature": rng.choice([0, 1]), "seed": number}
             sampling["stop_token_ids"] = rng.sample(range(100, 400), rng.choice([0, 10]))
             order = {"tenant": rng.choice("ab"), "priority": rng.choice([0, 0, 0, 1])}
+            if number % 3 == 0:
+                terms = {"tokens": number % 2 * 100, "duration_s": 1 + number % 4}
+                order["retentions"] = [Retention(share=_RETENTION_SHARE, **terms)]
             router = rng.choice(cluster.routers)
             max_tokens = rng.choice([1, 2, 10, 40])
             call = cluster.call(prompt, max_tokens, router=router, order=order, **sampling)
@@ -130,7 +135,7 @@ class Scenario:
             case "kill":
                 cluster.kill(victim)
             case "drain":
-                await cluster.drain(victim)
+                await self._drain(victim)
             case "fail":
                 cluster.workers[victim].runner.fails = True
                 undo = lambda: cluster.kill(victim)  # noqa: E731 (as its health check would)
@@ -152,6 +157,33 @@ class Scenario:
         if undo:
             await asyncio.sleep(rng.choice([0.1, 1, 4, 4, 6, 25]))
             undo()
+
+    async def _drain(self, victim):
+        """Earlier prompts come again while it hands over its cache, and once it has gone."""
+        cluster, rng = self.cluster, self.cluster.rng
+        engine = cluster.workers[victim].engine
+        hand_over = engine.hand_over
+        repeats = []
+
+        def repeat():
+            earlier = [call.prompt for call in self.calls if POISON not in call.prompt]
+            for prompt in rng.sample(earlier, min(len(earlier), 3)):
+                repeats.append(cluster.call(prompt, 2, router=rng.choice(cluster.routers)))
+                self.calls.append(repeats[-1])
+
+        async def hand_over_under_load(addresses):
+            repeat()
+            if rng.random() < 0.3:
+                asyncio.get_running_loop().call_later(rng.expovariate(20), cluster.kill, victim)
+            blocks = await hand_over(addresses)
+            self.seen["handovers"] += blocks > 0
+            return blocks
+
+        engine.hand_over = hand_over_under_load
+        await cluster.drain(victim)
+        repeat()
+        for call in repeats:
+            await call.done()
 
     async def _watch(self):
         """Checks each worker's blocks and bounds, and replaces the dead as Serve would."""
@@ -180,6 +212,11 @@ def _audit(member):
         holders.update(lease.blocks)
     assert all(references[block] >= count for block, count in holders.items()), "a block is free"
     assert all(holders[block] == 1 for block in writers), "a block has two writers"
+    pool = scheduler.pool
+    unused_keys = [key for key, block in pool._block_of.items() if not references[block]]
+    assert sorted(pool.evictable) == sorted(unused_keys), "the eviction queue is wrong"
+    for account in pool.retained._accounts.values():
+        assert len(account.keys) <= _RETENTION_SHARE * pool.total_blocks, "a quota is exceeded"
     admitted = len(scheduler._running) + len(scheduler.inbound)
     assert admitted <= member.spec.engine.batching.max_sequences
 

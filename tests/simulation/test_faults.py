@@ -12,6 +12,7 @@ from router.fleet.fleet import Fleet
 from router.fleet.worker_view import WorkerView
 from tests.simulation.scenario import run_seed
 from tests.simulation.two_models import TwoModels
+from worker.engines.paged.handover import Handover
 from worker.engines.paged.inbound import Inbound
 from worker.worker import Worker
 
@@ -22,7 +23,7 @@ SEEDS = range(200)
 def test_the_invariants_hold_under_every_kind_of_fault():
     seen = sum(map(run_seed, SEEDS), Counter())
     assert min(seen.values()) >= 10
-    assert len(seen) == 14
+    assert len(seen) == 15
 
 
 @pytest.mark.heavy
@@ -84,6 +85,19 @@ class _NotReleased(list):
         return iter(())
 
 
+def failed_handover_cached(monkeypatch):
+    copy = Handover._copy
+
+    async def copy_or_pretend(handover, request, keys, held):
+        had_blocks = len(held)
+        try:
+            return await copy(handover, request, keys, held)
+        finally:
+            handover._pool.commit(held[had_blocks:], keys[had_blocks : len(held)])
+
+    monkeypatch.setattr(Handover, "_copy", copy_or_pretend)
+
+
 def order_not_cancelled(monkeypatch):
     monkeypatch.setattr(
         Assignments,
@@ -106,6 +120,7 @@ def role_change_not_followed(monkeypatch):
         lease_not_checked,
         booking_not_released,
         blocks_reused_under_a_copy,
+        failed_handover_cached,
         order_not_cancelled,
         dead_router_not_cleared,
         role_change_not_followed,

@@ -18,7 +18,6 @@ from router.dispatch.request_state import RequestState
 from router.settings import RouterSettings, RouterSpec, SloSettings
 from router.tenants.settings import TenantSettings
 from tests.support.workers import is_idle
-from worker.draining import drain
 from worker.engines.paged.engine import PagedEngine
 from worker.engines.paged.runner import Chunk
 from worker.engines.sim.model import SimModel
@@ -332,7 +331,7 @@ class Cluster:
         self.spawn(router.connections.close())
 
     async def drain(self, worker_id):
-        draining = self.spawn(drain(self.workers[worker_id].worker))
+        draining = self.spawn(self.workers[worker_id].drain())
         # A worker that is killed meanwhile has no process left to drain.
         await until(lambda: draining.done() or worker_id not in self.workers)
         if not draining.cancel():

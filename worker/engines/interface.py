@@ -4,7 +4,7 @@ It speaks of orders and tokens, not of steps to run or blocks to fill, because T
 its scheduler and its memory to itself.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol, runtime_checkable
 
@@ -96,6 +96,17 @@ class RoleChangingEngine(Engine, Protocol):
 
         Running orders go on, even if there are more of them than `max_sequences`.
         """
+
+
+@runtime_checkable
+class HandoverEngine(Engine, Protocol):
+    """An engine that can take over the cached prefixes of a worker that stops."""
+
+    def stop_adopting(self) -> None:
+        """Take none from now on."""
+
+    async def hand_over(self, addresses: Sequence[str]) -> int:
+        """Offer this engine's to those workers, for a bounded time. Returns the blocks copied."""
 
 
 @runtime_checkable

@@ -17,7 +17,6 @@ from cluster.tools.simulation.members import SimulatedRouter, SimulatedWorker
 from cluster.tools.simulation.network import Network
 from protocol.demand import Demand
 from router.control.demand_meter import DemandMeter
-from worker.draining import drain
 
 DEFAULT_COLD_START_S = 90.0
 
@@ -190,5 +189,5 @@ class SimulatedFleet:
 
 
 async def _remove(member: SimulatedWorker) -> None:
-    await drain(member.worker)
+    await member.drain()
     await member.close()

@@ -15,6 +15,7 @@ from router.dispatch.dispatcher import Dispatcher
 from router.fleet.connections import Connections
 from router.placement.placement import Placement
 from router.settings import RouterSpec
+from worker.draining import drain
 from worker.engines.interface import Engine
 from worker.server import WorkerSpec
 from worker.settings import EngineSpec, RoleName
@@ -52,6 +53,12 @@ class SimulatedWorker:
         """As a replica does when it reads the role policy's requests."""
         if role := requested.get(self.id):
             self.worker.change_role(ROLES[role])
+
+    async def drain(self) -> None:
+        async def find_peers() -> list[str]:
+            return list(self._network.ports)
+
+        await drain(self.worker, find_peers=find_peers)
 
     async def close(self) -> None:
         if port := self._network.ports.pop(self.id, None):

@@ -148,6 +148,12 @@ class SimulatedPeer:
     async def renew(self, lease: transfer.LeaseName) -> None:
         await self._ask(lambda service: service.Renew(lease, self))
 
+    async def adopt(self, request: transfer.AdoptRequest, timeout_s: float) -> transfer.AdoptReply:
+        reply: transfer.AdoptReply = await self._ask(
+            lambda service: service.Adopt(request, self), timeout_s
+        )
+        return reply
+
     async def wait_until_gone(self) -> None:
         assert self._port is not None
         await self._port.closed.wait()
@@ -164,9 +170,11 @@ class SimulatedPeer:
             raise TransferError("the peer is gone")
         return self._port.transfers
 
-    async def _ask(self, call: Callable[[TransferService], Awaitable[Any]]) -> Any:
+    async def _ask(
+        self, call: Callable[[TransferService], Awaitable[Any]], timeout_s: float = ANSWER_S
+    ) -> Any:
         with suppress(TimeoutError):
-            async with asyncio.timeout(ANSWER_S):
+            async with asyncio.timeout(timeout_s):
                 await self._network.hop(self._reader, self._address)
                 answer = await call(self._service())
                 await self._network.hop(self._address, self._reader)

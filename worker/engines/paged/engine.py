@@ -1,7 +1,7 @@
 """An engine made of the scheduler, a runner and the worker's exchange."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,10 +11,19 @@ from protocol.adapter_ids import name_in
 from protocol.logs import log
 from protocol.tokens import order_length
 from protocol.transfer_pb2 import Ticket
-from protocol.worker_pb2 import FEATURE_FETCH, FEATURE_SEED, Ending, KvLayout, Load, WorkOrder
+from protocol.worker_pb2 import (
+    FEATURE_FETCH,
+    FEATURE_RETENTION,
+    FEATURE_SEED,
+    Ending,
+    KvLayout,
+    Load,
+    WorkOrder,
+)
 from worker.engines.adapter_files import AdapterFiles
 from worker.engines.interface import EngineInfo, Report
 from worker.engines.paged.adapter_slots import AdapterRunner, AdapterSlots
+from worker.engines.paged.handover import Handover
 from worker.engines.paged.host_tier import Save
 from worker.engines.paged.inbound import Borrow, Fetch, Restore
 from worker.engines.paged.lending import Lending
@@ -38,6 +47,7 @@ class PagedEngine:
     _adapters: AdapterSlots
     _host_memory: HostMemory | None
     _lending: Lending
+    _handover: Handover
     _report: Callable[[Report], None]
 
     def __init__(self, spec: EngineSpec, exchange: Exchange, runner: Runner) -> None:
@@ -86,13 +96,15 @@ class PagedEngine:
             details={"weights": spec.weights, **model.details},
         )
         await self._exchange.open(layout, memory, self._lending.lend)
+        self._handover = Handover(self._scheduler.pool, self._exchange, self._changed)
+        self._exchange.service.adopt = self._handover.adopt
         self._spawn(self._run_steps())
         return EngineInfo(
             layout=layout,
             max_context_tokens=context_tokens,
             total_blocks=memory.total_blocks,
             vocab_size=model.vocab_size,
-            features=model.features | {FEATURE_SEED, FEATURE_FETCH},
+            features=model.features | {FEATURE_SEED, FEATURE_FETCH, FEATURE_RETENTION},
             adapters=model.adapters.ids if model.adapters else (),
             shares_prefixes=model.prefix_sharing is not None,
         )
@@ -117,6 +129,13 @@ class PagedEngine:
     def set_batching(self, batching: Batching) -> None:
         self._scheduler.batching = batching
         self._has_work.set()
+
+    def stop_adopting(self) -> None:
+        self._exchange.service.adopt = None
+
+    async def hand_over(self, addresses: Sequence[str]) -> int:
+        self._scheduler.pool.expire_retentions(self._clock())
+        return await self._handover.give(addresses)
 
     async def add_adapter(self, files: AdapterFiles) -> None:
         assert isinstance(self._runner, AdapterRunner)
@@ -173,6 +192,7 @@ class PagedEngine:
         """A device that failed once cannot be trusted: the health check gets us replaced."""
         log.error("an engine step failed", exc_info=error)
         self._failure = error
+        self.stop_adopting()
         order_ids = self._scheduler.order_ids()
         for order_id in order_ids:
             self._scheduler.cancel(order_id)
