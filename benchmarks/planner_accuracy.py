@@ -15,7 +15,8 @@ from benchmarks.llama_8b import write_model
 from cluster.config.file import parse_config
 from cluster.config.profiles import read_profile
 from cluster.tools.bench.sweep import Target, bench
-from cluster.tools.plan.planner import Question, plan
+from cluster.tools.plan.planner import plan
+from cluster.tools.plan.question import Question
 from cluster.tools.traffic.summary import Summary
 from cluster.tools.traffic.traffic import Load, Traffic
 from cluster.tools.traffic.workloads import Workload

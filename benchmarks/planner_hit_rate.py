@@ -6,7 +6,8 @@ from benchmarks.figures import argument_parser, save
 from benchmarks.sim_cluster import pools, sim_cluster
 from cluster.config.file import parse_config
 from cluster.tools.bench.sweep import Target, bench
-from cluster.tools.plan.planner import Question, plan
+from cluster.tools.plan.planner import plan
+from cluster.tools.plan.question import Question
 from cluster.tools.traffic.traffic import Load, Traffic
 from router.settings import SloSettings
 

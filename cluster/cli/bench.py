@@ -9,6 +9,7 @@ from cluster.cli.options import (
     HtmlOption,
     JsonOption,
     RequestsOption,
+    TimeUnitOption,
     TraceOption,
     WorkloadOption,
     choose_loads,
@@ -28,6 +29,7 @@ def bench(
         ),
     ] = None,
     trace: TraceOption = None,
+    time_unit: TimeUnitOption = None,
     workload: WorkloadOption = None,
     rate: Annotated[
         list[str] | None,
@@ -102,7 +104,7 @@ def bench(
     loads = choose_loads(trace is not None, rate, rate_scale, concurrency)
     report = sweep.bench(
         sweep.Target(url, model, os.environ.get("OPENAI_API_KEY"), token_ids),
-        choose_traffic(trace, workload, requests),
+        choose_traffic(trace, workload, requests, time_unit),
         loads or choose_loads(False, None, None, ["1,8,64"]),
         SloSettings(ttft_ms=ttft_ms or None, tpot_ms=tpot_ms or None),
     )

@@ -32,8 +32,18 @@ TraceOption = Annotated[
     typer.Option(
         metavar="FILE",
         help=(
-            "Replay the requests of this trace, a JSONL file in Mooncake's format, instead of a "
-            "synthetic workload."
+            "Replay the requests of this trace instead of a synthetic workload. It may be JSONL in "
+            "Mooncake's or Bailian's format, or CSV in Azure's or BurstGPT's."
+        ),
+    ),
+]
+TimeUnitOption = Annotated[
+    str | None,
+    typer.Option(
+        metavar="UNIT",
+        help=(
+            "The unit of the trace's timestamps: s, ms, us or ns. Default: s for Bailian and "
+            "BurstGPT, and otherwise ms."
         ),
     ),
 ]
@@ -84,13 +94,19 @@ def positive_numbers(flag: str, values: Sequence[str] | None) -> list[float]:
     return numbers
 
 
-def choose_traffic(trace: Path | None, workload: str | None, requests: int | None) -> "Traffic":
+def choose_traffic(
+    trace: Path | None, workload: str | None, requests: int | None, time_unit: str | None
+) -> "Traffic":
+    from cluster.tools.traffic.trace_time import parse_time_unit
     from cluster.tools.traffic.traffic import Traffic
     from cluster.tools.traffic.workloads import parse_workload
 
     if trace and workload:
         raise SetupError("give either --trace or --workload, not both")
-    traffic = Traffic(trace or parse_workload(workload or "chat"), requests)
+    if time_unit and not trace:
+        raise SetupError("--time-unit needs --trace")
+    unit = parse_time_unit(time_unit) if time_unit else None
+    traffic = Traffic(trace or parse_workload(workload or "chat"), requests, unit)
     # Read the trace now, so that this process reports a broken file before any run starts.
     _ = traffic.sample
     return traffic

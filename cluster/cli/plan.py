@@ -1,6 +1,7 @@
 """`baton plan`."""
 
-from typing import Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -9,6 +10,7 @@ from cluster.cli.options import (
     HtmlOption,
     JsonOption,
     RequestsOption,
+    TimeUnitOption,
     TraceOption,
     WorkloadOption,
     choose_loads,
@@ -17,10 +19,74 @@ from cluster.cli.options import (
 )
 from protocol.errors import SetupError
 
+if TYPE_CHECKING:
+    from cluster.tools.plan.data_sheets import DataSheet
+
+
+_DEFAULT_GPUS = 8
+
 
 def plan(
+    model: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[MODEL]",
+            help=(
+                "A Hugging Face model ID, or a folder with the model's config.json. No weights "
+                "are needed. Default: the configured model."
+            ),
+        ),
+    ] = None,
+    # An option takes one value, so those after the first in `--gpu H100 H200` arrive here.
+    more_gpus: Annotated[list[str] | None, typer.Argument(metavar="", hidden=True)] = None,
+    gpu: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME...",
+            help=(
+                "Estimate step times from the data sheets of these GPUs, and choose each role's "
+                "GPU and tensor parallel degree. A name is A100, L4, L40S, H100, H200, B200 or a "
+                "YAML file that describes another GPU."
+            ),
+        ),
+    ] = None,
+    quantization: Annotated[
+        str | None,
+        typer.Option(
+            "--quantization",
+            "-q",
+            metavar="FORMAT",
+            help="With --gpu: estimate for weights in fp8. Default: the checkpoint's precision.",
+        ),
+    ] = None,
+    kv_cache_dtype: Annotated[
+        str | None,
+        typer.Option(
+            metavar="TYPE", help="With --gpu: estimate for a KV cache in fp8. Default: auto."
+        ),
+    ] = None,
+    tensor_parallel_size: Annotated[
+        int | None,
+        typer.Option(
+            "--tensor-parallel-size",
+            "-tp",
+            metavar="N",
+            min=1,
+            max=64,
+            help="With --gpu: give every worker this many GPUs. Default: try 1, 2, 4 and 8.",
+        ),
+    ] = None,
+    assignments: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--set",
+            metavar="KEY=VALUE",
+            help="Set any key of the configuration, as in --set slo.tpot_ms=30. Repeatable.",
+        ),
+    ] = None,
     config_file: ConfigOption = None,
     trace: TraceOption = None,
+    time_unit: TimeUnitOption = None,
     workload: WorkloadOption = None,
     rate: Annotated[
         str | None,
@@ -54,7 +120,7 @@ def plan(
             max=1024,
             help=(
                 "Find the best way to divide this many GPUs between prefill and decode. Default: "
-                "simulate the configured pools."
+                "simulate the configured pools or, with --gpu and no pools, divide 8 GPUs."
             ),
         ),
     ] = None,
@@ -75,7 +141,7 @@ def plan(
             metavar="USD",
             help=(
                 "The price in US dollars per GPU-hour. Give one price, or one for each "
-                "--profile. Default: 3."
+                "--profile or --gpu. Default: 3, or with --gpu an assumed price for each GPU."
             ),
         ),
     ] = None,
@@ -123,9 +189,12 @@ def plan(
 
     The SLOs for TTFT and TPOT come from `slo` in the configuration file.
     """
-    from cluster.config.file import read_config
+    from cluster.config.file import read_yaml
+    from cluster.config.flags import Flags
     from cluster.tools.plan import planner
     from cluster.tools.plan.advice import Prices
+    from cluster.tools.plan.question import DEFAULT_LINK_GB_PER_S, Question
+    from cluster.tools.plan.worker_choices import TENSOR_PARALLEL_DEGREES
     from cluster.tools.report.output import check_writable, show
 
     check_writable(html)
@@ -135,20 +204,72 @@ def plan(
         raise SetupError("baton plan takes one rate or concurrency at a time")
     if requests and not loads:
         raise SetupError("--requests needs --rate, --concurrency or --trace")
-    question = planner.Question(
-        config=read_config(config_file),
-        traffic=choose_traffic(trace, workload, requests),
+    model, gpu_types = _model_and_gpus(model, more_gpus or [], gpu or [])
+    if gpu_types and profile:
+        raise SetupError("give either --gpu, which estimates step times, or --profile, not both")
+    if not gpu_types and (quantization or kv_cache_dtype or tensor_parallel_size):
+        raise SetupError(
+            "--quantization, --kv-cache-dtype and --tensor-parallel-size need --gpu, because a "
+            "profile is of one precision and one parallel degree"
+        )
+    config = Flags(
+        keys={"model": model, "quantization": quantization},
+        every_pool={"kv_dtype": kv_cache_dtype, "tensor_parallel": tensor_parallel_size},
+        assignments=assignments or (),
+    ).read(config_file)
+    # The keys that the user gave, which may have their default values.
+    stated = {
+        *((config_file and read_yaml(config_file)) or ()),
+        *(each.partition("=")[0].partition(".")[0] for each in assignments or ()),
+    }
+    prices = positive_numbers("--price", price)
+    question = Question(
+        config=config,
+        traffic=choose_traffic(trace, workload, requests, time_unit),
         load=loads[0] if loads else None,
-        gpus=gpus,
+        gpus=gpus or (_DEFAULT_GPUS if gpu_types and "pools" not in stated else None),
         profiles=profile or [],
-        links_gb_per_s=positive_numbers("--link", link) or [planner.DEFAULT_LINK_GB_PER_S],
-        prices=Prices.given(profile or [], positive_numbers("--price", price)),
+        links_gb_per_s=positive_numbers("--link", link) or [DEFAULT_LINK_GB_PER_S],
+        prices=Prices.of_gpus(gpu_types, prices)
+        if gpu_types
+        else Prices.given(profile or [], prices),
         cold_start_s=cold_start,
+        gpu_types=gpu_types,
+        degrees=[tensor_parallel_size] if tensor_parallel_size else TENSOR_PARALLEL_DEGREES,
+        states_model=bool(model) or "model" in stated,
     )
+    if gpu_types and not (question.names_model or config.models):
+        raise SetupError("--gpu needs a model, as in: baton plan Qwen/Qwen3-32B --gpu H100")
     if question.config.models or model_rate:
         from cluster.tools.plan.several_models import plan_models
 
         report = plan_models(question, model_rate or [], phase)
     else:
         report = planner.plan(question)
+    report.warnings[:0] = question.traffic.warnings
     show(report, as_json=as_json, html_file=html)
+
+
+def _model_and_gpus(
+    model: str | None, more_gpus: list[str], gpus: list[str]
+) -> tuple[str | None, list["DataSheet"]]:
+    """Sorts out the words of `MODEL --gpu A B`, of `--gpu A B MODEL` and of `--gpu A B`."""
+    from cluster.tools.plan.data_sheets import DATA_SHEETS, read_data_sheet
+
+    def is_gpu(word: str) -> bool:
+        is_sheet = Path(word).suffix in (".yaml", ".yml", ".json") and not is_config(word)
+        return bool(gpus) and (word.upper() in DATA_SHEETS or is_sheet)
+
+    def is_config(word: str) -> bool:
+        return Path(word).name == "config.json"
+
+    words = [model, *more_gpus] if model else []
+    if model := next((word for word in words if not is_gpu(word)), None):
+        words.remove(model)
+    if words and not gpus:
+        raise SetupError(f"baton plan takes one model, but was also given {words[0]!r}")
+    names = [name for each in (*gpus, *words) for name in each.split(",")]
+    sheets = {sheet.name: sheet for sheet in map(read_data_sheet, names)}
+    if model and is_config(model) and Path(model).expanduser().is_file():
+        model = str(Path(model).expanduser().absolute().parent)
+    return model, list(sheets.values())

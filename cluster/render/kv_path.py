@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from cluster.config.schema import Config
 from cluster.render.groups import NodeGroup
+from cluster.render.node_commands import RDMA_DEVICES
+from cluster.render.settings import NodeSettings
 
 _COST = "which can make disaggregated serving slower than aggregated serving"
 _MANUAL = 'See "How KV travels" in docs/deploying.md.'
@@ -41,6 +43,27 @@ def kv_path_warnings(config: Config, groups: list[NodeGroup], nodes: WorkerNodes
         f"KV will go over TCP between {where}, {_COST}. {nodes.rdma_remedy} Without RDMA, keep all "
         f"workers in one {kind}, where they use CUDA IPC: {_one_node_remedy(groups)}. {_MANUAL}"
     ]
+
+
+def tcp_cause(config: Config) -> str | None:
+    """Why KV would go over TCP between one model's pools, whichever tool deploys them."""
+    deploy = config.deploy
+    owners = {
+        deploy.pools.get(name, NodeSettings()).share_nodes_with or name
+        for name in config.deployed_pools()
+    }
+    node = deploy.pools.get(min(owners), NodeSettings())
+    is_one_node = len(owners) == 1 and 1 in (len(node.hosts), node.max_nodes)
+    has_rdma = deploy.has_rdma or any(RDMA_DEVICES in option for option in deploy.docker_options)
+    nodes = WorkerNodes(1 if is_one_node else 2, 1, False, has_rdma, False, "")
+    if cause := _setting_that_forces_tcp(config, nodes):
+        return cause
+    if is_one_node or has_rdma:
+        return None
+    return (
+        "its workers would be on several nodes without RDMA. If the nodes have RDMA, set "
+        "deploy.rdma, or deploy.kubernetes.rdma_resource"
+    )
 
 
 def _one_node_remedy(groups: list[NodeGroup]) -> str:

@@ -54,7 +54,9 @@ async def sweep(
         endpoint = Endpoint(url, target.model or await _first_model(session, url), target.token_ids)
         runs = [await _run(Client(session, endpoint), traffic, load, slo) for load in loads]
     notes = [f"Workload: {traffic}", describe_objectives(slo)]
-    return Report(f"Measured: {endpoint.model}", notes, runs, _conclude(runs))
+    return Report(
+        f"Measured: {endpoint.model}", notes, runs, _conclude(runs), warnings=traffic.warnings
+    )
 
 
 async def _run(client: Client, traffic: Traffic, load: Load, slo: SloSettings) -> Run:

@@ -1,17 +1,14 @@
-"""Turns simulated runs into a choice: what each costs, which is best, and its configuration."""
+"""Describes simulated runs: their names, what each costs, how they rank, and notes on them."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import msgspec
-import yaml
-
-from cluster.config.schema import Config
+from cluster.tools.plan.caveats import TCP_GB_PER_S
+from cluster.tools.plan.data_sheets import DATA_SHEETS, DataSheet
 from cluster.tools.plan.layout import Layout
-from cluster.tools.report.report import Report, Run, number
+from cluster.tools.report.report import Run, number
 from cluster.tools.traffic.summary import GOODPUT_ATTAINMENT
-from cluster.tools.traffic.traffic import Traffic
 from protocol.errors import SetupError
 from worker.settings import EngineSpec, PoolSettings
 
@@ -24,6 +21,7 @@ class Prices:
 
     default: float = 3.0
     by_profile: Mapping[str, float] = field(default_factory=dict)
+    by_gpu: Mapping[str, float] = field(default_factory=dict)
 
     @classmethod
     def given(cls, profiles: Sequence[str], prices: Sequence[float]) -> "Prices":
@@ -33,8 +31,26 @@ class Prices:
             raise SetupError("give one --price, or one for each --profile")
         return cls(by_profile=dict(zip(profiles, prices, strict=True)))
 
+    @classmethod
+    def of_gpus(cls, gpu_types: Sequence[DataSheet], prices: Sequence[float]) -> "Prices":
+        if len(prices) == 1:
+            return cls(prices[0])
+        if prices and len(prices) != len(gpu_types):
+            raise SetupError("give one --price, or one for each --gpu")
+        # A configured pool may name a GPU that is not among `gpu_types`.
+        sheets = (*DATA_SHEETS.values(), *gpu_types)
+        listed = {gpu.name: gpu.usd_per_hour or cls.default for gpu in sheets}
+        given = zip((gpu.name for gpu in gpu_types), prices, strict=False)
+        return cls(by_gpu=listed | dict(given))
+
     def of(self, engine: EngineSpec) -> float:
-        return self.by_profile.get(_profile_name(engine) or "", self.default)
+        of_gpu = self.by_gpu.get(engine.pool.accelerator or "", self.default)
+        return self.by_profile.get(_profile_name(engine) or "", of_gpu)
+
+
+def usd_per_hour(layout: Layout, prices: Prices) -> float:
+    engines = [spec.engine for spec in layout.pools()]
+    return sum(each.pool.min_replicas * each.gpus * prices.of(each) for each in engines)
 
 
 def describe(run: Run, layout: Layout, prices: Prices, name_link: bool) -> None:
@@ -48,27 +64,31 @@ def describe(run: Run, layout: Layout, prices: Prices, name_link: bool) -> None:
                 _bounds(engine.pool) if gpu_hours else str(engine.pool.min_replicas),
                 engine.pool.role if is_split else "unsplit",
                 *([_short_gpu_name(engine.profile.gpu)] if engine.profile else []),
+                *([f"TP{engine.gpus:g}"] if layout.estimates else []),
             ]
         )
         for engine in engines
     ) + (f", {layout.link_gb_per_s:g} GB/s" if name_link else "")
-    usd_per_hour = sum(e.pool.min_replicas * e.gpus * prices.of(e) for e in engines)
+    hourly_usd = usd_per_hour(layout, prices)
     summary = run.summary
     if gpu_hours:
         usd = sum(gpu_hours[spec.pool_name] * prices.of(spec.engine) for spec in layout.pools())
         # Too short a run rounds to no GPU-hours.
-        usd_per_hour = usd * 3600 / summary.duration_s if usd else usd_per_hour
+        hourly_usd = usd * 3600 / summary.duration_s if usd else hourly_usd
 
     def usd_per_million(per_s: float) -> float | None:
-        return round(usd_per_hour / 3600 / per_s * 1e6, 5) if per_s else None
+        return round(hourly_usd / 3600 / per_s * 1e6, 5) if per_s else None
 
     auto_prefill = sum(run.details.get("auto_prefill_workers", {}).values())
     run.details = {
         "prefill": layout.workers("prefill") + auto_prefill,
         "decode": layout.workers("decode") + max(0, layout.workers("auto") - auto_prefill),
         "profiles": {spec.pool_name: _profile_name(spec.engine) for spec in layout.pools()},
+        "gpus": {s.pool_name: s.engine.profile and s.engine.profile.gpu for s in layout.pools()},
+        "gpus_per_worker": {spec.pool_name: spec.engine.gpus for spec in layout.pools()},
+        "step_times": _step_times(engines),
         "link_gb_per_s": layout.link_gb_per_s,
-        "usd_per_hour": float(f"{usd_per_hour:.6g}"),
+        "usd_per_hour": float(f"{hourly_usd:.6g}"),
         "usd_per_million_tokens": usd_per_million(summary.total_tokens_per_s),
         "usd_per_million_output_tokens": usd_per_million(summary.output_tokens_per_s),
     } | run.details
@@ -86,34 +106,6 @@ def merit(run: Run) -> tuple[bool, float, float]:
     return True, value, -latency_ms
 
 
-def conclude(report: Report, results: Sequence[tuple[Layout, Run]], traffic: Traffic) -> None:
-    layout, run = max(results, key=lambda result: merit(result[1]))
-    summary = run.summary
-    report.details["recommended"] = None
-    context_tokens = max(each.max_context_tokens() for each, _ in results)
-    lengths = [request.prompt_tokens + request.output_tokens for request in traffic.sample]
-    too_long = sum(length > context_tokens for length in lengths)
-    if too_long > (1 - GOODPUT_ATTAINMENT) * len(lengths):
-        report.conclusion = (
-            f"No layout can serve this workload: its requests need up to {max(lengths):,} tokens "
-            f"of context, and a worker has room for {context_tokens:,}."
-        )
-    elif summary.slo_attainment < GOODPUT_ATTAINMENT:
-        report.conclusion = (
-            "No layout can serve this workload within its SLOs: at best "
-            f"{summary.slo_attainment:.0%} of requests meet them ({run.label}), where "
-            f"{GOODPUT_ATTAINMENT:.0%} must. It needs more or faster GPUs, or looser SLOs."
-        )
-    else:
-        report.conclusion = (
-            f"Use {run.label}: goodput of {number(summary.goodput_rps)} requests/s, "
-            f"at ${number(run.details['usd_per_million_tokens'])} per million tokens."
-        )
-        document = _without_defaults(layout.config)
-        report.config_yaml = yaml.safe_dump(document, sort_keys=False, allow_unicode=True)
-        report.details["recommended"] = {"label": run.label, "config": document}
-
-
 def timing_notes(layouts: Sequence[Layout], prices: Prices) -> list[str]:
     notes = []
     for engine in (spec.engine for layout in layouts for spec in layout.pools()):
@@ -129,7 +121,7 @@ def timing_notes(layouts: Sequence[Layout], prices: Prices) -> list[str]:
     links = dict.fromkeys(f"{layout.link_gb_per_s:g}" for layout in layouts)
     link_note = (
         f"KV transfer: {', '.join(links)} GB/s per worker. Without RDMA or CUDA IPC, KV goes over "
-        "TCP, for which others have published 0.5 GB/s (--link 0.5)"
+        f"TCP, for which others have published {TCP_GB_PER_S} GB/s (--link {TCP_GB_PER_S})"
     )
     return [*dict.fromkeys(notes), link_note]
 
@@ -165,6 +157,12 @@ def _timeline(template: str, events: Sequence[Mapping[str, Any]]) -> list[str]:
     return lines
 
 
+def _step_times(engines: Sequence[EngineSpec]) -> str:
+    """The least certain of the pools' sources."""
+    sources = {engine.profile.source if engine.profile else "assumed" for engine in engines}
+    return next(each for each in ("assumed", "estimate", "measured") if each in sources)
+
+
 def _bounds(pool: PoolSettings) -> str:
     least, most = pool.min_replicas, pool.most_replicas
     return f"{least}-{most}" if most > least else str(least)
@@ -176,32 +174,3 @@ def _profile_name(engine: EngineSpec) -> str | None:
 
 def _short_gpu_name(name: str) -> str:
     return next((word for word in name.split() if any(map(str.isdigit, word[1:]))), name)
-
-
-def _without_defaults(config: Config) -> dict[str, Any]:
-    def changed(value: dict[str, Any], default: dict[str, Any]) -> dict[str, Any]:
-        return {
-            key: changed(each, default[key])
-            if key != "pools" and _are_sections(each, default.get(key))
-            else each
-            for key, each in value.items()
-            if each != default.get(key)
-        }
-
-    document = changed(_plain(config), _plain(Config()))
-    document["pools"] = {
-        name: {"role": pool.role, "min_replicas": pool.min_replicas}
-        | changed(_plain(pool), _plain(PoolSettings(role=pool.role)))
-        for name, pool in config.pools.items()
-    }
-    return document
-
-
-def _are_sections(*values: object) -> bool:
-    return all(isinstance(value, dict) for value in values)
-
-
-def _plain(settings: msgspec.Struct) -> dict[str, Any]:
-    """By way of JSON, which leaves no tuple for YAML to refuse."""
-    plain: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(settings))
-    return plain

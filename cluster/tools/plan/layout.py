@@ -1,6 +1,7 @@
 """A cluster to simulate."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import lru_cache
 
 from cluster.config.blueprint import ROLES, step_limits
@@ -11,6 +12,7 @@ from protocol.model import ModelSource
 from protocol.step_costs import attention_of
 from router.settings import RouterSpec
 from worker.engines.paged.runner import StepWork
+from worker.engines.sim.profile import Profile
 from worker.engines.sim.sizes import pool_blocks
 from worker.server import WorkerSpec
 from worker.settings import EngineSpec, PoolRole
@@ -25,6 +27,8 @@ class Layout:
 
     config: Config
     link_gb_per_s: float
+    # By pool. They take the place of the profiles that the configuration names.
+    estimates: Mapping[str, Profile] = field(default_factory=dict)
 
     def workers(self, role: PoolRole) -> int:
         return sum(pool.min_replicas for pool in self.config.pools.values() if pool.role == role)
@@ -42,7 +46,7 @@ class Layout:
         specs = []
         for name, pool in config.deployed_pools().items():
             check_batch_limits(name, pool)
-            profile = pool_profile(config, pool)
+            profile = self.estimates.get(name) or pool_profile(config, pool)
             default_tokens = profile.max_context_tokens if profile else _ANY_CONTEXT_TOKENS
             batching, role_batching = step_limits(pool)
             engine = EngineSpec(

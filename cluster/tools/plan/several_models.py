@@ -10,10 +10,11 @@ from cluster.autoscaling.rules import Rules, Size
 from cluster.autoscaling.scaler import Scaler, Verdict
 from cluster.config.schema import Config
 from cluster.tools.plan.advice import describe, scaling_notes, timing_notes
+from cluster.tools.plan.caveats import link_warnings, worker_warnings, wrong_timing
 from cluster.tools.plan.fleet import Elasticity
 from cluster.tools.plan.layout import Layout
 from cluster.tools.plan.model_loads import assign_models, parse_rates, phased_requests
-from cluster.tools.plan.planner import Question
+from cluster.tools.plan.question import Question
 from cluster.tools.plan.replay import SimulatedCluster, simulate_quietly
 from cluster.tools.report.output import Progress
 from cluster.tools.report.report import Report, Run, number
@@ -60,7 +61,18 @@ def plan_models(question: Question, model_rates: Sequence[str], phase_s: float) 
         "gpu_hours": round(gpu_hours, 6),
         "peak_gpus": shared.peak_gpus,
     }
-    report.conclusion = _conclusion(report.runs, gpu_hours, shared.peak_gpus)
+    mismatches = [
+        f"models.{name}: {reason}"
+        for name, each in layouts.items()
+        for reason in wrong_timing([each], replace(question, config=each.config).names_model)
+    ]
+    every = list(layouts.values())
+    report.warnings = [*mismatches, *worker_warnings(every), *link_warnings(every)]
+    report.conclusion = (
+        "Nothing can be concluded, because the step times are not those of the models."
+        if mismatches
+        else _conclusion(report.runs, gpu_hours, shared.peak_gpus)
+    )
     return report
 
 
@@ -71,10 +83,10 @@ def _requests(
     traffic, load = question.traffic, question.load
     if not question.config.models:
         raise SetupError("--model-rate needs a configuration with `models`; use --rate")
-    if question.gpus or question.profiles or len(question.links_gb_per_s) > 1:
+    if question.gpus or question.gpu_types or question.profiles or len(question.links_gb_per_s) > 1:
         raise SetupError(
             "with `models`, baton plan simulates the file's own pools and profiles, "
-            "so it takes no --gpus, no --profile and at most one --link"
+            "so it takes no --gpus, --gpu or --profile, and at most one --link"
         )
     if model_rates and load is None and isinstance(traffic.source, Workload):
         rates = parse_rates(model_rates)

@@ -62,6 +62,12 @@ def show(report: Report, *, as_json: bool, html_file: Path | None) -> None:
 
 
 def _print_table(report: Report) -> None:
+    for warning in report.warnings:
+        print(f"Warning: {warning}\n")
+    if report.conclusion:
+        print(f"{report.conclusion}\n")
+    if report.config_yaml:
+        print(report.config_yaml)
     print(report.title, *report.notes, sep="\n")
     if report.runs:
         rows = [run.cells() for run in report.runs]
@@ -69,14 +75,14 @@ def _print_table(report: Report) -> None:
         for name in rows[0]:
             heading = name.replace(" ms ", " ms\n")
             table.add_column(heading, justify="right" if name else "left", no_wrap=True)
-        for row in rows:
+        for run, row in zip(report.runs, rows, strict=True):
+            if report.best:
+                row[""] = f"{'*' if run is report.best else ' '} {run.label}"
             table.add_row(*row.values())
         # As wide as it needs: a narrow terminal wraps lines, where rich would cut figures short.
         Console(markup=False, highlight=False, emoji=False, width=1000).print(table)
     for run in report.runs:
         for error, count in run.summary.errors.items():
             print(f"{run.label}: {count:,} x {error}")
-    if report.conclusion:
-        print(report.conclusion)
-    if report.config_yaml:
-        print(f"\n{report.config_yaml}", end="")
+    if report.best:
+        print("* The recommended layout.")

@@ -7,7 +7,7 @@ from importlib.resources import files
 
 import jinja2
 
-from cluster.tools.report.report import PERCENTILES, Report, number
+from cluster.tools.report.report import PERCENTILES, Report, Run, number
 
 # More lines than this in one plot cannot be told apart.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#8c564b", "#777777")
@@ -23,8 +23,7 @@ class _Plot:
 
 
 def render_page(report: Report) -> str:
-    best = sorted(report.runs, key=lambda run: -run.summary.goodput_rps)[: len(_COLOURS)]
-    plotted = [run for run in report.runs if any(run is each for each in best)]
+    plotted = _plotted(report)
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     template = files("cluster.tools.report").joinpath("page.html.jinja").read_text(encoding="utf-8")
     return environment.from_string(template).render(
@@ -38,6 +37,17 @@ def render_page(report: Report) -> str:
             _latency_plot("TPOT", [run.tpot_curve_ms for run in plotted]),
         ],
     )
+
+
+def _plotted(report: Report) -> list[Run]:
+    """The chosen run, and then those with the most goodput, per dollar if they have a price."""
+
+    def rank(run: Run) -> tuple[bool, float]:
+        value = run.summary.goodput_rps / run.details.get("usd_per_hour", 1)
+        return run is not report.best, -value
+
+    best = sorted(report.runs, key=rank)[: len(_COLOURS)]
+    return [run for run in report.runs if any(run is each for each in best)]
 
 
 def _latency_plot(title: str, curves_ms: Sequence[Sequence[float]]) -> _Plot:

@@ -58,6 +58,7 @@ class Run:
         }
         if "usd_per_million_tokens" in self.details:
             cells["$/M tok"] = number(self.details["usd_per_million_tokens"])
+            cells["step times"] = self.details["step_times"]
         return cells
 
 
@@ -71,6 +72,10 @@ class Report:
     config_yaml: str | None = None
     # More keys for the JSON document.
     details: dict[str, Any] = field(default_factory=dict)
+    # What a reader must know before the conclusion.
+    warnings: list[str] = field(default_factory=list)
+    # The run that the conclusion chooses.
+    best: Run | None = None
 
     def to_json(self) -> str:
         runs = [
@@ -78,10 +83,11 @@ class Report:
             for run in self.runs
         ]
         document = {
+            "warnings": self.warnings,
+            "conclusion": self.conclusion,
             "runs": runs,
             **self.details,
             "notes": self.notes,
-            "conclusion": self.conclusion,
         }
         return msgspec.json.format(msgspec.json.encode(document), indent=2).decode()
 

@@ -1,12 +1,14 @@
 """The requests to send, from a trace or a synthetic workload, and the load to apply."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from cluster.tools.traffic.request import Request
 from cluster.tools.traffic.trace_file import read_trace
+from cluster.tools.traffic.trace_row import TimeUnit
 from cluster.tools.traffic.workloads import Workload
 from protocol.errors import SetupError
 from router.settings import SloSettings
@@ -42,6 +44,10 @@ class Traffic:
     source: Path | Workload
     # How many requests to send. A trace is cut off after this many.
     most_requests: int | None = None
+    # Of a trace's timestamps. None leaves it to the format.
+    time_unit: TimeUnit | None = None
+    # What reading `sample` found doubtful.
+    warnings: list[str] = field(default_factory=list, init=False)
 
     def __str__(self) -> str:
         if isinstance(self.source, Workload):
@@ -53,7 +59,17 @@ class Traffic:
         """Requests that cover every prompt and output length in this traffic."""
         if isinstance(self.source, Workload):
             return self.source.sample()
-        return read_trace(self.source)[: self.most_requests]
+        return read_trace(self.source, self.most_requests, self.time_unit, self.warnings.append)
+
+    @property
+    def typical(self) -> Workload:
+        """The workload itself, or one with the trace's mean lengths."""
+        if isinstance(self.source, Workload):
+            return self.source
+        return Workload(
+            round(fmean(each.prompt_tokens for each in self.sample)),
+            round(fmean(each.output_tokens for each in self.sample)),
+        )
 
     def requests(self, load: Load) -> list[Request]:
         if isinstance(self.source, Workload):

@@ -22,6 +22,7 @@ _AGENT_OUTPUT_TOKENS = 128
 _AGENT_REPLY_S = _AGENT_OUTPUT_TOKENS * 0.05
 # A tool call's time is log-normal: most are quick, and one in a hundred takes over half a minute.
 _TOOL_MEDIAN_S, _TOOL_SIGMA = 2, 1.2
+_AGENT_MEAN_GAP_S = _AGENT_REPLY_S + _TOOL_MEDIAN_S * math.exp(_TOOL_SIGMA**2 / 2)
 
 
 @dataclass(frozen=True)
@@ -36,9 +37,18 @@ class Workload:
         return f"{self.prompt_tokens:,} tokens in{shared}, {self.output_tokens:,} out"
 
     @property
+    def own_tokens(self) -> int:
+        """How much of a prompt no request that runs beside it has too."""
+        return self.prompt_tokens - self.shared_tokens
+
+    @property
     def ramp_up_s(self) -> float:
         """How many seconds' worth of its first requests are unlike the later ones."""
         return 0
+
+    def reused_tokens(self, per_s: float) -> float:
+        """What a cache must hold at this rate to have every shared prefix."""
+        return _SHARED_PREFIXES * self.shared_tokens
 
     def sample(self) -> list[Request]:
         """Requests that have each of its lengths about as often as the workload does."""
@@ -55,7 +65,7 @@ class Workload:
         requests = []
         for index, at in enumerate(accumulate(gaps)):
             shared = (rng.choice(documents), self.shared_tokens)
-            own = (next(ids), self.prompt_tokens - self.shared_tokens)
+            own = (next(ids), self.own_tokens)
             parts = tuple(part for part in (shared, own) if part[1])
             lengths = self.prompt_tokens, self.output_tokens
             requests.append(Request((at - gaps[0]) * scale_s, parts, *lengths, index in counted))
@@ -74,9 +84,16 @@ class AgentWorkload(Workload):
         )
 
     @property
+    def own_tokens(self) -> int:
+        return self.prompt_tokens - _AGENT_SYSTEM_TOKENS
+
+    @property
     def ramp_up_s(self) -> float:
-        tool_s = _TOOL_MEDIAN_S * math.exp(_TOOL_SIGMA**2 / 2)
-        return fmean(_AGENT_TURNS) * (_AGENT_REPLY_S + tool_s)
+        return fmean(_AGENT_TURNS) * _AGENT_MEAN_GAP_S
+
+    def reused_tokens(self, per_s: float) -> float:
+        conversations = per_s * _AGENT_MEAN_GAP_S
+        return _SHARED_PREFIXES * _AGENT_SYSTEM_TOKENS + conversations * self.own_tokens
 
     def sample(self) -> list[Request]:
         return self.requests(sum(_AGENT_TURNS), per_s=1e-3)

@@ -10,7 +10,7 @@ from cluster.autoscaling.rules import Size
 from cluster.autoscaling.sharing import Claim, share_gpus
 from cluster.cli.app import app
 from cluster.config.file import parse_config
-from cluster.tools.plan.planner import Question
+from cluster.tools.plan.question import Question
 from cluster.tools.plan.several_models import plan_models
 from cluster.tools.traffic.traffic import Load, Traffic
 from cluster.tools.traffic.workloads import Workload

@@ -7,7 +7,8 @@ import pytest
 from cluster.config.file import parse_config
 from cluster.tools.plan.fleet import Elasticity, Roles
 from cluster.tools.plan.layout import Layout
-from cluster.tools.plan.planner import Question, plan
+from cluster.tools.plan.planner import plan
+from cluster.tools.plan.question import Question
 from cluster.tools.plan.replay import replay
 from cluster.tools.traffic.traffic import Load, Traffic
 from cluster.tools.traffic.workloads import Workload

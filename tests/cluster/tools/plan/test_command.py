@@ -8,8 +8,11 @@ import sys
 import pytest
 import yaml
 
+from benchmarks import llama_70b
+from benchmarks.llama_8b import write_config
 from cluster.config.file import parse_config
 from cluster.config.profiles import read_profile, shipped_profiles
+from cluster.render.groups import pin_pools
 from cluster.tools.plan.search import counts_between
 from protocol.errors import SetupError
 from tests.support.cluster import BATON
@@ -85,10 +88,47 @@ def test_a_search_tries_each_ratio_gpu_and_link_and_ends_with_a_configuration(ba
 
 
 @pytest.mark.heavy
-def test_the_table_ends_with_a_configuration_that_loads(baton):
+def test_the_report_starts_with_its_conclusion_and_a_configuration_that_loads(baton):
     output = baton("plan", {"sim": {"profile": H100}}, "--workload", "1000/10", "--gpus", 2)
     assert re.search(r"2 unsplit H100 +\d", output)
-    assert parse_config(yaml.safe_load(output.rpartition("\n\n")[2])).slo.ttft_ms == 500
+    link_warning, conclusion, document, _ = output.split("\n\n", 3)
+    assert "over TCP" in link_warning
+    label = re.match(r"Use (.*?): .* most goodput per dollar", conclusion)[1]
+    assert f"* {label} " in output
+    assert parse_config(yaml.safe_load(document)).slo.ttft_ms == 500
+
+
+@pytest.mark.heavy
+def test_gpus_are_chosen_from_estimates_and_the_configuration_can_be_deployed(baton, tmp_path):
+    model = write_config(tmp_path / "llama-70b", llama_70b.CONFIG)
+    (tmp_path / "own.yaml").write_text(
+        "{name: X1, memory_gib: 60, memory_gb_per_s: 3000, bf16_tflops: 900, fp8_tflops: 1800}"
+    )
+    flags = ["--gpu", "L4", "own.yaml", "H200", "--price", "1,0.5,9", "--gpus", 2, "--json"]
+    flags += ["--workload", "200/4", "--rate", 2, "--requests", 8, "--set", "slo.tpot_ms=50"]
+    nodes = {"prefill": {"hosts": ["10.0.0.2"]}, "decode": {"hosts": ["10.0.0.3"], "gpus": 2}}
+    deploy = {"head": {"hosts": ["10.0.0.1"]}, "pools": nodes, "image": "baton:1"}
+    found = json.loads(baton("plan", {"deploy": deploy}, model / "config.json", *flags))
+    assert found["conclusion"].startswith("Use 1 unsplit X1 TP2: estimated goodput")
+    assert {run["step_times"] for run in found["runs"]} == {"estimate"}
+    assert any(note.startswith("X1 TP1: cannot run") for note in found["notes"])
+    config = found["recommended"]["config"]
+    assert (config["model"], config["engine"]) == (str(model), "trtllm")
+    pool = config["pools"]["decode"]
+    assert (pool["accelerator"], pool["tensor_parallel"], "profile" in pool) == ("X1", 2, False)
+    assert pin_pools(parse_config(config)).pools["decode"].gpus_per_worker == 2
+
+
+@pytest.mark.heavy
+def test_configured_pools_are_estimated_on_their_own_gpus_under_a_doubtful_trace(baton, tmp_path):
+    rows = [{"timestamp": 10 * n, "input_length": 99, "output_length": 2} for n in range(3)]
+    (tmp_path / "trace.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    pools = {"prefill": {"accelerator": "H100", "tensor_parallel": 4}, "decode": {}}
+    config = {"model": str(write_config(tmp_path, llama_70b.CONFIG)), "pools": pools}
+    found = json.loads(baton("plan", config, "--gpu", "H200", "--trace", "trace.jsonl", "--json"))
+    (run,) = found["runs"]
+    assert (run["label"], run["usd_per_hour"]) == ("1 decode H200 TP1 + 1 prefill H100 TP4", 15.75)
+    assert "--time-unit s" in found["warnings"][0]
 
 
 @pytest.mark.parametrize(
@@ -125,6 +165,7 @@ def test_a_workload_that_no_layout_can_serve_is_said_to_be_so(baton, config, wor
         (["--rate", "nan"], "positive numbers"),
         (["--rate-scale", "2"], "needs --trace"),
         (["--profile", "h900"], f"one of: {H100},"),
+        (["a/b", "--gpu", "H900"], "known GPUs are A100,"),
         (["--html", "absent/plan.html"], "no folder absent"),
     ],
 )
