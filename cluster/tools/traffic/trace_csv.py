@@ -36,7 +36,7 @@ _DELIMITERS = ",;\t|"
 # A title or notes may come before the header.
 _MOST_LINES_BEFORE_HEADER = 20
 _GROUPED_DIGITS = re.compile(r"[1-9]\d{0,2}([,.'\s\u2019])\d{3}(\1\d{3})*")
-_DATE = re.compile(r"\d{4}-\d\d-\d\d")
+_DATE = re.compile(r"\d{4}[-/]\d\d[-/]\d\d")
 
 
 @dataclass(frozen=True)
@@ -75,9 +75,7 @@ def csv_rows(path: Path, lines: Iterator[tuple[int, str]]) -> Iterator[NumberedR
     try:
         for raw_cells in reader:
             cells = [cell.strip() for cell in raw_cells]
-            # Files that were joined repeat their header.
-            is_data = any(cells) and not cells[0].startswith("#") and _names(cells) != header.names
-            if is_data and (row := _row(number, cells, header)):
+            if _is_data(cells, header) and (row := _row(number, cells, header)):
                 yield row
             number = header_line + reader.line_num + 1
     except (ValueError, csv.Error) as error:
@@ -104,6 +102,13 @@ def _names(cells: list[str]) -> list[str]:
     return [re.sub("[^a-z]", "", cell.lower()) for cell in cells]
 
 
+def _is_data(cells: list[str], header: _Header) -> bool:
+    # A whole row that starts with # has a spreadsheet's error, such as #N/A, and is no comment.
+    is_comment = bool(cells) and cells[0].startswith("#") and len(cells) != len(header.names)
+    # Files that were joined repeat their header.
+    return any(cells) and not is_comment and _names(cells) != header.names
+
+
 def _row(number: int, cells: list[str], header: _Header) -> NumberedRow | None:
     width = len(header.names)
     if len(cells) <= max(header.places[key] for key in _REQUIRED) or any(cells[width:]):
@@ -126,14 +131,20 @@ def _count(key: str, text: str) -> int:
     # A count has no fraction, so 1.024 can only be 1,024. But 1.000 could also be 1.
     if (grouped := _GROUPED_DIGITS.fullmatch(text)) and not re.fullmatch(r"\d+\.000", text):
         return int(text.replace(grouped[1], ""))
-    if grouped or not (whole := re.fullmatch(r"\+?(\d{1,18})([.,]0+)?", text)):
+    is_number = re.fullmatch(r"\+?\d{1,18}([.,]\d+)?([eE]\+?\d\d?)?", text)
+    if grouped or not is_number or (count := float(text.replace(",", "."))) % 1:
         raise ValueError(f"the {key} is {text[:40]!r}, but must be a whole number, as in 1000")
-    return int(whole[1])
+    return int(count)
 
 
 def _time(text: str, delimiter: str) -> float:
+    # Spreadsheets separate columns with semicolons where the comma is the decimal mark.
+    if delimiter == ";" and "." in text and _GROUPED_DIGITS.fullmatch(text):
+        raise ValueError(
+            f"the point in the timestamp {text!r} may mark thousands or a fraction; "
+            "write fractions with a comma, and thousands with no mark"
+        )
     try:
-        # Spreadsheets separate columns with semicolons where the comma is the decimal mark.
         return float(text.replace(",", ".") if delimiter == ";" else text)
     except ValueError:
         raise _bad_time(text) from None
@@ -141,7 +152,7 @@ def _time(text: str, delimiter: str) -> float:
 
 def _date_s(text: str) -> float:
     try:
-        moment = datetime.fromisoformat(text.removesuffix(" UTC"))
+        moment = datetime.fromisoformat(text.replace("/", "-").removesuffix(" UTC"))
     except ValueError:
         raise _bad_time(text) from None
     return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
