@@ -7,6 +7,8 @@ They are pinned in the registry, where each replica looks twice a second. Serve'
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
 
 import msgspec
 from xxhash import xxh3_64_hexdigest
@@ -51,10 +53,9 @@ async def follow(
     `apply` refuses a text by raising SetupError, and must then have changed nothing.
     """
     applied, retry_at_s = Applied(replica, notice), 0.0
+    entry = partial(msgspec.json.encode, applied)
     async with asyncio.TaskGroup() as tasks:
-        tasks.create_task(
-            keep_registered(registry, "applied", replica, lambda: msgspec.json.encode(applied))
-        )
+        tasks.create_task(keep_registered(registry, "applied", replica, entry))
         while True:
             try:
                 text = await asyncio.to_thread(registry.notice, notice)
@@ -68,6 +69,9 @@ async def follow(
                     log.warning("%s keeps its running %s, because %s", replica, notice, refusal)
                 applied.digest, applied.refusal = notice_digest(text), refusal
                 retry_at_s = time.monotonic() + _RETRY_S
+                # At once, since `baton serve` holds the next change back until it has heard.
+                with suppress(ConnectionError):
+                    await asyncio.to_thread(registry.post, "applied", replica, entry())
             await asyncio.sleep(_POLL_S)
 
 

@@ -37,13 +37,22 @@ def check_engines_installed(config: Config) -> None:
 
 def check_blueprint(blueprint: Blueprint) -> None:
     """Raises SetupError for what would fail on any machine."""
+    check_tenants_and_pools(blueprint)
+    for name, model in blueprint.by_model().items():
+        with blueprint.naming(name):
+            Codec.of(model.router.model, model.router.chat_template)
+            Recommended.read(model.router)
+
+
+def check_tenants_and_pools(blueprint: Blueprint) -> None:
+    """The quick part of `check_blueprint`. The rest loads a tokeniser for each model."""
     Directory(blueprint.router.tenants, os.environ, time.monotonic)
     for name, model in blueprint.by_model().items():
         with blueprint.naming(name):
-            _check_model(model)
+            _check_pools(model)
 
 
-def _check_model(blueprint: Blueprint) -> None:
+def _check_pools(blueprint: Blueprint) -> None:
     for spec in blueprint.pools:
         engine = spec.engine
         definition = engine_definition(engine.name)
@@ -53,8 +62,6 @@ def _check_model(blueprint: Blueprint) -> None:
     for definition, pools in blueprint.pools_by_engine():
         definition.check_pools(pools)
     check_trusted_keys(blueprint.pools[0].engine.trusted_keys)
-    Codec.of(blueprint.router.model, blueprint.router.chat_template)
-    Recommended.read(blueprint.router)
 
 
 def check_socat() -> None:

@@ -31,6 +31,7 @@ from cluster.config.preflight import (
     check_memory,
     check_port,
     check_socat,
+    check_tenants_and_pools,
 )
 from cluster.config.reloading import Reloader
 from cluster.config.schema import Config
@@ -90,7 +91,7 @@ def _prepare(config: Config, gpus: list[Gpu]) -> Blueprint:
     if config.router.grpc_port is not None:
         check_port(config.router.host, config.router.grpc_port, "router.grpc_port")
     say(f"Finding {describe_models(config)}")
-    blueprint = _checked_blueprint(config, gpus)
+    blueprint = _checked_blueprint(config, gpus, check_blueprint)
     check_memory(blueprint, gpus, available_host_bytes())
     check_socat()
     if warning := open_files_warning(raise_open_files_limit()):
@@ -104,7 +105,9 @@ def _prepare(config: Config, gpus: list[Gpu]) -> Blueprint:
     return blueprint
 
 
-def _checked_blueprint(config: Config, gpus: list[Gpu]) -> Blueprint:
+def _checked_blueprint(
+    config: Config, gpus: list[Gpu], check: Callable[[Blueprint], None]
+) -> Blueprint:
     """Runs the checks that a running cluster can pass too."""
     if config.router.https:
         config.router.https.check()
@@ -112,7 +115,7 @@ def _checked_blueprint(config: Config, gpus: list[Gpu]) -> Blueprint:
         config.tls.check()
     check_engines_installed(config)
     blueprint = draw_blueprint(config, len(gpus))
-    check_blueprint(blueprint)
+    check(blueprint)
     check_gpu_budget(_with_gpu_shares(config, blueprint))
     check_gpus(blueprint, gpus)
     return blueprint
@@ -124,7 +127,9 @@ def _reload_if_saved(reloader: Reloader, gpus: list[Gpu], yes: bool, folder: Pat
     try:
         running = read_config(folder / CONFIG_FILE)
         config = _keeping_gpu_shares(reloader.read(), running)
-        config = _pin(config, _checked_blueprint(config, gpus), reloader)
+        # Serve's build checks the tokenisers, and a revoked key should not wait for that.
+        blueprint = _checked_blueprint(config, gpus, check_tenants_and_pools)
+        config = _pin(config, blueprint, reloader)
         found = list(hazards(running, config))
         for each in found:
             note(f"Warning: {each.text}")
