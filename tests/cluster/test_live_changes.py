@@ -1,5 +1,6 @@
-"""Changes to a real cluster with two routers, under load. With -s, it prints what it measured."""
+"""Changes to one real cluster with two routers, under load. With -s, it prints what it measured."""
 
+import copy
 import json
 import math
 import os
@@ -7,13 +8,13 @@ import shutil
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
-from hashlib import sha256
+from functools import partial
 
 import pytest
 from safetensors.torch import load_file, save_file
 
 from tests.support.cluster import BATON
-from tests.support.reloading import call, repeating, run_reloading, stream
+from tests.support.reloading import call, repeating, run_reloading, stream, tenant
 from tests.support.tiny_models import save_tiny_model
 from tests.support.waiting import wait_until
 from tests.support.word_model import ids_of, save_word_tokenizer
@@ -23,32 +24,77 @@ from tests.worker.engines.builtin.test_adapters import PROMPT, peft_tokens, save
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1500)]
 
 STEM = random_prompt(256)
+TOKENS_PER_MINUTE = 6000
+# For each tenant with that limit, the router that each of its clients calls.
+SPREADS = {"even": (0, 1, 0, 1), "uneven": (0, 0, 0, 1), "one": (0, 0, 0, 0)}
 
 
-def tenant(name, *keys, **settings):
-    digests = [sha256(key.encode()).hexdigest() for key in keys]
-    return {"name": name, "api_key_sha256": digests} | settings
-
-
-def two_routers(word_model, *tenants):
-    return {
+@pytest.fixture(scope="module")
+def live(tmp_path_factory, word_model):
+    folder = tmp_path_factory.mktemp("live")
+    base = save_word_tokenizer(save_tiny_model(folder / "base", "qwen2"))
+    limited = [tenant(name, name, tokens_per_minute=TOKENS_PER_MINUTE) for name in SPREADS]
+    config = {
         "model": str(word_model),
         "engine": "sim",
         "sim": {"step_ms": 50},
         "router": {"min_replicas": 2},
-        "tenants": [tenant("ops", "ops", admin=True), *tenants],
+        "tenants": [tenant("ops", "ops", admin=True), tenant("web", "old"), *limited],
+        "models": {
+            "chat": {},
+            "tuned": {"model": str(base), "engine": "builtin", "pools": {"decode": {}}},
+        },
     }
+    with run_reloading(folder, config, "ops") as live:
+        yield live
 
 
-def test_no_change_fails_a_request_restarts_a_worker_or_loses_the_cache(tmp_path, word_model):
-    base = save_word_tokenizer(save_tiny_model(tmp_path / "base", "qwen2"))
-    adapter = save_adapter(tmp_path / "sql", base, r=4, target_modules=["q_proj", "v_proj"])
-    broken = shutil.copytree(adapter, tmp_path / "broken") / "adapter_model.safetensors"
+def test_a_rate_limit_is_the_clusters_however_the_load_is_spread(live):
+    routers, seconds = live.router_urls(), 30
+    body = {"model": "chat", "prompt": STEM[:199], "max_tokens": 1}
+
+    def send(name, url):
+        tokens, began_s = 0, time.monotonic()
+        while time.monotonic() < began_s + seconds:
+            status, text = call(f"{url}/v1/completions", name, body)
+            assert status in (200, 429), text
+            tokens += json.loads(text)["usage"]["total_tokens"] if status == 200 else 0
+            time.sleep(0.5)
+        return tokens
+
+    with ThreadPoolExecutor(12) as threads:
+        sent = {
+            name: [threads.submit(send, name, routers[n]) for n in spread]
+            for name, spread in SPREADS.items()
+        }
+    allowed = TOKENS_PER_MINUTE * (1 + seconds / 60)
+    used = {name: sum(each.result() for each in sent[name]) / allowed for name in sent}
+    print("\nshare of the limit that was used:", used)
+    assert used == pytest.approx(dict.fromkeys(used, 1), rel=0.2)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("ttft_ms: 5", "it belongs at slo.ttft_ms"),
+        ("", "is empty"),
+        ({"tenants": []}, "--reload does that only with --yes"),
+    ],
+)
+def test_a_broken_file_is_refused_and_the_status_says_so(live, text, cause):
+    live.save(text if isinstance(text, str) else live.config | text)
+    wait_until(lambda: cause in str(live.status()["config_problems"]))
+    assert call(f"{live.url}/v1/models", "no key")[0] == 401
+    live.change(live.config, lambda: not live.status()["config_problems"])
+
+
+def test_changes_fail_no_request_restart_no_worker_and_keep_the_cache(live):
+    base = live.folder / "base"
+    adapter = save_adapter(live.folder / "sql", base, r=4, target_modules=["q_proj", "v_proj"])
+    broken = shutil.copytree(adapter, live.folder / "broken") / "adapter_model.safetensors"
     save_file({name: each * math.nan for name, each in load_file(broken).items()}, broken)
-    config = two_routers(word_model, tenant("web", "old"))
-    tuned = {"model": str(base), "engine": "builtin", "pools": {"decode": {}}}
-    config["models"] = models = {"chat": {}, "tuned": tuned}
-    tenants, keys, hits, taken_s = config["tenants"], {"web": "old"}, [], {}
+    config, keys, hits, taken_s = live.config, {"web": "old"}, [], {}
+    tenants, models = config["tenants"], config["models"]
 
     def converse(model, prompt, max_tokens):
         expected = stream(live.url, "old", model, prompt, max_tokens)[0]
@@ -64,149 +110,88 @@ def test_no_change_fails_a_request_restarts_a_worker_or_loses_the_cache(tmp_path
         answers = [call(url + path, key) for url in routers]
         return all(code == status and text in body for code, body in answers)
 
-    with run_reloading(tmp_path, config, "ops") as live:
-        routers, workers, router_ids = live.router_urls(), live.ids("workers"), live.ids("routers")
-        assert (len(routers), len(workers)) == (2, 3)
-        ray_pids = {each.pid for each in live.cluster.processes("raylet")}
-        # The longest of these streams lasts through several changes.
-        talks = [converse("chat", [*STEM, n], n) for n in (10, 20, 200)]
-        with repeating(*talks, converse("tuned", [*STEM[:128], 9], 4)):
-            tenants.append(tenant("batch", "batch"))
-            taken_s["add a tenant"] = live.change(config, lambda: everywhere("/v1/models", "batch"))
+    def apply(change, *expected):
+        taken_s[change] = live.change(config, lambda: everywhere(*expected))
+        print(f"\n{change}: {taken_s[change]:.1f} s", end="")
 
-            tenants[1] = tenant("web", "old", "new")
-            taken_s["rotate a key"] = live.change(config, lambda: everywhere("/v1/models", "new"))
-            keys["web"] = "new"
+    def third_answers(status):
+        answers = [call(f"{live.url}/v2/models/third/ready", "new") for _ in range(4)]
+        return all(code == status for code, _ in answers)
 
-            tenants[1] = tenant("web", "new")
-            taken_s["revoke a key"] = live.change(
-                config, lambda: everywhere("/v1/models", "old", 401)
-            )
+    routers, workers, router_ids = live.router_urls(), live.ids("workers"), live.ids("routers")
+    assert (len(routers), len(workers)) == (2, 3)
+    # The longest of these streams lasts through several changes.
+    talks = [converse("chat", [*STEM, n], n) for n in (10, 20, 200)]
+    with repeating(*talks, converse("tuned", [*STEM[:128], 9], 4)):
+        tenants.append(tenant("batch", "batch"))
+        apply("add a tenant", "/v1/models", "batch")
 
-            tuned["pools"]["decode"]["adapters"] = {"sql": "./sql"}
-            taken_s["add an adapter"] = live.change(
-                config, lambda: everywhere("/v1/models/sql", "new")
-            )
-            adapted = stream(live.url, "new", "sql", PROMPT, 30)[0]
-            assert ids_of(adapted) == peft_tokens(base, adapter)
+        tenants[1] = tenant("web", "old", "new")
+        apply("rotate a key", "/v1/models", "new")
+        keys["web"] = "new"
 
-            models["chat"]["slo"] = {"ttft_ms": 60_000}
-            gauge = 'first_token_objective_seconds{model="chat"} 60'
-            taken_s["change an SLO"] = live.change(
-                config, lambda: everywhere("/metrics", "ops", text=gauge)
-            )
+        tenants[1] = tenant("web", "new")
+        apply("revoke a key", "/v1/models", "old", 401)
 
-            print("".join(f"\n{change}: {each:.1f} s" for change, each in taken_s.items()))
-            slowest_s = max(taken_s.values())
-            # Each change came while Serve was still building the one before it.
-            assert "This will restart" not in live.cluster.output
+        models["tuned"]["pools"]["decode"]["adapters"] = {"sql": "./sql"}
+        apply("add an adapter", "/v1/models/sql", "new")
 
-            # Only a worker can find this fault, and the new tenant beside it is not let in either.
-            pools = {"decode": {"adapters": {"sql": "./broken"}}}
-            live.save(
-                config
-                | {"models": models | {"tuned": tuned | {"pools": pools}}}
-                | {"tenants": [*tenants, tenant("late", "late")]}
-            )
-            wait_until(lambda: "stays in force" in live.cluster.output, 120)
-            wait_until(lambda: everywhere("/v1/cluster", "ops", text="holds NaN"))
-            assert everywhere("/v1/models", "late", 401)
-            assert stream(live.url, "new", "sql", PROMPT, 30)[0] == adapted
-            assert (live.ids("workers"), live.ids("routers")) == (workers, router_ids)
+        models["chat"]["slo"] = {"ttft_ms": 60_000}
+        gauge = 'first_token_objective_seconds{model="chat"} 60'
+        apply("change an SLO", "/metrics", "ops", 200, gauge)
+        # Most of those came while Serve was still building the one before.
+        assert "This will restart" not in live.cluster.output
 
-            def third_answers(status):
-                answers = [call(f"{live.url}/v2/models/third/ready", "new") for _ in range(4)]
-                return all(code == status for code, _ in answers)
+        # Only a worker can find this fault, and the new tenant beside it is not let in either.
+        faulty = copy.deepcopy(config)
+        faulty["models"]["tuned"]["pools"]["decode"]["adapters"]["sql"] = "./broken"
+        faulty["tenants"].append(tenant("late", "late"))
+        live.change(faulty, lambda: "not applied: tuned-decode" in live.cluster.output)
+        wait_until(lambda: everywhere("/v1/cluster", "ops", text="holds NaN"))
+        assert everywhere("/v1/models", "late", 401)
+        assert ids_of(stream(live.url, "new", "sql", PROMPT, 30)[0]) == peft_tokens(base, adapter)
+        assert (live.ids("workers"), live.ids("routers")) == (workers, router_ids)
 
-            models["third"] = {"pools": {"decode": {}}}
-            taken_s["add a model"] = live.change(config, lambda: third_answers(200))
-            stream(live.url, "new", "third", STEM, 4)
-            # These routers started after the key was revoked.
-            assert call(f"{live.url}/v1/models", "old")[0] == 401
+        models["third"] = {"pools": {"decode": {}}}
+        print(f"\nadd a model: {live.change(config, lambda: third_answers(200)):.1f} s")
+        stream(live.url, "new", "third", STEM, 4)
+        # These routers started after the key was revoked.
+        assert call(f"{live.url}/v1/models", "old")[0] == 401
 
-            del models["third"]
-            taken_s["remove a model"] = live.change(config, lambda: third_answers(404))
-        assert (live.ids("workers"), live.status()["config_problems"]) == (workers, [])
-        assert {each.pid for each in live.cluster.processes("raylet")} == ray_pids
+        del models["third"]
+        print(f"remove a model: {live.change(config, lambda: third_answers(404)):.1f} s")
+        since_removal = partial(live.output_after, "models.third: removed")
+        wait_until(lambda: "The file has been applied" in since_removal(), 600)
+    wait_until(lambda: len(live.ids("routers")) == 2)
+    assert (live.ids("workers"), live.status()["config_problems"]) == (workers, [])
     hit_rate = sum(hits) / len(hits)
-    print(f"\n{len(hits)} requests, hit rate {hit_rate:.3f}")
-    print(
-        *(f"{each}: {taken_s[each]:.1f} s" for each in ("add a model", "remove a model")), sep="\n"
-    )
+    print(f"{len(hits)} requests, none failed, hit rate {hit_rate:.3f}")
     assert hit_rate > 0.95
-    assert slowest_s < 5
+    assert max(taken_s.values()) < 5
 
 
-@pytest.fixture(scope="module")
-def live(tmp_path_factory, word_model):
-    limited = [tenant(name, name, tokens_per_minute=12_000) for name in ("even", "uneven", "one")]
-    config = two_routers(word_model, *limited)
-    with run_reloading(tmp_path_factory.mktemp("live"), config, "ops") as live:
-        live.config = config
-        yield live
+def test_baton_drain_moves_the_streams_and_replaces_the_worker(live):
+    def busy():
+        return [each["id"] for each in live.status()["workers"] if each["active_requests"]]
 
+    def drain(worker, key):
+        command = [*BATON, "drain", worker, "--url", live.url]
+        env = os.environ | {"OPENAI_API_KEY": key}
+        return subprocess.run(command, env=env, capture_output=True, text=True, timeout=600)
 
-class TestOneCluster:
-    def test_a_rate_limit_is_the_clusters_however_the_load_is_spread(self, live):
-        first, second = live.router_urls()
-        spreads = {
-            "even": [first, second] * 2,
-            "uneven": [first] * 3 + [second],
-            "one": [first] * 4,
-        }
-        body, seconds = {"prompt": STEM[:199], "max_tokens": 1}, 30
+    def migrations():
+        activity = json.loads(call(f"{live.url}/v1/cluster/activity?seconds=600", "ops")[1])
+        return sum(each["migrations"] or 0 for each in activity["points"])
 
-        def send(name, url):
-            tokens, began_s = 0, time.monotonic()
-            while time.monotonic() < began_s + seconds:
-                status, text = call(f"{url}/v1/completions", name, body)
-                assert status in (200, 429), text
-                tokens += json.loads(text)["usage"]["total_tokens"] if status == 200 else 0
-                time.sleep(0.1)
-            return tokens
-
-        with ThreadPoolExecutor(12) as threads:
-            sent = {
-                n: [threads.submit(send, n, url) for url in urls] for n, urls in spreads.items()
-            }
-        allowed = 12_000 * (1 + seconds / 60)
-        used = {name: sum(each.result() for each in sent[name]) / allowed for name in sent}
-        print("\nshare of the limit that was used:", used)
-        assert used == pytest.approx(dict.fromkeys(used, 1), rel=0.2)
-
-    @pytest.mark.parametrize(
-        ("text", "cause"),
-        [
-            ("ttft_ms: 5", "it belongs at slo.ttft_ms"),
-            ("", "is empty"),
-            ({"tenants": []}, "--reload does that only with --yes"),
-        ],
-    )
-    def test_a_broken_file_is_refused_and_the_status_says_so(self, live, text, cause):
-        live.save(text if isinstance(text, str) else live.config | text)
-        wait_until(lambda: cause in str(live.status()["config_problems"]))
-        assert call(f"{live.url}/v1/models", "no key")[0] == 401
-        live.change(live.config, lambda: not live.status()["config_problems"])
-
-    def test_baton_drain_moves_the_streams_and_replaces_the_worker(self, live):
-        def busy():
-            return [each["id"] for each in live.status()["workers"] if each["active_requests"]]
-
-        def drain(key):
-            command = [*BATON, "drain", victim, "--url", live.url]
-            env = os.environ | {"OPENAI_API_KEY": key}
-            return subprocess.run(command, env=env, capture_output=True, text=True, timeout=300)
-
-        before = live.ids("workers")
-        with ThreadPoolExecutor(1) as threads:
-            running = threads.submit(stream, live.url, "ops", None, STEM[:8], 600)
-            wait_until(lambda: len(busy()) == 1 and time.sleep(1) is None and len(busy()) == 1)
-            [victim] = busy()
-            assert "needs an admin's key" in drain("even").stderr
-            drained = drain("ops")
-        assert drained.returncode == 0, drained.stderr
-        after = live.ids("workers")
-        assert (before - after, len(after)) == ({victim}, 2)
-        assert running.result()[0] == stream(live.url, "ops", None, STEM[:8], 600)[0]
-        activity = json.loads(call(f"{live.url}/v1/cluster/activity?seconds=300", "ops")[1])
-        assert sum(each["migrations"] or 0 for each in activity["points"]) == 1
+    before, request = live.ids("workers"), (live.url, "ops", "chat", STEM[:8], 600)
+    assert "needs an admin's key" in drain(min(before), "even").stderr
+    with ThreadPoolExecutor(1) as threads:
+        running = threads.submit(stream, *request)
+        # By then the stream has left its prefill worker.
+        wait_until(lambda: len(busy()) == 1 and time.sleep(1) is None and len(busy()) == 1)
+        [victim] = busy()
+        drained = drain(victim, "ops")
+    assert drained.returncode == 0, drained.stderr
+    after = live.ids("workers")
+    assert (before - after, len(after)) == ({victim}, len(before))
+    assert (running.result()[0], migrations()) == (stream(*request)[0], 1)

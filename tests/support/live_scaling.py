@@ -26,6 +26,7 @@ def run_redeployable(folder, config):
     """The cluster gets a `redeploy`, which runs `baton serve --address` against it.
 
     Its `serve_again` does the same with more flags, and returns the process however it ended.
+    Its `watching` keeps that command running with `--reload`, and yields the process.
     Its `stop_unrecorded` stops a deployment's replicas as a controller does that then dies.
     """
     env = {
@@ -52,6 +53,18 @@ def run_redeployable(folder, config):
                 timeout=wait_s + 200,
             )
 
+        @contextmanager
+        def watching(path, stdin):
+            command = [*BATON, "serve", "-c", path, *flags, "--reload"]
+            with path.with_suffix(".log").open("w") as log:
+                streams = {"stdin": stdin, "stdout": log, "stderr": log}
+                process = subprocess.Popen(command, env=os.environ | env, **streams)
+            try:
+                yield process
+            finally:
+                process.kill()
+                process.wait()
+
         def redeploy(config, wait_s=200):
             result = serve_again(config, wait_s=wait_s)
             assert result.returncode == 0, result.stdout + result.stderr
@@ -62,7 +75,7 @@ def run_redeployable(folder, config):
             subprocess.run(command, env=os.environ | env, check=True, timeout=200)
 
         cluster.redeploy, cluster.stop_unrecorded = redeploy, stop_unrecorded
-        cluster.serve_again = serve_again
+        cluster.serve_again, cluster.watching = serve_again, watching
         yield cluster
 
 

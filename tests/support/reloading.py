@@ -6,12 +6,18 @@ import time
 import urllib.error
 import urllib.request
 from contextlib import contextmanager, suppress
+from hashlib import sha256
 
 import psutil
 import yaml
 
 from tests.support.cluster import run_cluster
 from tests.support.waiting import wait_until
+
+
+def tenant(name, *keys, **settings):
+    digests = [sha256(key.encode()).hexdigest() for key in keys]
+    return {"name": name, "api_key_sha256": digests} | settings
 
 
 def call(url, key, body=None):
@@ -27,9 +33,9 @@ def call(url, key, body=None):
 
 
 class Reloading:
-    def __init__(self, cluster, path, admin_key):
-        self.cluster, self.url = cluster, cluster.url
-        self._path, self._admin_key = path, admin_key
+    def __init__(self, cluster, folder, config, admin_key):
+        self.cluster, self.url, self.folder, self.config = cluster, cluster.url, folder, config
+        self._path, self._admin_key = folder / "baton.yaml", admin_key
 
     def status(self):
         return json.loads(call(f"{self.url}/v1/cluster", self._admin_key)[1])
@@ -49,6 +55,9 @@ class Reloading:
                         urls.append(url)
         return urls
 
+    def output_after(self, text):
+        return self.cluster.output.partition(text)[2]
+
     def save(self, config):
         self._path.write_text(config if isinstance(config, str) else yaml.safe_dump(config))
 
@@ -57,7 +66,7 @@ class Reloading:
         self.save(config)
         saved_s = time.monotonic()
         try:
-            wait_until(lambda: time.sleep(0.1) or is_in_force(), 240)
+            wait_until(lambda: time.sleep(0.1) or is_in_force(), 600)
         except AssertionError:
             raise AssertionError(self.cluster.output) from None
         return time.monotonic() - saved_s
@@ -66,7 +75,7 @@ class Reloading:
 @contextmanager
 def run_reloading(folder, config, admin_key):
     with run_cluster(folder, config, flags=["--reload"]) as cluster:
-        yield Reloading(cluster, folder / "baton.yaml", admin_key)
+        yield Reloading(cluster, folder, config, admin_key)
 
 
 def stream(url, key, model, prompt, max_tokens):

@@ -8,8 +8,10 @@ import urllib.error
 from contextlib import suppress
 
 import pytest
+import yaml
 
 from tests.support.live_scaling import run_redeployable
+from tests.support.reloading import call, tenant
 from tests.support.waiting import wait_until
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
@@ -58,3 +60,41 @@ def test_another_model_or_no_tenants_needs_consent_at_a_terminal(tmp_path, word_
         # Routers from a later deployment hear of the stop too, and idle ones need no time.
         cluster.process.send_signal(signal.SIGTERM)
         assert cluster.process.wait(15) == 0
+
+
+def test_reload_applies_each_save_asks_its_terminal_and_outlives_a_refusal(tmp_path, word_model):
+    keyless = {"model": str(word_model), "engine": "sim", "pools": {"decode": {}}}
+    (path := tmp_path / "watched.yaml").write_text(yaml.safe_dump(keyless))
+    keyboard, terminal = pty.openpty()
+
+    def wait_for(text):
+        wait_until(lambda: text in path.with_suffix(".log").read_text(), 200)
+
+    def status_for(key):
+        return call(f"{cluster.url}/v1/models", key)[0]
+
+    with (
+        os.fdopen(keyboard, "wb", buffering=0) as keys,
+        os.fdopen(terminal, "rb") as stdin,
+        run_redeployable(tmp_path, keyless) as cluster,
+        cluster.watching(path, stdin) as watcher,
+    ):
+        wait_for("Watching")
+        path.write_text("pools: [")
+        wait_for("The running configuration stays in force")
+
+        path.write_text(yaml.safe_dump(keyless | {"tenants": [tenant("a", "key")]}))
+        wait_for("The changes are in force")
+        assert (status_for("key"), status_for("other")) == (200, 401)
+
+        path.write_text(yaml.safe_dump(keyless))
+        wait_for("Deploy anyway?")
+        keys.write(b"n\n")
+        wait_for("nothing was deployed")
+        assert status_for("other") == 401
+
+        path.touch()
+        keys.write(b"y\n")
+        wait_until(lambda: status_for("other") == 200)
+        watcher.send_signal(signal.SIGINT)
+        assert (watcher.wait(30), status_for("other")) == (0, 200)
