@@ -30,7 +30,7 @@ def plan(
     model: Annotated[
         str | None,
         typer.Argument(
-            metavar="[MODEL]",
+            metavar="MODEL",
             help=(
                 "A Hugging Face model ID, or a folder with the model's config.json. No weights "
                 "are needed. Default: the configured model."
@@ -38,7 +38,7 @@ def plan(
         ),
     ] = None,
     # An option takes one value, so those after the first in `--gpu H100 H200` arrive here.
-    more_gpus: Annotated[list[str] | None, typer.Argument(metavar="", hidden=True)] = None,
+    more_gpus: Annotated[list[str] | None, typer.Argument(metavar="GPU", hidden=True)] = None,
     gpu: Annotated[
         list[str] | None,
         typer.Option(

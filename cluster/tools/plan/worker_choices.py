@@ -69,9 +69,10 @@ class WorkerChoices:
             profile=None,
         )
         choice = self._estimate(pool, gpu)
-        if not (choice.profile or pool.max_context_tokens or self.config.max_context_tokens):
-            # The model's whole context may not fit, where all that the traffic needs does.
-            tokens = min(math.ceil(self._longest_tokens / 1024) * 1024, self._context_tokens)
+        is_context_free = not (pool.max_context_tokens or self.config.max_context_tokens)
+        for tokens in self._shorter_contexts() if is_context_free else ():
+            if choice.profile:
+                break
             choice = self._estimate(replace(pool, max_context_tokens=tokens), gpu)
         self.considered.append(choice)
         return choice
@@ -100,6 +101,12 @@ class WorkerChoices:
                 verdict = f"cannot run, because {choice.refusal}"
             lines[str(choice), bool(profile)] = f"{choice}: {verdict}"
         return list(lines.values())
+
+    def _shorter_contexts(self) -> list[int]:
+        """Round lengths between the model's context and the traffic's longest, longest first."""
+        needed = math.ceil(self._longest_tokens / 1024) * 1024
+        lengths = {needed, *(1 << bits for bits in range(self._context_tokens.bit_length()))}
+        return sorted((n for n in lengths if needed <= n < self._context_tokens), reverse=True)
 
     def _estimate(self, pool: PoolSettings, gpu: DataSheet) -> Choice:
         config = self.config

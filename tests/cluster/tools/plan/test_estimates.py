@@ -88,9 +88,10 @@ def test_a_worker_that_cannot_run_says_why(configured, keys, gpu, degree, cause)
     assert cause in choice.refusal
 
 
-def test_a_context_that_does_not_fit_is_cut_to_what_the_traffic_needs(configured):
-    choice = choose(configured(llama_70b.CONFIG), "H100", longest_tokens=4352)
-    assert choice.pool.max_context_tokens == 5120 < choice.profile.kv_cache_tokens
+@pytest.mark.parametrize(("needed", "allowed"), [(4352, 32_768), (33_000, 33_792)])
+def test_a_context_that_does_not_fit_is_cut_to_one_that_does(configured, needed, allowed):
+    choice = choose(configured(llama_70b.CONFIG), "H100", longest_tokens=needed)
+    assert choice.pool.max_context_tokens == allowed < choice.profile.kv_cache_tokens
 
 
 def test_a_model_that_fits_nowhere_gets_no_recommendation(configured):
