@@ -11,7 +11,7 @@ import msgspec
 
 from protocol.live import VERSION_VARIABLE, PoolAdapters, follow
 from protocol.logs import keep_log_buffers_open, log, log_to_stderr
-from protocol.registry import Registry, keep_registered, worker_entry
+from protocol.registry import Registry, keep_registered, worker_addresses, worker_entry
 from protocol.rpc import Access
 from protocol.watchdog import Watchdog
 from worker.adapters import has_live_adapters
@@ -54,6 +54,7 @@ class WorkerReplica:
         if is_live:
             # Serve still hands out the adapters that the deployment's first replicas had.
             spec = _with_adapters(spec, await asyncio.to_thread(registry.notice, "adapters"))
+        self._find_peers = partial(_worker_addresses, registry, spec.model_key)
         self._servers = replica_servers(spec, role, host, access)
         try:
             for server in self._servers:
@@ -108,7 +109,9 @@ class WorkerReplica:
 
     async def _drain_while_healthy(self, finish_s: float = FINISH_S) -> None:
         """A failed or hung engine finishes nothing, and its replacement needs its GPU."""
-        draining = asyncio.gather(*(drain(server.worker, finish_s) for server in self._servers))
+        draining = asyncio.gather(
+            *(drain(server.worker, finish_s, self._find_peers) for server in self._servers)
+        )
         while not draining.done():
             try:
                 self._check_engines()
@@ -123,6 +126,10 @@ class WorkerReplica:
                 return
             await asyncio.wait([draining], timeout=_HEALTH_POLL_S)
         await draining
+
+
+async def _worker_addresses(registry: Registry, model_key: str) -> list[str]:
+    return (await asyncio.to_thread(worker_addresses, registry, [model_key]))[model_key]
 
 
 async def _take_adapters(server: WorkerServer, text: bytes) -> None:

@@ -34,9 +34,11 @@ async def test_a_drain_ends_when_the_engine_hangs():
             raise RuntimeError("an engine step does not end")
 
     # Its one request never ends, so the drain alone would take ten minutes.
-    worker = SimpleNamespace(announce=states.append, load=lambda: Load(active_requests=1))
+    worker = SimpleNamespace(
+        engine=None, announce=states.append, load=lambda: Load(active_requests=1)
+    )
     servers = [SimpleNamespace(worker=worker, worker_id="w")]
-    replica = SimpleNamespace(_servers=servers, _check_engines=check_health)
+    replica = SimpleNamespace(_servers=servers, _check_engines=check_health, _find_peers=None)
     async with asyncio.timeout(60):
         await WorkerReplica._drain_while_healthy(replica)
     assert states == [Load.DRAINING]
