@@ -7,7 +7,7 @@ for a share that goes to a random worker and fetches the prefix, as load balanci
 
 import random
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import contextmanager
 from itertools import accumulate
 from pathlib import Path
 from unittest import mock
@@ -21,6 +21,7 @@ from protocol.tokens import pack_tokens
 from router.fleet.evicted_prefixes import EvictedPrefixes
 from worker.engines.paged.block_pool import BlockPool
 from worker.engines.paged.eviction.lifetimes import Kind, Lifetimes, kinds_of
+from worker.engines.paged.eviction.queue import EvictionQueue
 
 WORKERS = 8
 BLOCK_TOKENS = 256
@@ -36,9 +37,18 @@ def equal_lifetimes(_: Lifetimes) -> list[float]:
     return [1.0] * len(Kind)
 
 
-def lru() -> AbstractContextManager[object]:
-    """With equal lifetimes, the policy is LRU."""
-    return mock.patch.object(Lifetimes, "current", equal_lifetimes)
+def touch(queue: EvictionQueue, keys: Sequence[int]) -> None:
+    queue.rank(keys, [Kind.LENT] * len(keys))
+
+
+@contextmanager
+def lru() -> Iterator[None]:
+    """With equal lifetimes, and a lent prefix treated like any other, the policy is LRU."""
+    with (
+        mock.patch.object(Lifetimes, "current", equal_lifetimes),
+        mock.patch.object(EvictionQueue, "rank_lent", touch),
+    ):
+        yield
 
 
 def as_blocks(requests: Sequence[Request]) -> list[Blocks]:
@@ -68,7 +78,7 @@ def hit_rate(requests: Sequence[Blocks], cache_tokens: int) -> float:
         pool = other if rng.random() < MOVED_SHARE else holder
         if len(found[pool]) < most:
             holder.retain(found[holder], is_hit=True)
-            holder.rank(keys[:most], [Kind.LENT] * most)
+            holder.evictable.rank_lent(keys[:most])
             holder.release(found[holder])
         pool.retain(found[pool], is_hit=True)
         new_blocks = pool.allocate(len(keys) - len(found[pool]))

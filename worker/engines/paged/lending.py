@@ -6,7 +6,6 @@ from contextlib import suppress
 
 from protocol.transfer_pb2 import LendRequest, Ticket
 from worker.engines.paged.block_pool import BlockPool
-from worker.engines.paged.eviction.lifetimes import Kind
 from worker.engines.paged.scheduler import Offer
 
 # Well below the caller's timeout. The caller asks again if it still wants the blocks.
@@ -36,7 +35,7 @@ class Lending:
         self._pool.retain(blocks, is_hit=True)
         # A decode worker that follows a prefill takes nothing away from here.
         if is_idle and not request.wait:
-            self._pool.rank(keys, [Kind.LENT] * len(keys))
+            self._pool.evictable.rank_lent(keys[: len(blocks)])
         ticket = self._offer(request.lease.order_id, len(blocks) * self._block_tokens, blocks)
         self._on_change()
         return Ticket.FromString(ticket)

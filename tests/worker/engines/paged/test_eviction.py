@@ -9,13 +9,13 @@ from worker.engines.paged.block_pool import BlockPool
 from worker.engines.paged.eviction.lifetimes import Kind, Lifetimes, kinds_of
 
 
-def serve(pool, keys, kind=None, keep=None, tenant="", now_s=0):
+def serve(pool, keys, keep=None, tenant="", now_s=0):
     """One request, as the scheduler takes it through the pool. Returns the blocks that it found."""
     found = pool.match(keys)
     pool.retain(found, is_hit=True)
     new = pool.allocate(len(keys) - len(found))
     pool.commit(new, keys[len(found) :])
-    pool.rank(keys, [kind] * len(keys) if kind else kinds_of(len(keys), len(keys), len(found)))
+    pool.rank(keys, kinds_of(len(keys), len(keys), len(found)))
     if keep:
         pool.keep(tenant, keys, keep, now_s)
     pool.release(found + new)
@@ -30,11 +30,6 @@ def flood(pool):
     """Four times the pool, in prompts that never come back."""
     for _ in range(pool.total_blocks):
         serve(pool, prefix(object()))
-
-
-def fix_lifetimes(monkeypatch, **lifetimes):
-    fixed = [lifetimes.get(kind.name.lower(), 1) for kind in Kind]
-    monkeypatch.setattr(Lifetimes, "current", lambda _: fixed)
 
 
 def conversations(seed, chances, count=1500):
@@ -60,7 +55,7 @@ def test_it_beats_lru_if_conversations_keep_coming_back_and_equals_it_if_not(
 ):
     requests = conversations(0, chances)
     learnt = hits(requests)
-    fix_lifetimes(monkeypatch)
+    monkeypatch.setattr(Lifetimes, "current", lambda _: [1] * len(Kind))
     assert learnt > least_ratio * hits(requests)
 
 
@@ -79,16 +74,24 @@ def test_hits_that_come_at_once_are_no_reason_to_keep_a_block_longer():
     for number in range(200):
         for _ in range(3):
             serve(pool, prefix(number))
-    assert pool.evictable.lifetimes.current() == [1] * len(Kind)
+    assert pool.evictable.lifetimes.current() == Lifetimes().current()
 
 
-def test_a_prefix_that_moved_away_goes_first_but_for_the_part_that_others_follow(monkeypatch):
-    fix_lifetimes(monkeypatch, lent=0.1)
+def test_a_prefix_that_moved_away_goes_first_but_for_the_part_that_others_follow():
     pool, shared = BlockPool(100), prefix("system", 2)
     serve(pool, shared + prefix("stays"))
     serve(pool, shared + prefix("moves"))
-    serve(pool, shared + prefix("moves"), Kind.LENT)
+    # The next turn does not repeat the last block.
+    pool.evictable.rank_lent(shared + prefix("moves", 3))
     assert list(pool.evictable) == [*shared, *prefix("stays"), *prefix("moves")][::-1]
+
+
+def test_a_long_continuation_of_a_lent_prefix_keeps_its_place():
+    pool = BlockPool(100)
+    serve(pool, prefix("older"))
+    serve(pool, prefix("long", 8))
+    pool.evictable.rank_lent(prefix("long", 2))
+    assert list(pool.evictable) == [*prefix("long", 8), *prefix("older")][::-1]
 
 
 def test_a_retained_prefix_outlasts_any_traffic_until_its_time_is_up():
@@ -139,7 +142,9 @@ def test_a_prefix_is_always_evicted_from_its_end(seed, monkeypatch):
         terms = Retention(duration_s=rng.choice([5, 50]), share=rng.choice([0.1, 0.6]))
         keep = terms if rng.random() < 0.2 else None
         keys = [path[: at + 1] for at in range(len(path))]
-        serve(pool, keys, rng.choice([None, Kind.LENT]), keep, rng.choice("xy"), now_s)
+        serve(pool, keys, keep, rng.choice("xy"), now_s)
+        if rng.random() < 0.3:
+            pool.evictable.rank_lent(keys[: rng.randint(1, len(keys))])
         pool.expire_retentions(now_s)
         order = {key: at for at, key in enumerate(pool.evictable)}
         assert len(order) == pool.cached_blocks

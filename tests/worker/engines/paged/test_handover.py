@@ -10,7 +10,6 @@ from tests.support.simulated import BLOCK_TOKENS, Cluster, in_virtual_time, now_
 from tests.support.workers import WorkerClient, make_order, random_prompt, start_worker, worker_spec
 from worker import draining
 from worker.engines.paged import handover
-from worker.engines.paged.eviction.lifetimes import Kind, Lifetimes
 
 
 @pytest.mark.parametrize("transport", ["nixl", "grpc"])
@@ -51,8 +50,7 @@ async def serve(cluster, *prompts, **order):
 
 
 @in_virtual_time
-async def test_a_small_peer_gets_the_retained_prefix_and_the_one_that_came_back(monkeypatch):
-    monkeypatch.setattr(Lifetimes, "current", lambda _: [1 + 2 * (k == Kind.REUSED) for k in Kind])
+async def test_a_small_peer_gets_the_retained_prefix_and_the_one_that_came_back():
     cluster = await Cluster().start("decode")
     retained, returned, *others = (random_prompt(161, seed) for seed in range(6))
     await serve(cluster, retained, retentions=[pb.Retention(duration_s=300, share=0.5)])

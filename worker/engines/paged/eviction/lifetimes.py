@@ -12,19 +12,20 @@ class Kind(IntEnum):
     REUSED = 1
     # A part of the reply. The next turn often lacks it, as when a template drops the reasoning.
     REPLY = 2
-    # Another worker fetched it, so its conversation has probably moved there.
+    # Another worker fetched it, so its conversation has moved there, or it is there too.
     LENT = 3
 
 
 # A hit is late if it comes in this last share of a lifetime. Earlier hits would have happened
 # with a much shorter lifetime too, so they say nothing about the right one.
 LATE_SHARE = 2 / 3
-# Every kind starts with this many late hits at the average rate, so a few hits move it little.
+# The lifetimes before anything has been seen, and how many late hits that guess is worth.
+PRIORS = {Kind.NEW: 1, Kind.REUSED: 2, Kind.REPLY: 1}
 PRIOR_HITS = 4
 # In average lifetimes, which is about the time that it takes to replace the whole cache.
 HALF_LIFE = 8
-# No lifetime is further than this factor from the average, so each kind is still observed.
-MOST_RATIO = 6
+# The shortest is long enough that a kind's hits are still seen, so that it can recover.
+SHORTEST, LONGEST = 1 / 16, 6
 
 
 def kinds_of(blocks: int, prompt_blocks: int, reused_blocks: int) -> list[Kind]:
@@ -39,30 +40,33 @@ class Lifetimes:
     """A kind's lifetime is proportional to its chance of a late hit.
 
     The late part of a lifetime then earns every kind the same hits for the memory that it takes,
-    so no kind would gain from taking memory from another. With no evidence, all lifetimes are 1,
-    which is LRU.
+    so no kind would gain from taking memory from another. Equal lifetimes would be LRU.
+
+    A lent block always has the shortest lifetime, as the other copy could serve any hit on it.
     """
 
     def __init__(self) -> None:
-        self._late_hits = [0.0] * len(Kind)
-        self._outcomes = [0.0] * len(Kind)
+        self._late_hits = [0.0] * len(PRIORS)
+        self._outcomes = [0.0] * len(PRIORS)
 
     def current(self) -> list[float]:
         """By kind, as multiples of the average."""
         mean_chance = sum(self._late_hits) / (sum(self._outcomes) or 1)
         ratios = (
-            (hits + PRIOR_HITS) / (outcomes * mean_chance + PRIOR_HITS)
-            for hits, outcomes in zip(self._late_hits, self._outcomes, strict=True)
+            (self._late_hits[kind] + PRIOR_HITS * prior)
+            / (self._outcomes[kind] * mean_chance + PRIOR_HITS)
+            for kind, prior in PRIORS.items()
         )
-        return [min(max(ratio, 1 / MOST_RATIO), MOST_RATIO) for ratio in ratios]
+        return [*(min(max(ratio, SHORTEST), LONGEST) for ratio in ratios), SHORTEST]
 
     def note_hit(self, kind: Kind, weight: float, lifetime_left: float) -> None:
-        if lifetime_left < LATE_SHARE * self.current()[kind]:
+        if kind in PRIORS and lifetime_left < LATE_SHARE * self.current()[kind]:
             self._late_hits[kind] += weight
             self._outcomes[kind] += weight
 
     def note_eviction(self, kind: Kind, weight: float) -> None:
-        self._outcomes[kind] += weight
+        if kind in PRIORS:
+            self._outcomes[kind] += weight
 
     def fade(self, elapsed: float) -> None:
         """Discounts what was seen so far, so that the lifetimes follow a change of traffic."""

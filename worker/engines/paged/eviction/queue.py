@@ -56,6 +56,21 @@ class EvictionQueue:
         wishes = [(self.clock + each, Kind(at)) for at, each in enumerate(self.lifetimes.current())]
         self._rank(keys, [wishes[kind] for kind in kinds])
 
+    def rank_lent(self, keys: Sequence[int]) -> None:
+        """Ranks a cached prefix that another worker has fetched.
+
+        A short continuation goes with it, as it would hold the whole prefix here. It is usually the
+        end of the last turn, which the next turn did not repeat.
+        """
+        rest: list[int] = []
+        key, most_blocks = keys[-1], len(keys) // 2
+        while len(rest) <= most_blocks and (rank := self._ranks.get(key)) is not None:
+            if rank[3] is None or rank[3] not in self._run_of:
+                break
+            rest.append(key := rank[3])
+        keys = [*keys, *rest] if len(rest) <= most_blocks else keys
+        self.rank(keys, [Kind.LENT] * len(keys))
+
     def rank_adopted(self, keys: Sequence[int], kind: Kind, lifetime: float) -> None:
         """Ranks a cached prefix's new blocks as another worker did. The others lose no time."""
         wish = self.clock + lifetime, kind
