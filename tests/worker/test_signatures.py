@@ -7,6 +7,7 @@ import shutil
 import socket
 
 import pytest
+from huggingface_hub import constants as hub_constants
 
 from cluster.config.blueprint import ROLES
 from protocol.errors import SetupError
@@ -90,13 +91,25 @@ def test_any_trusted_key_will_do_and_no_other(signed, keys, tmp_path):
     assert refusal(signed, other).endswith("was not made with any of trusted_keys")
 
 
-def test_links_to_files_are_followed_as_in_the_hubs_cache(signed, keys, tmp_path):
-    (snapshot := tmp_path / "snapshot").mkdir()
+def test_a_model_in_the_hubs_cache_is_verified_through_its_links(
+    signed, keys, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(hub_constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(hub_constants, "HF_HUB_OFFLINE", True)
+    source = ModelSource("team/model", "a" * 40)
+    (snapshot := tmp_path / "models--team--model" / "snapshots" / source.revision).mkdir(
+        parents=True
+    )
     for path in signed.iterdir():
         (snapshot / path.name).symlink_to(path)
-    verify_folder(snapshot, keys.trusted)
+    # The Hub adds this to every repository.
+    (snapshot / ".gitattributes").touch()
+    spec = worker_spec(signed, "decode", trusted_keys=keys.trusted).engine
+    spec = dataclasses.replace(spec, model=source)
+    verify_pool(spec)
     flip_last_byte(signed / "model.safetensors")
-    assert "'model.safetensors' was changed" in refusal(snapshot, keys)
+    with pytest.raises(SetupError, match=rf"{source.revision} .*'model\.safetensors' was changed"):
+        verify_pool(spec)
 
 
 def test_an_added_link_to_a_folder_is_refused(signed, keys, tmp_path):

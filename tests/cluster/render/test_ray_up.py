@@ -192,6 +192,20 @@ def test_a_git_url_is_installed_beside_the_operators_ray():
     assert [each for each in document["setup_commands"] if each.endswith(f" ray==2.62.0 {url}")]
 
 
+@pytest.mark.parametrize(
+    ("package", "requirement"),
+    [
+        (str(CHECKOUT), "'./source[signing]'"),
+        ("git+ssh://example.com/b.git", "'baton-serve[signing] @ git+ssh://example.com/b.git'"),
+    ],
+)
+def test_with_trusted_keys_the_nodes_get_the_key_and_the_library(home, package, requirement):
+    (home / "release.pub").touch()
+    document = launcher({"trusted_keys": ["~/release.pub"], "deploy": AWS | {"package": package}})
+    assert document["file_mounts"]["~/baton-node/files/trusted_keys"] == "~/release.pub"
+    assert [each for each in document["setup_commands"] if each.endswith(requirement)]
+
+
 def test_rays_token_is_copied_where_ray_up_would_not(home):
     older = replace(ORIGIN, ray_version="2.55.1")
     with pytest.raises(SetupError, match="ray get-auth-token --generate"):

@@ -17,7 +17,8 @@ def score(token, top, choice=None):
 
 def breaches(own, reference):
     tally = Tally(EXACT.near_tie)
-    tally.add(compare_scores([own], [reference]))
+    # Twice, since one token alone says nothing about perplexity.
+    tally.add(compare_scores([own] * 2, [reference] * 2))
     return " ".join(EXACT.breaches(tally.figures()))
 
 
