@@ -189,7 +189,6 @@ def plan(
 
     The SLOs for TTFT and TPOT come from `slo` in the configuration file.
     """
-    from cluster.config.file import read_yaml
     from cluster.config.flags import Flags
     from cluster.tools.plan import planner
     from cluster.tools.plan.advice import Prices
@@ -217,11 +216,7 @@ def plan(
         every_pool={"kv_dtype": kv_cache_dtype, "tensor_parallel": tensor_parallel_size},
         assignments=assignments or (),
     ).read(config_file)
-    # The keys that the user gave, which may have their default values.
-    stated = {
-        *((config_file and read_yaml(config_file)) or ()),
-        *(each.partition("=")[0].partition(".")[0] for each in assignments or ()),
-    }
+    stated = _stated_keys(config_file, assignments or [])
     prices = positive_numbers("--price", price)
     question = Question(
         config=config,
@@ -248,6 +243,15 @@ def plan(
         report = planner.plan(question)
     report.warnings[:0] = question.traffic.warnings
     show(report, as_json=as_json, html_file=html)
+
+
+def _stated_keys(config_file: Path | None, assignments: list[str]) -> set[str]:
+    """The top-level keys that the user gave, which may have their default values."""
+    from cluster.config.file import read_yaml
+
+    document = read_yaml(config_file) if config_file else None
+    in_file = document if isinstance(document, dict) else {}
+    return {*in_file, *(each.partition("=")[0].partition(".")[0] for each in assignments)}
 
 
 def _model_and_gpus(

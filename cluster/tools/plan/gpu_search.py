@@ -61,9 +61,8 @@ def _families(choices: WorkerChoices, question: Question, gpus: int) -> list[Fam
             chosen = {"decode": decode} | ({"prefill": prefill} if prefill else {})
             config = choices.config_for(list(chosen.values()))
             estimates = {name: each.profile for name, each in chosen.items() if each.profile}
-            families.append(
-                Family(config, prefill and prefill.pool, decode.pool, link, gpus, estimates)
-            )
+            prefill_pool = prefill.pool if prefill else None
+            families.append(Family(config, prefill_pool, decode.pool, link, gpus, estimates))
     return families
 
 
