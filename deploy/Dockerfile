@@ -30,7 +30,7 @@ COPY pyproject.toml .
 # NIXL's wheel is left out: its UCX can crash beside the one that the image has built.
 # What the library pins is held as it is, so pip picks the newest Ray that fits.
 # Ray 2.55 cannot deploy anything with protobuf 7.
-RUN python3 -c "import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))['project']['dependencies'], sep='\n')" \
+RUN python3 -c "import tomllib; p = tomllib.load(open('pyproject.toml', 'rb'))['project']; print(*p['dependencies'], *p['optional-dependencies']['signing'], sep='\n')" \
         | grep -v '^nixl' > /tmp/requirements.txt \
     && pip list --format=freeze | grep -iE '^(torch|transformers|numpy|fastapi|llguidance)==' > /tmp/held.txt \
     && echo 'protobuf<7' >> /tmp/held.txt \
