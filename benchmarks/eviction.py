@@ -6,13 +6,14 @@ for a share that goes to a random worker and fetches the prefix, as load balanci
 """
 
 import random
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate
 from pathlib import Path
 from unittest import mock
 
-from benchmarks.figures import argument_parser, save
+from benchmarks.figures import argument_parser, processor_name, save
 from cluster.tools.traffic.request import Request, text_ids
 from cluster.tools.traffic.trace_file import read_trace
 from cluster.tools.traffic.workloads import AGENT, WORKLOADS
@@ -26,8 +27,9 @@ from worker.engines.paged.eviction.queue import EvictionQueue
 WORKERS = 8
 BLOCK_TOKENS = 256
 MOVED_SHARE = 0.2
-REQUESTS = 8000
+REQUESTS = 6000
 DOCUMENTS = 5000
+SIZES = (1 << 16, 1 << 18, 1 << 20, 1 << 22)
 
 # The keys of a request's full blocks, how many of them are its prompt's, and the prompt's tokens.
 Blocks = tuple[list[int], int, int]
@@ -133,16 +135,36 @@ def compare(requests: Sequence[Request], sizes: Sequence[int]) -> dict[int, dict
     return figures
 
 
+def step_path_costs() -> dict[str, float]:
+    """In a full pool of 32,768 blocks, which is a million tokens at the default block size."""
+    pool, blocks, rounds = BlockPool(1 << 15), 128, 2048
+    kinds = kinds_of(blocks, prompt_blocks=120, reused_blocks=60)
+    allocating_s = releasing_s = 0.0
+    for number in range(rounds):
+        keys = list(range(number * blocks, (number + 1) * blocks))
+        began_s = time.process_time()
+        taken = [pool.allocate(1)[0] for _ in keys]
+        allocating_s += time.process_time() - began_s
+        pool.commit(taken, keys)
+        began_s = time.process_time()
+        pool.rank(keys, kinds)
+        pool.release(taken)
+        releasing_s += time.process_time() - began_s
+    return {
+        "allocating one block, us": round(allocating_s / rounds / blocks * 1e6, 1),
+        "releasing a request of 128 blocks, us": round(releasing_s / rounds * 1e6),
+    }
+
+
 def main() -> None:
     parser = argument_parser("eviction", __doc__)
     parser.add_argument("traces", type=Path, nargs="*", help="such as conversation_trace.jsonl")
-    parser.add_argument(
-        "--sizes", type=int, nargs="+", default=[1 << 16, 1 << 18, 1 << 20, 1 << 22]
-    )
+    parser.add_argument("--sizes", type=int, nargs="+", default=SIZES, help="tokens a worker")
     arguments = parser.parse_args()
     figures = {path.name: compare(read_trace(path), arguments.sizes) for path in arguments.traces}
     figures |= {name: compare(make(), arguments.sizes) for name, make in SYNTHETIC.items()}
-    save(figures, arguments.output)
+    costs = {"processor": processor_name(), **step_path_costs()}
+    save({"hit rates": figures, "costs": costs}, arguments.output)
 
 
 if __name__ == "__main__":
