@@ -47,9 +47,10 @@ async def test_a_broken_prompt_is_named_before_any_server_is_asked(complaint):
 
 
 async def test_a_missing_key_is_named_by_its_variable(model, complaint):
-    async with ApiStack(model, tenants={"a": {}}) as stack:
+    tenants = {"a": {}}
+    async with ApiStack(model, tenants=tenants) as stack, ApiStack(model, tenants=tenants) as other:
         env = {"OPENAI_API_KEY": key_of("a"), "BATON_REFERENCE_API_KEY": None}
-        line = await complaint(stack.url, stack.url, env=env)
+        line = await complaint(stack.url, other.url, env=env)
     assert "HTTP 401" in line
     assert line.endswith("put its key in BATON_REFERENCE_API_KEY")
 
