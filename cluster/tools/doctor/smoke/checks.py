@@ -40,6 +40,9 @@ _SCHEMA = {
 }
 _HELD = ("active_requests", "leases", "used_blocks")
 
+# Returns what it saw, or raises CheckFailed.
+_Check = Callable[[], Awaitable[str]]
+
 
 @dataclass(frozen=True)
 class _Case:
@@ -73,7 +76,7 @@ class Checks:
         yield Finding("pass", "local reply", f"{sizes} were answered without a hand-off")
         self._worker_ids = {each["id"] for each in workers}
 
-        checks = {
+        checks: dict[str, _Check] = {
             "hand-off": self._check_hand_off,
             "cancellation": self._check_cancellation,
             "cache hit": self._check_cache_hit,
@@ -123,7 +126,7 @@ class Checks:
 
     async def _prepare(
         self, check: Callable[[_Case], Awaitable[str]], requests: Sequence[Json], options: Json
-    ) -> Callable[[], Awaitable[str]]:
+    ) -> _Check:
         """Gets a check's local replies. If that fails, the check fails when its turn comes."""
         try:
             return partial(check, await self._local([each | options for each in requests]))
@@ -145,7 +148,7 @@ class Checks:
                     return
             await asyncio.sleep(_POLL_S)
 
-    # ---- The checks. Each returns what it saw, or raises CheckFailed. ----
+    # ---- The checks ----
 
     async def _check_hand_off(self) -> str:
         self._require_both_roles()
@@ -254,7 +257,7 @@ class Checks:
                 raise CheckFailed(f"{SETTLE_S:g} s after the clients left, {', '.join(faults)}")
 
 
-async def _finding(topic: str, check: Callable[[], Awaitable[str]]) -> Finding:
+async def _finding(topic: str, check: _Check) -> Finding:
     try:
         return Finding("pass", topic, await check())
     except Unsupported as error:
