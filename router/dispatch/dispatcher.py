@@ -77,7 +77,10 @@ class Dispatcher:
 
     # ---- From clients ----
 
-    def submit(self, request: RequestState, wake_deadline_s: float | None = None) -> None:
+    def submit(self, request: RequestState) -> None:
+        self._admit(request, None)
+
+    def _admit(self, request: RequestState, wake_deadline_s: float | None) -> None:
         """`wake_deadline_s` is given only for a request that has waited for the model to wake."""
         try:
             self._admission.admit(request, is_arrival=wake_deadline_s is None)
@@ -102,7 +105,7 @@ class Dispatcher:
             is_given_up = worker.is_unresponsive and self._clock() - since_s > _RECOVERY_S
             self._vacate(worker, at_any_cost=is_given_up)
         self._admission.let_in()
-        self.waking.retry(self.submit)
+        self.waking.retry(self._admit)
         for request in self.waking.overdue():
             self._fail(request, self.waking.timeout_error())
         for request in self._admission.take_overdue():
