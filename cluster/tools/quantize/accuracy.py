@@ -36,9 +36,8 @@ def _scores(model: Any, prompt: HeldOut, name: str) -> Iterator[Score]:
     with torch.no_grad():
         logits = model(input_ids=ids[None], use_cache=False).logits[0, prompt.start - 1 : -1]
     tokens = ids[prompt.start :].to(logits.device)
-    for rows, expected in zip(
-        logits.split(_CHUNK_TOKENS), tokens.split(_CHUNK_TOKENS), strict=True
-    ):
+    for at in range(0, len(tokens), _CHUNK_TOKENS):
+        rows, expected = logits[at : at + _CHUNK_TOKENS], tokens[at : at + _CHUNK_TOKENS]
         logprobs = rows.log_softmax(-1, dtype=torch.float32).clamp(min=LEAST_LOGPROB)
         if logprobs.isnan().any():
             raise SetupError(f"the {name} model computes NaN on these prompts")

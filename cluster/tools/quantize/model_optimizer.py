@@ -35,7 +35,7 @@ def check_machine(weights: str, kv_cache: str | None) -> None:
         if name and formats[name].needs_gpu and not torch.cuda.is_available():
             others = " or ".join(key for key, each in formats.items() if not each.needs_gpu)
             raise SetupError(
-                f"{flag} {name} needs an NVIDIA GPU, and torch finds none on this machine; "
+                f"{flag} {name} needs an NVIDIA GPU to measure its accuracy, and there is none; "
                 f"a CPU can produce {others}"
             )
 
