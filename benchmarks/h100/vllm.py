@@ -35,7 +35,9 @@ MOE_LOADS = {
     "moe_one_stream": Load(1000, 200, 1),
     "moe_1000_500": Load(1000, 500, 256),
 }
-VLLM_ENGINE_LOADS = {name: DENSE_LOADS[name] for name in ("128_128", "1000_1000")}
+VLLM_ENGINE_LOADS = {name: DENSE_LOADS[name] for name in ("1000_300", "128_128", "1000_1000")}
+# More than the largest load can use. With the size given, vLLM skips its memory profile.
+_MOE_OPTIONS = ("--kv-cache-memory-bytes", str(19 << 30))
 # For the streams that a load leaves open to be cancelled.
 _SETTLE_S = 0.5
 
@@ -73,7 +75,7 @@ def measure() -> dict:
         for model, loads in ((moe, MOE_LOADS), (dense, DENSE_LOADS)):
             with baton_serve(model, "builtin") as url:
                 builtin |= run_loads(url, loads)
-            with vllm_serve(model) as url:
+            with vllm_serve(model, *(_MOE_OPTIONS if model == moe else ())) as url:
                 theirs |= run_loads(url, loads)
         with baton_serve(dense, "vllm") as url:
             engine = run_loads(url, VLLM_ENGINE_LOADS)
