@@ -21,6 +21,7 @@ from protocol.block_keys import block_keys
 from protocol.tokens import pack_tokens
 from router.fleet.evicted_prefixes import EvictedPrefixes
 from worker.engines.paged.block_pool import BlockPool
+from worker.engines.paged.eviction import lifetimes
 from worker.engines.paged.eviction.lifetimes import Kind, Lifetimes, kinds_of
 from worker.engines.paged.eviction.queue import EvictionQueue
 
@@ -135,6 +136,21 @@ def compare(requests: Sequence[Request], sizes: Sequence[int]) -> dict[int, dict
     return figures
 
 
+def sensitivity(requests: Sequence[Request]) -> dict[str, list[float]]:
+    """The hit rates at 1,048,576 tokens a worker, with each constant halved and doubled."""
+    blocks, figures = as_blocks(requests), {}
+    for name in ("LATE_SHARE", "PRIORS", "PRIOR_HITS", "HALF_LIFE", "SHORTEST", "LONGEST"):
+        usual, figures[name] = getattr(lifetimes, name), []
+        for factor in (0.5, 2):
+            if name == "PRIORS":
+                changed = usual | {Kind.REUSED: usual[Kind.REUSED] * factor}
+            else:
+                changed = usual * factor
+            with mock.patch.object(lifetimes, name, changed):
+                figures[name].append(hit_rate(blocks, 1 << 20))
+    return figures
+
+
 def step_path_costs() -> dict[str, float]:
     """In a full pool of 32,768 blocks, which is a million tokens at the default block size."""
     pool, blocks, rounds = BlockPool(1 << 15), 128, 2048
@@ -158,13 +174,17 @@ def step_path_costs() -> dict[str, float]:
 
 def main() -> None:
     parser = argument_parser("eviction", __doc__)
-    parser.add_argument("traces", type=Path, nargs="*", help="such as conversation_trace.jsonl")
+    parser.add_argument("traces", type=Path, nargs="+", help="such as conversation_trace.jsonl")
     parser.add_argument("--sizes", type=int, nargs="+", default=SIZES, help="tokens a worker")
     arguments = parser.parse_args()
     figures = {path.name: compare(read_trace(path), arguments.sizes) for path in arguments.traces}
     figures |= {name: compare(make(), arguments.sizes) for name, make in SYNTHETIC.items()}
     costs = {"processor": processor_name(), **step_path_costs()}
-    save({"hit rates": figures, "costs": costs}, arguments.output)
+    varied = sensitivity(read_trace(arguments.traces[0]))
+    save(
+        {"hit rates": figures, "constants halved and doubled": varied, "costs": costs},
+        arguments.output,
+    )
 
 
 if __name__ == "__main__":
