@@ -19,6 +19,7 @@ from protocol.step_costs import attention_of
 from worker.engines.paged.runner import StepWork
 from worker.engines.sim.profile import Profile
 
+H100_RESULTS = Path(__file__).parent / "results/h100.json"
 # A profile predicts any step, so it is also compared at the extremes.
 PROFILE_STEPS = STEPS | {
     "decode_8x32768": [(8, 32_768, 1)],
@@ -94,8 +95,7 @@ def main() -> None:
         measured_ms = {name: step_ms(shipped, parts) for name, parts in PROFILE_STEPS.items()}
         estimated = estimate(llama_8b.CONFIG, gpu, fp8=False)
         figures[f"Llama-3.1-8B on {gpu}"] = beside(estimated, measured_ms)
-    h100 = json.loads((Path(__file__).parent / "results/h100.json").read_text())
-    for name, measured_ms in h100.get("held_out_step_ms", {}).items():
+    for name, measured_ms in json.loads(H100_RESULTS.read_text())["held_out_step_ms"].items():
         figures[f"{name} on H100"] = beside(estimate(SHAPES[name], "H100", fp8=True), measured_ms)
     throughput = figures["Llama-3.3-70B output tokens/s per GPU"] = {}
     for (gpu, *lengths), published in PUBLISHED.items():

@@ -1,8 +1,12 @@
 """Profiles estimated from data sheets, and the choice among the workers that they describe."""
 
+import json
+
 import pytest
 
 from benchmarks import llama_8b, llama_70b, qwen3_moe
+from benchmarks.estimate_accuracy import H100_RESULTS, estimate, step_ms
+from benchmarks.held_out_shapes import SHAPES, STEPS
 from cluster.config.file import parse_config
 from cluster.config.profiles import read_profile
 from cluster.tools.plan.advice import Prices
@@ -35,12 +39,20 @@ def choose(config, gpu, degree=1, longest_tokens=4096):
 
 
 def test_the_estimate_of_the_fitted_shape_is_near_its_measured_profile(configured):
-    estimate = choose(configured(llama_8b.CONFIG), "h100").profile
+    profile = choose(configured(llama_8b.CONFIG), "h100").profile
     measured = read_profile("llama-3.1-8b-h100")
     for work in (ONE_STREAM, StepWork(256, 400_000, 0, 0), StepWork(0, 0, 64, 0), LONG_PROMPT):
-        assert estimate.step_s(work) == pytest.approx(measured.step_s(work), rel=0.05)
-    assert estimate.kv_cache_tokens == pytest.approx(measured.kv_cache_tokens, rel=0.05)
-    assert (estimate.source, estimate.kv_bytes_per_token) == ("estimate", 131_072)
+        assert profile.step_s(work) == pytest.approx(measured.step_s(work), rel=0.05)
+    assert profile.kv_cache_tokens == pytest.approx(measured.kv_cache_tokens, rel=0.05)
+    assert (profile.source, profile.kv_bytes_per_token) == ("estimate", 131_072)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_shapes_that_were_not_fitted_are_within_15_percent_of_an_h100s_steps(shape):
+    measured_ms = json.loads(H100_RESULTS.read_text())["held_out_step_ms"][shape]
+    profile = estimate(SHAPES[shape], "H100", fp8=True)
+    estimated_ms = {name: step_ms(profile, parts) for name, parts in STEPS.items()}
+    assert estimated_ms == pytest.approx(measured_ms, rel=0.15)
 
 
 def test_fp8_nearly_halves_a_step_and_the_kv(configured):
