@@ -1,7 +1,10 @@
 """The experts' kernels against plain PyTorch: on the GPU if there is one, else interpreted."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
+from torch.nn.functional import silu
 
 from tests.worker.engines.builtin.helpers import (
     KERNEL_DEVICE,
@@ -9,11 +12,11 @@ from tests.worker.engines.builtin.helpers import (
     ON_GPU,
     relative_error,
 )
-from worker.engines.builtin.cuda.experts import GroupedMlp
+from worker.engines.builtin.cuda.experts import GroupedMlp, multiply_grouped
 from worker.engines.builtin.cuda.routing import route
 from worker.engines.builtin.experts import ExpertStack
 from worker.engines.builtin.families.family import ExpertLayout
-from worker.engines.builtin.linear import FP8, Scaled
+from worker.engines.builtin.linear import FP8, FP8_MAX, Scaled
 from worker.engines.builtin.mlp import SparseMlp
 
 pytestmark = pytest.mark.heavy
@@ -53,6 +56,7 @@ class Layer:
             self.router.to(KERNEL_DEVICE), *(ExpertStack(*each) for each in moved), layout
         )
         wide = stacks if scales else [ExpertStack(each.values.float()) for each in stacks]
+        self.stacks, self.layout = stacks, layout
         self.plain = SparseMlp(self.router.float(), *wide, layout)
 
     def rows(self, count, pull=0):
@@ -66,6 +70,47 @@ class Layer:
 
     def expected(self, rows):
         return self.plain(Scaled(rows.float()), None, None, None).values
+
+    def assert_each_stage_matches(self, rows):
+        """Compares each FP8 stage with PyTorch, given the input that the kernel itself had.
+
+        A value halfway between two FP8 numbers rounds either way, by the last bit of a division.
+        That can move a row's result by 5%, so one limit for all the stages would hide much.
+        """
+        target = "worker.engines.builtin.cuda.experts.multiply_grouped"
+        with patch(target, wraps=multiply_grouped) as spy:
+            actual = self.actual(rows)
+        (taken, _, dispatch, gated, _), (inner, *_) = (call.args for call in spy.call_args_list)
+        taken, inner = rounded_from(rows, taken), rounded_from(gated, inner)
+        weights, expected = self._router_weights(rows), torch.zeros(rows.shape)
+        for expert, count in enumerate(dispatch.counts.tolist()):
+            if not count:
+                continue
+            pairs = dispatch.pairs[expert, :count].cpu().long()
+            members = pairs // self.layout.per_token
+            gate_up, down = (each.matrix(expert, torch.float32) for each in self.stacks)
+            gate, up = (taken[members] @ gate_up.T).chunk(2, dim=1)
+            assert relative_error(gated.cpu()[pairs], silu(gate) * up) < TOLERANCE[NARROW]
+            expected[members] += inner[pairs] @ down.T * weights[members, expert, None]
+        assert dispatch.counts.sum() == weights.count_nonzero()
+        assert relative_error(actual, expected) < TOLERANCE[NARROW]
+
+    def _router_weights(self, rows):
+        """[row, expert], renormalised, with 0 for an expert that the row does not choose."""
+        scores = rows.float() @ self.router.float().T
+        best = scores.topk(self.layout.per_token)
+        return torch.zeros_like(scores).scatter(1, best.indices, best.values.softmax(1))
+
+
+def rounded_from(source, quantized):
+    """What `quantized` stands for. Each value must be an FP8 number nearest to its source."""
+    source, scales = source.cpu().float(), quantized.row_scales.cpu()[:, None]
+    torch.testing.assert_close(scales, source.abs().amax(1, keepdim=True) / FP8_MAX)
+    values, exact = quantized.values.cpu().float(), source / scales
+    least_error = (exact.clamp(-FP8_MAX, FP8_MAX).to(FP8).float() - exact).abs()
+    # A GPU may round to float16 on the way.
+    assert ((values - exact).abs() <= least_error + exact.abs() / 512 + 1e-6).all()
+    return values * scales
 
 
 @pytest.mark.parametrize("dtype", KERNEL_DTYPES)
@@ -83,15 +128,15 @@ def test_any_routing(dtype, experts, per_token, rows, pull):
 
 
 @pytest.mark.parametrize("scales", ["channel", "block"])
-@pytest.mark.parametrize("rows", [3, 25])
-def test_fp8_matches_its_emulation(scales, rows):
-    layer = Layer(layout_of(2, 2, width=256), 256, NARROW, scales)
+@pytest.mark.parametrize(("experts", "rows"), [(7, 3), (2, 25)])
+def test_fp8_matches_its_emulation(scales, experts, rows):
+    layer = Layer(layout_of(experts, 2, width=256), 256, NARROW, scales)
     rows = layer.rows(rows)
     actual, expected = layer.actual(rows), layer.expected(rows)
-    # Rounding the activations is itself 0.04 off. A few values on the edge round the other way.
+    # Rounding the activations is itself 0.04 off.
     errors = (actual - expected).norm(dim=1) / expected.norm(dim=1)
     assert errors.median() < (0.02 if ON_GPU else 0.002)
-    assert errors.max() < 0.035
+    layer.assert_each_stage_matches(rows)
 
 
 @pytest.mark.skipif(not ON_GPU, reason="the interpreter would take minutes")
@@ -102,7 +147,10 @@ def test_every_tile_with_even_and_lopsided_routing(scales):
         for pull in (0, 8):
             rows = layer.rows(count, pull)
             actual = layer.actual(rows)
-            assert relative_error(actual, layer.expected(rows)) < (0.04 if scales else 0.015)
+            if scales:
+                layer.assert_each_stage_matches(rows)
+            else:
+                assert relative_error(actual, layer.expected(rows)) < TOLERANCE[NARROW]
             # The order of an expert's rows differs from run to run.
             assert torch.equal(actual, layer.actual(rows))
 
