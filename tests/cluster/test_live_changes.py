@@ -8,7 +8,6 @@ import shutil
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 import pytest
 from safetensors.torch import load_file, save_file
@@ -114,9 +113,13 @@ def test_changes_fail_no_request_restart_no_worker_and_keep_the_cache(live):
         taken_s[change] = live.change(config, lambda: everywhere(*expected))
         print(f"\n{change}: {taken_s[change]:.1f} s", end="")
 
-    def third_answers(status):
-        answers = [call(f"{live.url}/v2/models/third/ready", "new") for _ in range(4)]
-        return all(code == status for code, _ in answers)
+    def replace_routers(line, third_status):
+        seconds = live.change(config, lambda: "has been applied" in live.output_after(line))
+        print(f"\n{line}: {seconds:.1f} s", end="")
+        # The old ones finish their streams first.
+        wait_until(lambda: len(live.ids("routers")) == 2)
+        routers[:] = live.router_urls()
+        assert (len(routers), everywhere("/v1/models/third", "new", third_status)) == (2, True)
 
     routers, workers, router_ids = live.router_urls(), live.ids("workers"), live.ids("routers")
     assert (len(routers), len(workers)) == (2, 3)
@@ -153,19 +156,16 @@ def test_changes_fail_no_request_restart_no_worker_and_keep_the_cache(live):
         assert (live.ids("workers"), live.ids("routers")) == (workers, router_ids)
 
         models["third"] = {"pools": {"decode": {}}}
-        print(f"\nadd a model: {live.change(config, lambda: third_answers(200)):.1f} s")
+        replace_routers("models.third: added", 200)
         stream(live.url, "new", "third", STEM, 4)
         # These routers started after the key was revoked.
-        assert call(f"{live.url}/v1/models", "old")[0] == 401
+        assert everywhere("/v1/models", "old", 401)
 
         del models["third"]
-        print(f"remove a model: {live.change(config, lambda: third_answers(404)):.1f} s")
-        since_removal = partial(live.output_after, "models.third: removed")
-        wait_until(lambda: "The file has been applied" in since_removal(), 600)
-    wait_until(lambda: len(live.ids("routers")) == 2)
+        replace_routers("models.third: removed", 404)
     assert (live.ids("workers"), live.status()["config_problems"]) == (workers, [])
     hit_rate = sum(hits) / len(hits)
-    print(f"{len(hits)} requests, none failed, hit rate {hit_rate:.3f}")
+    print(f"\n{len(hits)} requests, none failed, hit rate {hit_rate:.3f}")
     assert hit_rate > 0.95
     assert max(taken_s.values()) < 5
 
@@ -194,4 +194,6 @@ def test_baton_drain_moves_the_streams_and_replaces_the_worker(live):
     assert drained.returncode == 0, drained.stderr
     after = live.ids("workers")
     assert (before - after, len(after)) == ({victim}, len(before))
-    assert (running.result()[0], migrations()) == (stream(*request)[0], 1)
+    # The history takes in a request up to two seconds after it has ended.
+    wait_until(lambda: migrations() == 1)
+    assert running.result()[0] == stream(*request)[0]
