@@ -23,6 +23,8 @@ _RETENTION_SHARE = 0.4
 
 
 class Scenario:
+    fault_kinds = ("kill", "freeze", "hang", "drain", "fail", "link", "cut", "break", "router")
+
     def __init__(self, seed):
         self.seed = seed
         self.calls = []
@@ -121,9 +123,7 @@ class Scenario:
         await asyncio.sleep(rng.uniform(0, _TRAFFIC_S))
         if not cluster.workers:
             return
-        kind = rng.choice(
-            ["kill", "freeze", "hang", "drain", "fail", "link", "cut", "break", "router"]
-        )
+        kind = rng.choice(self.fault_kinds)
         self.seen[kind] += 1
         busy = [call.state.assignment.worker.id for call in self.calls if call.state.assignment]
         victim = rng.choice(

@@ -10,7 +10,7 @@ from router.dispatch.assignments import Assignments
 from router.fleet.connections import Connections
 from router.fleet.fleet import Fleet
 from router.fleet.worker_view import WorkerView
-from tests.simulation.scenario import run_seed
+from tests.simulation.scenario import Scenario, run_seed
 from tests.simulation.two_models import TwoModels
 from worker.engines.paged.handover import Handover
 from worker.engines.paged.inbound import Inbound
@@ -96,6 +96,8 @@ def failed_handover_cached(monkeypatch):
             handover._pool.commit(held[had_blocks:], keys[had_blocks : len(held)])
 
     monkeypatch.setattr(Handover, "_copy", copy_or_pretend)
+    # Among all kinds of fault, it would take many seeds to meet a handover that fails.
+    monkeypatch.setattr(Scenario, "fault_kinds", ("drain",))
 
 
 def order_not_cancelled(monkeypatch):
