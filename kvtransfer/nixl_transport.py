@@ -1,11 +1,13 @@
 """One-sided reads of a peer's blocks over NIXL."""
 
 import asyncio
+import ctypes
 import os
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -109,6 +111,7 @@ class NixlTransport:
         os.environ.setdefault("NIXL_LOG_LEVEL", "WARN")
         # Over a cut link, a read would hold its blocks for the kernel's 15 minutes of retries.
         os.environ.setdefault("UCX_TCP_USER_TIMEOUT", "30s")
+        _load_system_libnl()
         # The bindings, because the Python wrapper has no way to set the progress delay.
         from nixl import _bindings as nixl
 
@@ -240,6 +243,16 @@ class _Request:
     started_s: float = 0
     handle: int | None = None
     seconds: float | None = None
+
+
+def _load_system_libnl() -> None:
+    """Otherwise the process crashes as it exits, on a host with the RDMA libraries installed.
+
+    NIXL's wheel has its own copy of libnl, and UCX's EFA module pulls in the system's. If that one
+    is loaded second, it binds to the wheel's symbols, and both then free the same tables.
+    """
+    with suppress(OSError):
+        ctypes.CDLL("libnl-route-3.so.200")
 
 
 def _prepare_for_gpu(gpu_index: int) -> None:
