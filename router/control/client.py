@@ -145,6 +145,9 @@ class ControlPlaneClient:
     async def _read_scaling(self) -> None:
         if text := await asyncio.to_thread(self._registry.notice, "scaling"):
             self._scaling = msgspec.json.decode(text, type=Scaling)
+        self._note_which_may_wake()
+
+    def _note_which_may_wake(self) -> None:
         targets = self.scaling().targets
         for model in self._models.values():
             model.dispatcher.waking.may_wake = may_wake([targets.get(n) for n in model.spec.pools])
@@ -166,6 +169,7 @@ class ControlPlaneClient:
             or self._unresolved_failure(name)
             for name, message in messages.items()
         }
+        self._note_which_may_wake()
 
     def _unresolved_failure(self, pool: str) -> str:
         """While Serve tries again, a message about a slow start can replace that of the failure."""
