@@ -1,13 +1,14 @@
 """What deploying a configuration would change in the running cluster. This does no I/O."""
 
-import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
 from cluster.config.file import parse_config
+from cluster.config.hazards import Hazard, hazards, shown
+from cluster.config.model_settings import MERGED_SECTIONS, ModelSettings
 from cluster.config.parts import BOUNDS, part_digests, shares_spare_gpus
 from cluster.config.schema import Config
 from protocol.errors import SetupError
@@ -31,14 +32,6 @@ class Running:
     has_gpus: bool = True
 
 
-class Hazard(NamedTuple):
-    """What an operator would not want to do by accident."""
-
-    # A whole sentence.
-    text: str
-    removes_protection: bool = False
-
-
 @dataclass(frozen=True)
 class Changes:
     # One for each key of the configuration file that differs.
@@ -52,6 +45,8 @@ class Changes:
     is_rebuilt: bool = False
     # Whether the running replicas are all that the new configuration needs.
     is_live: bool = False
+    # The running pools that the new configuration lacks.
+    stops: list[str] = field(default_factory=list)
 
     @property
     def warnings(self) -> list[str]:
@@ -68,6 +63,8 @@ def compare(running: Running, new: Application) -> Changes:
     # As `cluster.app:build` will see it, which is without the replica bounds.
     built = parse_config(new["args"])
     restarts = _restarts(running, built, is_rebuilt)
+    deployments = part_digests(built).keys()
+    stops = [name for name in running.part_digests if name not in deployments]
     try:
         before = _config_of(running.application)
     except SetupError as error:
@@ -75,23 +72,27 @@ def compare(running: Running, new: Application) -> Changes:
             f"The running deployment cannot be compared with this one ({error}), "
             "so this may replace its model or remove its authentication."
         )
-        return Changes([], restarts, [], [Hazard(warning, True)], is_rebuilt)
+        return Changes([], restarts, [], [Hazard(warning, True)], is_rebuilt, stops=stops)
     restarts += [
         name for name in _with_new_adapters(running, before, after) if name not in restarts
     ]
-    is_live = not restarts and running.part_digests.keys() == part_digests(built).keys()
+    is_live = not restarts and running.part_digests.keys() == deployments
     uncertain = _sharing_gpus(built) if is_rebuilt and running.has_gpus else []
     may_restart = [n for n in uncertain if n in running.part_digests and n not in restarts]
-    lines = list(_differences(_document(before), _document(after)))
-    return Changes(lines, restarts, may_restart, list(hazards(before, after)), is_rebuilt, is_live)
+    by_model = bool(before.models) != bool(after.models)
+    lines = list(_differences(_document(before, by_model), _document(after, by_model)))
+    found = list(hazards(before, after))
+    return Changes(lines, restarts, may_restart, found, is_rebuilt, is_live, stops)
 
 
 def describe_restarts(changes: Changes) -> str:
     if not (changes.lines or changes.is_rebuilt or changes.restarts):
         return "The running deployment already has this configuration."
-    if not changes.restarts and not changes.may_restart:
+    if not (changes.restarts or changes.may_restart or changes.stops):
         return "No router or worker will be restarted."
     sentences = []
+    if changes.stops:
+        sentences.append(f"This will stop {_listed(changes.stops)}.")
     if changes.restarts:
         sentences.append(f"This will restart {_listed(changes.restarts)}.")
     if changes.may_restart:
@@ -156,16 +157,32 @@ def _config_of(application: Application) -> Config:
     return parse_config(document)
 
 
-def _document(config: Config) -> dict[str, Any]:
+def _document(config: Config, by_model: bool) -> dict[str, Any]:
+    """`by_model` moves each model's keys under `models`, so that a file with that section can be
+    compared with one without."""
     document: dict[str, Any] = msgspec.to_builtins(config)
+    if by_model:
+        document["models"] = {
+            name: _model_keys(msgspec.to_builtins(model), document)
+            for name, model in config.by_model().items()
+        }
+        for key in set(ModelSettings.__struct_fields__).difference(MERGED_SECTIONS):
+            del document[key]
     document["tenants"] = {tenant["name"]: tenant for tenant in document["tenants"]}
     return document
+
+
+def _model_keys(model: dict[str, Any], top_level: dict[str, Any]) -> dict[str, Any]:
+    keys = {key: model[key] for key in ModelSettings.__struct_fields__}
+    for section in MERGED_SECTIONS:
+        keys[section] = {k: v for k, v in model[section].items() if v != top_level[section][k]}
+    return keys
 
 
 def _differences(before: dict[str, Any], after: dict[str, Any], path: str = "") -> Iterator[str]:
     for key in before | after:
         old, new = before.get(key), after.get(key)
-        name = path + _shown(key)[1:-1]
+        name = path + shown(key)[1:-1]
         if old == new:
             continue
         if isinstance(old, dict) and isinstance(new, dict):
@@ -176,36 +193,4 @@ def _differences(before: dict[str, Any], after: dict[str, Any], path: str = "") 
             # People put the key itself in the first two by mistake, and the others are too long.
             yield f"{name}: changed"
         else:
-            yield f"{name}: {_shown(old)} -> {_shown(new)}"
-
-
-def _shown(value: object) -> str:
-    return "unset" if value is None else json.dumps(value, ensure_ascii=False)
-
-
-def hazards(before: Config, after: Config) -> Iterator[Hazard]:
-    new_models = after.by_model()
-    for name, old in before.by_model().items():
-        new = new_models.get(name)
-        if not before.models and not after.models:
-            new = after
-        if new is None:
-            yield Hazard(f"This removes the model {_shown(name)}.")
-        elif new.model != old.model:
-            yield Hazard(f"This replaces the model {_shown(old.model)} with {_shown(new.model)}.")
-        if new is not None and old.trusted_keys and not new.trusted_keys:
-            text = f"This removes the check of signatures from the model {_shown(name)}."
-            yield Hazard(text, removes_protection=True)
-    for text in _lost_protection(before, after):
-        yield Hazard(text, removes_protection=True)
-
-
-def _lost_protection(before: Config, after: Config) -> Iterator[str]:
-    if before.tenants and not after.tenants:
-        yield "This removes authentication: with no tenants, the API needs no key."
-    elif before.tenants and before.api.metrics_need_admin and not after.api.metrics_need_admin:
-        yield "This removes authentication from the metrics, which will need no key."
-    if before.router.https and not after.router.https:
-        yield "This removes HTTPS: the API's port will take plain HTTP."
-    if before.tls and not after.tls:
-        yield "This removes TLS, by which routers and workers authenticate each other."
+            yield f"{name}: {shown(old)} -> {shown(new)}"

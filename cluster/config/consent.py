@@ -3,7 +3,7 @@
 import os
 import sys
 
-from cluster.config.changes import Hazard
+from cluster.config.hazards import Hazard
 from cluster.console import note
 from protocol.errors import SetupError
 

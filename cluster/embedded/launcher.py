@@ -18,9 +18,9 @@ import msgspec
 
 from cluster.autoscaling.budget import check_gpu_budget
 from cluster.config.blueprint import Blueprint, draw_blueprint
-from cluster.config.changes import hazards
 from cluster.config.consent import confirm
 from cluster.config.file import read_config
+from cluster.config.hazards import hazards
 from cluster.config.model_files import describe_models, fetch_weights
 from cluster.config.parts import shares_spare_gpus
 from cluster.config.pinning import pin

@@ -52,7 +52,9 @@ def test_an_upgrade_is_listed_and_needs_no_question():
         "pools.prefill: removed",
         "pools.long: added",
     ]
-    assert changes(before, after) == Changes(lines, restarts=["router", "decode"], is_rebuilt=True)
+    assert changes(before, after) == Changes(
+        lines, restarts=["router", "decode"], is_rebuilt=True, stops=["prefill"]
+    )
 
 
 def pools(**decode):
@@ -126,6 +128,28 @@ def test_another_model_beside_the_first_restarts_only_the_routers():
     one = pools() | {"served_name": "chat"}
     found = changes(one, one | {"models": {"chat": {}, "code": {"model": "x/y"}}})
     assert (found.is_live, found.restarts, found.warnings) == (False, ["router"], [])
+    assert (found.lines, found.stops) == (["models.code: added"], [])
+
+
+def test_a_key_that_only_moves_under_models_is_no_change():
+    one = pools() | {"served_name": "chat", "revision": "abc", "dtype": "float16"}
+    chat = pools() | {"revision": "abc", "slo": {"ttft_ms": 5}}
+    assert changes(one, {"served_name": "chat", "models": {"chat": chat}}).lines == [
+        'models.chat.dtype: "float16" -> "auto"',
+        "models.chat.slo.ttft_ms: unset -> 5.0",
+    ]
+
+
+def test_a_model_whose_pools_are_renamed_is_warned_of():
+    two = pools() | {"models": {"chat": {}, "code": {"model": "x/y"}}}
+    found = changes(pools() | {"served_name": "chat"}, two)
+    (warning,) = found.warnings
+    assert '"chat" is no longer the main model' in warning
+    assert describe_restarts(found).startswith("This will stop pool prefill and pool decode.")
+    *_, gains, swap = changes(two | {"served_name": "chat"}, two | {"served_name": "code"}).warnings
+    assert '"code" becomes the main model' in gains
+    assert 'the workers of "chat" may answer requests for "code"' in swap
+    assert changes({"served_name": "chat"}, {"served_name": "talk"}).warnings == []
 
 
 def test_more_authentication_is_not_warned_of():

@@ -1,9 +1,9 @@
 import pytest
 
 from cluster.config import reloading
-from cluster.config.changes import hazards
 from cluster.config.consent import confirm
 from cluster.config.file import parse_config, read_config
+from cluster.config.hazards import hazards
 from cluster.config.reloading import Reloader
 from cluster.embedded.launcher import _keeping_gpu_shares
 from protocol.errors import SetupError

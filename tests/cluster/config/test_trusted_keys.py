@@ -6,8 +6,8 @@ import pytest
 from cryptography.hazmat.primitives.asymmetric import ed25519
 
 from cluster.config.blueprint import draw_blueprint
-from cluster.config.changes import hazards
 from cluster.config.file import parse_config
+from cluster.config.hazards import hazards
 from cluster.config.parts import part_digests
 from cluster.config.pinning import pin
 from cluster.config.preflight import check_blueprint
