@@ -142,6 +142,10 @@ def _reload(update: Update) -> None:
         if (running := running_application(document)) is None:
             raise SetupError("Baton's application has been deleted from Serve")
         changes = show_changes(running, document)
+        # The launcher may have compared this file with the one before a change that was under way.
+        lost = [each.text for each in changes.hazards if each.removes_protection]
+        if lost and not update.may_remove_protection:
+            raise SetupError(f"{lost[0]} If you meant that, save the file again")
         apply_changes(config, document, running, changes, lambda: has_update(Path.cwd()))
         write_whole(Path(CONFIG_FILE), applied := config)
     try:

@@ -135,7 +135,8 @@ def _reload_if_saved(reloader: Reloader, gpus: list[Gpu], yes: bool, folder: Pat
             note(f"Warning: {each.text}")
         if not yes:
             confirm(found, is_reload=True)
-        send_update(folder, Update(config))
+        has_agreed = yes or any(each.removes_protection for each in found)
+        send_update(folder, Update(config, may_remove_protection=has_agreed))
     except Exception as error:  # nothing in a saved file may stop the cluster
         send_update(folder, Update(refusal=cause_of(error)))
 

@@ -13,6 +13,8 @@ class Update(msgspec.Struct):
 
     config: object = None
     refusal: str = ""
+    # Whether the operator has agreed to lose authentication, encryption or the check of signatures.
+    may_remove_protection: bool = False
 
 
 def send_update(folder: Path, update: Update) -> None:

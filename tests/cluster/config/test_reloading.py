@@ -1,11 +1,16 @@
+from unittest import mock
+
 import pytest
 
 from cluster.config import reloading
+from cluster.config.changes import Running
 from cluster.config.consent import confirm
 from cluster.config.file import parse_config, read_config
 from cluster.config.hazards import hazards
 from cluster.config.reloading import Reloader
+from cluster.embedded import driver, launcher
 from cluster.embedded.launcher import _keeping_gpu_shares
+from cluster.embedded.updates import CONFIG_FILE, take_update, write_whole
 from protocol.errors import SetupError
 
 
@@ -67,3 +72,27 @@ def test_a_new_model_is_given_none_of_a_running_pools_gpu():
         "decode": 0.5,
         "b-decode": None,
     }
+
+
+@pytest.mark.parametrize("yes", [False, True])
+def test_a_save_cannot_undo_authentication_that_is_just_being_added(
+    path, word_model, monkeypatch, yes
+):
+    keyless = {"model": str(word_model), "engine": "sim"}
+    keyed = parse_config(keyless | {"tenants": [{"name": "a", "api_key_env": "A"}]})
+    reloader = Reloader(path, read_config)
+    # The driver is still applying `keyed`, so the launcher sees no tenants to lose.
+    write_whole(path.parent / CONFIG_FILE, parse_config(keyless))
+    write_whole(path, keyless)
+    launcher._reload_if_saved(reloader, [], yes, path.parent)
+
+    running = Running(driver.serve_document(keyed)["applications"][0], {})
+    monkeypatch.chdir(path.parent)
+    monkeypatch.setattr(driver, "running_application", lambda _: running)
+    with (
+        mock.patch.multiple(driver, _check_node=mock.DEFAULT, watch=mock.DEFAULT),
+        mock.patch.object(driver, "apply_changes") as apply,
+        mock.patch("cluster.ray.applying.report_refusal") as refuse,
+    ):
+        driver._reload(take_update(path.parent))
+    assert (apply.called, "removes authentication" in str(refuse.call_args)) == (yes, not yes)
