@@ -119,7 +119,11 @@ def _preview(config: Config) -> tuple[dict[str, Any], tuple[Running, Changes] | 
 
 def _deploy(config: Config, *, yes: bool, reloader: Reloader | None = None) -> None:
     """It is given the `reloader` if that is what asked for the deployment."""
-    document, replaced = _preview(config)
+    try:
+        document, replaced = _preview(config)
+    except SetupError as error:
+        report_refusal(error)
+        raise
     if replaced and not yes:
         confirm(replaced[1].hazards, is_reload=reloader is not None)
     say("Deploying")

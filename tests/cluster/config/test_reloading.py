@@ -11,6 +11,7 @@ from cluster.config.reloading import Reloader
 from cluster.embedded import driver, launcher
 from cluster.embedded.launcher import _keeping_gpu_shares
 from cluster.embedded.updates import CONFIG_FILE, take_update, write_whole
+from cluster.ray import remote
 from protocol.errors import SetupError
 
 
@@ -96,3 +97,16 @@ def test_a_save_cannot_undo_authentication_that_is_just_being_added(
     ):
         driver._reload(take_update(path.parent))
     assert (apply.called, "removes authentication" in str(refuse.call_args)) == (yes, not yes)
+
+
+@pytest.mark.parametrize("dry_run", [False, True])
+def test_the_cluster_is_told_of_a_fault_that_is_found_after_connecting(word_model, dry_run):
+    tenant = {"name": "a", "api_key_env": "A", "models": ["misspelt"]}
+    config = parse_config({"model": str(word_model), "engine": "sim", "tenants": [tenant]})
+    with (
+        mock.patch.multiple(remote, _connect=mock.DEFAULT, _check_host=mock.DEFAULT),
+        mock.patch.object(remote, "report_refusal") as report,
+        pytest.raises(SetupError, match="misspelt") as refusal,
+    ):
+        remote.serve(lambda: config, "auto", 0, dry_run=dry_run)
+    assert report.call_args_list == ([] if dry_run else [mock.call(refusal.value)])
