@@ -39,6 +39,7 @@ class ModelDirectory:
     def __init__(self, spec: RoutingSpec, access: Access) -> None:
         self.spec = spec
         self._models = {each.served_name: ServedModel(each, access) for each in spec.models}
+        self.traffic: dict[str, dict[str, float]] = {}
         self.set_traffic(spec.traffic)
         errors = [error for each in self if (error := _try_to_load(each))]
         if len(errors) == len(self._models):
@@ -59,12 +60,17 @@ class ModelDirectory:
         self.set_traffic(spec.traffic)
 
     def set_traffic(self, traffic: Mapping[str, Mapping[str, float]]) -> None:
-        """Replaces the shares. A router that is about to be replaced may not have every model."""
+        """Replaces the shares. A router that is about to be replaced may not have every model. If
+        it has none of those that now share a name, it keeps that name's old shares."""
         known = {
             name: {side: share for side, share in shares.items() if side in self._models}
             for name, shares in traffic.items()
         }
-        self.traffic = {name: shares for name, shares in known.items() if any(shares.values())}
+        self.traffic = {
+            name: shares if any(shares.values()) else self.traffic[name]
+            for name, shares in known.items()
+            if any(shares.values()) or name in self.traffic
+        }
 
     def names(self, tenant: Tenant | None) -> list[str]:
         """What the tenant may send as `model`. With no tenant, every name."""

@@ -85,6 +85,16 @@ async def test_shares_aliases_and_the_slo_change_and_a_broken_change_changes_not
     }
 
 
+@pytest.mark.heavy
+async def test_an_old_router_still_serves_a_name_that_has_moved_to_a_model_it_lacks(document):
+    traffic = {"chat": {"red": 1}, "new": {"red": 1}}
+    moved = document | {"models": document["models"] | {"red": {}}, "traffic": traffic}
+    async with ModelsStack(document) as stack:
+        stack.router.update(settings_of(moved))
+        assert (await stack.chat("chat", tenant="a"))[1].get("model") == "blue"
+        assert (await stack.chat("new", tenant="a"))[0] == 404
+
+
 async def test_a_follower_reports_a_refusal_and_takes_the_next_text(monkeypatch):
     monkeypatch.setattr(live, "_POLL_S", 0.001)
     monkeypatch.setattr("protocol.registry.POST_INTERVAL_S", 0.001)
