@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -105,9 +106,30 @@ def _assign(document: dict[str, Any], assignment: str) -> None:
         # The revision is a commit of the model that is being replaced.
         document["revision"] = None
     try:
+        _copy_inherited_sections(document, key)
         _put(document, key, value)
+        if key.startswith("pools.*."):
+            for _, model in _entries(document["models"]):
+                if model.get("pools"):
+                    _put(model, key, value)
     except LookupError as error:
         raise SetupError(f"--set {key}: {error.args[0]}") from None
+
+
+def _copy_inherited_sections(document: dict[str, Any], key: str) -> None:
+    """A model's own `pools` or `sim` replaces the top-level one whole, so setting one key of such
+    a section would otherwise drop all the others."""
+    for name, model in _entries(document["models"]):
+        for section in ("pools", "sim"):
+            is_set = key.startswith((f"models.{name}.{section}.", f"models.*.{section}."))
+            if is_set and not model.get(section):
+                model[section] = deepcopy(document[section])
+
+
+def _entries(models: object) -> list[tuple[str, dict[str, Any]]]:
+    """An earlier `--set` may have put anything here, to be refused later."""
+    items = models.items() if isinstance(models, dict) else ()
+    return [(name, model) for name, model in items if isinstance(model, dict)]
 
 
 def _put(section: Any, path: str, value: object) -> None:
@@ -132,7 +154,8 @@ def _put(section: Any, path: str, value: object) -> None:
     rest = path[len(head) + 1 :]
     for key in set(entries.values()) if head == "*" else [entries.get(head, head)]:
         if not rest:
-            section[key] = value
+            # A later `--set` may change it under one entry only.
+            section[key] = deepcopy(value)
             continue
         if isinstance(section, dict) and section.get(key) is None:
             section[key] = {}

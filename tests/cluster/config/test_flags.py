@@ -63,6 +63,24 @@ def test_flags_about_pools_reach_the_pools_of_every_model(tmp_path):
     }
 
 
+def test_set_reaches_a_models_own_pools_and_keeps_the_rest_of_those_it_inherits(tmp_path):
+    (path := tmp_path / "baton.yaml").write_text("models: {a: {}, b: {pools: {decode: {}}}, c: {}}")
+    assignments = (
+        "pools.*.max_sequences=8",
+        "pools.*.labels={zone: x}",
+        "pools.decode.labels.zone=y",
+        "models.a.pools.decode.min_replicas=2",
+    )
+    pools = Flags(assignments=assignments).read(path).all_pools()
+    assert {n: (p.min_replicas, p.max_sequences, p.labels["zone"]) for n, p in pools.items()} == {
+        "a-prefill": (1, 8, "x"),
+        "a-decode": (2, 8, "y"),
+        "b-decode": (1, 8, "x"),
+        "c-prefill": (1, 8, "x"),
+        "c-decode": (1, 8, "y"),
+    }
+
+
 def test_set_reaches_any_key_and_takes_yaml(assign):
     config = assign(
         "slo.ttft_ms=500",
