@@ -87,7 +87,7 @@ class _WithoutServeChatter(io.TextIOBase):
         for line in lines:
             is_controller = re.match(r"(\x1b\[\d+m)*\(ServeController ", line)
             if not is_controller or re.search(
-                r"\bscaling (\S+ from \d|is on hold)|\bkilling ", line
+                r"\bscaling (\S+ from \d|is on hold)|\bchanging the role |\bkilling ", line
             ):
                 print(line, file=self._stream, flush=True)
         return len(text)

@@ -120,7 +120,7 @@ class ControlPlaneClient:
             name: replace(target, problem=self._problems.get(name, ""))
             for name, target in self._scaling.targets.items()
         }
-        return Scaling(targets, self._scaling.decisions)
+        return replace(self._scaling, targets=targets)
 
     def config_problems(self) -> list[str]:
         return list(dict.fromkeys(filter(None, [*self._refusals, self._build_failure])))

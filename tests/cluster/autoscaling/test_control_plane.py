@@ -13,7 +13,7 @@ from cluster.ray.registry import RayRegistry
 from protocol.registry import worker_entry
 from router.control import client
 from router.control.client import ControlPlaneClient, ControlPlaneSpec, RouterEntry
-from router.control.interface import PoolTarget, Scaling
+from router.control.interface import PoolTarget, RoleChange, Scaling
 from router.control.serve_messages import problem_in
 from tests.cluster.autoscaling.test_scaler import report
 from tests.support.models_stack import ModelsStack
@@ -100,6 +100,17 @@ async def test_a_router_finds_workers_names_what_is_missing_and_outlasts_the_sto
         store.is_down = False
         await control_plane.close()
     assert registry.entries("routers") == []
+
+
+async def test_a_router_passes_on_the_policys_role_changes(registry):
+    changes = [RoleChange(1.0, "gpus", "gpus-1", "decode", "prefill", "The prompts are long")]
+    registry.pin("scaling", msgspec.json.encode(Scaling(role_changes=changes)))
+    control_plane = ControlPlaneClient(
+        registry, ControlPlaneSpec({}, Scaling(), RULES.notice), dict
+    )
+    await control_plane.start({"id": "r"}, [])
+    await control_plane.close()
+    assert control_plane.scaling().role_changes == changes
 
 
 async def test_an_upgrade_whose_new_workers_cannot_come_is_named(registry, word_model):
