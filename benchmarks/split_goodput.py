@@ -12,17 +12,17 @@ from cluster.tools.traffic.workloads import WORKLOADS
 
 GPUS = 8
 TPOT_OBJECTIVES_MS = (15, 50)
-# Where the searches begin, which saves most of their runs: the requests/s of unsplit round-robin,
-# and then the prefill workers and requests/s of `always` and of `auto`.
+# Where the searches begin, which saves most of their runs: the requests/s of unsplit round-robin
+# and of `never`, and then the prefill workers and requests/s of `always` and of `auto`.
 CASES = {
-    ("chat", 15): (34, (5, 39), (4, 41.5)),
-    ("chat", 50): (55, (5, 45), (1, 54)),
-    ("rag", 15): (9, (1, 11.4), (1, 11.8)),
-    ("rag", 50): (17.2, (2, 16.3), (1, 19)),
-    ("long", 15): (2.4, (5, 3.7), (5, 3.7)),
-    ("long", 50): (4.2, (6, 4.45), (6, 4.45)),
-    ("short", 15): (400, (5, 424), (5, 424)),
-    ("short", 50): (495, (5, 435), (1, 490)),
+    ("chat", 15): (34, 34.4, (5, 39), (4, 41.5)),
+    ("chat", 50): (55, 55, (5, 45), (1, 54)),
+    ("rag", 15): (9, 11, (1, 11.4), (1, 11.8)),
+    ("rag", 50): (17.2, 18.4, (2, 16.3), (1, 19)),
+    ("long", 15): (2.4, 2.4, (5, 3.7), (5, 3.7)),
+    ("long", 50): (4.2, 4.2, (6, 4.45), (6, 4.45)),
+    ("short", 15): (400, 400, (5, 424), (5, 424)),
+    ("short", 50): (495, 495, (5, 435), (1, 490)),
 }
 # Another ratio's goodput is searched for only if it can carry this multiple of the best so far.
 WORTH_SEARCHING = 1.015
@@ -88,9 +88,9 @@ def compare(workload: str, tpot_ms: int) -> dict:
                 break
         return best
 
-    first_rps, first_always, first_auto = CASES[workload, tpot_ms]
-    round_robin = goodput(0, first_rps, split="never", policy="round_robin")
-    never = goodput(0, round_robin["rps"], split="never")
+    round_robin_rps, never_rps, first_always, first_auto = CASES[workload, tpot_ms]
+    round_robin = goodput(0, round_robin_rps, split="never", policy="round_robin")
+    never = goodput(0, never_rps, split="never")
     always = climb("always", goodput(*first_always, split="always"))
     # With no prefill worker `auto` is `never`, so it is given at least one.
     auto = climb("auto", goodput(*first_auto, split="auto"))
