@@ -29,16 +29,17 @@ def rough_goodput_rps(layout: Layout, workload: Workload, unloaded: UnloadedTime
     tpot_s = (slo.tpot_ms or math.inf) / 1e3
 
     def keeps_up(rps: float) -> bool:
-        # An LRU cache that is too small loses more than its share of the hits.
-        cached_share = (
-            min(1, workers * _kv_tokens(decode) / max(1, workload.reused_tokens(rps))) ** 2
-        )
-        cached = replace(workload, shared_tokens=round(workload.shared_tokens * cached_share))
         local_rps = rps
         if prefill:
-            transfer_s = cached.prompt_tokens * token_bytes(prefill) / (layout.link_gb_per_s * 1e9)
+            transfer_s = (
+                workload.prompt_tokens * token_bytes(prefill) / (layout.link_gb_per_s * 1e9)
+            )
             link_rps = min(workers, prefill.pool.min_replicas) / transfer_s
-            local_rps -= min(rps, link_rps, _prompt_rps(prefill, cached, ttft_s - transfer_s))
+            split_rps = _prompt_rps(
+                prefill, _as_cached(prefill, workload, rps), ttft_s - transfer_s
+            )
+            local_rps -= min(rps, link_rps, split_rps)
+        cached = _as_cached(decode, workload, rps)
         decoding_share = 1 - local_rps * _prompt_s(decode, cached) / workers
         tokens_per_s = rps * workload.output_tokens / workers
         return local_rps <= _prompt_rps(decode, cached, ttft_s) and any(
@@ -50,7 +51,15 @@ def rough_goodput_rps(layout: Layout, workload: Workload, unloaded: UnloadedTime
     for _ in range(_BISECTIONS):
         middle = (low + high) / 2
         low, high = (middle, high) if keeps_up(middle) else (low, middle)
-    return low
+    # Some requests may miss their objectives, and simulations reach about this much more.
+    return low / GOODPUT_ATTAINMENT
+
+
+def _as_cached(engine: EngineSpec, workload: Workload, rps: float) -> Workload:
+    """The workload, with only as much of its shared prefix as this pool finds in its caches."""
+    held = engine.pool.min_replicas * _kv_tokens(engine) / max(1, workload.reused_tokens(rps))
+    # A cache that is too small loses more than its share of the hits.
+    return replace(workload, shared_tokens=round(workload.shared_tokens * min(1, held) ** 2))
 
 
 def _kv_tokens(engine: EngineSpec) -> int:
