@@ -124,7 +124,9 @@ class ModelDirectory:
         usable = [each for each in self._models | self.traffic if self._has(each, tenant)]
         if len(usable) == 1:
             return usable[0]
-        message = f"the request must give a model, which is one of: {', '.join(self.names(tenant))}"
+        if not (names := self.names(tenant)):
+            raise RequestError("this key may use no model", param="model")
+        message = f"the request must give a model, which is one of: {', '.join(names)}"
         raise RequestError(message, param="model")
 
     async def close(self) -> None:

@@ -149,6 +149,7 @@ async def test_a_tenant_sees_and_uses_only_its_own_models(models):
         "traffic": {"either": {"quiet": 0.5, "loud": 0.5}},
         "tenants": [tenant("all"), tenant("a", models=["loud"]), tenant("b", models=["either"])],
     }
+    document["tenants"].append(tenant("none", models=[]))
     async with ModelsStack(document) as stack:
         usable = {"all": "quiet, loud, shout, either", "a": "loud, shout", "b": "either"}
         for name, names in usable.items():
@@ -168,6 +169,8 @@ async def test_a_tenant_sees_and_uses_only_its_own_models(models):
             assert "there is loud, shout" in str(reply)
         assert (await stack.chat("either", tenant="b"))[0] == 200
         assert (await stack.chat(None, tenant="a"))[1]["model"] == "loud"
+        for name in (None, "loud"):
+            assert "this key may use no model" in str(await stack.chat(name, tenant="none"))
 
 
 async def test_token_ids_are_refused_for_a_name_that_is_split_between_tokenisers(models):
