@@ -38,7 +38,7 @@ class ModelDirectory:
 
     def __init__(self, spec: RoutingSpec, access: Access) -> None:
         self.spec = spec
-        self._models = {each.served_name: ServedModel(each, access) for each in spec.models}
+        self._models = {each.served_name: ServedModel(each, access, spec) for each in spec.models}
         self.traffic: dict[str, dict[str, float]] = {}
         self.set_traffic(spec.traffic)
         errors = [error for each in self if (error := _try_to_load(each))]

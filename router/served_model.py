@@ -16,7 +16,7 @@ from router.generation.generation import Generation
 from router.generation.preprocessor import Preprocessor
 from router.generation.request import ChatRequest, CompletionRequest
 from router.observability.metrics.counts import Counts
-from router.settings import RouterSpec
+from router.settings import RouterSpec, RoutingSpec
 from router.tenants.tenant import Tenant
 from router.text.codec import Codec
 
@@ -29,13 +29,15 @@ class ServedModel:
     preprocessor: Preprocessor
     tokenizer_digest: str
 
-    def __init__(self, spec: RouterSpec, access: Access) -> None:
+    def __init__(self, spec: RouterSpec, access: Access, routing: RoutingSpec) -> None:
         self.spec = spec
         self.name = spec.served_name
         self.counts = Counts()
         self.dispatcher = Dispatcher(spec, time.monotonic, random.Random())
+        own = spec.model.name, spec.model.revision
+        others = [e.model for e in routing.models if (e.model.name, e.model.revision) != own]
         self.connections = Connections(
-            self.dispatcher, lambda address: RouterEnd(address, access), spec.model_key
+            self.dispatcher, lambda address: RouterEnd(address, access), spec.model_key, others
         )
         self.catalog = Catalog(spec, self.dispatcher)
         self.is_loaded = False

@@ -47,11 +47,6 @@ def _other_main_model(before: Config, after: Config) -> Iterator[str]:
             f"The model {shown(name)} {change} the main model, which served_name names. "
             "That renames its pools, so it cannot serve until its new workers have loaded."
         )
-    if moved and before.main_name in old_models and after.main_name in new_models:
-        yield (
-            f"Until they have been replaced, the workers of {shown(before.main_name)} may answer "
-            f"requests for {shown(after.main_name)}."
-        )
 
 
 def _lost_protection(before: Config, after: Config) -> Iterator[str]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from protocol.logs import log
 from protocol.model import ModelSource, read_tokenizer_digest
 from protocol.stream import Stream
-from protocol.worker_pb2 import Frame, Load
+from protocol.worker_pb2 import Frame, Hello, Load
 from router.dispatch.dispatcher import TICK_S, Dispatcher
 from router.fleet.worker_view import WorkerView
 
@@ -19,9 +19,15 @@ class Connections:
     """Build it on the event loop that is to run it."""
 
     def __init__(
-        self, dispatcher: Dispatcher, open_stream: Callable[[str], Stream], model_key: str = ""
+        self,
+        dispatcher: Dispatcher,
+        open_stream: Callable[[str], Stream],
+        model_key: str = "",
+        other_models: Iterable[ModelSource] = (),
     ) -> None:
+        """`other_models` are the router's other checkpoints, whose workers are not used."""
         self._model_key = model_key
+        self._other_models = {(each.name, each.revision) for each in other_models}
         self._dispatcher = dispatcher
         self._open_stream = open_stream
         self._streams: dict[str, asyncio.Task[None]] = {}
@@ -64,7 +70,7 @@ class Connections:
             nonlocal worker
             if worker is None:
                 # A dead worker stays listed for some seconds, and another may take its port.
-                if frame.hello.model_key != self._model_key:
+                if self._is_of_another_model(frame.hello):
                     raise ConnectionError("that address now belongs to another model's worker")
                 if tokenizers and (model := tokenizers.model_to_read(frame.hello)):
                     raise _UnreadTokenizer(model)
@@ -83,6 +89,13 @@ class Connections:
         finally:
             if worker is not None:
                 self._dispatcher.remove_worker(worker)
+
+    def _is_of_another_model(self, hello: Hello) -> bool:
+        if hello.model_key != self._model_key:
+            return True
+        # The main model has no key, so the workers of an earlier main model look like its own.
+        checkpoint = hello.layout.model, hello.layout.revision
+        return not hello.model_key and checkpoint in self._other_models
 
     async def _read_tokenizer(self, model: ModelSource) -> None:
         tokenizers = self._dispatcher.fleet.tokenizers

@@ -202,6 +202,16 @@ async def test_a_worker_of_another_model_is_not_used_even_if_it_has_the_same_tok
         assert (await stack.chat("loud"))[0] == 503
 
 
+async def test_the_workers_of_an_earlier_main_model_do_not_answer_for_the_new_one(tmp_path, caplog):
+    models = {name: {"model": str(save_weightless_model(tmp_path / name))} for name in ("a", "b")}
+    before = ModelsStack({"served_name": "a", "models": models}, without_workers=["b"])
+    after = ModelsStack({"served_name": "b", "models": models}, without_workers=["b"])
+    async with before, after:
+        after.router.models["b"].connect([before.workers[0].address])
+        await eventually(lambda: "another model's worker" in caplog.text)
+        assert (await after.chat("b"))[0] == 503
+
+
 async def test_a_model_that_the_router_cannot_load_leaves_the_others_and_is_tried_again(
     models, tmp_path, monkeypatch
 ):

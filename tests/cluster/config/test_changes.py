@@ -146,9 +146,8 @@ def test_a_model_whose_pools_are_renamed_is_warned_of():
     (warning,) = found.warnings
     assert '"chat" is no longer the main model' in warning
     assert describe_restarts(found).startswith("This will stop pool prefill and pool decode.")
-    *_, gains, swap = changes(two | {"served_name": "chat"}, two | {"served_name": "code"}).warnings
+    _, gains = changes(two | {"served_name": "chat"}, two | {"served_name": "code"}).warnings
     assert '"code" becomes the main model' in gains
-    assert 'the workers of "chat" may answer requests for "code"' in swap
     assert changes({"served_name": "chat"}, {"served_name": "talk"}).warnings == []
 
 
