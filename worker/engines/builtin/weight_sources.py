@@ -5,7 +5,7 @@ import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import torch
 import xxhash
@@ -67,7 +67,8 @@ class _MappedFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.read_bytes = 0
-        self._file = safe_open(path, framework="pt")
+        # Its methods have no type annotations.
+        self._file: Any = safe_open(path, framework="pt")
         self._names = set(self._file.keys())
 
     def read(self, name: str) -> Tensor | None:
