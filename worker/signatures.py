@@ -117,7 +117,10 @@ class _Mismatch(Exception):
 
 def _verifier(key: str) -> Any:
     library = signing_library("trusted_keys")
-    verifier = library.verifying.Config().set_hashing_config(hashing_config(library))
+    hashing = hashing_config(library)
+    # The library would skip whatever paths the signer left out, and an engine would load them.
+    hashing.add_ignored_paths = lambda **_: None
+    verifier = library.verifying.Config().set_hashing_config(hashing)
     # The library's own message prints each digest as raw bytes. If a later release renames this
     # method, such a folder is still refused, with that message.
     verifier._get_manifest_diff = _raise_mismatch

@@ -23,8 +23,8 @@ class KeyPair:
         )
         self.trusted = (self.public.read_text().strip(),)
 
-    def sign(self, folder):
-        hashing = model_signing.hashing.Config().set_ignored_paths(paths=["model.sig"])
+    def sign(self, folder, *left_out):
+        hashing = model_signing.hashing.Config().set_ignored_paths(paths=["model.sig", *left_out])
         signer = model_signing.signing.Config().use_elliptic_key_signer(private_key=self.private)
         signer.set_hashing_config(hashing).sign(folder, folder / "model.sig")
         return folder

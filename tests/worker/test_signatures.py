@@ -71,6 +71,11 @@ def test_changed_missing_and_added_files_are_all_named(signed, keys):
     assert refusal(signed, keys).endswith("was added, and 13 more")
 
 
+def test_a_file_that_the_signature_leaves_out_is_refused(signed, keys):
+    keys.sign(signed, "model.safetensors")
+    assert refusal(signed, keys).endswith(": 'model.safetensors' was added")
+
+
 def test_a_folder_without_a_sound_signature_is_refused(signed, keys):
     signature = signed / "model.sig"
     bundle = json.loads(signature.read_text())
