@@ -128,7 +128,7 @@ def quantize(
         overrides={name: value for name, value in thresholds.items() if value is not None},
     )
     try:
-        with _cleaning_up_on_sigterm():
+        with _cleaning_up_on_signals():
             outcome = quantization.run()
     except (SetupError, OSError) as error:
         complain(error)
@@ -143,9 +143,15 @@ def quantize(
 
 
 @contextmanager
-def _cleaning_up_on_sigterm() -> Iterator[None]:
-    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+def _cleaning_up_on_signals() -> Iterator[None]:
+    """SIGHUP comes when an SSH session drops, and stays ignored under `nohup`."""
+    previous = {
+        each: signal.signal(each, lambda number, _: sys.exit(128 + number))
+        for each in (signal.SIGTERM, signal.SIGHUP)
+        if signal.getsignal(each) != signal.SIG_IGN
+    }
     try:
         yield
     finally:
-        signal.signal(signal.SIGTERM, previous)
+        for each, handler in previous.items():
+            signal.signal(each, handler)

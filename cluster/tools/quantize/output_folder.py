@@ -38,12 +38,17 @@ class OutputFolder:
 
     def publish(self) -> Path:
         replaced = self._beside("{}.replaced")
-        if self._is_taken():
-            if not self._overwrite:
-                kept = self._partial.rename(self._beside("{}.new"))
-                raise SetupError(f"{self.path} appeared meanwhile, so the result is in {kept}")
-            self.path.rename(replaced)
-        self._partial.rename(self.path)
+        is_taken = self._is_taken()
+        if is_taken and not self._overwrite:
+            kept = self._partial.rename(self._beside("{}.new"))
+            raise SetupError(f"{self.path} appeared meanwhile, so the result is in {kept}")
+        try:
+            if is_taken:
+                self.path.rename(replaced)
+            self._partial.rename(self.path)
+        finally:
+            if replaced.exists() and not self.path.exists():
+                replaced.rename(self.path)
         shutil.rmtree(replaced, ignore_errors=True)
         return self.path
 

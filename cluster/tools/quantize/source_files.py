@@ -9,7 +9,15 @@ from protocol.model import DESCRIPTION_FILES, read_model_json
 from protocol.tokenizer_conversion import CONVERTIBLE_FILES
 
 _QUANTIZATION_FILE = "hf_quant_config.json"
-_COPIED_FILES = [*DESCRIPTION_FILES, *CONVERTIBLE_FILES, "vocab.json", "merges.txt", "LICENSE*"]
+_COPIED_FILES = [
+    *DESCRIPTION_FILES,
+    *CONVERTIBLE_FILES,
+    "additional_chat_templates/*.jinja",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "LICENSE*",
+]
 
 
 def read_unquantized_config(source: Path) -> dict[str, object]:
@@ -25,7 +33,9 @@ def copy_source_files(source: Path, folder: Path) -> None:
     exported = read_model_json(folder / "config.json")
     for path in {path for pattern in _COPIED_FILES for path in source.glob(pattern)}:
         if path.is_file():
-            shutil.copyfile(path, folder / path.name)
+            copy = folder / path.relative_to(source)
+            copy.parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, copy)
     config = read_model_json(source / "config.json")
     # Of a multimodal model, transformers may have loaded the language model alone.
     if config.get("model_type") != exported["model_type"]:

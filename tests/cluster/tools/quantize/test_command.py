@@ -192,7 +192,7 @@ def test_a_folder_is_replaced_only_with_the_flag_and_by_a_checkpoint_that_passed
     assert "is already quantised" in complaint("-o", output.parent / "twice", model=output)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_an_interrupted_run_leaves_nothing(quantize, output, monkeypatch, number):
     export = model_optimizer.export
 
@@ -202,11 +202,12 @@ def test_an_interrupted_run_leaves_nothing(quantize, output, monkeypatch, number
         signal.raise_signal(number)
 
     monkeypatch.setattr(model_optimizer, "export", export_and_interrupt)
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    # The tests may have been started with the signal ignored.
+    previous = signal.signal(number, signal.default_int_handler)
     try:
         assert quantize().exit_code == 128 + number
     finally:
-        signal.signal(signal.SIGINT, previous)
+        signal.signal(number, previous)
     assert not list(output.parent.iterdir())
 
 
