@@ -10,13 +10,13 @@ from cluster.config.schema import Config
 MASK = "[redacted]"
 # Whole words of a name, so that `max_num_tokens` and `tokenizer` are not taken for secrets.
 _SECRET_WORD = r"(?:(?:api|access)?keys?|token|secrets?|passw(?:or)?d|credentials?|auth|headers)"
-_SECRET_NAME = re.compile(rf"(?i)(?<![a-z]){_SECRET_WORD}(?![a-z])")
+_SECRET_NAME = re.compile(rf"(?i)(?<![a-z]){_SECRET_WORD}(?![a-z])|password|passphrase")
 # Masking a shorter value, such as the 1 of HF_HUB_DISABLE_IMPLICIT_TOKEN, would garble the text.
 _LEAST_SECRET_CHARS = 6
-# What is a secret by its form: a URL's password, a bearer token, a token of the Hugging Face Hub,
+# What is a secret by its form: a URL's password, HTTP credentials, a token of the Hugging Face Hub,
 # and a value that a library logs under a secret's name. Each has the secret as its last part.
 _SECRET_FORMS = re.compile(
-    r"(?<=://)[^\s/@]+(?=@)|(?<=\bBearer )\S+|\bhf_[A-Za-z0-9]{20,}"
+    r"(?<=://)[^\s/]+(?=@)|(?<=\bBearer )\S+|(?<=Authorization: Basic )\S+|\bhf_[A-Za-z0-9]{20,}"
     rf"|(?i:(?<![a-z])(?P<name>{_SECRET_WORD}['\"]?(?:=|: )['\"]?))"
     rf"[\w+/=.~-]{{{2 * _LEAST_SECRET_CHARS},}}"
 )
@@ -28,7 +28,7 @@ class Redactor:
         values = [*self._secrets_in(environment), *self._secrets_in(stated(config))]
         values += [digest for each in config.tenants for digest in each.key_digests]
         # A variable may hold several keys, with commas between them.
-        parts = {part.strip() for value in values for part in value.split(",")}
+        parts = {part.strip() for value in values for part in (value, *value.split(","))}
         long_enough = [part for part in parts if len(part) >= _LEAST_SECRET_CHARS]
         self._secrets = sorted(long_enough, key=len, reverse=True)
 

@@ -39,6 +39,21 @@ def test_the_report_has_the_facts_and_no_secret(monkeypatch):
         assert fact in report
 
 
+@pytest.mark.parametrize(
+    ("line", "shown"),
+    [
+        ("redis://user:p@ssword@127.0.0.1/0", "redis://[redacted]@127.0.0.1/0"),
+        ("Authorization: Basic dXNlcjpwdw==", "Authorization: Basic [redacted]"),
+        ("it was given a7,Qx9,z2", "it was given [redacted]"),
+        ("it was given open-sesame", "it was given [redacted]"),
+    ],
+)
+def test_a_password_is_masked_whole(monkeypatch, line, shown):
+    monkeypatch.setenv("BATON_SIGNING_PASSWORD", "a7,Qx9,z2")
+    monkeypatch.setenv("PGPASSWORD", "open-sesame")
+    assert bug_report(parse_config({}), [], {"chat": line}).endswith(f"\n{shown}\n")
+
+
 def test_a_long_log_keeps_its_two_ends():
     log = "\n".join(f"line {number}." for number in range(10_000))
     report = bug_report(parse_config({}), [], {"chat": log})
