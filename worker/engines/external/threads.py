@@ -37,3 +37,7 @@ class DaemonThread:
                     future.set_result(function())
                 except Exception as error:
                     future.set_exception(error)
+                except BaseException as error:  # a Rust library's panic, or a call of sys.exit
+                    failure = RuntimeError(repr(error))
+                    failure.__cause__ = error
+                    future.set_exception(failure)

@@ -1,6 +1,7 @@
 """The decode worker's side of a hand-off: holds a lease of its own while vLLM reads the KV."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
@@ -23,6 +24,8 @@ class KvClaim:
         self._after_aborts = after_aborts
         self._was_read = False
         self._is_over = asyncio.Event()
+        # The lease lasts at least this long, whether or not a renewal gets through.
+        self._sure_until_s = time.monotonic() + exchange.settings.lease_s
         source = KvSource(worker_id=ticket.lease.worker_id, address=ticket.address)
         self._asking = asyncio.create_task(exchange.borrow(source, [ticket.lease.order_id], 0))
         self.task = asyncio.create_task(self._hold(ticket))
@@ -33,17 +36,19 @@ class KvClaim:
             raise TransferError("the lease has ended")
 
     async def confirm(self) -> bool:
-        """Ends the lease after the KV has been read. False if it had expired during the read."""
+        """Ends the lease after the KV has been read. False if it may have expired meanwhile."""
         self._was_read = True
+        was_in_time = time.monotonic() < self._sure_until_s
         self.abandon()
-        return await asyncio.shield(self.task)
+        was_held = await asyncio.shield(self.task)
+        return was_in_time if was_held is None else was_held
 
     def abandon(self) -> None:
         """Call it after the request that reads the KV has been aborted."""
         self._is_over.set()
 
-    async def _hold(self, ticket: Ticket) -> bool:
-        # A holder that has gone has reused nothing, and one that is cut off lets the lease expire.
+    async def _hold(self, ticket: Ticket) -> bool | None:
+        """Whether the lease held to the end, or None if the holder could not be asked."""
         with suppress(TransferError):
             if not (claimed := await self._asking).tokens:
                 return False
@@ -59,7 +64,7 @@ class KvClaim:
             if not self._was_read:
                 await self._after_aborts()
             return await peer.release(claimed.lease)
-        return True
+        return None
 
 
 class Claims:
@@ -69,7 +74,7 @@ class Claims:
         self.latest_copy_s: float | None = None
         self._exchange = exchange
         self._after_aborts = after_aborts
-        self._tasks: set[asyncio.Task[bool]] = set()
+        self._tasks: set[asyncio.Task[bool | None]] = set()
 
     def open(self, ticket: Ticket) -> KvClaim:
         claim = KvClaim(self._exchange, ticket, self._after_aborts)

@@ -1,11 +1,14 @@
 """The adapter's own logic: leases, failures, statistics, and what it asks of vLLM."""
 
+import asyncio
 import dataclasses
 from types import SimpleNamespace as Fields
 from unittest.mock import AsyncMock
 
 import pytest
 
+from kvtransfer.errors import TransferError
+from kvtransfer.peer import GrpcPeer
 from protocol import worker_pb2 as pb
 from protocol.errors import SetupError
 from protocol.layout import layout_mismatch
@@ -13,7 +16,7 @@ from tests.support.waiting import eventually
 from tests.support.workers import hand_off, make_order, random_prompt
 from tests.worker.engines.trtllm.helpers import save_adapter
 from tests.worker.engines.vllm import recording
-from tests.worker.engines.vllm.fake import llm_of
+from tests.worker.engines.vllm.fake import FakeLlm, llm_of
 from worker.engines.adapter_files import AdapterFiles
 from worker.engines.vllm.llm_args import llm_args
 from worker.settings import SpeculationSettings
@@ -75,6 +78,35 @@ async def test_kv_that_cannot_be_trusted_is_computed_again(connect, spec_for, pr
     # What was read under a lease that had ended is no longer in the cache.
     assert (rest.starts[0].transferred_tokens, rest.starts[0].cached_tokens) == (0, 0)
     assert first.tokens + rest.tokens == (await decode.run(make_order(PROMPT))).tokens
+
+
+@pytest.mark.parametrize("has_expired", [False, True])
+async def test_with_the_holder_out_of_reach_kv_is_trusted_only_within_the_lease(
+    connect, spec_for, prefill, monkeypatch, has_expired
+):
+    for call in ("renew", "release"):
+        monkeypatch.setattr(GrpcPeer, call, AsyncMock(side_effect=TransferError("no answer")))
+    lease_s = 0.05 if has_expired else 60
+    decode = await connect(spec_for("decode", transfer={"lease_s": lease_s}))
+    _, rest = await start_reading(prefill, decode)
+    await asyncio.sleep(0.1)
+    llm_of(decode).may_read.set()
+    await eventually(lambda: rest.ending)
+    assert rest.starts[0].transfer_failed == has_expired
+
+
+async def test_a_panic_inside_the_library_stops_the_start(connect, spec_for, install):
+    class PanicException(BaseException):
+        """What a library written in Rust raises, such as the tokeniser."""
+
+    class PanickingLlm(FakeLlm):
+        def __init__(self, *_, **__):
+            raise PanicException("index out of bounds")
+
+    install(PanickingLlm)
+    async with asyncio.timeout(10):
+        with pytest.raises(RuntimeError, match="index out of bounds"):
+            await connect(spec_for("decode"))
 
 
 async def test_the_decode_request_goes_on_from_the_first_token(prefill, decode):
