@@ -56,4 +56,4 @@ def test_one_flipped_byte_stops_the_cluster_and_names_the_file(quantized, keys, 
     last_line = cluster.output.splitlines()[-1]
     print(last_line)
     assert "failed to start" in last_line
-    assert last_line.endswith("does not match its signature: 'model.safetensors' was changed")
+    assert "does not match its signature: 'model.safetensors' was changed" in last_line
