@@ -5,7 +5,7 @@ import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self, cast
 
 import torch
 import xxhash
@@ -68,7 +68,7 @@ class _MappedFile:
         self.path = path
         self.read_bytes = 0
         # Its methods have no type annotations.
-        self._file: Any = safe_open(path, framework="pt")
+        self._file = cast(Any, safe_open(path, framework="pt"))
         self._names = set(self._file.keys())
 
     def read(self, name: str) -> Tensor | None:
