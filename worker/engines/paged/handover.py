@@ -10,7 +10,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import takewhile
 
 from kvtransfer.errors import TransferError
 from kvtransfer.exchange import Exchange
@@ -140,10 +139,15 @@ class Handover:
         """How many of that many blocks fit in place of those that have less time left."""
         pool, queue = self._pool, self._pool.evictable
         expiry = queue.clock + lifetime
-        cheaper = takewhile(lambda run: not run.is_retained and run.expiry < expiry, queue.runs)
-        room_blocks = pool.free_blocks - len(queue) + sum(len(run.keys) for run in cheaper)
         # Running requests need blocks to grow into while the copy lasts.
-        return min(blocks, room_blocks, pool.free_blocks // 2)
+        blocks = min(blocks, pool.free_blocks // 2)
+        room_blocks = pool.free_blocks - len(queue)
+        # This runs between steps, twice for each offer, so it must not walk the whole cache.
+        for run in queue.runs:
+            if room_blocks >= blocks or run.is_retained or run.expiry >= expiry:
+                break
+            room_blocks += len(run.keys)
+        return min(blocks, room_blocks)
 
     def _rank(self, request: AdoptRequest, keys: list[int]) -> None:
         # A later release may have more kinds.

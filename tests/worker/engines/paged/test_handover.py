@@ -6,10 +6,12 @@ import pytest
 
 from protocol import worker_pb2 as pb
 from protocol.block_keys import block_keys, root_key
+from protocol.transfer_pb2 import AdoptRequest
 from tests.support.simulated import BLOCK_TOKENS, Cluster, in_virtual_time, now_s, until
 from tests.support.workers import WorkerClient, make_order, random_prompt, start_worker, worker_spec
 from worker import draining
 from worker.engines.paged import handover
+from worker.engines.paged.block_pool import BlockPool
 
 
 @pytest.mark.parametrize("transport", ["nixl", "grpc"])
@@ -74,6 +76,23 @@ async def test_a_peer_keeps_its_own_prefixes_if_they_are_worth_more():
     session.handle(pb.Command(start=make_order(offered, max_tokens=1)))
     await cluster.drain(leaving)
     assert [cached_blocks(cluster, "decode-0", each) for each in (own, offered)] == [18, 2]
+
+
+@in_virtual_time
+async def test_an_offer_does_not_make_a_peer_walk_its_whole_cache():
+    pool, visited = BlockPool(100), []
+    for key in range(100):
+        pool.commit(blocks := pool.allocate(1), [key])
+        pool.release(blocks)
+
+    class WatchedRuns(list):
+        def __iter__(self):
+            return (visited.append(run) or run for run in super().__iter__())
+
+    pool.evictable.runs = WatchedRuns(pool.evictable.runs)
+    reply = await handover.Handover(pool, None, lambda: None).adopt(AdoptRequest(lifetime=9))
+    assert reply.has_room
+    assert len(visited) < 5
 
 
 @in_virtual_time
