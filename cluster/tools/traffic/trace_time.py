@@ -42,23 +42,34 @@ def arrivals_s(
             cause = "this timestamp is more than a day after the previous request's"
             hint = f"; if the timestamps are not in {_NAMES[unit]}, give their --time-unit"
             raise line_error(path, row.line, cause if first.is_dated else cause + hint)
-    if not known and times_s[-1] and (doubt := _doubt(rows, times_s[-1])):
+    is_stated = given or first.is_dated
+    if not is_stated and times_s[-1] and (doubt := _doubt(rows, unit, times_s[-1])):
         evidence, other = doubt
+        source = "its keys suggest" if known else "in Mooncake's format"
         warn(
             f"The unit of time in {path.name} is ambiguous. Its timestamps were read as "
-            f"milliseconds, as in Mooncake's format, but {evidence}. If they are in "
-            f"{_NAMES[other]}, pass --time-unit {other}. If not, pass --time-unit ms."
+            f"{_NAMES[unit]}, as {source}, but {evidence}. If they are in "
+            f"{_NAMES[other]}, pass --time-unit {other}. If not, pass --time-unit {unit}."
         )
     # A float holds a date only to a few tenths of a microsecond.
     return [round(each, 6) for each in times_s] if first.is_dated else times_s
 
 
-def _doubt(rows: Sequence[NumberedRow], span_s: float) -> tuple[str, TimeUnit] | None:
-    """Why milliseconds may be wrong, and the unit that may be right."""
+def _doubt(
+    rows: Sequence[NumberedRow], assumed: TimeUnit, span_s: float
+) -> tuple[str, TimeUnit] | None:
+    """Why the assumed unit may be wrong, and the unit that may be right."""
     for unit, per_second in _PER_SECOND.items():
         if _RECENT_S[0] <= rows[0].row.timestamp / per_second <= _RECENT_S[1]:
-            return None if unit == "ms" else (f"they look like Unix time in {_NAMES[unit]}", unit)
-    if (rps := (len(rows) - 1) / span_s) > _SUSPECT_RPS:
+            evidence = f"they look like Unix time in {_NAMES[unit]}"
+            return None if unit == assumed else (evidence, unit)
+    rps = (len(rows) - 1) / span_s
+    if assumed == "s":
+        # The first release read Bailian's rows as milliseconds, so its users converted them.
+        is_bailian = any(each.row.parent_chat_id is not None for each in rows)
+        is_slow = is_bailian and rps < _SUSPECT_RPS / 1e3
+        return (f"that comes to one request in {1 / rps:,.0f} s", "ms") if is_slow else None
+    if rps > _SUSPECT_RPS:
         return f"that comes to {rps:,.0f} requests/s", "s"
     if any(each.row.timestamp % 1 for each in rows):
         return "they have fractions", "s"

@@ -85,6 +85,17 @@ def test_bailian_counts_in_seconds(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("start", "evidence"), [(250, "one request in 500 s"), (1.7e12, "Unix time in milliseconds")]
+)
+def test_a_bailian_trace_that_was_converted_to_milliseconds_is_doubted(tmp_path, start, evidence):
+    content = json_lines([start, start + 500, start + 1000], parent_chat_id=-1)
+    _, (warning,) = read(tmp_path, content)
+    assert all(each in warning for each in ("read as seconds", evidence, "--time-unit ms."))
+    rows, warnings = read(tmp_path, content, time_unit="ms")
+    assert (rows[-1][0], warnings) == (1, [])
+
+
+@pytest.mark.parametrize(
     ("times", "unit", "evidence"),
     [
         ([0, 10, 20], "s", "100 requests/s"),
