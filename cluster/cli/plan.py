@@ -1,5 +1,6 @@
 """`baton plan`."""
 
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
 
 
 _DEFAULT_GPUS = 8
+# Such as L4, A10G, MI300X, RTX4090 and H100-PCIe.
+_GPU_NAME = re.compile(r"[a-z]\d|[a-z]{1,3}\d{2,4}[\w-]*", re.IGNORECASE)
 
 
 def plan(
@@ -258,11 +261,14 @@ def _model_and_gpus(
     model: str | None, more_gpus: list[str], gpus: list[str]
 ) -> tuple[str | None, list["DataSheet"]]:
     """Sorts out the words of `MODEL --gpu A B`, of `--gpu A B MODEL` and of `--gpu A B`."""
-    from cluster.tools.plan.data_sheets import DATA_SHEETS, read_data_sheet
+    from cluster.tools.plan.data_sheets import read_data_sheet
 
     def is_gpu(word: str) -> bool:
         is_sheet = Path(word).suffix in (".yaml", ".yml", ".json") and not is_config(word)
-        return bool(gpus) and (word.upper() in DATA_SHEETS or is_sheet)
+        # An unknown GPU must be refused as one, and not be looked for on the model hub.
+        is_name = all(map(_GPU_NAME.fullmatch, word.split(",")))
+        is_model = (Path(word) / "config.json").is_file()
+        return bool(gpus) and not is_model and (is_name or is_sheet)
 
     def is_config(word: str) -> bool:
         return Path(word).name == "config.json"

@@ -70,7 +70,9 @@ def measure_profile(config: Config, pool_name: str | None, say: Callable[[str], 
         )
         spec = dataclasses.replace(spec, engine=dataclasses.replace(spec.engine, batching=batching))
     device = gpus[0].name if spec.engine.gpus else f"CPU, {usable_cores()} cores"
-    return asyncio.run(_measure(spec, config.served_name or config.model, device, say))
+    # A served name can outlive its model, so it labels only a shape with random weights.
+    model = config.main_name if config.weights == "random" else config.model
+    return asyncio.run(_measure(spec, model, device, say))
 
 
 async def _measure(

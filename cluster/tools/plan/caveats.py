@@ -3,8 +3,11 @@
 import re
 from collections.abc import Sequence
 
+from cluster.config.pool_checks import check_pool_settings
+from cluster.config.schema import Config
 from cluster.render.kv_path import tcp_cause
 from cluster.tools.plan.layout import Layout
+from protocol.errors import SetupError
 from worker.engines.sim.profile import Profile
 from worker.engines.sim.settings import SimSettings
 
@@ -49,15 +52,39 @@ def wrong_timing(layouts: Sequence[Layout], names_model: bool) -> list[str]:
 
 
 def worker_warnings(layouts: Sequence[Layout]) -> list[str]:
-    warnings = [
-        f"pools.{spec.pool_name} has {spec.engine.pool.parallel_gpus} GPUs for each worker, but "
-        f"its profile is of a worker with {profile.gpus_per_worker:g}, which is what was simulated."
-        for layout in layouts
-        for spec in layout.pools()
-        if (profile := spec.engine.profile)
-        and spec.engine.pool.parallel_gpus not in (1, profile.gpus_per_worker)
-    ]
+    """Where a profile may not be that of the configured workers."""
+    warnings = []
+    for layout in layouts:
+        config = layout.config
+        for spec in layout.pools():
+            if (profile := spec.engine.profile) is None:
+                continue
+            pool = spec.engine.pool
+            gpus = max(pool.parallel_gpus, pool.gpus_per_worker or 0)
+            # A sim worker takes its number of GPUs from its profile.
+            is_implied = gpus == 1 and (pool.engine or config.engine) == "sim"
+            if gpus != max(1, profile.gpus_per_worker) and not is_implied:
+                warnings.append(
+                    f"pools.{spec.pool_name} has {gpus:g} GPU{'s' * (gpus > 1)} for each worker, "
+                    f"but its profile is of a worker with {profile.gpus_per_worker:g}, which is "
+                    "what was simulated."
+                )
+            if _has_only_served_name(config, profile):
+                warnings.append(
+                    f"The profile names its model {profile.model}, which matches `served_name` "
+                    f"but not `model`. These figures hold only if it was measured on "
+                    f"{config.model}. If it was, set `model` in the profile to that."
+                )
     return list(dict.fromkeys(warnings))
+
+
+def refusal_warnings(config: Config) -> list[str]:
+    """The simulation takes any pool, whatever its engine can do."""
+    try:
+        check_pool_settings(config)
+    except SetupError as error:
+        return [f"`baton serve` would refuse the recommended configuration. {error}."]
+    return []
 
 
 def link_warnings(layouts: Sequence[Layout]) -> list[str]:
@@ -78,6 +105,12 @@ def link_warnings(layouts: Sequence[Layout]) -> list[str]:
 
 def _profiles(layouts: Sequence[Layout]) -> list[Profile]:
     return [p for layout in layouts for spec in layout.pools() if (p := spec.engine.profile)]
+
+
+def _has_only_served_name(config: Config, profile: Profile) -> bool:
+    """A served name usually stays the same when the model behind it is replaced."""
+    is_served = _is_same_model(config.main_name, profile.model)
+    return is_served and not _is_same_model(config.model, profile.model)
 
 
 def _is_same_model(name: str, profiled: str) -> bool:

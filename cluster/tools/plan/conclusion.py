@@ -10,7 +10,13 @@ from msgspec.structs import replace
 from cluster.config.schema import Config
 from cluster.render.settings import DeploySettings
 from cluster.tools.plan.advice import merit
-from cluster.tools.plan.caveats import link_warnings, profiled_model, worker_warnings, wrong_timing
+from cluster.tools.plan.caveats import (
+    link_warnings,
+    profiled_model,
+    refusal_warnings,
+    worker_warnings,
+    wrong_timing,
+)
 from cluster.tools.plan.layout import Layout
 from cluster.tools.plan.question import Question
 from cluster.tools.report.report import Report, Run, number
@@ -33,6 +39,7 @@ def conclude(report: Report, results: Sequence[tuple[Layout, Run]], question: Qu
         report.conclusion = obstacle
     else:
         report.best = run
+        report.warnings[:0] = refusal_warnings(layout.config)
         report.conclusion = f"{_choice(run)} {_reason(layout, report.runs)}"
         model = layout.config.model if question.names_model else profiled_model(layout)
         config = replace(layout.config, deploy=_deploy_of_own_pools(layout.config))

@@ -82,12 +82,9 @@ class WorkerChoices:
         config = self.config
         if config.engine != AUTO or all(each.pool.tensor_parallel == 1 for each in choices):
             return config
-        able = (
-            engine.name
-            for engine in all_engines()
-            if engine.spans_gpus and (config.quantization == "auto" or engine.quantizes_weights)
+        return replace(
+            config, engine=self._spanning_engine([each.pool for each in choices]) or AUTO
         )
-        return replace(config, engine=next(able, AUTO))
 
     def notes(self) -> list[str]:
         """A line for each kind of worker. Where the roles differ, it is about the last one."""
@@ -102,6 +99,17 @@ class WorkerChoices:
             lines[str(choice), bool(profile)] = f"{choice}: {verdict}"
         return list(lines.values())
 
+    def _spanning_engine(self, pools: Sequence[PoolSettings]) -> str | None:
+        """An engine that can span GPUs and has everything that the pools ask for."""
+        able = (
+            engine.name
+            for engine in all_engines()
+            if engine.spans_gpus
+            and (self.config.quantization == "auto" or engine.quantizes_weights)
+            and not any(engine.unsupported_options(pool) for pool in pools if not pool.engine)
+        )
+        return next(able, None)
+
     def _shorter_contexts(self) -> list[int]:
         """Round lengths between the model's context and the traffic's longest, longest first."""
         needed = math.ceil(self._longest_tokens / 1024) * 1024
@@ -114,6 +122,9 @@ class WorkerChoices:
         engine = pool.engine or config.engine
         if pool.tensor_parallel > 1 and engine != AUTO and not engine_definition(engine).spans_gpus:
             return Choice(pool, None, f"the {engine} engine uses one GPU for each worker")
+        if pool.tensor_parallel > 1 and engine == AUTO and not self._spanning_engine([pool]):
+            settings = ", ".join(pool.engine_options())
+            return Choice(pool, None, f"no engine supports these settings together: {settings}")
         spec = EngineSpec(
             name=engine,
             model=self._source,

@@ -13,6 +13,7 @@ from benchmarks.llama_8b import write_config
 from cluster.config.file import parse_config
 from cluster.config.profiles import read_profile, shipped_profiles
 from cluster.render.groups import pin_pools
+from cluster.tools import profiler
 from cluster.tools.plan.search import counts_between
 from protocol.errors import SetupError
 from tests.support.cluster import BATON
@@ -219,6 +220,19 @@ def test_a_profile_of_the_builtin_engine_feeds_the_planner(baton, tmp_path, word
     (run,) = json.loads(baton("plan", config | {"sim": {"profile": "own.json"}}, *flags))["runs"]
     expected_ms = profile.step_s(StepWork(1, 62, 0, 0)) * 1e3
     assert run["tpot_ms"]["p50"] == pytest.approx(expected_ms, rel=0.02)
+
+
+def test_a_profile_names_the_model_and_not_the_name_that_it_is_served_under(
+    word_model, monkeypatch
+):
+    async def name_only(_spec, model, *_):
+        return model
+
+    monkeypatch.setattr(profiler, "_measure", name_only)
+    config = {"model": str(word_model), "served_name": "assistant", "engine": "sim"}
+    assert profiler.measure_profile(parse_config(config), None, print) == str(word_model)
+    shape = parse_config(config | {"weights": "random"})
+    assert profiler.measure_profile(shape, None, print) == "assistant"
 
 
 @pytest.mark.parametrize("name", shipped_profiles())

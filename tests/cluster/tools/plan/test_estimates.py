@@ -7,6 +7,7 @@ import pytest
 from benchmarks import llama_8b, llama_70b, qwen3_moe
 from benchmarks.estimate_accuracy import H100_RESULTS, estimate, step_ms
 from benchmarks.held_out_shapes import SHAPES, STEPS
+from cluster.cli.plan import _model_and_gpus
 from cluster.config.file import parse_config
 from cluster.config.profiles import read_profile
 from cluster.tools.plan.advice import Prices
@@ -92,6 +93,7 @@ def test_tensor_parallelism_gains_less_than_its_degree_and_least_over_pcie(confi
         ({}, "A100", 4, "the A100 has no FP8"),
         ({}, "H100", 3, "64 attention heads and 8 KV heads cannot be divided among 3"),
         ({"engine": "builtin"}, "H100", 2, "uses one GPU for each worker"),
+        ({"pools": {"decode": {"role": "auto"}}}, "H100", 2, "no engine supports"),
     ],
 )
 def test_a_worker_that_cannot_run_says_why(configured, keys, gpu, degree, cause):
@@ -143,6 +145,20 @@ def test_an_unknown_gpu_lists_the_known_ones_and_a_file_is_checked(tmp_path):
     )
     with pytest.raises(SetupError, match=r"gpu\.yaml: .*memory_gib"):
         read_data_sheet(str(path))
+
+
+@pytest.mark.parametrize("words", [["A10G"], ["A10G", "a/model"], ["a/model", "H200,A10G"]])
+def test_an_unknown_gpu_after_the_first_is_not_taken_for_the_model(words):
+    with pytest.raises(SetupError, match="the GPU 'A10G' is unknown"):
+        _model_and_gpus(words[0], words[1:], ["H100"])
+
+
+def test_a_models_folder_may_be_named_like_a_gpu(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "l70b").mkdir()
+    llama_8b.write_config(tmp_path / "l70b", llama_70b.CONFIG)
+    model, gpus = _model_and_gpus("l4,L40S", ["l70b"], ["H100"])
+    assert (model, [each.name for each in gpus]) == ("l70b", ["H100", "L4", "L40S"])
 
 
 def test_what_cannot_be_estimated_is_refused_by_name(configured):

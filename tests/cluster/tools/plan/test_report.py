@@ -3,10 +3,12 @@
 from dataclasses import replace
 from pathlib import Path
 
+import msgspec
 import pytest
 
 from cluster.config.file import parse_config, read_config
-from cluster.tools.plan.caveats import link_warnings, wrong_timing
+from cluster.config.profiles import read_profile
+from cluster.tools.plan.caveats import link_warnings, worker_warnings, wrong_timing
 from cluster.tools.plan.layout import Layout
 from cluster.tools.plan.planner import plan
 from cluster.tools.plan.question import Question
@@ -48,6 +50,32 @@ def test_a_profile_of_another_model_is_named_at_the_top_and_nothing_is_recommend
 def test_a_profile_is_of_a_model_whose_name_has_its_words(model, is_same):
     layout = Layout(parse_config({"model": model, "sim": {"profile": H100}}), 50)
     assert bool(wrong_timing([layout], names_model=True)) != is_same
+
+
+def warnings_with_profile(keys, **changes):
+    profile = msgspec.structs.replace(read_profile(H100), **changes)
+    config = parse_config({"model": "a/Big-70B", "pools": {"decode": {}}} | keys)
+    return worker_warnings([Layout(config, 50, {"decode": profile})])
+
+
+def test_a_profile_that_has_only_the_served_name_is_doubted():
+    (warning,) = warnings_with_profile({"served_name": "assistant"}, model="assistant")
+    assert "only if it was measured on a/Big-70B" in warning
+    assert not warnings_with_profile({"served_name": "big-70b"}, model="a/Big-70B")
+
+
+def test_a_profile_of_several_gpus_does_not_pass_for_a_worker_with_one():
+    (warning,) = warnings_with_profile({}, gpus_per_worker=4)
+    assert "has 1 GPU for each worker, but its profile is of a worker with 4" in warning
+    for keys in ({"engine": "sim"}, {"pools": {"decode": {"tensor_parallel": 4}}}):
+        assert not warnings_with_profile(keys, gpus_per_worker=4)
+    assert not warnings_with_profile({}, gpus_per_worker=0.5)
+
+
+def test_a_recommendation_that_could_not_be_served_says_so_first():
+    report = planned(parse_config({"engine": "vllm", "pools": {"gpus": {"role": "auto"}}}))
+    assert "would refuse" in report.warnings[0]
+    assert "role: auto needs engine" in report.warnings[0]
 
 
 def test_a_named_model_is_not_planned_on_placeholder_step_times():
