@@ -155,7 +155,10 @@ class Handover:
         keys = keys[: len(self._pool.match(keys))]
         self._pool.evictable.rank_adopted(keys, kind, request.lifetime)
         if request.HasField("retention"):
-            self._pool.keep(request.tenant, keys, request.retention, self._clock())
+            # Its time starts again, so it would displace retentions that were asked for later.
+            self._pool.expire_retentions(now_s := self._clock())
+            kept = self._pool.retained.within_quota(request.tenant, keys, request.retention.share)
+            self._pool.keep(request.tenant, kept, request.retention, now_s)
 
     def _release(self, blocks: list[int]) -> None:
         self._pool.release(blocks)

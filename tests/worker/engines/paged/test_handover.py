@@ -79,6 +79,22 @@ async def test_a_peer_keeps_its_own_prefixes_if_they_are_worth_more():
 
 
 @in_virtual_time
+async def test_a_handover_takes_no_retention_away_from_the_peers_own_prefixes():
+    cluster = await Cluster().start("decode", kv_cache_tokens=60 * BLOCK_TOKENS)
+    own, offered = random_prompt(161, 0), random_prompt(161, 1)
+    retentions = [pb.Retention(duration_s=3600, share=0.25)]
+    await serve(cluster, own, retentions=retentions)
+    leaving = await cluster.add_worker("decode")
+    session = cluster.workers[leaving].worker.open_session(lambda _: None)
+    order = make_order(offered, max_tokens=1)
+    order.retentions.extend(retentions)
+    session.handle(pb.Command(start=order))
+    await cluster.drain(leaving)
+    await serve(cluster, *(random_prompt(161, seed) for seed in range(10, 40)))
+    assert [cached_blocks(cluster, "decode-0", each) for each in (own, offered)] == [10, 5]
+
+
+@in_virtual_time
 async def test_an_offer_does_not_make_a_peer_walk_its_whole_cache():
     pool, visited = BlockPool(100), []
     for key in range(100):

@@ -42,6 +42,16 @@ class RetainedPrefixes:
             self._end_first(account, oldest, ended)
         return ended
 
+    def within_quota(self, tenant: str, keys: Sequence[int], share: float) -> Sequence[int]:
+        """As much of a prefix as the tenant can retain without losing another."""
+        held = self._accounts.get(tenant, _Account()).keys
+        spare_blocks = int(share * self._total_blocks) - len(held)
+        for at, key in enumerate(keys):
+            spare_blocks -= key not in held
+            if spare_blocks < 0:
+                return keys[:at]
+        return keys
+
     def expire(self, now_s: float) -> list[int]:
         ended: list[int] = []
         for account in self._accounts.values():
