@@ -4,8 +4,9 @@ import asyncio
 import dataclasses
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from functools import partial
+from typing import Any
 
 import msgspec
 
@@ -18,6 +19,7 @@ from worker.adapters import has_live_adapters
 from worker.draining import FINISH_S, drain
 from worker.role import Role
 from worker.server import WorkerServer, WorkerSpec, replica_servers
+from worker.worker import Worker
 
 _HEALTH_POLL_S = 1
 
@@ -73,6 +75,10 @@ class WorkerReplica:
                 loops.append(follow(registry, "adapters", server.worker_id, take))
             server.worker.on_drain_request = partial(self._leave, end_process)
         self._loops = [asyncio.create_task(each) for each in loops]
+
+    def run_until_stopped(self, loop: Callable[[Worker], Coroutine[Any, Any, None]]) -> None:
+        """Runs `loop` for each of the replica's workers. Call it after `start`."""
+        self._loops += [asyncio.create_task(loop(each.worker)) for each in self._servers]
 
     async def check_health(self) -> None:
         # A restarted controller forgets which replicas it was stopping, and would count this one

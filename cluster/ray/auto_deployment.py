@@ -1,6 +1,5 @@
 """A `role: auto` pool as a Ray Serve deployment. It is here because it needs both roles."""
 
-import asyncio
 from collections.abc import Callable
 from functools import partial
 
@@ -29,6 +28,4 @@ class AutoRoleDeployment(WorkerReplica):
         role = ROLES[spec.engine.pool.first_role]
         end = partial(kill, get_runtime_context().current_actor)
         await self.start(spec, role, get_node_ip_address(), get_access(), registry, end)
-        for server in self._servers:
-            following = follow_role_requests(registry, server.worker, ROLES)
-            self._loops.append(asyncio.create_task(following))
+        self.run_until_stopped(lambda worker: follow_role_requests(registry, worker, ROLES))
