@@ -20,8 +20,10 @@ def compare(trace: Path, rate_scale: float) -> dict:
 def main() -> None:
     parser = argument_parser("several_routers", __doc__)
     parser.add_argument("trace", type=Path, help="Mooncake's conversation_trace.jsonl, or another")
+    parser.add_argument("--rate-scale", type=int, nargs="+", default=[1, 3])
     arguments = parser.parse_args()
-    save({f"rate x{scale}": compare(arguments.trace, scale) for scale in (1, 3)}, arguments.output)
+    figures = {f"rate x{each}": compare(arguments.trace, each) for each in arguments.rate_scale}
+    save(figures, arguments.output)
 
 
 if __name__ == "__main__":
