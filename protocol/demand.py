@@ -43,7 +43,7 @@ class Capacity(msgspec.Struct, frozen=True):
     step_tokens: int
     max_sequences: int
     kv_tokens: int
-    # The time that one token's KV has taken to copy between workers. 0 until some has been.
+    # The time that one token's KV has lately taken to copy between workers, or 0 if none has.
     copy_token_s: float = 0
 
     def prompt_s(self, tokens: float, attention: float) -> float:

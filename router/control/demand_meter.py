@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from protocol.demand import Backlog, Capacity, Demand, Flow, Member, PoolDemand
 from protocol.step_costs import attention_of, prefill_s
+from router.control.copy_speed import CopySpeed
 from router.dispatch.dispatcher import Dispatcher
 from router.fleet.worker_view import WorkerView
 from router.placement.request import PlacementRequest
@@ -17,8 +18,6 @@ WINDOW_S = 10
 # A reply counts for what it can generate in this long, or one very long reply would look like a
 # steady flow of them. The rest of it shows as KV in use.
 _HORIZON_S = 30
-# A link's first copy pays for connecting, so its time is spread over this many more tokens.
-_UNTIMED_COPY_TOKENS = 32_768
 
 
 class PoolKind(NamedTuple):
@@ -52,6 +51,7 @@ class DemandMeter:
         self._clock = clock
         self._cpu_clock = cpu_clock
         self._spans = deque([_Span(clock(), cpu_clock(), {})])
+        self._copy_speeds = {name: CopySpeed() for name in pools}
         dispatcher.watch_arrivals(self._on_arrival)
 
     def read(self) -> Demand:
@@ -75,13 +75,14 @@ class DemandMeter:
             flow = Flow()
             for span in spans:
                 flow = flow.plus(span.work.get(name, Flow()), 1 / window_s)
+            copy_token_s = self._copy_speeds[name].read_token_s(workers[name], now_s)
             pools[name] = PoolDemand(
                 flow=flow,
                 held=held if name == fullest else Backlog(),
                 workers=len(workers[name]),
                 requests=sum(each.report.active_requests for each in workers[name]),
                 backlog=self._backlog(name, workers[name], started),
-                capacity=_capacity(workers[name]) if workers[name] else None,
+                capacity=_capacity(workers[name], copy_token_s) if workers[name] else None,
                 members=_members(workers[name]) if self._pools[name].role == "auto" else (),
             )
         return Demand(pools, (spans[-1].began_cpu_s - spans[0].began_cpu_s) / window_s)
@@ -181,13 +182,9 @@ def _members(workers: list[WorkerView]) -> tuple[Member, ...]:
     return tuple(Member(each.id, each.hello.role, each.requests) for each in workers)
 
 
-def _capacity(workers: list[WorkerView]) -> Capacity:
+def _capacity(workers: list[WorkerView], copy_token_s: float) -> Capacity:
     worker = _decoders_or_all(workers)[0]
     hello, step_costs = worker.hello, worker.step_costs
-    # The workers' totals, because `Links` soon forgets a slow link in order to try it again.
-    token_bytes = max(1, hello.layout.block_bytes / hello.layout.block_tokens)
-    copied_tokens = sum(each.report.received_bytes for each in workers) / token_bytes
-    copy_s = sum(each.report.copy_s for each in workers)
     return Capacity(
         step_s=step_costs.step_s,
         context_token_s=step_costs.context_token_s,
@@ -196,5 +193,5 @@ def _capacity(workers: list[WorkerView]) -> Capacity:
         step_tokens=hello.step_tokens,
         max_sequences=hello.max_sequences,
         kv_tokens=hello.total_blocks * hello.layout.block_tokens,
-        copy_token_s=copy_s / (copied_tokens + _UNTIMED_COPY_TOKENS),
+        copy_token_s=copy_token_s,
     )
