@@ -1,5 +1,6 @@
 """Simulated: what halving and doubling each constant of the cost model does, on four loads."""
 
+import multiprocessing
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -114,7 +115,9 @@ def main() -> None:
         f"{each[0]}, {each[1]} ms a token": partial(on_workload, *each) for each in STEADY_LOADS
     }
     loads["trace"] = partial(on_trace, arguments.trace)
-    save({name: sweep(load) for name, load in loads.items()}, arguments.output)
+    with multiprocessing.Pool() as pool:
+        sweeps = pool.map(sweep, loads.values(), chunksize=1)
+    save(dict(zip(loads, sweeps, strict=True)), arguments.output)
 
 
 if __name__ == "__main__":
