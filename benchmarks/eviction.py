@@ -22,7 +22,7 @@ from protocol.tokens import pack_tokens
 from router.fleet.evicted_prefixes import EvictedPrefixes
 from worker.engines.paged.block_pool import BlockPool
 from worker.engines.paged.eviction import lifetimes
-from worker.engines.paged.eviction.lifetimes import Kind, Lifetimes, kinds_of
+from worker.engines.paged.eviction.lifetimes import BlockKind, Lifetimes, kinds_of
 from worker.engines.paged.eviction.queue import EvictionQueue
 
 WORKERS = 8
@@ -37,11 +37,11 @@ Blocks = tuple[list[int], int, int]
 
 
 def equal_lifetimes(_: Lifetimes) -> list[float]:
-    return [1.0] * len(Kind)
+    return [1.0] * len(BlockKind)
 
 
 def touch(queue: EvictionQueue, keys: Sequence[int]) -> None:
-    queue.rank(keys, [Kind.LENT] * len(keys))
+    queue.rank(keys, [BlockKind.LENT] * len(keys))
 
 
 @contextmanager
@@ -143,7 +143,7 @@ def sensitivity(requests: Sequence[Request]) -> dict[str, list[float]]:
         usual, figures[name] = getattr(lifetimes, name), []
         for factor in (0.5, 2):
             if name == "PRIORS":
-                changed = usual | {Kind.REUSED: usual[Kind.REUSED] * factor}
+                changed = usual | {BlockKind.REUSED: usual[BlockKind.REUSED] * factor}
             else:
                 changed = usual * factor
             with mock.patch.object(lifetimes, name, changed):

@@ -55,7 +55,7 @@ class WorkerSpec:
 
 
 @dataclass(frozen=True)
-class Rank:
+class DataParallelRank:
     """One of several workers in a replica."""
 
     replica_id: str
@@ -67,7 +67,12 @@ class WorkerServer:
     """Build it on the event loop that is to run it."""
 
     def __init__(
-        self, spec: WorkerSpec, role: Role, host: str, access: Access, rank: Rank | None = None
+        self,
+        spec: WorkerSpec,
+        role: Role,
+        host: str,
+        access: Access,
+        rank: DataParallelRank | None = None,
     ) -> None:
         self.worker_id = f"{rank.replica_id}-rank{rank.number}" if rank else spec.new_id()
         self._loads_model = rank is None or rank.number == 0
@@ -120,6 +125,6 @@ def replica_servers(spec: WorkerSpec, role: Role, host: str, access: Access) -> 
         return [WorkerServer(spec, role, host, access)]
     replica_id = spec.new_id()
     return [
-        WorkerServer(spec, role, host, access, Rank(replica_id, number, factory))
+        WorkerServer(spec, role, host, access, DataParallelRank(replica_id, number, factory))
         for number, factory in enumerate(definition.rank_factories(spec.engine))
     ]

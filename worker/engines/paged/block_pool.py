@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 
 from protocol.worker_pb2 import Retention
-from worker.engines.paged.eviction.lifetimes import Kind
+from worker.engines.paged.eviction.lifetimes import BlockKind
 from worker.engines.paged.eviction.queue import EvictionQueue
 from worker.engines.paged.eviction.retention import RetainedPrefixes
 
@@ -91,7 +91,7 @@ class BlockPool:
                 unused_keys.append(key)
         self.evictable.push(unused_keys)
 
-    def rank(self, keys: Sequence[int], kinds: Sequence[Kind]) -> None:
+    def rank(self, keys: Sequence[int], kinds: Sequence[BlockKind]) -> None:
         """Says what a prefix's blocks were to the request that has finished with them."""
         cached_blocks = len(self.match(keys))
         self.evictable.rank(keys[:cached_blocks], kinds[:cached_blocks])

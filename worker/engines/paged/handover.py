@@ -17,7 +17,7 @@ from kvtransfer.peer import ANSWER_S, Peer
 from protocol.logs import log
 from protocol.transfer_pb2 import AdoptReply, AdoptRequest
 from worker.engines.paged.block_pool import BlockPool
-from worker.engines.paged.eviction.lifetimes import Kind
+from worker.engines.paged.eviction.lifetimes import BlockKind
 
 # The worker's GPU is wanted for something else. No prefix is offered after the first limit, and a
 # copy that is under way is abandoned at the second.
@@ -77,7 +77,7 @@ class Handover:
             (next(reversed(run.keys)), run.kind, run.expiry - queue.clock)
             for run in reversed(queue.runs)
             # A peer has a lent prefix already.
-            if run.is_retained or run.kind != Kind.LENT
+            if run.is_retained or run.kind != BlockKind.LENT
         ]
         for last_key, kind, lifetime in ranked:
             if keys := queue.prefix_of(last_key):
@@ -151,7 +151,7 @@ class Handover:
 
     def _rank(self, request: AdoptRequest, keys: list[int]) -> None:
         # A later release may have more kinds.
-        kind = Kind(request.kind) if request.kind < len(Kind) else Kind.NEW
+        kind = BlockKind(request.kind) if request.kind < len(BlockKind) else BlockKind.NEW
         keys = keys[: len(self._pool.match(keys))]
         self._pool.evictable.rank_adopted(keys, kind, request.lifetime)
         if request.HasField("retention"):

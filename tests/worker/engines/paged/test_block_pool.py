@@ -1,5 +1,5 @@
 from worker.engines.paged.block_pool import BlockPool
-from worker.engines.paged.eviction.lifetimes import Kind
+from worker.engines.paged.eviction.lifetimes import BlockKind
 
 
 def fill(pool, keys):
@@ -14,7 +14,7 @@ def test_the_least_recently_used_prefix_is_evicted_from_its_end():
     pool.release(fill(pool, [20, 21]))
     again = pool.match([10, 11])
     pool.retain(again)
-    pool.rank([10, 11], [Kind.REUSED] * 2)
+    pool.rank([10, 11], [BlockKind.REUSED] * 2)
     pool.release(again)
     assert pool.take_changes() == dict.fromkeys([10, 11, 20, 21], True)
     pool.allocate(1)

@@ -6,7 +6,7 @@ import pytest
 
 from protocol.worker_pb2 import Retention
 from worker.engines.paged.block_pool import BlockPool
-from worker.engines.paged.eviction.lifetimes import Kind, Lifetimes, kinds_of
+from worker.engines.paged.eviction.lifetimes import BlockKind, Lifetimes, kinds_of
 
 
 def serve(pool, keys, keep=None, tenant="", now_s=0):
@@ -55,7 +55,7 @@ def test_it_beats_lru_if_conversations_keep_coming_back_and_equals_it_if_not(
 ):
     requests = conversations(0, chances)
     learnt = hits(requests)
-    monkeypatch.setattr(Lifetimes, "current", lambda _: [1] * len(Kind))
+    monkeypatch.setattr(Lifetimes, "current", lambda _: [1] * len(BlockKind))
     assert learnt > least_ratio * hits(requests)
 
 
@@ -65,8 +65,8 @@ def test_the_lifetimes_follow_a_change_of_traffic():
     before = pool.evictable.lifetimes.current()
     hits(conversations(1, (0.9, 0)), pool)
     after = pool.evictable.lifetimes.current()
-    assert before[Kind.REUSED] > 2 * before[Kind.NEW]
-    assert after[Kind.REUSED] < after[Kind.NEW] / 2
+    assert before[BlockKind.REUSED] > 2 * before[BlockKind.NEW]
+    assert after[BlockKind.REUSED] < after[BlockKind.NEW] / 2
 
 
 def test_hits_that_come_at_once_are_no_reason_to_keep_a_block_longer():
@@ -136,7 +136,9 @@ def test_retained_blocks_give_way_to_a_request_that_needs_them():
 def test_a_prefix_is_always_evicted_from_its_end(seed, monkeypatch):
     """Routers rely on it to find a prefix's length by bisection."""
     rng, pool = random.Random(seed), BlockPool(40)
-    monkeypatch.setattr(Lifetimes, "current", lambda _: [rng.choice([0.2, 1, 5]) for _ in Kind])
+    monkeypatch.setattr(
+        Lifetimes, "current", lambda _: [rng.choice([0.2, 1, 5]) for _ in BlockKind]
+    )
     for now_s in range(300):
         path = "".join(rng.choices("ab", k=rng.randint(1, 9)))
         terms = Retention(duration_s=rng.choice([5, 50]), share=rng.choice([0.1, 0.6]))

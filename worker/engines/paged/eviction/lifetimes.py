@@ -3,7 +3,7 @@
 from enum import IntEnum
 
 
-class Kind(IntEnum):
+class BlockKind(IntEnum):
     """What a block was to the request that used it last."""
 
     # A part of the prompt that no earlier request had.
@@ -20,7 +20,7 @@ class Kind(IntEnum):
 # with a much shorter lifetime too, so they say nothing about the right one.
 LATE_SHARE = 2 / 3
 # The lifetimes before anything has been seen, and how many late hits that guess is worth.
-PRIORS = {Kind.NEW: 1, Kind.REUSED: 2, Kind.REPLY: 1}
+PRIORS = {BlockKind.NEW: 1, BlockKind.REUSED: 2, BlockKind.REPLY: 1}
 PRIOR_HITS = 4
 # In average lifetimes, which is about the time that it takes to replace the whole cache.
 HALF_LIFE = 8
@@ -28,11 +28,11 @@ HALF_LIFE = 8
 SHORTEST, LONGEST = 1 / 16, 6
 
 
-def kinds_of(blocks: int, prompt_blocks: int, reused_blocks: int) -> list[Kind]:
+def kinds_of(blocks: int, prompt_blocks: int, reused_blocks: int) -> list[BlockKind]:
     """The kind of each of a request's first `blocks` blocks."""
-    kinds = [Kind.REUSED] * min(reused_blocks, prompt_blocks)
-    kinds += [Kind.NEW] * (prompt_blocks - len(kinds))
-    kinds += [Kind.REPLY] * (blocks - len(kinds))
+    kinds = [BlockKind.REUSED] * min(reused_blocks, prompt_blocks)
+    kinds += [BlockKind.NEW] * (prompt_blocks - len(kinds))
+    kinds += [BlockKind.REPLY] * (blocks - len(kinds))
     return kinds[:blocks]
 
 
@@ -59,12 +59,12 @@ class Lifetimes:
         )
         return [*(min(max(ratio, SHORTEST), LONGEST) for ratio in ratios), SHORTEST]
 
-    def note_hit(self, kind: Kind, weight: float, lifetime_left: float) -> None:
+    def note_hit(self, kind: BlockKind, weight: float, lifetime_left: float) -> None:
         if kind in PRIORS and lifetime_left < LATE_SHARE * self.current()[kind]:
             self._late_hits[kind] += weight
             self._outcomes[kind] += weight
 
-    def note_eviction(self, kind: Kind, weight: float) -> None:
+    def note_eviction(self, kind: BlockKind, weight: float) -> None:
         if kind in PRIORS:
             self._outcomes[kind] += weight
 

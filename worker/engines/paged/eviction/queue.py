@@ -12,11 +12,11 @@ from collections.abc import Container, Iterable, Iterator, Sequence
 from itertools import count, groupby
 from typing import NamedTuple
 
-from worker.engines.paged.eviction.lifetimes import Kind, Lifetimes
+from worker.engines.paged.eviction.lifetimes import BlockKind, Lifetimes
 
 # A block's expiry and kind; the keys before and after it in the prefix that used it last; and the
 # latest expiry of the other blocks that follow it. A plain tuple, which the collector skips.
-_Rank = tuple[float, Kind, int | None, int | None, float]
+_Rank = tuple[float, BlockKind, int | None, int | None, float]
 
 
 class Run(NamedTuple):
@@ -25,7 +25,7 @@ class Run(NamedTuple):
     is_retained: bool
     expiry: float
     number: int
-    kind: Kind
+    kind: BlockKind
     # Each run counts as one observation, or a few long prompts would decide the lifetimes.
     block_weight: float
     # In the order of the prefix.
@@ -51,9 +51,11 @@ class EvictionQueue:
         for run in self.runs:
             yield from reversed(run.keys)
 
-    def rank(self, keys: Sequence[int], kinds: Sequence[Kind]) -> None:
+    def rank(self, keys: Sequence[int], kinds: Sequence[BlockKind]) -> None:
         """Starts a new lifetime for each block of a cached prefix."""
-        wishes = [(self.clock + each, Kind(at)) for at, each in enumerate(self.lifetimes.current())]
+        wishes = [
+            (self.clock + each, BlockKind(at)) for at, each in enumerate(self.lifetimes.current())
+        ]
         self._rank(keys, [wishes[kind] for kind in kinds])
 
     def rank_lent(self, keys: Sequence[int]) -> None:
@@ -69,9 +71,9 @@ class EvictionQueue:
                 break
             rest.append(key := rank[3])
         keys = [*keys, *rest] if len(rest) <= most_blocks else keys
-        self.rank(keys, [Kind.LENT] * len(keys))
+        self.rank(keys, [BlockKind.LENT] * len(keys))
 
-    def rank_adopted(self, keys: Sequence[int], kind: Kind, lifetime: float) -> None:
+    def rank_adopted(self, keys: Sequence[int], kind: BlockKind, lifetime: float) -> None:
         """Ranks a cached prefix's new blocks as another worker did. The others lose no time."""
         wish = self.clock + lifetime, kind
         self._rank(keys, [self._ranks.get(key, wish)[:2] for key in keys])
@@ -79,9 +81,9 @@ class EvictionQueue:
     def push(self, keys: Iterable[int]) -> None:
         """Queues blocks that are no longer used, given last block first."""
         ranks, retained = self._ranks, self._retained
-        unranked = self.clock + 1, Kind.NEW
+        unranked = self.clock + 1, BlockKind.NEW
 
-        def place(key: int) -> tuple[bool, float, Kind]:
+        def place(key: int) -> tuple[bool, float, BlockKind]:
             rank = ranks.get(key, unranked)
             return key in retained, rank[0], rank[1]
 
@@ -149,7 +151,7 @@ class EvictionQueue:
             key = self._ranks[key][2]
         return keys[::-1]
 
-    def _rank(self, keys: Sequence[int], wishes: Sequence[tuple[float, Kind]]) -> None:
+    def _rank(self, keys: Sequence[int], wishes: Sequence[tuple[float, BlockKind]]) -> None:
         """A block's expiry can fall, but not below that of a block that follows it."""
         ranks = self._ranks
         expiry, child = 0.0, None
