@@ -32,6 +32,7 @@ spec:
           tokens_per_minute: null
           max_concurrent_requests: null
           priority: 0
+          cache_retention_share: null
           models: null
         pools:
           prefill:

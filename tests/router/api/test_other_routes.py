@@ -112,8 +112,12 @@ async def test_the_openapi_document_lists_real_routes_and_judges_bodies_as_they_
         path = re.sub(r"{\w+}", MODEL, template.replace("{version}", "1"))
         async with words.http.request(method, path, data=b"{}") as response:
             is_answered = method == "get" or path == "/v2/repository/index"
-            # TGI's routes refuse a body with 422.
-            assert response.status in ((200,) if is_answered else (400, 422)), path
+            if path.endswith("/drain"):
+                # The route takes no body. Its 404 names the worker, which a missing route's cannot.
+                assert (await response.json())["error"]["code"] == "worker_not_found"
+            else:
+                # TGI's routes refuse a body with 422.
+                assert response.status in ((200,) if is_answered else (400, 422)), path
     content = document["paths"]["/v1/chat/completions"]["post"]["requestBody"]["content"]
     schema = content["application/json"]["schema"] | {"components": document["components"]}
     validator = jsonschema.Draft202012Validator(schema)

@@ -51,14 +51,13 @@ async def test_a_stream_with_nowhere_to_go_ends_in_an_error_and_ready_says_so(wo
         assert refusal.value.response.headers["retry-after"] == "1"
 
 
-async def test_a_draining_worker_is_not_ready_and_lends_its_streams_kv(word_model, monkeypatch):
-    monkeypatch.setattr(draining, "FINISH_S", 0)
+async def test_a_draining_worker_is_not_ready_and_lends_its_streams_kv(word_model):
     async with Stack(*specs(word_model, "decode")) as stack:
         prompt = random_prompt(500)
         leaving = stack.worker("decode")
         reply = asyncio.create_task(stack.greedy(prompt, 400))
         await eventually(lambda: leaving.worker.load().context_tokens > 520)
-        drained = asyncio.create_task(draining.drain(leaving.worker))
+        drained = asyncio.create_task(draining.drain(leaving.worker, finish_s=0))
         await eventually(lambda: not stack.router.model.dispatcher.fleet.ready_workers)
         assert await status(stack) == (503, {"decode": "down"})
         successor = await stack.add_worker(*specs(word_model, "decode"))
