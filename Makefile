@@ -12,12 +12,13 @@ serve: .venv/.serve
 	@exec $(BIN)/baton serve $(ARGS)
 
 # Two processes of one thread each. A file's tests stay together, as they may share a cluster.
+# Bytecode is cached, as many tests start the `baton` command or a cluster's many processes.
 test: .venv/.dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 # The tests of `make test` that need no cluster and no model (see tests/support/needs.py), except
 # those marked heavy. The hub and its cache are out of reach, so that a test cannot come to depend
-# on a model unnoticed. Bytecode is cached, as many tests start the `baton` command.
+# on a model unnoticed.
 # It uses three processes on two cores, because many of these tests wait on timers.
 test-unit: .venv/.dev
 	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= HF_HUB_OFFLINE=1 HF_HUB_CACHE=$(CURDIR)/build/empty-hub-cache \
