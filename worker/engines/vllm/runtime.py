@@ -1,7 +1,9 @@
 """One loaded `AsyncLLM`. Making it and `shutdown` block; the rest is for the event loop."""
 
+import itertools
 import tempfile
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from contextlib import suppress
 from typing import Any
 
 from kvtransfer.cuda_ipc import configure_ucx
@@ -79,6 +81,8 @@ class VllmRuntime:
         self._first_adapters = adapters
         # The `LoRARequest` of each adapter, by its id.
         self.adapters: dict[str, Any] = {}
+        # None is used twice, because vLLM reads no files for a number that it knows.
+        self._adapter_numbers = itertools.count(1)
         self.features = self._features(spec)
         self.layout = kv_layout(spec, CheckpointInfo.read(folder))
         # vLLM's own handshake refuses a peer that differs in either of these.
@@ -108,10 +112,14 @@ class VllmRuntime:
                 f"{key}: this worker has been given {MAX_ADDED_ADAPTERS} adapters since it "
                 "started, and can take no more; replace it with `baton drain`"
             )
-        request = self.library.LoRARequest(files.id, len(self.adapters) + 1, str(files.folder))
+        number = next(self._adapter_numbers)
+        request = self.library.LoRARequest(files.id, number, str(files.folder))
         try:
             await self._llm.add_lora(request)
         except Exception as error:  # vLLM raises nothing narrower for a call to its core
+            # vLLM keeps an adapter whose shapes do not fit, where it could evict a good one.
+            with suppress(Exception):
+                await self._llm.remove_lora(number)
             raise SetupError(f"{key} does not load: {one_line(error)}") from None
         self.adapters[files.id] = request
 

@@ -34,6 +34,7 @@ class FakeLlm:
         self.vllm_config = Fields(cache_config=cache)
         self.events = asyncio.Queue()
         self.requests, self.held, self.running = [], set(), set()
+        self.adapters = {}
         # A test clears this to keep reads of KV from finishing.
         self.may_read = asyncio.Event()
         self.may_read.set()
@@ -70,8 +71,16 @@ class FakeLlm:
         self.held -= set(args[0])
         return [[]]
 
-    async def add_lora(self, _adapter):
+    async def add_lora(self, adapter):
+        """vLLM reads the files only for a new number, and keeps them even if they do not fit."""
+        is_new = adapter.number not in self.adapters
+        self.adapters.setdefault(adapter.number, adapter.name)
+        if is_new and adapter.name.startswith("misshapen"):
+            raise RuntimeError("bad shape")
         return True
+
+    async def remove_lora(self, number):
+        return self.adapters.pop(number, None) is not None
 
     async def reset_prefix_cache(self, reset_running_requests):
         self._cached.clear()

@@ -184,6 +184,21 @@ async def test_with_enable_lora_a_running_worker_takes_an_adapter(connect, spec_
     assert [added.call_args.args[0].name] == worker.server.worker.hello.adapter_ids
 
 
+async def test_a_refused_adapter_never_stands_in_for_another(connect, spec_for, tmp_path):
+    worker = await connect(spec_for("decode", pool={"enable_lora": True}))
+    broken = {"misshapen": save_adapter(tmp_path / "misshapen")}
+    # A worker tries a refused change again by itself.
+    for _ in range(2):
+        with pytest.raises(SetupError, match="bad shape"):
+            await worker.server.adapters.update(broken)
+    await worker.server.adapters.update({"sql": save_adapter(tmp_path / "sql")})
+    order = make_order(PROMPT)
+    order.adapter = "sql"
+    await worker.run(order)
+    asked = llm_of(worker).requests[-1].lora_request
+    assert llm_of(worker).adapters == {asked.number: asked.name}
+
+
 def test_gpu_memory_utilization_is_a_fraction_of_the_workers_share(spec_for, word_model):
     pool = {"gpu_memory_utilization": 0.8, "kv_cache_tokens": None}
     for gpus, fraction in ((0.5, 0.4), (2, 0.8)):
