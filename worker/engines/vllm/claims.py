@@ -60,7 +60,9 @@ class KvClaim:
                     ):
                         await self._is_over.wait()
                 except TimeoutError:
-                    await peer.renew(claimed.lease)
+                    # The lease outlasts several renewals, and still has to be given back.
+                    with suppress(TransferError):
+                        await peer.renew(claimed.lease)
             if not self._was_read:
                 await self._after_aborts()
             return await peer.release(claimed.lease)

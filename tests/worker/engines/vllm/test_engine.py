@@ -95,6 +95,19 @@ async def test_with_the_holder_out_of_reach_kv_is_trusted_only_within_the_lease(
     assert rest.starts[0].transfer_failed == has_expired
 
 
+async def test_a_lease_is_given_back_after_a_renewal_has_failed(
+    connect, spec_for, prefill, monkeypatch
+):
+    renew = AsyncMock(side_effect=TransferError("no answer"))
+    monkeypatch.setattr(GrpcPeer, "renew", renew)
+    # Only the reader's lease_s is short, so it renews often and the holder's lease does not expire.
+    decode = await connect(spec_for("decode", transfer={"lease_s": 0.05}))
+    _, rest = await start_reading(prefill, decode)
+    await eventually(lambda: renew.await_count)
+    decode.send(pb.Command(cancel=rest.order_id))
+    await eventually(lambda: not llm_of(prefill).held)
+
+
 async def test_a_panic_inside_the_library_stops_the_start(connect, spec_for, install):
     class PanicException(BaseException):
         """What a library written in Rust raises, such as the tokeniser."""
