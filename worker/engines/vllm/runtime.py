@@ -66,7 +66,7 @@ class VllmRuntime:
             )
         except start_errors as error:
             self._socket_folder.cleanup()
-            raise SetupError(f"vLLM did not start: {one_line(error)}") from error
+            raise SetupError(f"vLLM did not start: {_start_fault(spec, error)}") from error
         # Both save CPU on every token. vLLM always adds a Prometheus logger, which nobody reads
         # here, and looks up an environment variable for each token unless told to cache them.
         self._llm.logger_manager = self.stats
@@ -210,6 +210,23 @@ class VllmRuntime:
             # It is the connector that leads a grammar through the reply so far.
             features |= {pb.FEATURE_GRAMMAR_RESUME} if self.transfers_kv else set()
         return frozenset(features)
+
+
+def _start_fault(spec: EngineSpec, error: Exception) -> str:
+    """The core's own exception stays in its process, and only the log has it."""
+    if "core initialization failed" not in str(error):
+        return one_line(error)
+    fault = "its core process failed, and the worker's log has the cause"
+    cache_tokens, context = spec.pool.kv_cache_tokens, spec.max_context_tokens
+    # The other engines shorten the context to fit a small kv_cache_tokens, but vLLM does not start.
+    if not cache_tokens:
+        return f"{fault}; if the KV cache is too small, lower max_context_tokens ({context})"
+    if cache_tokens < context:
+        return (
+            f"{fault}; vLLM needs room for one whole context, "
+            f"but kv_cache_tokens ({cache_tokens}) is less than max_context_tokens ({context})"
+        )
+    return fault
 
 
 def _transfer_obstacle(spec: EngineSpec, model: Any, library: VllmLibrary) -> str | None:

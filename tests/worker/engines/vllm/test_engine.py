@@ -122,6 +122,27 @@ async def test_a_panic_inside_the_library_stops_the_start(connect, spec_for, ins
             await connect(spec_for("decode"))
 
 
+@pytest.mark.parametrize(
+    ("kv_cache_tokens", "remedy"),
+    [
+        (256, r"kv_cache_tokens \(256\) is less than max_context_tokens \(512\)"),
+        (512, "the worker's log has the cause$"),
+        (None, r"the worker's log has the cause.* lower max_context_tokens \(512\)"),
+    ],
+)
+async def test_a_core_that_does_not_start_is_explained(
+    connect, spec_for, install, kv_cache_tokens, remedy
+):
+    class FailingLlm(FakeLlm):
+        def __init__(self, *_, **__):
+            raise RuntimeError("Engine core initialization failed. See root cause above.")
+
+    install(FailingLlm)
+    pool = {"kv_cache_tokens": kv_cache_tokens}
+    with pytest.raises(SetupError, match=remedy):
+        await connect(spec_for("decode", pool=pool, max_context_tokens=512))
+
+
 async def test_the_decode_request_goes_on_from_the_first_token(prefill, decode):
     first, _ = await hand_off(prefill, decode, PROMPT, stop_token_ids=[511], min_tokens=4)
     request = llm_of(decode).requests[-1]
