@@ -28,7 +28,8 @@ def spec_for(word_model, install):
 
 @pytest.fixture
 async def prefill(connect, spec_for):
-    return await connect(spec_for("prefill"))
+    # Longer than any test waits, so that expiry cannot hide a lease that was never released.
+    return await connect(spec_for("prefill", transfer={"lease_s": 3600}))
 
 
 @pytest.fixture
