@@ -121,8 +121,12 @@ class TestSplitCluster:
         assert len(cluster.workers()) == 3
 
     def test_vllm_listens_on_loopback_alone(self, cluster):
-        for core in cluster.processes("EngineCor"):
+        cores = cluster.processes("EngineCor")
+        assert cores
+        for core in cores:
             listening = [c.laddr for c in core.net_connections() if c.status == psutil.CONN_LISTEN]
+            # The connector takes handshakes on one.
+            assert listening
             assert all(ipaddress.ip_address(each.ip).is_loopback for each in listening), listening
 
     def test_killing_the_decode_worker_loses_no_token_and_frees_its_gpu(self, cluster):

@@ -5,7 +5,12 @@ from worker.engines.external.checkpoint import CheckpointInfo
 from worker.engines.external.layout import library_layout
 from worker.settings import EngineSpec
 
-_SHAPING_ARGS = ("attention_backend", "disable_hybrid_kv_cache_manager", "hf_overrides")
+_SHAPING_ARGS = (
+    "attention_backend",
+    "disable_hybrid_kv_cache_manager",
+    "hf_overrides",
+    "quantization",
+)
 
 
 def kv_layout(spec: EngineSpec, checkpoint: CheckpointInfo) -> KvLayout:

@@ -52,8 +52,7 @@ def llm_args(spec: EngineSpec, folder: Path, adapters: Sequence[AdapterFiles]) -
     if spec.weights == "random":
         args["load_format"] = "dummy"
     if pool.gpu_memory_utilization:
-        # vLLM's fraction is of the whole GPU, even if the worker has only a share of it.
-        args["gpu_memory_utilization"] = pool.gpu_memory_utilization * min(spec.gpus or 1, 1)
+        args["gpu_memory_utilization"] = pool.gpu_memory_utilization
     if pool.kv_cache_tokens:
         # vLLM keeps one block for itself.
         tokens = pool.kv_cache_tokens + spec.block_tokens

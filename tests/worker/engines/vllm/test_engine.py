@@ -1,7 +1,6 @@
 """The adapter's own logic: leases, failures, statistics, and what it asks of vLLM."""
 
 import asyncio
-import dataclasses
 from types import SimpleNamespace as Fields
 from unittest.mock import AsyncMock
 
@@ -233,8 +232,14 @@ async def test_a_refused_adapter_never_stands_in_for_another(connect, spec_for, 
     assert llm_of(worker).adapters == {asked.number: asked.name}
 
 
-def test_gpu_memory_utilization_is_a_fraction_of_the_workers_share(spec_for, word_model):
+def test_gpu_memory_utilization_is_passed_on(spec_for, word_model):
     pool = {"gpu_memory_utilization": 0.8, "kv_cache_tokens": None}
-    for gpus, fraction in ((0.5, 0.4), (2, 0.8)):
-        engine = dataclasses.replace(spec_for("decode", pool=pool).engine, gpus=gpus)
-        assert llm_args(engine, word_model, [])["gpu_memory_utilization"] == fraction
+    engine = spec_for("decode", pool=pool).engine
+    assert llm_args(engine, word_model, [])["gpu_memory_utilization"] == 0.8
+
+
+async def test_pools_that_engine_args_quantise_differently_do_not_pair(spec_for, connect):
+    plain = await connect(spec_for("prefill"))
+    quantised = await connect(spec_for("decode", pool={"engine_args": {"quantization": "awq"}}))
+    layouts = [each.server.worker.info.layout for each in (plain, quantised)]
+    assert "engine_args.quantization" in layout_mismatch(*layouts)
