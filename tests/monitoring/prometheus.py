@@ -16,6 +16,12 @@ from tests.support.waiting import wait_until
 
 ROOT = Path(__file__).parents[2]
 SHIPPED = ROOT / "deploy/prometheus"
+# Their metrics exist only if the configuration has `models`.
+PANELS_THAT_NEED_MODELS = [
+    "Model states",
+    "Prefix cache hit rate by model",
+    "Traffic shares, as served",
+]
 
 
 def dashboard_queries():

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from tests.monitoring.prometheus import run_prometheus
+from tests.monitoring.prometheus import PANELS_THAT_NEED_MODELS, run_prometheus
 from tests.support.cluster import BATON, run_cluster
 from tests.support.collector import facts_of, run_collector
 from tests.support.waiting import wait_until
@@ -37,7 +37,8 @@ def test_prometheus_status_logs_and_traces_cover_both_routers(word_model, tmp_pa
             served = "baton_first_token_seconds_count"
             wait_until(lambda: sum(prometheus.values(served)) == REQUESTS)
             assert len(prometheus.values(f"{served} > 0")) == 2
-            assert prometheus.empty_panels() == prometheus.rule_errors() == []
+            assert [title for title, _ in prometheus.empty_panels()] == PANELS_THAT_NEED_MODELS
+            assert prometheus.rule_errors() == []
 
             status = json.loads(
                 subprocess.check_output(

@@ -10,7 +10,12 @@ import pytest
 
 from protocol.worker_pb2 import Load
 from router.control.interface import PoolTarget, Scaling
-from tests.monitoring.prometheus import SHIPPED, dashboard_queries, run_prometheus
+from tests.monitoring.prometheus import (
+    PANELS_THAT_NEED_MODELS,
+    SHIPPED,
+    dashboard_queries,
+    run_prometheus,
+)
 from tests.support.api_stack import key_of
 from tests.support.models_stack import ModelsStack, tenant
 from tests.support.observed import TENANTS, require_program, two_routers
@@ -25,11 +30,6 @@ CONSTANT_GAUGES = {
     "baton_worker_kv_capacity_blocks": [KV_TOKENS // BLOCK_TOKENS] * 4,
     "baton_first_token_objective_seconds": [60] * 2,
 }
-PANELS_THAT_NEED_MODELS = [
-    "Model states",
-    "Prefix cache hit rate by model",
-    "Traffic shares, as served",
-]
 # Traffic alone does not move these.
 FAULT_GAUGES = ("baton_pool_", "baton_worker_transfer_slow", "baton_worker_unresponsive")
 

@@ -67,10 +67,14 @@ def replicas(cluster):
 
 def process(cluster, part_of_name):
     """HAProxy has two processes for a moment after each change of routers."""
-    wait_until(
-        lambda: sum(is_alive(each.pid) or 0 for each in cluster.processes(part_of_name)) == 1
-    )
-    return next(each for each in cluster.processes(part_of_name) if is_alive(each.pid))
+    alive = []
+
+    def is_alone():
+        alive[:] = [each for each in cluster.processes(part_of_name) if is_alive(each.pid)]
+        return len(alive) == 1
+
+    wait_until(is_alone)
+    return alive[0]
 
 
 def seconds_until(condition, since_s):
