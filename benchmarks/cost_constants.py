@@ -28,6 +28,7 @@ STEADY_LOADS = (("long", 15, 5, 3.7), ("rag", 15, 1, 11.8), ("chat", 50, 0, 55))
 LEFT_OUT = {
     "_COMING_STREAMS": 0,
     "_LONG_WAIT_S": inf,
+    "_DUPLICATE_PRICE": 0,
     "_MOST_PAUSE_SHARE": inf,
     "_FOLLOW_ALLOWANCE": 1,
 }

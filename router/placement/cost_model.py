@@ -22,6 +22,8 @@ _COMING_STREAMS = 0.5
 _STREAM_WEIGHT = 0.05
 # Tails matter more than means: at this TTFT, each second counts twice.
 _LONG_WAIT_S = 2
+# A second copy of a prefix evicts another. The price is this share of the time to compute it.
+_DUPLICATE_PRICE = 0.5
 # If measured steps show no cost of context, this many tokens cost one step, so load still spreads.
 _TOKENS_WORTH_A_STEP = 500_000
 # The largest share of a worker's blocks that is kept free for its streams to grow into.
@@ -41,8 +43,9 @@ _ADAPTER_LOAD_S = 0.2
 
 @dataclass(slots=True)
 class Prefix:
-    """The longest prefix of a request that could be fetched from some worker."""
+    """The longest prefix of a request that some worker has."""
 
+    blocks: int = 0
     kv_source: WorkerView | None = None
     # How many blocks the KV source has, and will have once it has computed its prompts.
     stored_blocks: int = 0
@@ -107,7 +110,8 @@ class CostModel:
             # A prompt that is too long to be on time is still not to be kept waiting.
             used = wait_s / (objective_s - own_s if own_s < objective_s else objective_s)
         cost_s = own_s + queue_s * _urgency(used, _TTFT_MARGIN)
-        cost_s += (queue_s + own_s) ** 2 / _LONG_WAIT_S + self._adapter_s(worker)
+        cost_s += (queue_s + own_s) ** 2 / _LONG_WAIT_S
+        cost_s += self._duplicate_s(target, prefix.blocks) + self._adapter_s(worker)
         return Prefill(target, wait_s, own_s, compute_s, used > 1 - _TTFT_MARGIN, cost_s)
 
     def local(self, worker: WorkerView, prefix: Prefix) -> Route:
@@ -131,7 +135,7 @@ class CostModel:
             spoils_streams=spoils_streams,
         )
 
-    def remote(self, prefill: Prefill, worker: WorkerView) -> Route:
+    def remote(self, prefill: Prefill, worker: WorkerView, prefix: Prefix) -> Route:
         target, holder = self._target(worker), prefill.target.worker
         route = Route(
             prefill.target,
@@ -162,7 +166,12 @@ class CostModel:
         gap_s = self._coming_gap_s(worker, queue_s)
         route.misses_tpot = self._misses_tpot(target, gap_s, hand_off_s)
         slowed_s = self._streaming_s(target, max(0, queue_s - first_token_s))
-        route.cost_s += hand_off_s + self._stream_price(gap_s) * slowed_s + self._adapter_s(worker)
+        route.cost_s += (
+            hand_off_s
+            + self._stream_price(gap_s) * slowed_s
+            + self._duplicate_s(target, prefix.blocks)
+            + self._adapter_s(worker)
+        )
         return route
 
     def reader(self, worker: WorkerView) -> Route:
@@ -212,6 +221,10 @@ class CostModel:
         start = known_blocks * self._block_tokens
         tokens = self._request.tokens - start
         return prefill_s(worker.step_costs, tokens, attention_of(start, tokens))
+
+    def _duplicate_s(self, target: Target, prefix_blocks: int) -> float:
+        tokens = max(0, prefix_blocks - target.held_blocks) * self._block_tokens
+        return _DUPLICATE_PRICE * tokens * target.worker.step_costs.prefill_token_s
 
     def _streaming_s(self, target: Target, queue_s: float) -> float:
         """What the reply's own steps take, and what its context adds to the other streams'.

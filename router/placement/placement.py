@@ -127,6 +127,8 @@ class Placement:
         for prefill in prefills:
             if prefill.target.worker.hello.max_context_tokens > shortest:
                 prefill.cost_s += _LONG_POOL_PRICE_S
+        # The copy that a hand-off makes is not priced, but a second one among decode workers is.
+        decode_prefix = Prefix(max(holders[group][0] for group in listed))
         any_reader = next(iter(listed.values()))[0]
 
         def rank(prefill: Prefill) -> tuple[bool, bool, float]:
@@ -141,7 +143,7 @@ class Placement:
         for prefill in sorted(prefills, key=rank):
             holder = prefill.target.worker
             routes = [
-                cost_model.remote(prefill, worker)
+                cost_model.remote(prefill, worker, decode_prefix)
                 for group, workers in listed.items()
                 if group.hello.layout == holder.hello.layout
                 for worker in workers
@@ -152,7 +154,7 @@ class Placement:
         return []
 
     def _prefix(self, request: PlacementRequest, reader: Group, holders: Holders) -> Prefix:
-        prefix = Prefix()
+        prefix = Prefix(holders[reader][0])
         if not self.fetches_prefixes or FEATURE_FETCH not in reader.features:
             return prefix
         for group, (held_blocks, workers) in holders.items():
