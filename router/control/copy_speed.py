@@ -1,5 +1,6 @@
 """How long KV has lately taken to reach a pool's workers, for the choice of their roles."""
 
+import math
 from collections.abc import Sequence
 
 from router.fleet.worker_view import WorkerView
@@ -18,7 +19,7 @@ class CopySpeed:
         self._totals: dict[str, tuple[float, float]] = {}
 
     def read_token_s(self, workers: Sequence[WorkerView], now_s: float) -> float:
-        kept = 0.5 ** ((now_s - self._at_s) / _HALF_LIFE_S)
+        kept = math.exp2((self._at_s - now_s) / _HALF_LIFE_S)
         self._tokens, self._copy_s, self._at_s = self._tokens * kept, self._copy_s * kept, now_s
         earlier, self._totals = self._totals, {each.id: _totals(each) for each in workers}
         for worker_id, (tokens, copy_s) in self._totals.items():
