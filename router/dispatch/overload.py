@@ -13,15 +13,13 @@ from router.settings import RouterSettings, SloSettings
 MAX_WAITING_TOKENS = 1 << 25
 _LEAST_MAX_WAIT_S = 10
 _MAX_WAIT_STEPS = 1000
-# A burst makes a few requests late. Overload is this many more late than on time, over this long.
+# A burst makes a few requests late. Overload is this many late in a row, over at least this long.
 _OVERLOAD_REQUESTS = 16
 _OVERLOAD_S = 0.5
 # Each router sees only its share of those requests, but needs to see at least this many.
 _LEAST_OVERLOAD_REQUESTS = 4
 # Refusing lets the queue shrink, so a request on time does not show that the overload is over.
 _RECOVERY_S = 1.0
-# A request that is on time this long after the last late one does show that.
-_CALM_S = 10
 
 
 class OverloadDetector:
@@ -50,31 +48,30 @@ class OverloadDetector:
             and objective_s is not None
             and hold_s + route.wait_s + route.own_s > objective_s
         )
+        is_late = route.is_late or held_too_long
+        if hold_s > 0 and not is_late:
+            # The requests ahead of it will take that route first, so it is no sign of recovery.
+            return False
         lateness = self._lateness.setdefault(pools, _Lateness())
         routers = max(1, route.decode.worker.report.routers)
         enough_requests = max(_LEAST_OVERLOAD_REQUESTS, _OVERLOAD_REQUESTS / routers)
-        return lateness.is_overload(route.is_late or held_too_long, enough_requests, self._clock())
+        return lateness.is_overload(is_late, enough_requests, self._clock())
 
 
 @dataclass(slots=True)
 class _Lateness:
-    """A leaky bucket. Under a slight overload some route is on time every few requests, so a
-    count of late ones in a row would never fill, and most requests would be served late."""
-
-    # The requests that were predicted to be late, less those that were on time.
-    requests: float = 0
+    # Consecutive requests that were predicted to be late.
+    requests: int = 0
     since_s: float = 0
-    last_late_s: float = 0
     overloaded_until_s: float = -1
 
     def is_overload(self, is_late: bool, enough_requests: float, now_s: float) -> bool:
         if not is_late:
-            is_calm = now_s - self.last_late_s > _CALM_S
-            self.requests = 0 if is_calm else max(0, self.requests - 1)
+            self.requests = 0
             return False
         if not self.requests:
             self.since_s = now_s
-        self.requests, self.last_late_s = min(self.requests + 1, enough_requests), now_s
+        self.requests += 1
         has_lasted = self.requests >= enough_requests and now_s - self.since_s >= _OVERLOAD_S
         if has_lasted or now_s < self.overloaded_until_s:
             self.overloaded_until_s = now_s + _RECOVERY_S
