@@ -23,7 +23,7 @@ from cluster.tools.plan.screening import rough_goodput_rps
 from cluster.tools.plan.worker_choices import WorkerChoices
 from cluster.tools.traffic.summary import GOODPUT_ATTAINMENT
 from cluster.tools.traffic.traffic import Traffic
-from cluster.tools.traffic.workloads import AGENT, WORKLOADS, Workload
+from cluster.tools.traffic.workloads import NAMED_WORKLOADS, Workload
 
 GPUS = 8
 GPU_TYPES = [DATA_SHEETS["H100"], DATA_SHEETS["H200"]]
@@ -81,7 +81,7 @@ def main() -> None:
     figures = {"usd_per_gpu_hour": {gpu.name: gpu.usd_per_hour for gpu in GPU_TYPES}}
     with tempfile.TemporaryDirectory() as folder:
         config = replace(configuration(Path(folder)), slo=SEARCH_SLO)
-        for name, workload in (WORKLOADS | {"agent": AGENT}).items():
+        for name, workload in NAMED_WORKLOADS.items():
             figures[name] = compare(config, workload)
     save(figures, arguments.output)
 

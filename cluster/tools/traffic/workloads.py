@@ -142,18 +142,18 @@ WORKLOADS = {
     "long": Workload(32_768, 256),
     "short": Workload(512, 128),
 }
+NAMED_WORKLOADS = WORKLOADS | {"agent": AGENT}
 
 
 def parse_workload(text: str) -> Workload:
     """A name, or lengths such as `1000/200`, `4k/256` or, with a shared prefix, `16k/512/14k`."""
-    named = WORKLOADS | {"agent": AGENT}
-    if workload := named.get(text.strip().lower()):
+    if workload := NAMED_WORKLOADS.get(text.strip().lower()):
         return workload
     fields = [re.fullmatch(r"\s*(\d{1,9})(k?)\s*", each, re.I) for each in text.split("/")]
     lengths = [int(each[1]) * (1024 if each[2] else 1) for each in fields if each]
     if len(lengths) != len(fields) or len(lengths) not in (2, 3):
         raise SetupError(
-            f"the workload {text!r} is neither one of {', '.join(named)}, "
+            f"the workload {text!r} is neither one of {', '.join(NAMED_WORKLOADS)}, "
             "nor lengths such as 4k/256 (in/out) or 16k/512/14k (in/out/shared)"
         )
     workload = Workload(*lengths)

@@ -81,7 +81,7 @@ class VllmRuntime:
         self._first_adapters = adapters
         # The `LoRARequest` of each adapter, by its id.
         self.adapters: dict[str, Any] = {}
-        # None is used twice, because vLLM reads no files for a number that it knows.
+        # A number is never reused, because vLLM reads no files for a number that it knows.
         self._adapter_numbers = itertools.count(1)
         self.features = self._features(spec)
         self.layout = kv_layout(spec, CheckpointInfo.read(folder))
