@@ -12,7 +12,7 @@ from llguidance import LLMatcher
 from protocol.logs import log
 from protocol.model import ModelLimits, ModelSource, load_tokenizer
 from protocol.worker_pb2 import Ending, Grammar
-from worker.engines.builtin.grammar.guide import Guide
+from worker.engines.builtin.grammar.guide import Guide, SpecialTokens
 from worker.engines.builtin.grammar.sandbox import GrammarVocabulary, SandboxProcess, start_matcher
 from worker.engines.paged.runner import GrammarError, TokenHistory
 
@@ -45,6 +45,7 @@ class GrammarCompiler:
         """Blocks. Raises SetupError or ValueError if llguidance cannot use the tokeniser."""
         vocabulary = read_vocabulary(model)
         self._tokenizer = vocabulary.load()
+        self._special = SpecialTokens(self._tokenizer)
         self._threads = ThreadPoolExecutor(_COMPILERS, thread_name_prefix="grammar")
         # Last in, first out: a second process starts only when two are needed at once.
         self._sandboxes: LifoQueue[SandboxProcess] = LifoQueue()
@@ -108,7 +109,7 @@ class GrammarCompiler:
             matcher = grammar.matcher.deep_copy()
         else:
             matcher = start_matcher(self._tokenizer, grammar.translation)
-        guide = Guide(matcher, self._tokenizer, history.order)
+        guide = Guide(matcher, self._tokenizer, self._special, history.order)
         guide.follow(history.tokens)
         if guide.fault:
             raise GrammarError(guide.fault)

@@ -14,10 +14,26 @@ Mask = NDArray[np.uint8]
 _NAMED_TOKEN_MARK = b"\xff"
 
 
+class SpecialTokens:
+    """Where a tokeniser's special tokens are in a mask."""
+
+    def __init__(self, tokenizer: LLTokenizer) -> None:
+        flags = [tokenizer.is_special_token(token) for token in range(tokenizer.vocab_size)]
+        packed = np.packbits(flags, bitorder="little")
+        self._places = packed.nonzero()[0]
+        self._bits = int.from_bytes(packed[self._places].tobytes())
+
+    def any_in(self, mask: Mask) -> bool:
+        """It reads a few bytes. A pass over the whole mask would give up the GIL for each row."""
+        return bool(int.from_bytes(mask[self._places].tobytes()) & self._bits)
+
+
 class Guide:
     """Its state follows from the reply's tokens alone, so any worker can rebuild it."""
 
-    def __init__(self, matcher: LLMatcher, tokenizer: LLTokenizer, order: WorkOrder) -> None:
+    def __init__(
+        self, matcher: LLMatcher, tokenizer: LLTokenizer, special: SpecialTokens, order: WorkOrder
+    ) -> None:
         self.matcher = matcher
         # llguidance writes whole 32-bit words.
         self.mask_words = -(-tokenizer.vocab_size // 32)
@@ -27,6 +43,7 @@ class Guide:
         self.overrun_s = 0.0
         self.is_suspect = False
         self._tokenizer = tokenizer
+        self._special = special
         self._vocab_size = tokenizer.vocab_size
         self._eos_token = tokenizer.eos_token
         # An order that nothing stops repeats the end-of-sequence token up to its limit.
@@ -34,17 +51,23 @@ class Guide:
         self._followed = order.prompt_tokens
         self._has_ended = False
 
-    def follow(self, tokens: Sequence[int]) -> None:
-        """Take in those of the order's tokens that are new."""
-        for token in tokens[self._followed :]:
-            self._take(token)
+    def follow(self, tokens: Sequence[int], end: int | None = None) -> None:
+        """Take in those of the order's tokens before `end` that are new."""
+        for token in tokens[self._followed : end]:
+            if self.advance(self._followed, token) and not self.matcher.consume_token(token):
+                self.note_mismatch()
 
-    def follow_to(self, position: int, tokens: Sequence[int], last_token: int) -> None:
-        """Take in the tokens before `position`. The last of them need not be in `tokens` yet."""
-        for token in tokens[self._followed : position - 1]:
-            self._take(token)
-        if self._followed < position:
-            self._take(last_token)
+    def advance(self, position: int, token: int) -> bool:
+        """Move past the token at `position`. Returns whether `matcher` has yet to consume it."""
+        if position < self._followed:
+            return False
+        self._followed += 1
+        if token in self._end_tokens and not self._has_ended:
+            self._has_ended = self.matcher.is_accepting()
+        return not (self._has_ended or self.fault)
+
+    def note_mismatch(self) -> None:
+        self.fault = "the reply so far does not match the grammar"
 
     def settle(self, mask: Mask, banned_tokens: Sequence[int], vocab_size: int) -> None:
         """Turn the matcher's mask into the order's, in place: say how the reply may end."""
@@ -59,7 +82,7 @@ class Guide:
             _forbid(mask, self._eos_token)
             for token in self._end_tokens:
                 _allow(mask, token)
-        elif np.count_nonzero(mask) == 1:
+        elif self._special.any_in(mask) and np.count_nonzero(mask) == 1:
             self._keep_text_as_text(mask)
         if vocab_size < self._vocab_size:
             # The tokeniser has tokens that the model lacks.
@@ -74,13 +97,6 @@ class Guide:
             # min_tokens cannot hold back a grammar that has nothing more to say.
             if np.count_nonzero(narrowed):
                 mask[:] = narrowed
-
-    def _take(self, token: int) -> None:
-        self._followed += 1
-        if self._has_ended or (token in self._end_tokens and self.matcher.is_accepting()):
-            self._has_ended = True
-        elif not (self.fault or self.matcher.consume_token(token)):
-            self.fault = "the reply so far does not match the grammar"
 
     def _keep_text_as_text(self, mask: Mask) -> None:
         """Where the only possible text spells a special token, llguidance asks for that token."""

@@ -23,6 +23,18 @@ _THREADS = min(8, os.cpu_count() or 1)
 
 
 class MaskMaker:
+    def consume(self, tokens: Sequence[tuple[Guide, int]]) -> None:
+        """Give each guide's matcher its next token."""
+        pairs = [(guide.matcher, token) for guide, token in tokens]
+        # The release of llguidance that TensorRT-LLM pins has no call for a batch.
+        if len(pairs) > 1 and hasattr(LLExecutor, "consume_token_par"):
+            matched = self._executor.consume_token_par(pairs)
+        else:
+            matched = [matcher.consume_token(token) for matcher, token in pairs]
+        for (guide, _), matches in zip(tokens, matched, strict=True):
+            if not matches:
+                guide.note_mismatch()
+
     def fill(self, guides: Sequence[Guide], words: NDArray[np.int32]) -> Mask:
         """Write a row for each guide, for it to `settle`. One that is too slow gets a fault."""
         together = {}

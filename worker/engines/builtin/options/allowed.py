@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from torch import Tensor
 
-from worker.engines.builtin.grammar.guide import Mask
 from worker.engines.builtin.grammar.masks import MaskMaker
 from worker.engines.builtin.options.rows import Row
 from worker.engines.builtin.upload import upload, upload_indices
@@ -38,19 +37,24 @@ class GrammarMasks:
         )
         buffer = words.numpy()
 
-        def fill() -> Mask:
+        def fill() -> None:
             drawn = previous_tokens() if any(row.last_token < 0 for row in rows) else []
+            last_tokens = []
             for guide, row in zip(guides, rows, strict=True):
+                guide.follow(row.history.tokens, row.position - 1)
                 token = drawn[~row.last_token] if row.last_token < 0 else row.last_token
-                guide.follow_to(row.position, row.history.tokens, token)
-            return self._maker.fill(guides, buffer)
+                if guide.advance(row.position - 1, token):
+                    last_tokens.append((guide, token))
+            self._maker.consume(last_tokens)
+            for guide, row, mask in zip(
+                guides, rows, self._maker.fill(guides, buffer), strict=True
+            ):
+                guide.settle(mask, row.banned_tokens, self._vocab_size)
 
         filling = self._thread.submit(fill)
 
         def finish() -> Tensor:
-            # Not on the other thread, where each numpy call would hand the GIL back and forth.
-            for guide, row, mask in zip(guides, rows, filling.result(), strict=True):
-                guide.settle(mask, row.banned_tokens, self._vocab_size)
+            filling.result()
             return words.to(self._device, non_blocking=True)
 
         return finish
