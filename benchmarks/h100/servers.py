@@ -20,6 +20,8 @@ MAX_SEQUENCES = 512
 # By default, vLLM has no CUDA graph for a step of over 512 tokens, which is most steps under load.
 _GRAPH_TOKENS = [1, 2, 4, 8, 16, 24, 32, 64, 96, *range(128, 513, 64), *range(640, 2049, 128)]
 _VLLM_GRAPHS = {"cudagraph_capture_sizes": _GRAPH_TOKENS}
+# Written by `vllm_moe_tuning`.
+VLLM_MOE_CONFIGS = Path(__file__).parents[1] / "results" / "vllm_moe"
 _START_S = 600
 
 
@@ -56,9 +58,13 @@ def vllm_serve(model: Path, *more_options: str) -> Iterator[str]:
     )
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(model)]
     command += [*options.split(), "--compilation-config", json.dumps(_VLLM_GRAPHS), *more_options]
-    private = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+    settings = {
+        "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_HOST_IP": "127.0.0.1",
+        "VLLM_TUNED_CONFIG_FOLDER": str(VLLM_MOE_CONFIGS),
+    }
     url = f"http://127.0.0.1:{port}"
-    with subprocess.Popen(command, env=os.environ | private, stdout=sys.stderr) as server:
+    with subprocess.Popen(command, env=os.environ | settings, stdout=sys.stderr) as server:
         try:
             wait_until(lambda: _is_healthy(server, url), _START_S)
             yield url
