@@ -75,6 +75,7 @@ class Architecture:
     qk_norm: bool
     tied_embeddings: bool
     fp8: Quantization
+    gpu_dtype: str
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -113,6 +114,7 @@ class Architecture:
             qk_norm=config.qk_norm,
             tied_embeddings=config.tie_word_embeddings,
             fp8=read_quantization(folder, raw),
+            gpu_dtype=config.gpu_dtype,
         )
 
     @property

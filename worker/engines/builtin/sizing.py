@@ -34,7 +34,7 @@ class Precision:
 
     @classmethod
     def of(cls, spec: EngineSpec, model: Architecture) -> Self:
-        dtype = spec.dtype if spec.dtype != "auto" else "bfloat16" if spec.gpus else "float32"
+        dtype = spec.dtype if spec.dtype != "auto" else model.gpu_dtype if spec.gpus else "float32"
         fp8_kv = spec.pool.kv_dtype == "fp8" or model.fp8.kv
         fp8_linears = spec.quantization == "fp8" or model.fp8.linears
         if spec.gpus and fp8_linears:

@@ -155,6 +155,13 @@ def test_every_tile_with_even_and_lopsided_routing(scales):
             assert torch.equal(actual, layer.actual(rows))
 
 
+def test_an_activation_too_large_for_float16_saturates():
+    layer = Layer(layout_of(4, 2), 80, torch.float16)
+    rows = layer.rows(3) * 1000
+    assert layer.expected(rows).abs().max() > torch.finfo(torch.float16).max
+    assert layer.actual(rows).isfinite().all()
+
+
 def test_padding_touches_no_expert_and_nan_spoils_no_other_row():
     layout = layout_of(6, 2)
     layer = Layer(layout, 80, torch.float32)

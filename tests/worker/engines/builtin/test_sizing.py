@@ -1,9 +1,9 @@
 import pytest
 
-from benchmarks.llama_8b import write_config
+from benchmarks.llama_8b import CONFIG, write_config
 from tests.worker.engines.builtin.helpers import make_spec, one_line_error
 from worker.engines.builtin.architecture import Architecture
-from worker.engines.builtin.sizing import GIB, Footprint, check_fit
+from worker.engines.builtin.sizing import GIB, Footprint, Precision, check_fit
 
 
 def footprint(spec):
@@ -62,3 +62,20 @@ def test_enable_lora_keeps_room_for_every_slot_before_there_is_an_adapter(llama_
     plain, roomy = (footprint(make_spec(llama_8b, gpus=1, pool=each)) for each in ({}, room))
     # A rank-16 adapter of all seven projections has 41,943,040 parameters, of two bytes each.
     assert roomy.weight_bytes - plain.weight_bytes >= 4 * 2 * 41_943_040
+
+
+@pytest.mark.parametrize(
+    ("model_type", "gpus", "asked", "dtype"),
+    [
+        ("llama", 1, "auto", "bfloat16"),
+        ("granitemoe", 1, "auto", "float16"),
+        ("granitemoe", 1, "bfloat16", "bfloat16"),
+        ("granitemoe", 0, "auto", "float32"),
+    ],
+)
+def test_the_default_dtype_follows_the_family_and_the_device(
+    tmp_path, model_type, gpus, asked, dtype
+):
+    folder = write_config(tmp_path, CONFIG | {"model_type": model_type, "architectures": None})
+    spec = make_spec(folder, gpus=gpus, dtype=asked)
+    assert Precision.of(spec, Architecture.read(folder)).dtype == dtype

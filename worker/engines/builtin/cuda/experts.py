@@ -15,6 +15,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from worker.engines.builtin.cuda import dependent_launch, fused
 from worker.engines.builtin.cuda.dependent_launch import start_next_kernel, wait_for_inputs
 from worker.engines.builtin.cuda.expert_tiling import Tile, choose_tiles
+from worker.engines.builtin.cuda.fused import HALF_MAX
 from worker.engines.builtin.cuda.routing import Dispatch, route
 from worker.engines.builtin.experts import ExpertStack
 from worker.engines.builtin.families.family import ExpertLayout
@@ -180,6 +181,9 @@ def _multiply_grouped(
         result = gate * tl.sigmoid(gate) * up
     else:
         result = sums * tl.load(pair_weights + pair, is_real, 0.0)[:, None]
+    if out.dtype.element_ty == tl.float16:
+        # A model's largest activations are here, and an infinite one would spoil the whole reply.
+        result = tl.clamp(result, -HALF_MAX, HALF_MAX)
     SHRINK: tl.constexpr = 2 if GATED else 1
     columns = first_output // SHRINK + tl.arange(0, OUTPUT_TILE // SHRINK)[None, :]
     columns = tl.multiple_of(columns, [1, OUTPUT_TILE // SHRINK])

@@ -13,6 +13,7 @@ from worker.engines.builtin.cuda import dependent_launch
 from worker.engines.builtin.cuda.dependent_launch import start_next_kernel, wait_for_inputs
 from worker.engines.builtin.linear import FP8, FP8_MAX, LEAST_PEAK, Scaled
 
+HALF_MAX = tl.constexpr(torch.finfo(torch.float16).max)
 _SILU_TILE = 1024
 # Of a row that is quantised. Loaded whole, a row takes all of an SM's registers.
 _SILU_PIECE = 2048

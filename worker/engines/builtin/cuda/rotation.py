@@ -8,11 +8,9 @@ from torch import Tensor
 
 from worker.engines.builtin.cuda import dependent_launch
 from worker.engines.builtin.cuda.dependent_launch import start_next_kernel, wait_for_inputs
-from worker.engines.builtin.cuda.fused import saturate
+from worker.engines.builtin.cuda.fused import HALF_MAX, saturate
 from worker.engines.builtin.cuda.step import ROW_FIELDS
 from worker.engines.builtin.linear import FP8, Scaled
-
-_HALF_MAX = tl.constexpr(torch.finfo(torch.float16).max)
 
 
 def rotate_and_store(
@@ -112,7 +110,7 @@ def _rotate_and_store(
     q1, q2 = q1 * cos - q2 * sin, q2 * cos + q1 * sin
     k1, k2 = k1 * cos - k2 * sin, k2 * cos + k1 * sin
     if out.dtype.element_ty != qkv.dtype.element_ty:
-        q1, q2 = tl.clamp(q1, -_HALF_MAX, _HALF_MAX), tl.clamp(q2, -_HALF_MAX, _HALF_MAX)
+        q1, q2 = tl.clamp(q1, -HALF_MAX, HALF_MAX), tl.clamp(q2, -HALF_MAX, HALF_MAX)
     _store_halves(result + query, q1, q2, in_group, HALF)
     if kv.dtype.element_ty == tl.float8e4nv:
         k1, k2 = saturate(k1 / key_scale), saturate(k2 / key_scale)

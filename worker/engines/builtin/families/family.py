@@ -66,6 +66,8 @@ class Family(msgspec.Struct, frozen=True, kw_only=True):
     model_class: ClassVar[str]
     # Whether each query head and each key head goes through an RMSNorm.
     qk_norm: ClassVar[bool] = False
+    # What `dtype: auto` means on a GPU.
+    gpu_dtype: ClassVar[str] = "bfloat16"
 
     vocab_size: Size
     hidden_size: Size

@@ -6,6 +6,8 @@ from worker.engines.builtin.families.granite import Granite
 
 class GraniteMoe(Granite, frozen=True, kw_only=True):
     model_class = "GraniteMoeForCausalLM"
+    # bfloat16's rounding moves some log probabilities by several nats. See docs/families.md.
+    gpu_dtype = "float16"
 
     num_local_experts: Size = 8
     num_experts_per_tok: Size = 2
