@@ -6,8 +6,8 @@ from typing import Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from worker.engines.builtin.linear import Linear, Scaled
-from worker.engines.builtin.lora import AdapterBank
+from worker.engines.builtin.linear import Scaled
+from worker.engines.builtin.lora import AdapterBank, StepAdapters
 from worker.engines.builtin.mlp import Activation
 from worker.engines.builtin.sampling import Draws
 from worker.engines.builtin.weights import Weights
@@ -71,34 +71,25 @@ class Network:
 
     def forward(self, ops: Ops[StepT], step: StepT, wanted: Tensor | None = None) -> Tensor:
         """The final hidden state of the `wanted` rows, or of all, ready for the output head."""
-        adapters = self._adapters
-        unchosen = adapters.unchosen(step.adapter_slots) if adapters else None
-        padding = step.padding
-
-        def multiply(linear: Linear, rows: Scaled) -> Scaled:
-            out = linear.multiply(rows)
-            if adapters is None or unchosen is None:
-                return out
-            return adapters.add(linear, rows, out, unchosen)
-
+        lora, padding = StepAdapters.of(self._adapters, step.adapter_slots), step.padding
         pending = self.drawn.index_select(0, (~step.tokens).clamp_(min=0))
         tokens = torch.where(step.tokens < 0, pending, step.tokens)
         update, residual = ops.embed(tokens, self.weights.embedding)
         for index, layer in enumerate(self.weights.layers):
             hidden = ops.add_norm(update, residual, layer.attention_norm, layer.qkv.is_fp8)
-            qkv = multiply(layer.qkv, hidden)
+            qkv = lora.multiply(layer.qkv, hidden)
             hidden = ops.attend(qkv, layer.qk_norm, index, step, layer.output.is_fp8)
             if wanted is not None and layer is self.weights.layers[-1]:
                 # All KV is written, so the rest of this layer matters only to rows that are read.
                 hidden, residual = hidden.take(wanted), residual.index_select(0, wanted)
-                unchosen = None if unchosen is None else unchosen.index_select(0, wanted)
+                lora = lora.take(wanted)
                 # Padding comes last. None in its place would need kernels of its own.
                 padding = None if padding is None else padding[: len(wanted)]
                 if not len(wanted):
                     return residual
-            update = multiply(layer.output, hidden)
+            update = lora.multiply(layer.output, hidden)
             hidden = ops.add_norm(update, residual, layer.mlp_norm, layer.mlp.is_fp8)
-            update = layer.mlp(hidden, ops, multiply, padding)
+            update = layer.mlp(hidden, ops, lora, padding)
         return ops.add_norm(update, residual, self.weights.final_norm, False).values
 
 

@@ -59,6 +59,9 @@ class Linear(Protocol):
 
     def multiply(self, rows: Scaled) -> Scaled: ...
 
+    def multiply_gated(self, rows: Scaled) -> Scaled | None:
+        """The product after `silu_mul`, in FP8. None unless one kernel does both for these rows."""
+
 
 @dataclass(frozen=True, eq=False)
 class UnquantizedLinear:
@@ -98,6 +101,9 @@ class UnquantizedLinear:
         out = self._times_few(rows.values)
         return Scaled(self(rows.values) if out is None else out)
 
+    def multiply_gated(self, rows: Scaled) -> None:
+        return None
+
     def _times_few(self, rows: Tensor) -> Tensor | None:
         return _small_matmul(rows, self.weight, rows.dtype) if self.bias is None else None
 
@@ -119,6 +125,20 @@ class Fp8Linear:
     def multiply(self, rows: Scaled) -> Scaled:
         out = self._product(rows)
         return out if self._bias is None else Scaled(out.plain().add_(self._bias))
+
+    def multiply_gated(self, rows: Scaled) -> Scaled | None:
+        if not self.weight.is_cuda or self._bias is not None:
+            return None
+        # CPU builds of torch come without Triton.
+        from worker.engines.builtin.cuda import fused, gated_matmul
+        from worker.engines.builtin.cuda.small_matmul import is_tuned_for
+
+        device = self.weight.device
+        if len(rows.values) < gated_matmul.LEAST_ROWS or not is_tuned_for(device):
+            return None
+        weight = Scaled(self.weight, self._weight_scales)
+        programs = torch.cuda.get_device_properties(device).multi_processor_count
+        return fused.quantize(gated_matmul.gated_matmul(rows, weight, programs))
 
     def _product(self, rows: Scaled) -> Scaled:
         assert rows.row_scales is not None

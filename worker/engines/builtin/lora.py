@@ -6,7 +6,9 @@ matmuls, which need no custom kernel and fit in a CUDA graph; their cost grows w
 the rank.
 """
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 import torch
 from safetensors.torch import load
@@ -108,21 +110,39 @@ class AdapterBank:
                 a[:slots, :, :rank], b[:, :slots, :, :rank] = old
             grown[layer, name] = _Halves(a, b)
         self.adapters, self._halves = adapters, grown
-        self._slot_numbers = torch.arange(adapters.slots, device=self._device)
-        self._by_linear: dict[Linear, _Halves] = {
+        self.slot_numbers = torch.arange(adapters.slots, device=self._device)
+        self.by_linear: dict[Linear, _Halves] = {
             self._weights.layers[layer].linears[name]: halves
             for (layer, name), halves in grown.items()
         }
 
-    def unchosen(self, slots: Tensor) -> Tensor:
-        """A mask of the slots that are not each row's own."""
-        return (slots[:, None] != self._slot_numbers)[:, :, None]
 
-    def add(self, linear: Linear, rows: Scaled, out: Scaled, unchosen: Tensor) -> Scaled:
-        """Adds the adapters' part to `out`, which is the layer's output for `rows` and may be
-        overwritten."""
-        if (halves := self._by_linear.get(linear)) is None:
+@dataclass(frozen=True, slots=True)
+class StepAdapters:
+    """The bank's adapters, as the rows of one step choose among them."""
+
+    by_linear: Mapping[Linear, _Halves]
+    # [row, slot, 1]: a mask of the slots that are not each row's own. None with no adapters.
+    unchosen: Tensor | None = None
+
+    @classmethod
+    def of(cls, bank: AdapterBank | None, slots: Tensor) -> Self:
+        if not bank:
+            return cls({})
+        return cls(bank.by_linear, (slots[:, None] != bank.slot_numbers)[:, :, None])
+
+    def take(self, rows: Tensor) -> Self:
+        if self.unchosen is None:
+            return self
+        return replace(self, unchosen=self.unchosen.index_select(0, rows))
+
+    def changes(self, linear: Linear) -> bool:
+        return linear in self.by_linear
+
+    def multiply(self, linear: Linear, rows: Scaled) -> Scaled:
+        out = linear.multiply(rows)
+        if self.unchosen is None or (halves := self.by_linear.get(linear)) is None:
             return out
-        low = rows.plain(self._dtype) @ halves.a.flatten(0, 2).T
-        low.view(len(low), self.slots, -1).masked_fill_(unchosen, 0)
+        low = rows.plain(halves.a.dtype) @ halves.a.flatten(0, 2).T
+        low.view(len(low), len(halves.a), -1).masked_fill_(self.unchosen, 0)
         return Scaled(out.plain().addmm_(low, halves.b.flatten(1).T))

@@ -1,6 +1,5 @@
 """The second half of a decoder layer: one gated MLP, or a mixture of them."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -11,8 +10,14 @@ from worker.engines.builtin.experts import ExpertStack, LoopedExperts, Routing
 from worker.engines.builtin.families.family import ExpertLayout
 from worker.engines.builtin.linear import Linear, Scaled, UnquantizedLinear
 
-# Applies a linear layer to rows, together with each row's LoRA adapter.
-Multiply = Callable[[Linear, Scaled], Scaled]
+
+class Lora(Protocol):
+    """The LoRA adapters of a step's rows."""
+
+    def changes(self, linear: Linear) -> bool: ...
+
+    def multiply(self, linear: Linear, rows: Scaled) -> Scaled:
+        """Apply a linear layer to rows, together with each row's adapter."""
 
 
 class Activation(Protocol):
@@ -30,7 +35,7 @@ class Mlp(Protocol):
         """Those that an adapter can change, by their names in `Architecture.linears`."""
 
     def __call__(
-        self, rows: Scaled, ops: Activation, multiply: Multiply, padding: Tensor | None
+        self, rows: Scaled, ops: Activation, lora: Lora, padding: Tensor | None
     ) -> Scaled: ...
 
 
@@ -47,10 +52,12 @@ class DenseMlp:
     def linears(self) -> dict[str, Linear]:
         return {"gate_up": self.gate_up, "down": self.down}
 
-    def __call__(
-        self, rows: Scaled, ops: Activation, multiply: Multiply, padding: Tensor | None
-    ) -> Scaled:
-        return multiply(self.down, ops.silu_mul(multiply(self.gate_up, rows), self.down.is_fp8))
+    def __call__(self, rows: Scaled, ops: Activation, lora: Lora, padding: Tensor | None) -> Scaled:
+        can_fuse = self.down.is_fp8 and not lora.changes(self.gate_up)
+        gated = self.gate_up.multiply_gated(rows) if can_fuse else None
+        if gated is None:
+            gated = ops.silu_mul(lora.multiply(self.gate_up, rows), self.down.is_fp8)
+        return lora.multiply(self.down, gated)
 
 
 class SparseMlp:
@@ -70,9 +77,7 @@ class SparseMlp:
     def linears(self) -> dict[str, Linear]:
         return {}
 
-    def __call__(
-        self, rows: Scaled, ops: Activation, multiply: Multiply, padding: Tensor | None
-    ) -> Scaled:
+    def __call__(self, rows: Scaled, ops: Activation, lora: Lora, padding: Tensor | None) -> Scaled:
         probabilities = self._router(rows.values).softmax(dim=1, dtype=torch.float32)
         weights, chosen = probabilities.topk(self._layout.per_token, dim=1)
         if self._layout.renormalize:

@@ -3,6 +3,7 @@
 import math
 import random
 import re
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -28,8 +29,12 @@ from tests.worker.engines.builtin.helpers import (
     scattered_tables,
 )
 from tests.worker.engines.builtin.replies import Bench, guided
+from tests.worker.engines.builtin.test_adapters import save_adapter
+from worker.engines.builtin.cuda import gated_matmul
+from worker.engines.builtin.cuda.small_matmul import is_tuned_for
 from worker.engines.builtin.runner import BuiltinRunner
 from worker.engines.paged.runner import Chunk
+from worker.settings import Batching
 
 pytestmark = pytest.mark.skipif(not ON_GPU, reason="needs a CUDA GPU")
 
@@ -79,6 +84,21 @@ def test_granite_moe_in_bfloat16_is_on_average_as_close_as_transformers_own(tmp_
     )
     print(f"relative error {error:.4f}; transformers' {peer_error:.4f}")
     assert error < 1.25 * peer_error
+
+
+@pytest.mark.skipif(ON_GPU and not is_tuned_for(torch.device("cuda")), reason="needs a Hopper GPU")
+@pytest.mark.parametrize(("adapted", "is_fused"), [("q_proj", True), ("up_proj", False)])
+def test_a_long_fp8_prompt_has_its_gate_fused_unless_an_adapter_changes_it(
+    tiny, tmp_path, adapted, is_fused
+):
+    folder, tokens = tiny("llama"), random.Random(0).choices(range(512), k=700)
+    pool = {"adapters": {"a": save_adapter(tmp_path, folder, r=4, target_modules=[adapted])}}
+    spec = make_spec(folder, gpus=0.2, quantization="fp8", batching=Batching(1024, 1), pool=pool)
+    with patch.object(gated_matmul, "gated_matmul", wraps=gated_matmul.gated_matmul) as fused:
+        runner = BuiltinRunner(spec)
+    assert fused.called == is_fused
+    logits = runner.logits([Chunk(tokens, 0, list(range(175)), GREEDY)])
+    assert relative_error(logits, reference_logits(folder, tokens)[-1:]) < 0.25
 
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_moe"])

@@ -22,8 +22,9 @@ from worker.engines.builtin.architecture import Architecture
 from worker.engines.builtin.cpu import TorchOps
 from worker.engines.builtin.cuda import fused
 from worker.engines.builtin.cuda.experts import GroupedMlp
+from worker.engines.builtin.cuda.gated_matmul import gated_matmul
 from worker.engines.builtin.cuda.ops import TritonOps
-from worker.engines.builtin.cuda.small_matmul import choose_tiling, small_matmul
+from worker.engines.builtin.cuda.small_matmul import choose_tiling, is_tuned_for, small_matmul
 from worker.engines.builtin.cuda.step import Step
 from worker.engines.builtin.cuda.tiling import Tiling
 from worker.engines.builtin.forward import Network, sampled_rows
@@ -240,6 +241,18 @@ def test_a_matmul_of_a_few_rows(dtype, rows, outputs, inputs):
 )
 def test_other_matmuls_are_left_to_cublas(rows, outputs, inputs, dtype):
     assert choose_tiling(rows, torch.empty(outputs, inputs, dtype=dtype)) is None
+
+
+@pytest.mark.skipif(ON_GPU and not is_tuned_for(KERNEL_DEVICE), reason="needs a Hopper GPU")
+@pytest.mark.parametrize(
+    ("count", "width", "inputs"), [(3, 48, 80), (300, 272, 144), (2200, 128, 16)]
+)
+def test_gated_matmul(count, width, inputs):
+    rows, weight = (quantize(torch.randn(lines, inputs)) for lines in (count, 2 * width))
+    gate, up = (rows.plain(torch.float64) @ weight.plain(torch.float64).T).chunk(2, dim=1)
+    rows, weight = (Scaled(*map(on_device, each[:2])) for each in (rows, weight))
+    out = gated_matmul(rows, weight, programs=4)
+    assert relative_error(out, torch.nn.functional.silu(gate) * up) < 1e-2
 
 
 def kernel_logits(folder, to_fp8=False):

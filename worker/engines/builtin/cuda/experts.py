@@ -20,7 +20,7 @@ from worker.engines.builtin.cuda.routing import Dispatch, route
 from worker.engines.builtin.experts import ExpertStack
 from worker.engines.builtin.families.family import ExpertLayout
 from worker.engines.builtin.linear import Linear, Scaled
-from worker.engines.builtin.mlp import Activation, Multiply
+from worker.engines.builtin.mlp import Activation, Lora
 
 
 class GroupedMlp:
@@ -44,9 +44,7 @@ class GroupedMlp:
     def linears(self) -> dict[str, Linear]:
         return {}
 
-    def __call__(
-        self, rows: Scaled, ops: Activation, multiply: Multiply, padding: Tensor | None
-    ) -> Scaled:
+    def __call__(self, rows: Scaled, ops: Activation, lora: Lora, padding: Tensor | None) -> Scaled:
         """The result is [row, choice, hidden], which `add_norm` adds up. Padding is not set."""
         (count, hidden), layout = rows.values.shape, self.layout
         dispatch = route(

@@ -34,6 +34,8 @@ class Tiling:
     prefix_warps: int = 8
     prefix_stages: int = 5
     prefix_programs_per_sm: int = 1
+    own_rows_stages: int = 3
+    prefill_registers: int | None = None
 
     @classmethod
     def choose(
