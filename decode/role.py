@@ -32,9 +32,10 @@ class DecodeRole:
         """
         prompts = prompt_workers(flow, backlog, capacity)
         busy = prompts + flow.context_tokens * capacity.context_token_s
-        workers = busy + capacity.least_steps_per_s(flow) * capacity.step_s
+        steps = capacity.fewest_steps(flow, busy, tpot_ms)
+        workers = busy + steps.per_s * steps.step_s
         # No number of workers meets an objective that an empty step misses.
-        if tpot_ms is not None and (step_share := capacity.step_s * 1e3 / tpot_ms) < 1:
+        if tpot_ms is not None and (step_share := steps.step_s * 1e3 / tpot_ms) < 1:
             workers = max(workers, busy / (1 - min(step_share, MOST_STEP_SHARE)))
         rates = f"{flow.output_tokens:,.0f} output tokens/s"
         if prompts:

@@ -1,9 +1,12 @@
 """The load on a pool and its workers' capacity, which routers measure for the autoscaler."""
 
 import operator
+from bisect import bisect_right
 from typing import NamedTuple
 
 import msgspec
+
+from protocol.step_costs import added_expert_share
 
 
 class Flow(NamedTuple):
@@ -33,6 +36,13 @@ class Backlog(NamedTuple):
     kv_tokens: float = 0
 
 
+class Steps(NamedTuple):
+    """The decode steps that a pool takes, and the time of one without its contexts and prompts."""
+
+    per_s: float
+    step_s: float
+
+
 class Capacity(msgspec.Struct, frozen=True):
     """The capacity of one worker. The times are those of its `StepCosts`."""
 
@@ -45,16 +55,35 @@ class Capacity(msgspec.Struct, frozen=True):
     kv_tokens: int
     # The time that one token's KV has lately taken to copy between workers, or 0 if none has.
     copy_token_s: float = 0
+    experts_s: float = 0
+    expert_fraction: float = 0
 
     def prompt_s(self, tokens: float, attention: float) -> float:
-        token_s = self.prefill_token_s + self.step_s / self.step_tokens
+        token_s = self.prefill_token_s + self._step_s(self.step_tokens) / self.step_tokens
         return tokens * token_s + attention * self.attention_s
 
-    def least_steps_per_s(self, flow: Flow) -> float:
-        """With fewer steps than this, the streams would not fit the KV cache or the batch."""
-        return max(
-            flow.own_context_tokens / self.kv_tokens, flow.output_tokens / self.max_sequences
-        )
+    def fewest_steps(self, flow: Flow, busy: float, tpot_ms: float | None) -> Steps:
+        """With fewer steps than these, the streams would not fit the KV cache or the batch.
+
+        A larger batch of a mixture of experts also reads more experts, so its size is limited by
+        `tpot_ms` too. `busy` is how many workers the flow's contexts and prompts take.
+        """
+        tokens_per_s = flow.output_tokens
+        per_s = max(flow.own_context_tokens / self.kv_tokens, tokens_per_s / self.max_sequences)
+        if not (self.experts_s and tokens_per_s):
+            return Steps(per_s, self.step_s)
+        streams = tokens_per_s / per_s
+        if tpot_ms is not None and self.step_s * 1e3 < tpot_ms:
+            in_time = bisect_right(
+                range(1, self.max_sequences + 1),
+                tpot_ms / 1e3,
+                key=lambda batch: self._step_s(batch) + batch * busy / tokens_per_s,
+            )
+            streams = min(streams, max(1, in_time))
+        return Steps(tokens_per_s / streams, self._step_s(streams))
+
+    def _step_s(self, tokens: float) -> float:
+        return self.step_s + self.experts_s * added_expert_share(self.expert_fraction, tokens)
 
 
 class Member(msgspec.Struct, frozen=True, array_like=True):

@@ -34,15 +34,41 @@ def touched_share(expert_fraction: float, tokens: float) -> float:
     return 1 - math.pow(1 - expert_fraction, tokens)
 
 
-def prefill_s(step_costs: StepCosts, tokens: int, attention: int) -> float:
+def added_expert_share(expert_fraction: float, tokens: float) -> float:
+    """The share of the experts that a step touches, beyond those of its first token."""
+    if not expert_fraction or tokens <= 1:
+        return 0
+    return touched_share(expert_fraction, tokens) - expert_fraction
+
+
+def prefill_s(
+    step_costs: StepCosts, tokens: int, attention: int, streams: int, step_tokens: int
+) -> float:
+    """What prompt tokens add to the steps of so many streams."""
     compute_s = tokens * step_costs.prefill_token_s + attention * step_costs.attention_s
-    if experts_s := step_costs.untouched_experts_s:
-        return compute_s + experts_s * touched_share(step_costs.expert_fraction, tokens)
-    return compute_s
+    if not step_costs.experts_s:
+        return compute_s
+    # Each of a long prompt's steps reads the experts again.
+    full_steps, rest = divmod(tokens, step_tokens)
+    return (
+        compute_s
+        + full_steps * added_experts_s(step_costs, streams, step_tokens)
+        + added_experts_s(step_costs, streams, rest)
+    )
 
 
-def decode_step_s(step_costs: StepCosts, context_tokens: int) -> float:
-    return step_costs.step_s + context_tokens * step_costs.context_token_s
+def decode_step_s(step_costs: StepCosts, context_tokens: int, streams: int) -> float:
+    reading_s = context_tokens * step_costs.context_token_s
+    return step_costs.step_s + reading_s + added_experts_s(step_costs, 0, streams)
+
+
+def added_experts_s(step_costs: StepCosts, tokens: int, more_tokens: int) -> float:
+    """The time of reading the experts that `more_tokens` add to a step of `tokens`."""
+    if not (experts_s := step_costs.experts_s):
+        return 0
+    fraction = step_costs.expert_fraction
+    after = added_expert_share(fraction, tokens + more_tokens)
+    return experts_s * (after - added_expert_share(fraction, tokens))
 
 
 def pause_share(order: WorkOrder) -> float:

@@ -447,19 +447,19 @@ class TransferTotals(_message.Message):
     def __init__(self, transport: _Optional[str] = ..., received_bytes: _Optional[int] = ..., copy_s: _Optional[float] = ..., is_slow: _Optional[bool] = ...) -> None: ...
 
 class StepCosts(_message.Message):
-    __slots__ = ("step_s", "context_token_s", "prefill_token_s", "attention_s", "restore_token_s", "untouched_experts_s", "expert_fraction")
+    __slots__ = ("step_s", "context_token_s", "prefill_token_s", "attention_s", "restore_token_s", "experts_s", "expert_fraction")
     STEP_S_FIELD_NUMBER: _ClassVar[int]
     CONTEXT_TOKEN_S_FIELD_NUMBER: _ClassVar[int]
     PREFILL_TOKEN_S_FIELD_NUMBER: _ClassVar[int]
     ATTENTION_S_FIELD_NUMBER: _ClassVar[int]
     RESTORE_TOKEN_S_FIELD_NUMBER: _ClassVar[int]
-    UNTOUCHED_EXPERTS_S_FIELD_NUMBER: _ClassVar[int]
+    EXPERTS_S_FIELD_NUMBER: _ClassVar[int]
     EXPERT_FRACTION_FIELD_NUMBER: _ClassVar[int]
     step_s: float
     context_token_s: float
     prefill_token_s: float
     attention_s: float
     restore_token_s: float
-    untouched_experts_s: float
+    experts_s: float
     expert_fraction: float
-    def __init__(self, step_s: _Optional[float] = ..., context_token_s: _Optional[float] = ..., prefill_token_s: _Optional[float] = ..., attention_s: _Optional[float] = ..., restore_token_s: _Optional[float] = ..., untouched_experts_s: _Optional[float] = ..., expert_fraction: _Optional[float] = ...) -> None: ...
+    def __init__(self, step_s: _Optional[float] = ..., context_token_s: _Optional[float] = ..., prefill_token_s: _Optional[float] = ..., attention_s: _Optional[float] = ..., restore_token_s: _Optional[float] = ..., experts_s: _Optional[float] = ..., expert_fraction: _Optional[float] = ...) -> None: ...

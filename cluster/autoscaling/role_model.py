@@ -39,7 +39,7 @@ class RoleModel:
         remote = self._prefill_workers(Backlog())
         is_all_remote = self.split == "always" and prefill > 0
         shares = [remote / prefill] if is_all_remote else []
-        for streams, prompts, share in self._limits():
+        for streams, prompts, share in self._limits(has_prefill_workers=prefill > 0):
             shares.append(streams / (decode * share))
             if remote and not is_all_remote:
                 # Placement gives decode workers the prompts that prefill workers have no time for.
@@ -81,20 +81,20 @@ class RoleModel:
         copying = self.flow.prompt_tokens * self.capacity.copy_token_s
         return max(prompt_workers(self.flow, backlog, self.capacity), copying)
 
-    def _limits(self) -> list[_Limit]:
+    def _limits(self, *, has_prefill_workers: bool) -> list[_Limit]:
         flow, capacity = self.flow, self.capacity
         reading = flow.context_tokens * capacity.context_token_s
         prompts = (
             flow.prompt_tokens * capacity.prefill_token_s + flow.attention * capacity.attention_s
         )
-        step_share = (
-            capacity.step_s * 1e3 / self.tpot_ms if self.tpot_ms else 1 / _ASSUMED_TPOT_STEPS
-        )
+        busy = reading if has_prefill_workers else reading + prompts
+        steps = capacity.fewest_steps(flow, busy, self.tpot_ms)
+        step_share = steps.step_s * 1e3 / self.tpot_ms if self.tpot_ms else 1 / _ASSUMED_TPOT_STEPS
         return [
             # Each stream needs its next token in time.
             _Limit(reading, prompts, 1 - min(step_share, MOST_STEP_SHARE)),
             # The streams have to fit the KV cache and the batch.
-            _Limit(reading + capacity.least_steps_per_s(flow) * capacity.step_s, prompts, 1),
+            _Limit(reading + steps.per_s * steps.step_s, prompts, 1),
             # A step holds only so many prompt tokens.
             _Limit(reading, capacity.prompt_s(flow.prompt_tokens, flow.attention), 1),
         ]

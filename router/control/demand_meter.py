@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from protocol.demand import Backlog, Capacity, Demand, Flow, Member, PoolDemand
-from protocol.step_costs import attention_of, prefill_s
+from protocol.step_costs import attention_of
 from router.control.copy_speed import CopySpeed
 from router.dispatch.dispatcher import Dispatcher
 from router.fleet.worker_view import WorkerView
@@ -121,7 +121,7 @@ class DemandMeter:
             copy_s = self._dispatcher.fleet.links.transfer_s(
                 holders[0], target.worker, target.tokens
             )
-            if copy_s > prefill_s(target.worker.step_costs, target.tokens, target.attention):
+            if copy_s > target.worker.prefill_s(target.tokens, target.attention):
                 return None
         return pool
 
@@ -194,4 +194,6 @@ def _capacity(workers: list[WorkerView], copy_token_s: float) -> Capacity:
         max_sequences=hello.max_sequences,
         kv_tokens=hello.total_blocks * hello.layout.block_tokens,
         copy_token_s=copy_token_s,
+        experts_s=step_costs.experts_s,
+        expert_fraction=step_costs.expert_fraction,
     )

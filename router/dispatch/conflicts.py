@@ -5,7 +5,7 @@ best, since no router has yet heard of the others' orders. So an order says how 
 router counted on. A worker with much more sends the order back, and the router places it again.
 """
 
-from protocol.step_costs import LONG_PROMPT_TOKENS, pause_share, prefill_s
+from protocol.step_costs import LONG_PROMPT_TOKENS, pause_share
 from protocol.worker_pb2 import WorkOrder
 from router.dispatch.request_state import RequestState
 from router.placement.route import Target
@@ -28,7 +28,7 @@ def limit_load(order: WorkOrder, request: RequestState, target: Target) -> None:
         return
     harmless_s = _HARMLESS_STEP_SHARE * step_costs.step_s
     token_s = max(step_costs.prefill_token_s * pause_share(order), _NO_TIME_S)
-    own_s = max(prefill_s(step_costs, target.tokens, target.attention), _NO_TIME_S)
+    own_s = max(worker.prefill_s(target.tokens, target.attention), _NO_TIME_S)
     unseen_tokens = min(int(harmless_s / token_s), LONG_PROMPT_TOKENS - 1)
     order.load_limit.queued_tokens = worker.queued_tokens + unseen_tokens
     order.load_limit.pause_share = worker.pause_share + harmless_s / own_s

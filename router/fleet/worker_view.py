@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 from protocol import worker_pb2 as pb
-from protocol.step_costs import assumed_step_costs
+from protocol.step_costs import assumed_step_costs, decode_step_s, prefill_s
 from router.fleet.prefix_index import PrefixIndex
 
 State = Literal["ready", "draining", "leaving", "stuck", "silent", "lost", "incompatible"]
@@ -84,6 +84,21 @@ class WorkerView:
             return 0
         cached_tokens = cached_blocks * self.hello.layout.block_tokens
         return min(cached_tokens, unread_tokens // max(1, self.report.active_requests))
+
+    @property
+    def streams(self) -> int:
+        """About how many it decodes in a step. A prompt to be handed off books no context."""
+        return self.requests if self.context_tokens else 0
+
+    @property
+    def decode_step_s(self) -> float:
+        return decode_step_s(self.step_costs, self.read_tokens, self.streams)
+
+    def prefill_s(self, tokens: int, attention: int) -> float:
+        """What these prompt tokens would add to its steps."""
+        costs = self.step_costs
+        streams = self.streams if costs.experts_s else 0
+        return prefill_s(costs, tokens, attention, streams, self.hello.step_tokens)
 
     @property
     def pause_share(self) -> float:

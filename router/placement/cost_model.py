@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from protocol.adapter_ids import name_in
 from protocol.block_keys import blocks_for
-from protocol.step_costs import DUE_SOON_S, attention_of, decode_step_s, prefill_s
+from protocol.step_costs import DUE_SOON_S, added_experts_s, attention_of, decode_step_s
 from protocol.worker_pb2 import FEATURE_FETCH
 from router.fleet.links import Links
 from router.fleet.worker_view import WorkerView
@@ -88,11 +88,8 @@ class CostModel:
         start = max(target.held_blocks, target.source_blocks) * self._block_tokens
         target.tokens = self._request.tokens - start
         target.attention = attention_of(start, target.tokens)
-        compute_s = prefill_s(step_costs, target.tokens, target.attention)
-        step_tokens, step_s = (
-            worker.hello.step_tokens,
-            decode_step_s(step_costs, worker.read_tokens),
-        )
+        compute_s = worker.prefill_s(target.tokens, target.attention)
+        step_tokens, step_s = worker.hello.step_tokens, worker.decode_step_s
         own_s = fetch_s + compute_s + math.ceil(target.tokens / step_tokens) * step_costs.step_s
         wait_s = (
             _queue_s(worker)
@@ -220,14 +217,14 @@ class CostModel:
     def _compute_s(self, worker: WorkerView, known_blocks: int) -> float:
         start = known_blocks * self._block_tokens
         tokens = self._request.tokens - start
-        return prefill_s(worker.step_costs, tokens, attention_of(start, tokens))
+        return worker.prefill_s(tokens, attention_of(start, tokens))
 
     def _duplicate_s(self, target: Target, prefix_blocks: int) -> float:
         tokens = max(0, prefix_blocks - target.held_blocks) * self._block_tokens
         return _DUPLICATE_PRICE * tokens * target.worker.step_costs.prefill_token_s
 
     def _streaming_s(self, target: Target, queue_s: float) -> float:
-        """What the reply's own steps take, and what its context adds to the other streams'.
+        """What the reply's own steps take, and what it adds to the other streams' steps.
 
         The objective is per token (TPOT), so its steps are counted as for a reply of mean length:
         a short reply has few tokens over which to spread the prompts that are queued there.
@@ -240,7 +237,11 @@ class CostModel:
         queued_steps = max(1, worker.queued_tokens / worker.hello.step_tokens)
         gap_s = step_costs.step_s + token_s * (worker.read_tokens + tokens)
         gap_s += queue_s / max(gaps, queued_steps)
-        return self._mean_reply_tokens * gap_s + gaps * token_s * tokens * worker.requests
+        added_s = token_s * tokens
+        if step_costs.experts_s:
+            gap_s += added_experts_s(step_costs, 0, worker.streams + 1)
+            added_s += added_experts_s(step_costs, worker.streams, 1)
+        return self._mean_reply_tokens * gap_s + gaps * added_s * worker.requests
 
     def _read_tokens(self, target: Target) -> int:
         """What the request's context adds to the reading of each of the worker's steps."""
@@ -265,8 +266,9 @@ class CostModel:
             return False
         step_costs = target.worker.step_costs
         objective_s = self._slo.tpot_ms / 1e3
-        if decode_step_s(step_costs, self._request.tokens) > objective_s:
+        if decode_step_s(step_costs, self._request.tokens, streams=1) > objective_s:
             return False
+        gap_s += added_experts_s(step_costs, target.worker.streams, 1)
         reading_s = self._read_tokens(target) * step_costs.context_token_s
         gap_s += reading_s + pause_s / self._mean_reply_tokens
         return gap_s > objective_s * (1 - _TPOT_MARGIN)
@@ -304,8 +306,8 @@ def _urgency(used: float, margin: float) -> float:
 
 
 def _token_gap_s(worker: WorkerView) -> float:
-    return max(worker.report.token_gap_s, decode_step_s(worker.step_costs, worker.read_tokens))
+    return max(worker.report.token_gap_s, worker.decode_step_s)
 
 
 def _queue_s(worker: WorkerView) -> float:
-    return prefill_s(worker.step_costs, worker.queued_tokens, worker.queued_attention)
+    return worker.prefill_s(worker.queued_tokens, worker.queued_attention)

@@ -116,6 +116,8 @@ class FaultyRunner(SimRunner):
         self.halts = 0
         self.fails = False
         self._on_poison = on_poison
+        # A mixture of experts calibrates itself with many different tokens.
+        self._can_be_poisoned = not spec.timing.expert_fraction
         self._overlaps = overlaps
         self._device = asyncio.Lock()
         self._drawn = []
@@ -133,7 +135,7 @@ class FaultyRunner(SimRunner):
             return drawn
 
     async def _run(self, chunks):
-        if any(POISON in chunk.tokens for chunk in chunks):
+        if self._can_be_poisoned and any(POISON in chunk.tokens for chunk in chunks):
             await asyncio.sleep(0.002)
             self._on_poison()
             await asyncio.Future()

@@ -100,6 +100,10 @@ class EngineDefinition(ABC):
         """The size of one token's KV, summed over a worker's GPUs, for `baton profile`."""
         return info.layout.block_bytes // spec.block_tokens
 
+    def shares_prefixes(self, spec: EngineSpec) -> bool:
+        """Whether a step reads a prefix once for the streams that share it, for `baton plan`."""
+        return False
+
     # Start-up checks. They run before any worker starts, and assume no GPU and no weights.
 
     def check_model(self, folder: Path) -> None:  # noqa: B027 (optional)

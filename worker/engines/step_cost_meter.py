@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from operator import mul
 
-from protocol.step_costs import assumed_step_costs, touched_share
+from protocol.step_costs import added_expert_share, assumed_step_costs
 from protocol.worker_pb2 import StepCosts
 
 # In seconds of the work measured, so that what was learnt outlasts a spell with none.
@@ -42,16 +42,15 @@ class StepCostMeter:
 
     @property
     def step_costs(self) -> StepCosts:
-        experts_s, _, context_token_s = self._decode.costs
+        experts_s, step_s, context_token_s = self._decode.costs
         prefill_token_s, attention_s = self._prefill.costs
-        untouched = max(0, 1 - self._expert_fraction - self._recent_experts)
         return StepCosts(
-            step_s=self.decode_s(0),
+            step_s=step_s,
             context_token_s=context_token_s,
             prefill_token_s=prefill_token_s,
             attention_s=attention_s,
             restore_token_s=self._restore.costs[0],
-            untouched_experts_s=experts_s * untouched,
+            experts_s=experts_s,
             expert_fraction=self._expert_fraction,
         )
 
@@ -89,13 +88,11 @@ class StepCostMeter:
         self._pause_s += (pause_s - self._pause_s) * -math.expm1(-steps / _GAP_MEMORY_STEPS)
 
     def forget_gaps(self) -> None:
-        self._pause_s = 0
+        """For when no stream is running."""
+        self._pause_s = self._recent_experts = 0
 
     def _more_experts(self, tokens: int) -> float:
-        """The share of the experts that a step touches, beyond those of its first token."""
-        if not (fraction := self._expert_fraction) or tokens <= 1:
-            return 0
-        return touched_share(fraction, tokens) - fraction
+        return added_expert_share(self._expert_fraction, tokens)
 
     def _prompt_experts_s(self, tokens: int, streams: int) -> float:
         share = self._more_experts(streams + tokens) - self._more_experts(streams)

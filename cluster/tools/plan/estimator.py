@@ -9,8 +9,10 @@ from functools import cached_property
 
 from cluster.tools.plan.data_sheets import DataSheet
 from protocol.errors import SetupError
+from protocol.step_costs import touched_share
 from worker.engines.builtin.architecture import Architecture
 from worker.engines.builtin.sizing import GIB, Footprint, Precision
+from worker.engines.registry import AUTO, engine_definition
 from worker.engines.sim.profile import Profile
 from worker.settings import EngineSpec
 
@@ -69,8 +71,11 @@ class WorkerEstimate:
         weights = "FP8" if self._precision.fp8_linears else self._precision.dtype
         attention_flops = 4 * self.model.layers * self.model.query_size / self._degree
         attention_s = attention_flops / (self.gpu.bf16_tflops * 1e12 * _ATTENTION_EFFICIENCY)
+        # `auto` may choose an engine that reads each stream's whole context.
+        engine = self.spec.name
+        shares_prefixes = engine != AUTO and engine_definition(engine).shares_prefixes(self.spec)
         return Profile(
-            format=2 if self.model.experts else 1,
+            format=2 if self.model.experts or shares_prefixes else 1,
             model=model_name,
             gpu=self.gpu.name,
             engine=f"weights in {weights}, KV in {self._precision.kv_dtype}",
@@ -84,6 +89,7 @@ class WorkerEstimate:
             context_token_ns=round(self._memory_s(self._kv_bytes_per_gpu_token) * 1e9, 3),
             attention_ns=round(attention_s * 1e9, 4),
             expert_fraction=self.model.expert_fraction,
+            shares_prefixes=shares_prefixes,
         )
 
     @property
@@ -158,7 +164,7 @@ class WorkerEstimate:
         """Only the experts that the step touches are read. Tokens are taken to choose evenly."""
         if (experts := self.model.experts) is None:
             return 0
-        touched = experts.count * (1 - (1 - experts.per_token / experts.count) ** rows)
+        touched = experts.count * touched_share(self.model.expert_fraction, rows)
         pairs = rows * experts.per_token
         # Each expert's last tile is half empty on average. Experts with few rows get small tiles.
         padded_pairs = pairs + min(pairs, touched * _EXPERT_TILE_ROWS / 2)

@@ -6,6 +6,7 @@ from copy import deepcopy
 from cluster.tools.plan.fleet import Roles
 from cluster.tools.plan.layout import Layout, UnloadedTimes
 from cluster.tools.plan.replay import replay
+from cluster.tools.plan.screening import decode_step_s
 from cluster.tools.report.report import Run
 from cluster.tools.traffic.summary import GOODPUT_ATTAINMENT
 from cluster.tools.traffic.workloads import Workload
@@ -131,7 +132,7 @@ def _request_cost(
     objective_s = (tpot_ms or math.inf) / 1e3
     streams = max(1, min(engine.batching.max_sequences, fitting))
     while True:
-        step_s = engine.timing.step_s(StepWork(streams, streams * context_tokens, 0, 0))
+        step_s = decode_step_s(engine, workload, streams)
         if step_s <= objective_s or streams == 1:
             break
         streams = streams * 9 // 10

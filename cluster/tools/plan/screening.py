@@ -5,9 +5,10 @@ from dataclasses import replace
 
 from cluster.tools.plan.layout import Layout, UnloadedTimes
 from cluster.tools.traffic.summary import GOODPUT_ATTAINMENT
-from cluster.tools.traffic.workloads import Workload
+from cluster.tools.traffic.workloads import SHARED_PREFIXES, Workload
 from protocol.step_costs import attention_of
 from worker.engines.paged.runner import StepWork
+from worker.engines.paged.shared_prefixes import spared_readings
 from worker.engines.sim.sizes import pool_blocks, token_bytes
 from worker.settings import EngineSpec
 
@@ -83,12 +84,22 @@ def _prompt_rps(engine: EngineSpec, workload: Workload, ttft_s: float) -> float:
     return workers / prompt_s / (1 + queueing)
 
 
+def decode_step_s(engine: EngineSpec, workload: Workload, streams: int) -> float:
+    """A step of so many streams, each halfway through its reply."""
+    read_tokens = streams * (workload.prompt_tokens + workload.output_tokens // 2)
+    if engine.timing.shares_prefixes:
+        # The router gathers the streams of each prefix on as few workers as it can.
+        groups = math.ceil(SHARED_PREFIXES / max(1, engine.pool.min_replicas))
+        prefix_tokens = workload.prompt_tokens - workload.own_tokens
+        read_tokens -= groups * spared_readings(streams // groups) * prefix_tokens
+    return engine.timing.step_s(StepWork(streams, read_tokens, 0, 0))
+
+
 def _batches(engine: EngineSpec, workload: Workload) -> list[tuple[int, float]]:
     """Numbers of streams that fit on a worker, each with its step's time."""
-    context_tokens = workload.prompt_tokens + workload.output_tokens // 2
     own_tokens = workload.own_tokens + workload.output_tokens
     most = min(engine.batching.max_sequences, _kv_tokens(engine) // own_tokens)
     return [
-        (streams, engine.timing.step_s(StepWork(streams, streams * context_tokens, 0, 0)))
+        (streams, decode_step_s(engine, workload, streams))
         for streams in (*(each for each in _STREAM_COUNTS if each < most), most)
     ]

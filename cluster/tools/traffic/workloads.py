@@ -12,7 +12,7 @@ from protocol.errors import SetupError
 
 MAX_REQUESTS = 1_000_000
 MAX_TOKENS = 1 << 24
-_SHARED_PREFIXES = 16
+SHARED_PREFIXES = 16
 _AGENT_TURNS = range(2, 15)
 _AGENT_SYSTEM_TOKENS = 4096
 # The task, and then in each turn the last reply with the result of its tool call.
@@ -29,7 +29,7 @@ _AGENT_MEAN_GAP_S = _AGENT_REPLY_S + _TOOL_MEDIAN_S * math.exp(_TOOL_SIGMA**2 / 
 class Workload:
     prompt_tokens: int
     output_tokens: int
-    # The length of each prompt's shared prefix, which is one of _SHARED_PREFIXES documents.
+    # The length of each prompt's shared prefix, which is one of SHARED_PREFIXES documents.
     shared_tokens: int = 0
 
     def __str__(self) -> str:
@@ -48,7 +48,7 @@ class Workload:
 
     def reused_tokens(self, per_s: float) -> float:
         """What a cache must hold at this rate to have every shared prefix."""
-        return _SHARED_PREFIXES * self.shared_tokens
+        return SHARED_PREFIXES * self.shared_tokens
 
     def sample(self) -> list[Request]:
         """Requests that have each of its lengths about as often as the workload does."""
@@ -58,7 +58,7 @@ class Workload:
         """Seeded Poisson arrivals, in the same pattern at every rate so that runs compare."""
         rng, ids = random.Random(0), text_ids()
         counted = counted or range(count)
-        documents = [next(ids) for _ in range(_SHARED_PREFIXES)]
+        documents = [next(ids) for _ in range(SHARED_PREFIXES)]
         gaps = [rng.expovariate(1) for _ in range(count)]
         # Scale the gaps so that the counted requests arrive at exactly the requested rate.
         scale_s = len(counted) / sum(gaps[counted.start : counted.stop]) / per_s
@@ -93,7 +93,7 @@ class AgentWorkload(Workload):
 
     def reused_tokens(self, per_s: float) -> float:
         conversations = per_s * _AGENT_MEAN_GAP_S
-        return _SHARED_PREFIXES * _AGENT_SYSTEM_TOKENS + conversations * self.own_tokens
+        return SHARED_PREFIXES * _AGENT_SYSTEM_TOKENS + conversations * self.own_tokens
 
     def sample(self) -> list[Request]:
         return self.requests(sum(_AGENT_TURNS), per_s=1e-3)
@@ -101,7 +101,7 @@ class AgentWorkload(Workload):
     def requests(self, count: int, per_s: float, counted: range | None = None) -> list[Request]:
         """The rate of turns rises to `per_s` as the first conversations get under way."""
         rng, ids = random.Random(0), text_ids()
-        systems = [next(ids) for _ in range(_SHARED_PREFIXES)]
+        systems = [next(ids) for _ in range(SHARED_PREFIXES)]
         # Every length comes equally often, and each conversation starts in an interval of its own.
         # The few hundred conversations of a run would otherwise miss the rate by several percent.
         lengths = cycle(rng.sample(_AGENT_TURNS, len(_AGENT_TURNS)))

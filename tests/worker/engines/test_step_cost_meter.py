@@ -68,5 +68,8 @@ def test_a_router_charges_a_prompt_for_the_experts_that_the_streams_leave_untouc
         meter.record_prefill(100, 0, added_s, streams)
         for _ in range(200):
             meter.record_decode(0, moe_step_s(streams, 0), streams=streams)
-        assert decode_step_s(meter.step_costs, 0) == pytest.approx(moe_step_s(streams, 0), 0.01)
-        assert prefill_s(meter.step_costs, 100, 0) == pytest.approx(added_s, 0.01)
+        costs = meter.step_costs
+        assert costs.step_s == pytest.approx(moe_step_s(1, 0), 0.01)
+        assert decode_step_s(costs, 0, streams) == pytest.approx(moe_step_s(streams, 0), 0.01)
+        assert prefill_s(costs, 100, 0, streams, 2048) == pytest.approx(added_s, 0.01)
+        assert prefill_s(costs, 300, 0, streams, 100) == pytest.approx(3 * added_s, 0.01)

@@ -122,6 +122,11 @@ class Architecture:
         return len(self.windows)
 
     @property
+    def can_share_prefixes(self) -> bool:
+        """Under a sliding window, the members of a group would see different parts of a prefix."""
+        return not any(self.windows)
+
+    @property
     def query_size(self) -> int:
         return self.heads * self.head_dim
 

@@ -41,6 +41,9 @@ class BuiltinDefinition(EngineDefinition):
     def least_memory_bytes(self, spec: EngineSpec, available_bytes: int) -> int:
         return check_fit(spec, available_bytes)
 
+    def shares_prefixes(self, spec: EngineSpec) -> bool:
+        return bool(spec.gpus) and Architecture.read(spec.model.folder()).can_share_prefixes
+
     def check_model(self, folder: Path) -> None:
         Architecture.read(folder)
 

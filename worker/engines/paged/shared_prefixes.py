@@ -70,7 +70,7 @@ class PrefixSharing:
     def unread_tokens(self, streams: Sequence[Reader]) -> int:
         """How many tokens of the streams' contexts their groups spare a step from reading."""
         return sum(
-            (len(members) - _TILE_READINGS * -(-len(members) // _TILE_STREAMS)) * (end - start)
+            spared_readings(len(members)) * (end - start)
             for start, end, members in self.groups(streams)
         )
 
@@ -104,6 +104,11 @@ class PrefixSharing:
                     break
                 end += unit
             yield PrefixGroup(start, end, members)
+
+
+def spared_readings(streams: int) -> int:
+    """How many fewer times a step reads a prefix if so many streams form a group."""
+    return max(0, streams - _TILE_READINGS * -(-streams // _TILE_STREAMS))
 
 
 def _streams(members: Iterable[int], readers: Sequence[Reader]) -> int:

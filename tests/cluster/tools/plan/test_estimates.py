@@ -72,6 +72,17 @@ def test_a_step_reads_only_the_experts_that_it_touches(configured):
     assert profile.expert_fraction == 8 / 128
 
 
+def test_builtin_is_estimated_to_read_a_shared_prefix_once(configured):
+    def shares(shape, **keys):
+        return choose(configured(shape, **keys), "H100").profile.shares_prefixes
+
+    windowed = {"model_type": "mistral", "architectures": None, "sliding_window": 4096}
+    assert shares(llama_8b.CONFIG, engine="builtin")
+    assert not shares(llama_8b.CONFIG | windowed, engine="builtin")
+    assert not shares(llama_8b.CONFIG, engine="trtllm")
+    assert not shares(llama_8b.CONFIG)
+
+
 def test_tensor_parallelism_gains_less_than_its_degree_and_least_over_pcie(configured, tmp_path):
     (sheet := tmp_path / "pcie.yaml").write_text(
         "{name: X1, memory_gib: 79.2, memory_gb_per_s: 3350, bf16_tflops: 989, fp8_tflops: 1979}"

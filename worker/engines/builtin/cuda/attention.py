@@ -225,7 +225,8 @@ def _prefill(
             )  # fmt: skip
         state = scan_rows(
             state, queries, positions, own_rows, row_of_0, column,
-            tl.maximum(masked_from, own_from), end, scale, True, WINDOW, KV_HEADS, KEY_TILE, OWN_ROWS_STAGES,
+            tl.maximum(masked_from, own_from), end,
+            scale, True, WINDOW, KV_HEADS, KEY_TILE, OWN_ROWS_STAGES,
         )  # fmt: skip
     if shared_tokens == 0:
         weighted, total, _ = state

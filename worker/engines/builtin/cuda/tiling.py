@@ -83,8 +83,7 @@ class Tiling:
             target_parts=max(1, programs // model.kv_heads),
             prefix_rows=max(1, self.prefix_queries // group),
             target_prefix_parts=multiprocessors * self.prefix_programs_per_sm / model.kv_heads,
-            # Under a sliding window, the members of a group would see different parts of a prefix.
-            sharing=None if any(model.windows) else PrefixSharing(block_tokens),
+            sharing=PrefixSharing(block_tokens) if model.can_share_prefixes else None,
         )
 
 
