@@ -5,10 +5,9 @@ from pathlib import Path
 from typing import Self
 
 from protocol.errors import SetupError
-from protocol.model import read_model_json
+from protocol.model import EXPERT_COUNT_KEYS, read_model_json
 from worker.settings import EngineSpec
 
-_EXPERT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts")
 _RECURRENT_KEYS = (
     "state_size",
     "hybrid_override_pattern",
@@ -68,7 +67,7 @@ class CheckpointInfo:
             heads=heads,
             kv_heads=kv_heads,
             kv_values=kv_values,
-            experts=next((config[key] for key in _EXPERT_KEYS if config.get(key)), 0),
+            experts=next((config[key] for key in EXPERT_COUNT_KEYS if config.get(key)), 0),
             dtype=config.get("dtype") or config.get("torch_dtype") or "bfloat16",
             quantisation=(
                 quantised.get("quant_algo") or quantised.get("quant_method") or ""
