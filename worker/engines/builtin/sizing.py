@@ -127,8 +127,10 @@ def check_fit(spec: EngineSpec, memory_bytes: int) -> int:
 def _check_alignment(feature: str, model: Architecture, *sides: str) -> None:
     for side in sides:
         if (size := getattr(model, side)) % _ALIGNMENT:
+            # Families differ in which key of config.json gives an expert's width.
+            name = "expert width" if model.experts and side == "intermediate_size" else side
             raise unsupported(
-                f"{feature} on a GPU for a model whose {side} is {size}",
+                f"{feature} on a GPU for a model whose {name} is {size}",
                 f"sizes that are multiples of {_ALIGNMENT}",
             )
 

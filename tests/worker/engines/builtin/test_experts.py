@@ -151,8 +151,13 @@ def test_experts_of_an_odd_width_are_refused_on_a_gpu_only(tmp_path, family):
     write_config(tmp_path, model_type=family, max_position_embeddings=1024, **widths)
     config = Config(model=str(save_word_tokenizer(tmp_path)), engine="builtin")
     check_blueprint(draw_blueprint(config, 0))
-    with one_line_error("experts on a GPU.*intermediate_size is 100.*of 16.*engine: .*trtllm"):
+    with one_line_error("experts on a GPU.*expert width is 100.*of 16.*engine: .*trtllm"):
         check_blueprint(draw_blueprint(config, 2))
+
+
+def test_qwen3_moe_needs_no_intermediate_size(tmp_path):
+    write_config(tmp_path, model_type="qwen3_moe", intermediate_size=..., moe_intermediate_size=32)
+    assert Architecture.read(tmp_path).intermediate_size == 32
 
 
 def test_qwen3_30b_in_fp8_fits_half_an_h100(tmp_path):

@@ -8,6 +8,8 @@ class Qwen3Moe(Family, frozen=True, kw_only=True):
     model_class = "Qwen3MoeForCausalLM"
     qk_norm = True
 
+    # Only dense layers would use it.
+    intermediate_size: Size = 6144
     max_position_embeddings: Size = 32_768
     num_key_value_heads: Size | None = 4
     attention_bias: bool = False
