@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from worker.engines.builtin.experts import ExpertStack
+from worker.engines.builtin.families.family import ExpertTensors
 from worker.engines.builtin.linear import FP8, quantize
 from worker.engines.builtin.weight_sources import StoredFp8, WeightSource
 
@@ -17,39 +18,47 @@ _SLAB_VALUES = 2**24
 
 def load_experts(
     source: WeightSource,
-    modules: Sequence[str],
+    tensors: ExpertTensors,
     shape: tuple[int, int, int],
     like: Tensor,
     to_fp8: bool,
 ) -> ExpertStack:
-    """`shape` is [expert, output, input]. The modules have equal shares of the outputs, in order.
+    """`shape` is [expert, output, input]. An expert's matrices have equal shares of its outputs.
 
     The stack is on the device of `like` and, unless it is in FP8, in its dtype.
     """
     experts, outputs, inputs = shape
-    if "{expert}" not in modules[0]:
-        names, part_shape = [f"{modules[0]}.weight"], list(shape)
+    is_fused = source.holds(tensors.fused)
+    names = [tensors.fused] if is_fused else tensors.each(experts)
+    part_shape: tuple[int, ...]
+    if is_fused or tensors.is_stacked:
+        part_shape = shape
+        stored = source.fp8_stack(names[0], shape)
     else:
-        names = [f"{each}.weight".format(expert=n) for n in range(experts) for each in modules]
-        part_shape = [outputs // len(modules), inputs]
-        if stack := _as_stored(source, names, shape, like.device):
-            return stack
+        part_shape = (outputs // len(tensors.published), inputs)
+        stored = _all_fp8(source, names, part_shape)
+    if stored:
+        return _as_stored([part.to(like.device) for part in stored], shape)
     parts = like.new_empty(len(names), *part_shape)
     for name, part in zip(names, parts, strict=True):
         source.fill(name, part)
     return _quantized(parts.view(shape)) if to_fp8 else ExpertStack(parts.view(shape))
 
 
-def _as_stored(
-    source: WeightSource, names: Sequence[str], shape: tuple[int, int, int], device: torch.device
-) -> ExpertStack | None:
+def _all_fp8(
+    source: WeightSource, names: Sequence[str], shape: tuple[int, int]
+) -> list[StoredFp8] | None:
     """None unless every one of the matrices is stored in FP8."""
-    experts, outputs, inputs = shape
-    parts: list[StoredFp8] = []
+    parts = []
     for name in names:
-        if (part := source.fp8(name, (experts * outputs // len(names), inputs))) is None:
+        if (part := source.fp8(name, shape)) is None:
             return None
-        parts.append(part.to(device))
+        parts.append(part)
+    return parts
+
+
+def _as_stored(parts: Sequence[StoredFp8], shape: tuple[int, int, int]) -> ExpertStack:
+    experts, _, inputs = shape
     if all(map(_has_whole_blocks, parts)):
         values, scales, _ = zip(*parts, strict=True)
         scale_columns = inputs // _BLOCK_SIDE

@@ -53,11 +53,17 @@ class StoredFp8(NamedTuple):
 
 
 class WeightSource(Protocol):
+    def holds(self, name: str) -> bool:
+        """Whether a tensor is stored under that name."""
+
     def fill(self, name: str, out: Tensor) -> None:
         """Write the parameter that transformers calls `name` into `out`, or raise SetupError."""
 
     def fp8(self, name: str, shape: tuple[int, int]) -> StoredFp8 | None:
         """A weight as it is stored, if that is in FP8."""
+
+    def fp8_stack(self, name: str, shape: tuple[int, int, int]) -> list[StoredFp8] | None:
+        """Likewise for [expert, output, input], as matrices that hold its rows in order."""
 
     def scale(self, name: str) -> float | None:
         """None if there is none of that name."""
@@ -96,10 +102,13 @@ class Checkpoint:
             raise SetupError(f"{folder / _INDEX_FILE} has no weight_map from tensors to files")
         self._shards = shards
 
+    def holds(self, name: str) -> bool:
+        return self._read(name) is not None
+
     def fill(self, name: str, out: Tensor) -> None:
         tensor = self._require(name, out.shape)
         if tensor.dtype == FP8:
-            tensor = self._scaled(name, tensor).plain()
+            tensor = self._scaled(name, tensor, self._scales(name)).plain()
         elif tensor.dtype not in _FLOAT_TYPES:
             raise SetupError(
                 f"the checkpoint's {name} is {tensor.dtype}; "
@@ -110,10 +119,30 @@ class Checkpoint:
             raise SetupError(f"the checkpoint's {name} holds NaN or infinity as {out.dtype}")
 
     def fp8(self, name: str, shape: tuple[int, int]) -> StoredFp8 | None:
-        if self._scales(name) is None:
+        if (scales := self._scales(name)) is None:
             return None
         tensor = self._require(name, shape)
-        return self._scaled(name, tensor) if tensor.dtype == FP8 else None
+        return self._scaled(name, tensor, scales) if tensor.dtype == FP8 else None
+
+    def fp8_stack(self, name: str, shape: tuple[int, int, int]) -> list[StoredFp8] | None:
+        if (scales := self._scales(name)) is None:
+            return None
+        if (values := self._require(name, shape)).dtype != FP8:
+            return None
+        experts, outputs, inputs = shape
+        if scales.numel() == 1:
+            scales = scales.view(1).expand(experts)
+        if len(scales) != experts:
+            raise SetupError(
+                f"the checkpoint's {name} is FP8, but has no scales for each of its {experts} "
+                f"experts: its scales have the shape {list(scales.shape)}"
+            )
+        # transformers scales the gate and the up projection apart, even if one block covers both.
+        is_one_block = self._block is None or outputs <= self._block[0]
+        if is_one_block and scales.shape[1:2] == (2,) and outputs % 2 == 0:
+            values = values.view(2 * experts, -1, inputs)
+            scales = scales.reshape(2 * experts, 1, -1)
+        return [self._scaled(name, *each) for each in zip(values, scales, strict=True)]
 
     def scale(self, name: str) -> float | None:
         """Of several, such as one for each head, the largest: it fits them all."""
@@ -128,8 +157,8 @@ class Checkpoint:
         scales = self._read(f"{name}_scale")
         return self._read(f"{name}_scale_inv") if scales is None else scales
 
-    def _scaled(self, name: str, values: Tensor) -> StoredFp8:
-        if (scales := self._scales(name)) is None or values.dim() != 2:
+    def _scaled(self, name: str, values: Tensor, scales: Tensor | None) -> StoredFp8:
+        if scales is None or values.dim() != 2:
             raise SetupError(f"the checkpoint's {name} is FP8, but is not a matrix with scales")
         # Both of FP8's NaNs have all seven low bits set.
         if (values.view(torch.uint8) & 0x7F).max() == 0x7F or not scales.float().isfinite().all():
@@ -181,7 +210,13 @@ class RandomWeights:
     def of(cls, model: Architecture) -> Self:
         return cls(_ATTENTION_GAIN_BESIDE_EXPERTS if model.experts else 1)
 
+    def holds(self, name: str) -> bool:
+        return False
+
     def fp8(self, name: str, shape: tuple[int, int]) -> StoredFp8 | None:
+        return None
+
+    def fp8_stack(self, name: str, shape: tuple[int, int, int]) -> list[StoredFp8] | None:
         return None
 
     def scale(self, name: str) -> float | None:

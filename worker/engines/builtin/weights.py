@@ -86,13 +86,13 @@ def load_weights(
 
     def sparse_mlp(prefix: str, layout: ExpertLayout) -> Mlp:
         count, width = layout.count, model.intermediate_size
-        router = stacked({f"{prefix}.{layout.router}": count}, "weight", hidden)
+        is_fused = source.holds(f"{prefix}.{layout.fused.router}.weight")
+        module = layout.fused.router if is_fused else layout.router
+        router = stacked({f"{prefix}.{module}": count}, "weight", hidden)
+        shapes = (count, 2 * width, hidden), (count, hidden, width)
         gate_up, down = (
-            load_experts(source, [f"{prefix}.{each}" for each in modules], shape, router, to_fp8)
-            for modules, shape in (
-                (layout.gate_up, (count, 2 * width, hidden)),
-                ([layout.down], (count, hidden, width)),
-            )
+            load_experts(source, tensors, shape, router, to_fp8)
+            for tensors, shape in zip(layout.tensors(prefix), shapes, strict=True)
         )
         return (sparse_mlp_type or _sparse_mlp_type(device))(router, gate_up, down, layout)
 

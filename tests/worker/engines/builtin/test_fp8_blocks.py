@@ -10,11 +10,11 @@ from tests.support.fp8_blocks import QWEN_QUANTIZATION, quantize_checkpoint
 from tests.support.tiny_models import reference_logits, save_tiny_model
 from tests.worker.engines.builtin.helpers import ON_GPU, make_spec, one_line_error
 from tests.worker.engines.builtin.test_fp8 import FLOAT8, PROMPTS, compressed_tensors, last_logits
+from worker.engines.builtin.architecture import Architecture
 from worker.engines.builtin.expert_weights import load_experts
 from worker.engines.builtin.runner import BuiltinRunner
 from worker.engines.builtin.weight_sources import Checkpoint
 
-EXPERT = "model.layers.0.mlp.experts.{expert}"
 # Every expert is chosen, since rounding may otherwise tip the choice between two of them.
 MOE = {"hidden_size": 256, "num_experts": 3, "num_experts_per_tok": 3}
 
@@ -45,9 +45,9 @@ def test_it_stays_near_the_model_that_it_was_made_from(tmp_path, family, shape, 
 @pytest.mark.parametrize(("width", "most_error"), [(256, 0), (144, 0.03)])
 def test_experts_are_loaded_exactly_if_their_blocks_are_whole(tmp_path, width, most_error):
     folder, weights = save_in_blocks(tmp_path, "qwen3_moe", moe_intermediate_size=width, **MOE)
-    modules = [f"{EXPERT}.gate_proj", f"{EXPERT}.up_proj"]
-    stack = load_experts(Checkpoint(folder), modules, (3, 2 * width, 256), torch.empty(0), False)
-    expected = torch.cat([weights[f"{each}.weight".format(expert=2)] for each in modules])
+    tensors, _ = Architecture.read(folder).experts.tensors("model.layers.0")
+    stack = load_experts(Checkpoint(folder), tensors, (3, 2 * width, 256), torch.empty(0), False)
+    expected = torch.cat([weights[each.format(expert=2)] for each in tensors.published])
     assert (stack.matrix(2, torch.float32) - expected).norm() <= most_error * expected.norm()
 
 

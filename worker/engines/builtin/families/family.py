@@ -33,6 +33,33 @@ class Multipliers(NamedTuple):
     logits: float = 1
 
 
+class FusedModules(NamedTuple):
+    """A layer's modules as transformers 5 holds them, with the experts stacked in two tensors.
+
+    It saves them so with `save_original_format=False`.
+    """
+
+    router: str = "mlp.gate"
+    experts: str = "mlp.experts"
+
+
+class ExpertTensors(NamedTuple):
+    """The names under which a checkpoint may hold one matrix of all of a layer's experts."""
+
+    # Each with "{expert}" in it, or else one stack.
+    published: tuple[str, ...]
+    fused: str
+
+    def each(self, experts: int) -> list[str]:
+        """The published tensors, in the order of their rows in the stack."""
+        numbers = range(1 if self.is_stacked else experts)
+        return [name.format(expert=n) for n in numbers for name in self.published]
+
+    @property
+    def is_stacked(self) -> bool:
+        return "{expert}" not in self.published[0]
+
+
 @dataclass(frozen=True)
 class ExpertLayout:
     """A mixture of experts, which takes the place of every layer's MLP."""
@@ -42,11 +69,12 @@ class ExpertLayout:
     intermediate_size: int
     # Whether the weights of a token's chosen experts are scaled to add up to 1.
     renormalize: bool
-    # The checkpoint's modules within a layer. A name with "{expert}" in it has a matrix for each
-    # expert, and any other name has one tensor in which all the experts are stacked.
+    # A published checkpoint's modules within a layer. A name with "{expert}" in it has a matrix for
+    # each expert, and any other name has one tensor in which all the experts are stacked.
     router: str
     gate_up: tuple[str, ...]
     down: str
+    fused: FusedModules = FusedModules()
 
     def __post_init__(self) -> None:
         if self.per_token > self.count:
@@ -54,6 +82,16 @@ class ExpertLayout:
                 f"the model's num_experts_per_tok ({self.per_token}) is more than "
                 f"its {self.count} experts"
             )
+
+    def tensors(self, layer: str) -> list[ExpertTensors]:
+        """Those of `gate_up` and those of `down`, in the layer that has this name."""
+        return [
+            ExpertTensors(
+                tuple(f"{layer}.{module}.weight" for module in modules),
+                f"{layer}.{self.fused.experts}.{fused}",
+            )
+            for modules, fused in ((self.gate_up, "gate_up_proj"), ((self.down,), "down_proj"))
+        ]
 
 
 class Family(msgspec.Struct, frozen=True, kw_only=True):

@@ -1,6 +1,6 @@
 """Granite with a mixture of experts. Its checkpoints stack a layer's experts in one tensor."""
 
-from worker.engines.builtin.families.family import ExpertLayout, Size
+from worker.engines.builtin.families.family import ExpertLayout, FusedModules, Size
 from worker.engines.builtin.families.granite import Granite
 
 
@@ -21,4 +21,5 @@ class GraniteMoe(Granite, frozen=True, kw_only=True):
             router="block_sparse_moe.router.layer",
             gate_up=("block_sparse_moe.input_linear",),
             down="block_sparse_moe.output_linear",
+            fused=FusedModules("block_sparse_moe.router", "block_sparse_moe.experts"),
         )
