@@ -17,11 +17,12 @@ class Gpu:
     name: str
     total_bytes: int
     free_bytes: int
+    compute_capability: tuple[int, int] | None = None
 
 
 def local_gpus() -> list[Gpu]:
     """The NVIDIA GPUs that CUDA_VISIBLE_DEVICES leaves to this process."""
-    query = "--query-gpu=index,uuid,name,memory.total,memory.free"
+    query = "--query-gpu=index,uuid,name,memory.total,memory.free,compute_cap"
     try:
         listing = subprocess.run(
             ["nvidia-smi", query, "--format=csv,noheader,nounits"],
@@ -36,11 +37,12 @@ def local_gpus() -> list[Gpu]:
     wanted = None if visible is None else [each.strip() for each in visible.split(",")]
     gpus = []
     for line in listing.splitlines():
-        index, uuid, name, total, free = (field.strip() for field in line.split(","))
+        index, uuid, name, total, free, capability = (field.strip() for field in line.split(","))
         if wanted is None or any(
             w == index or (w[:4] == "GPU-" and uuid.startswith(w)) for w in wanted
         ):
-            gpus.append(Gpu(int(index), name, _gpu_bytes(total), _gpu_bytes(free)))
+            sizes = _gpu_bytes(total), _gpu_bytes(free)
+            gpus.append(Gpu(int(index), name, *sizes, _compute_capability(capability)))
     return gpus
 
 
@@ -55,6 +57,12 @@ def available_host_bytes() -> int:
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0))
+
+
+def _compute_capability(text: str) -> tuple[int, int] | None:
+    # nvidia-smi prints "[N/A]" for whatever it cannot read.
+    major, _, minor = text.partition(".")
+    return (int(major), int(minor)) if minor else None
 
 
 def _gpu_bytes(mebibytes: str) -> int:

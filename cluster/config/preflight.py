@@ -75,6 +75,16 @@ def check_socat() -> None:
 
 
 def check_gpus(blueprint: Blueprint, gpus: Sequence[Gpu]) -> None:
+    _check_gpu_count(blueprint, gpus)
+    # Ray chooses a worker's GPU. On a machine with several kinds, the worker checks the one it got.
+    newest = max(filter(None, (gpu.compute_capability for gpu in gpus)), default=None)
+    for spec in blueprint.pools:
+        if spec.engine.gpus and newest:
+            with _naming(spec):
+                engine_definition(spec.engine.name).check_gpu(spec.engine, newest)
+
+
+def _check_gpu_count(blueprint: Blueprint, gpus: Sequence[Gpu]) -> None:
     """Packs the workers onto the GPUs, because one that fits nowhere would wait for ever."""
     shares = [s.engine.gpus for s in blueprint.pools for _ in range(s.engine.pool.min_replicas)]
     if (largest := max(spec.engine.gpus for spec in blueprint.pools)) and not shares:

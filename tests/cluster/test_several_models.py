@@ -72,7 +72,8 @@ def test_models_wake_and_take_turns_on_a_budget_beside_one_that_cannot_load(word
     broken = save_word_tokenizer(save_tiny_model(tmp_path / "broken", "llama"))
     (broken / "model.safetensors").write_bytes(b"cut short")
     # Sim workers only reserve their share, so the GPU need not exist.
-    (smi := tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho '0, GPU-0, Made up, 1000, 1000'\n")
+    listing = "0, GPU-0, Made up, 1000, 1000, 9.0"
+    (smi := tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho '{listing}'\n")
     smi.chmod(0o755)
     elastic = {"min_replicas": 0, "max_replicas": 2, "max_sequences": 4, "gpus_per_worker": 0.25}
     config = SIM | {

@@ -120,6 +120,9 @@ class EngineDefinition(ABC):
     def check_pool(self, spec: EngineSpec) -> None:  # noqa: B027 (optional)
         """Raises SetupError, naming the key, if the pool's settings cannot work for the model."""
 
+    def check_gpu(self, spec: EngineSpec, compute_capability: tuple[int, int]) -> None:  # noqa: B027 (optional)
+        """Raises SetupError if the pool cannot run on a GPU of this generation."""
+
     def pairing_fault(self, ours: EngineSpec, theirs: EngineSpec) -> str | None:
         """Why a prefill pool and a decode pool of this engine cannot exchange KV, if so."""
         return None

@@ -56,6 +56,15 @@ def test_too_few_gpus_are_refused(draw, gpu_count, prefill, decode):
         check_gpus(draw(gpu_count, prefill, decode), gpus(gpu_count))
 
 
+def test_fp8_is_refused_unless_some_gpu_has_it(draw):
+    a100, l40s = Gpu(0, "A100", GIB, GIB, (8, 0)), Gpu(1, "L40S", GIB, GIB, (8, 9))
+    check_gpus(draw(1), [a100])
+    check_gpus(draw(2, quantization="fp8"), [a100, l40s])
+    for blueprint in (draw(1, quantization="fp8"), draw(1, *2 * [{"kv_dtype": "fp8"}])):
+        with pytest.raises(SetupError, match=r"pools\.prefill: .*capability 8\.0.*engine: .*vllm"):
+            check_gpus(blueprint, [a100])
+
+
 def test_a_worker_must_fit_its_share_of_the_free_memory(draw):
     check_memory(draw(2), gpus(2, free_gib=3), 64 * GIB)
     with pytest.raises(SetupError, match=r"pools\.prefill: a worker needs"):
@@ -77,9 +86,10 @@ def test_a_hub_model_is_pinned_to_a_commit():
 
 @pytest.mark.parametrize(("visible", "indices"), [("1", [1]), ("GPU-aa,1", [0, 1]), ("", [])])
 def test_gpus_are_those_that_cuda_would_show(tmp_path, monkeypatch, visible, indices):
-    listing = "0, GPU-aab, NVIDIA H100, 81559, 81000\n1, GPU-bb, NVIDIA H200, 143771, 143000"
+    listing = "0, GPU-aab, NVIDIA H100, 81559, 81000, 9.0\n1, GPU-bb, Tesla T4, 15360, 15000, [N/A]"
     (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho '{listing}'\n")
     (tmp_path / "nvidia-smi").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    assert [gpu.index for gpu in local_gpus()] == indices
+    found = [(gpu.index, gpu.compute_capability) for gpu in local_gpus()]
+    assert found == [(index, [(9, 0), None][index]) for index in indices]

@@ -175,6 +175,19 @@ class Architecture:
         return self.layers * sum(sum(rows.values()) * columns for rows, columns in shapes)
 
     @property
+    def stored_fp8_parameter_count(self) -> int:
+        """Of the linear layers and experts, those that the checkpoint says it stores in FP8."""
+        total = 0
+        for layer in (f"model.layers.{index}" for index in range(self.layers)):
+            for rows, columns in self.linears.values():
+                # Modules that are fused are all loaded in FP8 if one of them is stored so.
+                if any(self.fp8.covers(f"{layer}.{module}") for module in rows):
+                    total += sum(rows.values()) * columns
+            if self.experts and self.fp8.covers(f"{layer}.{self.experts.down.format(expert=0)}"):
+                total += self.expert_parameters_per_layer
+        return total
+
+    @property
     def parameter_count(self) -> int:
         hidden, intermediate = self.hidden_size, self.intermediate_size
         norms = 2 * hidden + self.qk_norm * 2 * self.head_dim

@@ -5,7 +5,7 @@ from pathlib import Path
 from kvtransfer.exchange import Exchange
 from protocol.errors import SetupError
 from worker.engines.builtin.architecture import Architecture
-from worker.engines.builtin.sizing import Footprint, check_fit
+from worker.engines.builtin.sizing import Footprint, Precision, check_fit
 from worker.engines.builtin.threaded import ThreadedRunner
 from worker.engines.definition import EngineDefinition
 from worker.engines.interface import Engine
@@ -46,6 +46,9 @@ class BuiltinDefinition(EngineDefinition):
 
     def check_model(self, folder: Path) -> None:
         Architecture.read(folder)
+
+    def check_gpu(self, spec: EngineSpec, compute_capability: tuple[int, int]) -> None:
+        Precision.of(spec, Architecture.read(spec.model.folder())).check_gpu(compute_capability)
 
     def check_pool(self, spec: EngineSpec) -> None:
         if spec.pool.gpu_memory_utilization and not spec.gpus:

@@ -1,5 +1,7 @@
 """What a checkpoint says of its own precision. Free of torch."""
 
+import re
+from fnmatch import translate
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,6 +13,8 @@ from worker.engines.builtin.families.family import Size
 from worker.engines.builtin.refusals import unsupported
 
 _MODELOPT_ALGORITHMS = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN")
+# What each tool calls the list of the modules that it left unquantised.
+_IGNORE_KEYS = ("modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules")
 
 
 class Quantization(NamedTuple):
@@ -20,6 +24,11 @@ class Quantization(NamedTuple):
     kv: bool = False
     # The rows and columns of a weight that share a scale, if it is scaled in blocks.
     block: tuple[int, int] | None = None
+    ignored: tuple[re.Pattern[str], ...] = ()
+
+    def covers(self, module: str) -> bool:
+        """Whether the checkpoint says that it stores this linear module in FP8."""
+        return self.linears and not any(pattern.match(module) for pattern in self.ignored)
 
 
 def read_quantization(folder: Path, config: dict[str, Any]) -> Quantization:
@@ -40,18 +49,38 @@ def read_quantization(folder: Path, config: dict[str, Any]) -> Quantization:
     if exported or method == "modelopt":
         if (algorithm := stated.get("quant_algo")) not in (None, *_MODELOPT_ALGORITHMS):
             raise _unsupported(repr(algorithm))
-        return Quantization(algorithm is not None, kv)
+        return Quantization(algorithm is not None, kv, None, _ignored(stated))
     if method == "compressed-tensors":
         groups = stated.get("config_groups") or {}
         if not isinstance(groups, dict) or not all(map(_is_fp8_group, groups.values())):
             raise _unsupported("this compressed-tensors scheme")
         blocks = (group["weights"].get("block_structure") for group in groups.values())
-        return Quantization(bool(groups), kv, _block(next(filter(None, blocks), None)))
+        block = _block(next(filter(None, blocks), None))
+        return Quantization(bool(groups), kv, block, _ignored(stated))
     if method != "fp8":
         raise _unsupported(repr(method or stated))
     if (number_format := stated.get("fmt", "e4m3")) != "e4m3":
         raise _unsupported(f"the FP8 format {number_format!r}")
-    return Quantization(True, kv, _block(stated.get("weight_block_size")))
+    return Quantization(True, kv, _block(stated.get("weight_block_size")), _ignored(stated))
+
+
+def _ignored(stated: dict[str, Any]) -> tuple[re.Pattern[str], ...]:
+    patterns: list[re.Pattern[str]] = []
+    for key in _IGNORE_KEYS:
+        try:
+            patterns += map(_module_pattern, msgspec.convert(stated.get(key) or [], list[str]))
+        except (msgspec.ValidationError, re.error) as error:
+            raise SetupError(f"the checkpoint's quantisation has a bad {key}: {error}") from None
+    return tuple(patterns)
+
+
+def _module_pattern(entry: str) -> re.Pattern[str]:
+    """An entry is a regular expression after "re:". Any other is whole parts of a module's dotted
+    name, and may have wildcards."""
+    if entry.startswith("re:"):
+        return re.compile(entry.removeprefix("re:"))
+    globs = (entry, f"{entry}.*", f"*.{entry}", f"*.{entry}.*")
+    return re.compile("|".join(map(translate, globs)))
 
 
 def _block(sides: Any) -> tuple[int, int] | None:

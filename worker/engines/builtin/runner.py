@@ -53,11 +53,9 @@ class BuiltinRunner:
         self._last_tokens: Callable[[], list[int]] = list
         dtype = getattr(torch, precision.dtype)
         kv_dtype = FP8 if precision.kv_dtype == "fp8" else dtype
-        # A checkpoint in FP8 may have kept some linear layers in a wider dtype.
-        to_fp8 = spec.quantization == "fp8" or (precision.fp8_linears and spec.weights == "random")
         blocks = blocks or _pool_blocks(spec, Footprint.of(spec, model))
         try:
-            self.weights = load_weights(model, source, dtype, self._device, to_fp8=to_fp8)
+            self.weights = load_weights(model, source, dtype, self._device, to_fp8=precision.to_fp8)
             self.adapters = AdapterBank(AdapterSet.read(spec, model), model, self.weights)
             self._network = Network(self.weights, self.adapters, spec.batching.max_sequences)
             torch.cuda.empty_cache()  # The pool does not come from torch's allocator.
@@ -209,9 +207,7 @@ def _device(spec: EngineSpec, precision: Precision) -> torch.device:
             f"the worker was given a GPU, but torch {torch.__version__} finds none: "
             "install a CUDA build of torch, or set gpus_per_worker to 0"
         )
-    uses_fp8 = precision.fp8_linears or precision.kv_dtype == "fp8"
-    if uses_fp8 and torch.cuda.get_device_capability() < (8, 9):
-        raise SetupError(f"FP8 needs an Ada or newer GPU, not {torch.cuda.get_device_name()}")
+    precision.check_gpu(torch.cuda.get_device_capability())
     return torch.device("cuda", 0)
 
 

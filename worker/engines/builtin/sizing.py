@@ -23,6 +23,7 @@ _CPU_POOL_CONTEXTS = 4
 _CPU_POOL_BYTES = GIB
 # cuBLAS's FP8 kernels and the experts' kernels need a matrix's sides to be multiples of this.
 _ALIGNMENT = 16
+_ADA = (8, 9)
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,9 @@ class Precision:
     dtype: str
     kv_dtype: str
     fp8_linears: bool
+    # Whether every linear layer is quantised as it is loaded. A checkpoint in FP8 may have kept
+    # some in a wider dtype.
+    to_fp8: bool
 
     @classmethod
     def of(cls, spec: EngineSpec, model: Architecture) -> Self:
@@ -43,7 +47,15 @@ class Precision:
             )
         if spec.gpus and model.experts:
             _check_alignment("experts", model, "hidden_size", "intermediate_size")
-        return cls(dtype, "fp8" if fp8_kv else dtype, fp8_linears)
+        to_fp8 = spec.quantization == "fp8" or (fp8_linears and spec.weights == "random")
+        return cls(dtype, "fp8" if fp8_kv else dtype, fp8_linears, to_fp8)
+
+    def check_gpu(self, compute_capability: tuple[int, int]) -> None:
+        if (self.fp8_linears or self.kv_dtype == "fp8") and compute_capability < _ADA:
+            raise unsupported(
+                "FP8 on a GPU of compute capability {}.{}".format(*compute_capability),
+                "FP8 on Ada (8.9) and newer GPUs",
+            )
 
 
 @dataclass(frozen=True)
@@ -146,7 +158,8 @@ def _model_bytes(spec: EngineSpec, model: Architecture) -> tuple[int, int, int]:
     weight_bytes = parameters * value_bytes
     # A CPU only emulates FP8 matmuls.
     if precision.fp8_linears and spec.gpus:
-        quantized = model.linear_parameter_count + model.layers * model.expert_parameters_per_layer
+        every = model.linear_parameter_count + model.layers * model.expert_parameters_per_layer
+        quantized = every if precision.to_fp8 else model.stored_fp8_parameter_count
         weight_bytes += _expert_scale_bytes(model) - quantized * (value_bytes - 1)
     block_bytes = spec.block_tokens * model.kv_values_per_token * _VALUE_BYTES[precision.kv_dtype]
     working_bytes = _working_bytes(spec, model, value_bytes)

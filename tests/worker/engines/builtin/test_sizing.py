@@ -1,5 +1,6 @@
 import pytest
 
+from benchmarks import qwen3_moe
 from benchmarks.llama_8b import CONFIG, write_config
 from tests.worker.engines.builtin.helpers import make_spec, one_line_error
 from worker.engines.builtin.architecture import Architecture
@@ -79,3 +80,33 @@ def test_the_default_dtype_follows_the_family_and_the_device(
     folder = write_config(tmp_path, CONFIG | {"model_type": model_type, "architectures": None})
     spec = make_spec(folder, gpus=gpus, dtype=asked)
     assert Precision.of(spec, Architecture.read(folder)).dtype == dtype
+
+
+@pytest.mark.parametrize(
+    ("config", "key", "ignored", "wide_parameters"),
+    [
+        (CONFIG, "modules_to_not_convert", ["lm_head", "model.layers.0.mlp.gate"], 0),
+        (CONFIG, "ignored_layers", ["model.layers.1.mlp"], 3 * 4096 * 14_336),
+        (CONFIG, "exclude_modules", ["model.layers.3?.*.o_proj"], 2 * 4096 * 4096),
+        (CONFIG, "ignore", ["re:.*down_proj$"], 32 * 4096 * 14_336),
+        (CONFIG, "ignore", ["q_proj"], 0),
+        (qwen3_moe.CONFIG, "modules_to_not_convert", ["mlp.gate"], 0),
+        (qwen3_moe.CONFIG, "modules_to_not_convert", ["layers.4.mlp"], 128 * 3 * 2048 * 768),
+    ],
+)
+def test_layers_that_an_fp8_checkpoint_left_unquantised_take_two_bytes(
+    tmp_path, config, key, ignored, wide_parameters
+):
+    def weight_bytes(stated, **fields):
+        write_config(tmp_path, config | {"quantization_config": {"quant_method": "fp8"} | stated})
+        return footprint(make_spec(tmp_path, gpus=1, **fields)).weight_bytes
+
+    assert weight_bytes({key: ignored}) - weight_bytes({}) == wide_parameters
+    assert weight_bytes({key: ignored}, quantization="fp8") == weight_bytes({})
+
+
+@pytest.mark.parametrize("ignored", ["lm_head", [1], ["re:("]])
+def test_a_bad_list_of_unquantised_layers_is_refused(tmp_path, ignored):
+    stated = {"quant_method": "fp8", "ignore": ignored}
+    with one_line_error("has a bad ignore"):
+        Architecture.read(write_config(tmp_path, CONFIG | {"quantization_config": stated}))

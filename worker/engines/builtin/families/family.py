@@ -1,6 +1,6 @@
 """What a model family says about itself."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Any, ClassVar, NamedTuple
 
 import msgspec
@@ -74,7 +74,7 @@ class ExpertLayout:
     router: str
     gate_up: tuple[str, ...]
     down: str
-    fused: FusedModules = FusedModules()
+    fused: FusedModules = field(default_factory=FusedModules)
 
     def __post_init__(self) -> None:
         if self.per_token > self.count:
