@@ -17,6 +17,7 @@ GROUPS = (
     "moe_steps",
     "estimates",
     "vllm",
+    "vllm_engine",
     "hand_off",
     "split_cluster",
     "replacement",

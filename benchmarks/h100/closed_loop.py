@@ -20,7 +20,7 @@ from benchmarks.llama_8b import random_prompt
 
 _MIN_WINDOW_S = 3
 # In rounds, of which each is as many requests as there are streams.
-_WARM_UP_ROUNDS, _MIN_ROUNDS, _MAX_ROUNDS = 1.15, 0.5, 2
+_WARM_UP_ROUNDS, _MIN_ROUNDS, _MAX_ROUNDS = 1.15, 0.5, 5
 _AGREEMENT = 0.02
 
 

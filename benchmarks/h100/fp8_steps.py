@@ -37,6 +37,7 @@ _OUR_KERNELS = (
     "prefill",
     "rotate_and_store",
     "add_norm",
+    "gated_matmul",
     "silu_mul_quantize",
     "quantize",
     "score",

@@ -1,7 +1,4 @@
-"""Baton beside vLLM: one FP8 worker of each, in turn, on the same card, checkpoint and client.
-
-The servers are Baton with its `builtin` engine, `vllm serve`, and Baton with its `vllm` engine.
-"""
+"""`builtin` beside `vllm serve`: one FP8 worker of each, in turn, on one card and checkpoint."""
 
 import asyncio
 import json
@@ -35,7 +32,6 @@ MOE_LOADS = {
     "moe_one_stream": Load(1000, 200, 1),
     "moe_1000_500": Load(1000, 500, 256),
 }
-VLLM_ENGINE_LOADS = {name: DENSE_LOADS[name] for name in ("1000_300", "128_128", "1000_1000")}
 # More than the largest load can use. With the size given, vLLM skips its memory profile.
 _MOE_OPTIONS = ("--kv-cache-memory-bytes", str(19 << 30))
 # For the streams that a load leaves open to be cancelled.
@@ -77,7 +73,5 @@ def measure() -> dict:
                 builtin |= run_loads(url, loads)
             with vllm_serve(model, *(_MOE_OPTIONS if model == moe else ())) as url:
                 theirs |= run_loads(url, loads)
-        with baton_serve(dense, "vllm") as url:
-            engine = run_loads(url, VLLM_ENGINE_LOADS)
-    servers = {"builtin": builtin, "vllm_serve": theirs, "vllm_engine": engine}
+    servers = {"builtin": builtin, "vllm_serve": theirs}
     return {"beside_vllm": {"vllm_version": metadata.version("vllm")} | servers}
