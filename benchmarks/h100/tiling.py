@@ -19,6 +19,7 @@ from worker.engines.paged.shared_prefixes import PrefixSharing
 
 # The three kernels' numbers have no bearing on each other, so each row tries one of each.
 CANDIDATES = [
+    Tiling(128, 64, 8, 2, 32, 1, 5, 8, True, 128, 128, 8, 5, 1, prefill_registers=128),
     Tiling(128, 128, 8, 5, 32, 1, 5, 8, True, 128, 128, 8, 5, 1),
     Tiling(128, 128, 8, 3, 32, 1, 3, 8, True, 128, 128, 8, 3, 1),
     Tiling(128, 128, 8, 3, 32, 1, 7, 8, False, 128, 64, 8, 5, 1),

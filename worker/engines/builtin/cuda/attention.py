@@ -83,7 +83,6 @@ def attend(
             TILE_FIELDS=TILE_FIELDS,
             QUERY_TILE=tiling.prefill_rows,
             KEY_TILE=tiling.prefill_keys,
-            OWN_ROWS_STAGES=tiling.own_rows_stages,
             maxnreg=tiling.prefill_registers,
             num_warps=tiling.prefill_warps,
             num_stages=tiling.prefill_stages,
@@ -176,7 +175,6 @@ def _prefill(
     TILE_FIELDS: tl.constexpr,
     QUERY_TILE: tl.constexpr,
     KEY_TILE: tl.constexpr,
-    OWN_ROWS_STAGES: tl.constexpr,
 ):
     """A program takes one head of one tile of a chunk's rows.
 
@@ -221,12 +219,11 @@ def _prefill(
         if not WINDOW:
             state = scan_rows(
                 state, queries, positions, own_rows, row_of_0, column, own_from, masked_from,
-                scale, False, WINDOW, KV_HEADS, KEY_TILE, OWN_ROWS_STAGES,
+                scale, False, WINDOW, KV_HEADS, KEY_TILE,
             )  # fmt: skip
         state = scan_rows(
             state, queries, positions, own_rows, row_of_0, column,
-            tl.maximum(masked_from, own_from), end,
-            scale, True, WINDOW, KV_HEADS, KEY_TILE, OWN_ROWS_STAGES,
+            tl.maximum(masked_from, own_from), end, scale, True, WINDOW, KV_HEADS, KEY_TILE,
         )  # fmt: skip
     if shared_tokens == 0:
         weighted, total, _ = state

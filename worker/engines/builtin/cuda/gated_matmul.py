@@ -15,7 +15,7 @@ from worker.engines.builtin.cuda.dependent_launch import start_next_kernel, wait
 from worker.engines.builtin.linear import Scaled
 
 # With fewer rows, cuBLAS and a separate gate are as fast. These were all measured on an H100.
-LEAST_ROWS = 512
+LEAST_ROWS = 640
 _TILE = 128
 _STAGES = 4
 # Programs that run together take this many tiles of rows, which then stay in the L2 cache.

@@ -83,11 +83,9 @@ def scan_rows(
     WINDOW: tl.constexpr,
     KV_HEADS: tl.constexpr,
     KEY_TILE: tl.constexpr,
-    STAGES: tl.constexpr,
 ):
     """As `scan`, over a step's own rows. It reads whole tiles, so no value there may be NaN."""
-    # With no block to look up first, these take fewer stages than the kernel's other loads.
-    for first in tl.range(start, end, KEY_TILE, num_stages=STAGES):
+    for first in tl.range(start, end, KEY_TILE, num_stages=2):
         key_tile = rows.load([row_of_0 + first, key_column])
         value_tile = rows.load([row_of_0 + first, key_column + KV_HEADS * queries.shape[1]])
         state = _fold(

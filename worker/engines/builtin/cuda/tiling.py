@@ -34,7 +34,7 @@ class Tiling:
     prefix_warps: int = 8
     prefix_stages: int = 5
     prefix_programs_per_sm: int = 1
-    own_rows_stages: int = 3
+    # The most that a thread may use. With 128, two programs of 8 warps share a multiprocessor.
     prefill_registers: int | None = None
 
     @classmethod
@@ -65,7 +65,9 @@ class Tiling:
             return cls()
         # Widening takes many instructions, so in decode each warp has a program to itself.
         return cls(
-            prefill_stages=5,
+            prefill_keys=64,
+            prefill_stages=2,
+            prefill_registers=128,
             decode_keys=32,
             decode_warps=1,
             decode_stages=5,
