@@ -41,7 +41,8 @@ class _Progress:
     characters: int = 0
     finished_characters: int = 0
     finished_tokens: int = 0
-    # Of each finished reply, the mean time between its tokens.
+    # Of each finished reply, the mean time between its tokens. In a short window with many streams
+    # these overstate the TPOT, as most replies also waited for the first burst of prompts.
     tpots_s: list[float] = field(default_factory=list)
     # Requests that have had their first token.
     prompts: int = 0
