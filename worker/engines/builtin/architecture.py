@@ -183,8 +183,11 @@ class Architecture:
                 # Modules that are fused are all loaded in FP8 if one of them is stored so.
                 if any(self.fp8.covers(f"{layer}.{module}") for module in rows):
                     total += sum(rows.values()) * columns
-            if self.experts and self.fp8.covers(f"{layer}.{self.experts.down.format(expert=0)}"):
-                total += self.expert_parameters_per_layer
+            if (experts := self.experts) and self.fp8.covers(f"{layer}.{experts.fused.experts}"):
+                # A stack stays in FP8 only if all of it is stored so. One expert stands for all.
+                for modules, thirds in ((experts.gate_up, 2), ([experts.down], 1)):
+                    if all(self.fp8.covers(f"{layer}.{each.format(expert=0)}") for each in modules):
+                        total += thirds * self.expert_parameters_per_layer // 3
         return total
 
     @property

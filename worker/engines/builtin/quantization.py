@@ -1,9 +1,11 @@
 """What a checkpoint says of its own precision. Free of torch."""
 
 import re
+from collections.abc import Sequence
 from fnmatch import translate
+from itertools import combinations
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import msgspec
 
@@ -17,6 +19,30 @@ _MODELOPT_ALGORITHMS = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN")
 _IGNORE_KEYS = ("modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules")
 
 
+class ModuleList(NamedTuple):
+    """An entry is a regular expression after "re:". Any other is whole parts of a module's dotted
+    name, and may have wildcards."""
+
+    # Apart from the patterns, since a list may name each of many thousands of experts.
+    names: frozenset[str] = frozenset()
+    patterns: tuple[re.Pattern[str], ...] = ()
+
+    @classmethod
+    def of(cls, entries: Sequence[str]) -> Self:
+        expressions = []
+        for entry in entries:
+            if entry.startswith("re:"):
+                expressions.append(entry.removeprefix("re:"))
+            elif "*" in entry or "?" in entry:
+                expressions += map(translate, (entry, f"{entry}.*", f"*.{entry}", f"*.{entry}.*"))
+        return cls(frozenset(entries), tuple(map(re.compile, expressions)))
+
+    def matches(self, module: str) -> bool:
+        parts = module.split(".")
+        spans = (".".join(parts[a:b]) for a, b in combinations(range(len(parts) + 1), 2))
+        return not self.names.isdisjoint(spans) or any(each.match(module) for each in self.patterns)
+
+
 class Quantization(NamedTuple):
     """Whether the checkpoint was quantised to FP8 for its linear layers, and for its KV cache."""
 
@@ -24,11 +50,11 @@ class Quantization(NamedTuple):
     kv: bool = False
     # The rows and columns of a weight that share a scale, if it is scaled in blocks.
     block: tuple[int, int] | None = None
-    ignored: tuple[re.Pattern[str], ...] = ()
+    ignored: ModuleList = ModuleList()
 
     def covers(self, module: str) -> bool:
         """Whether the checkpoint says that it stores this linear module in FP8."""
-        return self.linears and not any(pattern.match(module) for pattern in self.ignored)
+        return self.linears and not self.ignored.matches(module)
 
 
 def read_quantization(folder: Path, config: dict[str, Any]) -> Quantization:
@@ -64,23 +90,14 @@ def read_quantization(folder: Path, config: dict[str, Any]) -> Quantization:
     return Quantization(True, kv, _block(stated.get("weight_block_size")), _ignored(stated))
 
 
-def _ignored(stated: dict[str, Any]) -> tuple[re.Pattern[str], ...]:
-    patterns: list[re.Pattern[str]] = []
-    for key in _IGNORE_KEYS:
-        try:
-            patterns += map(_module_pattern, msgspec.convert(stated.get(key) or [], list[str]))
-        except (msgspec.ValidationError, re.error) as error:
-            raise SetupError(f"the checkpoint's quantisation has a bad {key}: {error}") from None
-    return tuple(patterns)
-
-
-def _module_pattern(entry: str) -> re.Pattern[str]:
-    """An entry is a regular expression after "re:". Any other is whole parts of a module's dotted
-    name, and may have wildcards."""
-    if entry.startswith("re:"):
-        return re.compile(entry.removeprefix("re:"))
-    globs = (entry, f"{entry}.*", f"*.{entry}", f"*.{entry}.*")
-    return re.compile("|".join(map(translate, globs)))
+def _ignored(stated: dict[str, Any]) -> ModuleList:
+    entries: list[str] = []
+    try:
+        for key in _IGNORE_KEYS:
+            entries += msgspec.convert(stated.get(key) or [], list[str])
+        return ModuleList.of(entries)
+    except (msgspec.ValidationError, re.error) as error:
+        raise SetupError(f"the checkpoint's list of unquantised modules is bad: {error}") from None
 
 
 def _block(sides: Any) -> tuple[int, int] | None:

@@ -6,6 +6,8 @@ from tests.worker.engines.builtin.helpers import make_spec, one_line_error
 from worker.engines.builtin.architecture import Architecture
 from worker.engines.builtin.sizing import GIB, Footprint, Precision, check_fit
 
+MIXTRAL = CONFIG | {"model_type": "mixtral", "architectures": None}
+
 
 def footprint(spec):
     return Footprint.of(spec, Architecture.read(spec.model.folder()))
@@ -92,6 +94,10 @@ def test_the_default_dtype_follows_the_family_and_the_device(
         (CONFIG, "ignore", ["q_proj"], 0),
         (qwen3_moe.CONFIG, "modules_to_not_convert", ["mlp.gate"], 0),
         (qwen3_moe.CONFIG, "modules_to_not_convert", ["layers.4.mlp"], 128 * 3 * 2048 * 768),
+        (qwen3_moe.CONFIG, "ignore", ["re:.*down_proj"], 48 * 128 * 2048 * 768),
+        (qwen3_moe.CONFIG, "ignore", ["layers.0.*.gate_proj"], 128 * 2 * 2048 * 768),
+        (MIXTRAL, "ignore", ["re:.*gate"], 0),
+        (MIXTRAL, "ignore", ["model.layers.0.mlp.experts"], 8 * 3 * 4096 * 14_336),
     ],
 )
 def test_layers_that_an_fp8_checkpoint_left_unquantised_take_two_bytes(
@@ -108,5 +114,5 @@ def test_layers_that_an_fp8_checkpoint_left_unquantised_take_two_bytes(
 @pytest.mark.parametrize("ignored", ["lm_head", [1], ["re:("]])
 def test_a_bad_list_of_unquantised_layers_is_refused(tmp_path, ignored):
     stated = {"quant_method": "fp8", "ignore": ignored}
-    with one_line_error("has a bad ignore"):
+    with one_line_error("list of unquantised modules is bad"):
         Architecture.read(write_config(tmp_path, CONFIG | {"quantization_config": stated}))
