@@ -8,7 +8,7 @@ from worker.settings import Batching, RoleName
 # The queue may want this many times the KV cache. An order at its end then waits for as many full
 # batches of replies to finish.
 MAX_QUEUED_KV_CACHES = 8
-# An objective that a step barely meets is not worth more than ten times the workers.
+# An objective that a step barely meets is not worth more than ten times the busy workers.
 MOST_STEP_SHARE = 0.9
 
 

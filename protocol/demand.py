@@ -73,13 +73,14 @@ class Capacity(msgspec.Struct, frozen=True):
         if not (self.experts_s and tokens_per_s):
             return Steps(per_s, self.step_s)
         streams = tokens_per_s / per_s
-        if tpot_ms is not None and self.step_s * 1e3 < tpot_ms:
+        if tpot_ms is not None:
             in_time = bisect_right(
                 range(1, self.max_sequences + 1),
                 tpot_ms / 1e3,
                 key=lambda batch: self._step_s(batch) + batch * busy / tokens_per_s,
             )
-            streams = min(streams, max(1, in_time))
+            # No number of workers meets an objective that a lone stream misses.
+            streams = min(streams, in_time or streams)
         return Steps(tokens_per_s / streams, self._step_s(streams))
 
     def _step_s(self, tokens: float) -> float:

@@ -237,11 +237,14 @@ class CostModel:
         queued_steps = max(1, worker.queued_tokens / worker.hello.step_tokens)
         gap_s = step_costs.step_s + token_s * (worker.read_tokens + tokens)
         gap_s += queue_s / max(gaps, queued_steps)
-        added_s = token_s * tokens
+        added_s = gaps * token_s * tokens
         if step_costs.experts_s:
             gap_s += added_experts_s(step_costs, 0, worker.streams + 1)
-            added_s += added_experts_s(step_costs, worker.streams, 1)
-        return self._mean_reply_tokens * gap_s + gaps * added_s * worker.requests
+            # A stream adds the fewest experts to the largest batch. If that counted for more steps
+            # than its own gap does, long replies would all gather on the busiest worker.
+            steps = min(gaps, self._mean_reply_tokens)
+            added_s += steps * added_experts_s(step_costs, worker.streams, 1)
+        return self._mean_reply_tokens * gap_s + added_s * worker.requests
 
     def _read_tokens(self, target: Target) -> int:
         """What the request's context adds to the reading of each of the worker's steps."""

@@ -1,11 +1,13 @@
 """A mixture of experts' step grows with its batch, and placement and the autoscaler follow."""
 
 import asyncio
+from collections import Counter
 from statistics import fmean
 
 import pytest
 
 from decode.role import DecodeRole
+from protocol.demand import Backlog, Capacity, Flow
 from router.control.demand_meter import DemandMeter, PoolKind
 from tests.cluster.tools.test_expert_profiles import SPARSE
 from tests.router.placement.test_shared_prefix_costs import stream
@@ -61,3 +63,37 @@ async def test_the_autoscaler_asks_for_as_many_workers_as_meet_the_objective(wor
     usage = DecodeRole().usage(demand.flow, demand.backlog, demand.capacity, TPOT_MS)
     assert (fmean(map(tpot_ms, calls[50:90])) < TPOT_MS) is is_enough
     assert (usage.workers < workers) is is_enough
+
+
+@pytest.mark.heavy
+@in_virtual_time
+async def test_long_replies_do_not_gather_where_they_add_the_fewest_experts():
+    cluster = Cluster()
+    await cluster.start("decode", "decode", profile=SPARSE)
+    calls = []
+    for seed in range(60):
+        calls.append(cluster.call(random_prompt(100, seed), 1200))
+        await asyncio.sleep(0.01)
+    streams = Counter([(await call.succeeded()).trace.decode_worker for call in calls])
+    assert max(streams.values()) <= 33
+
+
+def test_an_objective_that_a_lone_stream_misses_adds_no_workers():
+    flow = Flow(output_tokens=10_000, context_tokens=1e7, own_context_tokens=1e7)
+    capacity = Capacity(
+        step_s=3e-3,
+        context_token_s=1e-7,
+        prefill_token_s=1e-5,
+        attention_s=1e-9,
+        step_tokens=2048,
+        max_sequences=512,
+        kv_tokens=900_000,
+        experts_s=1e-2,
+        expert_fraction=1 / 16,
+    )
+
+    def workers(objective_ms):
+        return DecodeRole().usage(flow, Backlog(), capacity, objective_ms).workers
+
+    # A lone stream takes 3.1 ms a token, with its context.
+    assert workers(3.05) == workers(None) < workers(3.15)
