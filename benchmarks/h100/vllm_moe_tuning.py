@@ -12,8 +12,6 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import cache
 
 import torch
-from vllm.model_executor.layers.fused_moe import fused_moe, override_config
-from vllm.model_executor.layers.fused_moe.config import fp8_w8a8_moe_quant_config
 
 from benchmarks.h100.servers import VLLM_MOE_CONFIGS
 from benchmarks.h100.timing import graph_ms, noise
@@ -34,6 +32,9 @@ Config = dict[str, int]
 
 def candidates(tokens: int) -> list[Config]:
     """vLLM's default comes first."""
+    # vLLM is an extra, and every benchmark can be imported without the extras.
+    from vllm.model_executor.layers.fused_moe import fused_moe
+
     configs = [fused_moe.get_default_config(tokens, _EXPERTS, _WIDTH, _HIDDEN, _PER_TOKEN, _DTYPE)]
     rows_per_expert = min(128, max(8, tokens * _PER_TOKEN / _EXPERTS))
     for rows, outputs, depth, warps, stages in itertools.product(
@@ -55,6 +56,9 @@ def _weights() -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def _launches(tokens: int, config: Config) -> Callable[[], None]:
+    from vllm.model_executor.layers.fused_moe import fused_moe, override_config
+    from vllm.model_executor.layers.fused_moe.config import fp8_w8a8_moe_quant_config
+
     torch.manual_seed(0)
     rows, scales = noise(tokens, _HIDDEN), torch.full((_EXPERTS,), 0.02, device="cuda")
     odds, experts = torch.rand(_LAUNCHES, tokens, _EXPERTS, device="cuda").topk(_PER_TOKEN)
@@ -81,6 +85,8 @@ def compile_candidates() -> None:
 
 
 def tune() -> None:
+    from vllm.model_executor.layers.fused_moe import fused_moe
+
     best = {}
     for tokens in STEP_TOKENS:
         configs = candidates(tokens)
