@@ -1,4 +1,4 @@
-"""A real mixture-of-experts model, split over two CPU workers. It needs 15 GiB of free memory."""
+"""A real mixture-of-experts model, split over two CPU workers. It needs 17 GiB of free memory."""
 
 import gc
 
@@ -11,12 +11,11 @@ from tests.clients.test_clients import BIN, HERE, KEY, run
 from tests.support.cluster import run_cluster
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-POOL = {"gpus_per_worker": 0, "kv_cache_tokens": 2048}
+POOL = {"gpus_per_worker": 0}
 CONFIG = {
     "model": GRANITE,
     "engine": "builtin",
     "router": {"split": "always"},
-    # The small KV cache saves 0.8 GiB in each worker.
     "pools": {"prefill": POOL, "decode": POOL},
 }
 PROMPT, NEW_TOKENS = "The three largest cities of France are", 16
