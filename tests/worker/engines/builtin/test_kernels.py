@@ -245,7 +245,14 @@ def test_other_matmuls_are_left_to_cublas(rows, outputs, inputs, dtype):
 
 @pytest.mark.skipif(ON_GPU and not is_tuned_for(KERNEL_DEVICE), reason="needs a Hopper GPU")
 @pytest.mark.parametrize(
-    ("count", "width", "inputs"), [(3, 48, 80), (300, 272, 144), (2200, 128, 16)]
+    ("count", "width", "inputs"),
+    [
+        (3, 48, 80),
+        (300, 272, 144),
+        (2200, 128, 16),
+        # Llama-3.1-8B's MLP. Only a long sum fills the pipeline of loads.
+        pytest.param(700, 14_336, 4096, marks=pytest.mark.skipif(not ON_GPU, reason="needs a GPU")),
+    ],
 )
 def test_gated_matmul(count, width, inputs):
     rows, weight = (quantize(torch.randn(lines, inputs)) for lines in (count, 2 * width))
