@@ -20,6 +20,7 @@ from tests.worker.engines.builtin.helpers import (
     write_config,
 )
 from worker.engines.builtin.architecture import Architecture
+from worker.engines.builtin.cuda.small_matmul import is_tuned_for
 from worker.engines.builtin.linear import FP8, Fp8Linear, Scaled, quantize
 from worker.engines.builtin.runner import BuiltinRunner
 from worker.engines.builtin.sizing import Footprint
@@ -119,9 +120,13 @@ def test_a_product_is_that_of_the_values_that_it_stands_for(dtype, count):
     assert product_error(torch.randn(count, 4096), torch.randn(64, 4096), dtype) < 1e-2
 
 
-@pytest.mark.xfail(ON_GPU, reason="cuBLAS's fast accumulation is 2% off here", strict=True)
-def test_a_product_of_the_largest_values_is_right_in_float16():
-    assert product_error(torch.ones(1, 4096), torch.ones(64, 4096), torch.float16) < 1e-2
+@pytest.mark.parametrize("count", [1, 37])
+def test_a_product_of_the_largest_values_is_right_in_float16(request, count):
+    # The kernel for a few rows adds up short segments, which lose less than cuBLAS's one long sum.
+    if ON_GPU and (count > 1 or not is_tuned_for(KERNEL_DEVICE)):
+        reason = "cuBLAS's fast accumulation is 2% off here"
+        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
+    assert product_error(torch.ones(count, 4096), torch.ones(64, 4096), torch.float16) < 1e-2
 
 
 @pytest.mark.parametrize(
